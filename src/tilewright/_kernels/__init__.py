@@ -1,0 +1,1 @@
+"""The kernel library and its building blocks, written in the tile language alone."""

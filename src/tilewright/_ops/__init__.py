@@ -1,0 +1,1 @@
+"""The public functions: each checks its arguments, chooses a configuration and launches a kernel."""

@@ -1,0 +1,45 @@
+"""Where a library call runs: on our kernels or on plain PyTorch."""
+
+import warnings
+from collections import Counter
+from functools import cache
+
+import torch
+
+from tilewright._runtime.simulation import active_simulation
+
+# How many calls each side has served in this process, under the keys "kernel" and "pytorch".
+served: Counter[str] = Counter()
+
+
+@cache
+def is_hopper(index: int) -> bool:
+    return torch.cuda.get_device_capability(index) == (9, 0)
+
+
+@cache
+def _warn_of_fallback(index: int) -> None:
+    name = torch.cuda.get_device_name(index)
+    warnings.warn(f"Tilewright's kernels need a Hopper GPU; on {name} its functions run on plain PyTorch", stacklevel=2)
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether tensors on this device are served by our kernels, on a GPU or in the simulator."""
+    if device.type == "cuda":
+        return is_hopper(device.index)
+    return device.type == "cpu" and active_simulation() is not None
+
+
+def note_fallback(device: torch.device) -> None:
+    """Record a call that plain PyTorch serves, and warn once for each GPU."""
+    served["pytorch"] += 1
+    if device.type == "cuda":
+        _warn_of_fallback(device.index)
+
+
+def sm_count(device: torch.device) -> int:
+    """The multiprocessors of a device that has kernels."""
+    simulation = active_simulation()
+    if device.type == "cpu" and simulation is not None:
+        return simulation.sms
+    return torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,0 +1,1 @@
+"""Compiling with NVRTC, the disk cache, and launching on a GPU or in the simulator."""

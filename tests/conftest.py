@@ -1,0 +1,43 @@
+import os
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the simulator's products are tiny, and tests run side by side
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import tilewright as tw
+
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a Hopper GPU")
+    config.addinivalue_line("markers", "slow: runs under `make test-all`, and not under `make test`")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["simulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test in the simulator, and again on the GPU where there is one."""
+    if request.param == "gpu":
+        yield torch.device("cuda", torch.cuda.current_device())
+        torch.cuda.synchronize()
+    else:
+        with tw.simulate():
+            yield torch.device("cpu")
