@@ -1,0 +1,47 @@
+"""The table of commands. A command's module is imported only when it is called, since most of them need PyTorch."""
+
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from tilewright import __version__
+
+
+class Command(NamedTuple):
+    target: str  # "module:name" under this package: a function with Typer's annotations, or a Typer group
+    summary: str
+    settings: dict[str, Any] | None = None  # Typer's `context_settings`
+
+
+COMMANDS = {
+    "run": Command("run:run", "Run a program with our drop-in modules in place.", {"allow_interspersed_args": False}),
+}
+
+
+def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Fast Hopper kernels for PyTorch, the tile language that they are written in, and its simulator."""
+    if version:
+        print(f"tilewright {__version__}")
+        raise typer.Exit
+
+
+def build_app(called: str | None) -> typer.Typer:
+    """The application, in which the command `called` is loaded and the others are only listed."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback(invoke_without_command=True)(_root)
+    for name, command in COMMANDS.items():
+        target = pkgutil.resolve_name(f"{__package__}.{command.target}") if name == called else lambda: None
+        if isinstance(target, typer.Typer):
+            app.add_typer(target, name=name, short_help=command.summary)
+        else:
+            app.command(name, short_help=command.summary, context_settings=command.settings)(target)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    called = next((word for word in words if not word.startswith("-")), None)
+    build_app(called)(words, prog_name="tilewright")

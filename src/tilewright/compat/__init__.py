@@ -1,0 +1,5 @@
+"""Drop-in modules for the libraries that Tilewright replaces."""
+
+from tilewright.compat._overlay import install
+
+__all__ = ["install"]
