@@ -1,0 +1,39 @@
+"""Sparse latent attention: each query attends to the rows of one cache that its indices name."""
+
+from torch import Tensor
+
+from tilewright._ops.sparse.forward import Results, forward, forward_into
+
+__all__ = ["sparse_attention"]
+
+
+def sparse_attention(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    *,
+    scale: float,
+    lengths: Tensor | None = None,
+    sink: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Results:
+    """Attention of each query over the rows of `kv` that its `indices` name, as in DeepSeek's sparse MLA prefill.
+
+    A row of `kv` is the key, and its first 512 columns are the value. All heads of a query share its indices.
+
+    Args:
+        q: bfloat16 `[queries, heads, size]`, where size is 512 or 576.
+        kv: bfloat16 `[rows, 1, size]`.
+        indices: int32 `[queries, 1, topk]`. A slot whose index is not a row of `kv` is skipped.
+        scale: A positive factor for the logits.
+        lengths: int32 `[queries]`. Query i skips its slots from `lengths[i]` on.
+        sink: float32 `[heads]`. One more logit for each head, which has no value and changes `out` alone.
+        out: bfloat16 `[queries, heads, 512]`, to be filled and returned.
+
+    Returns:
+        `out`, and the float32 `[queries, heads]` tensors `max_logits` and `lse` (a natural logarithm). For a query
+        with no live slot they hold 0, -inf and +inf.
+    """
+    if out is None:
+        return forward(q, kv, indices, scale, lengths, sink, False)
+    return out, *forward_into(out, q, kv, indices, scale, lengths, sink, False)

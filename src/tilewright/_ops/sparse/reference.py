@@ -1,0 +1,48 @@
+"""Sparse attention in plain PyTorch: the form for devices without kernels, and the tests' reference."""
+
+import math
+
+import torch
+from torch import Tensor
+
+CHUNK_ELEMENTS = 1 << 22  # the queries of one pass gather about this many
+
+
+def reference_into(
+    out: Tensor,
+    max_logits: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    scale: float,
+    lengths: Tensor | None,
+    sink: Tensor | None,
+) -> None:
+    """Fill the three results. The arithmetic is done in the dtype of `lse`."""
+    queries, heads, size = q.shape
+    rows, topk = kv.shape[0], indices.shape[2]
+    if not rows or not topk:
+        out.zero_()
+        max_logits.fill_(-math.inf)
+        lse.fill_(math.inf)
+        return
+    slots = torch.arange(topk, device=q.device)
+    step = max(1, CHUNK_ELEMENTS // (topk * (size + heads) + heads * size))
+    for start in range(0, queries, step):
+        chunk = slice(start, start + step)
+        chosen = indices[chunk, 0].long()
+        dead = (chosen < 0) | (chosen >= rows)
+        if lengths is not None:
+            dead |= slots >= lengths[chunk, None]
+        # A dead slot holds zeros: a weight of 0 would not cancel a NaN.
+        keys = kv[chosen.masked_fill(dead, 0), 0].masked_fill_(dead[..., None], 0).to(lse.dtype)
+        logits = (q[chunk].to(lse.dtype) @ keys.mT).mul_(scale).masked_fill_(dead[:, None], -math.inf)
+        top = logits.amax(-1)
+        empty = top == -math.inf
+        weights = logits.sub_(top.masked_fill(empty, 0)[..., None]).exp_()
+        total = weights.sum(-1)
+        divisor = total if sink is None else total + (sink - top).exp()
+        out[chunk] = weights @ keys[..., : out.shape[-1]] / divisor.masked_fill(empty, 1)[..., None]
+        max_logits[chunk] = top
+        lse[chunk] = (top + total.log()).masked_fill_(empty, math.inf)

@@ -1,0 +1,44 @@
+"""FlashMLA's sparse prefill, with the arguments that vLLM's and SGLang's builds add to it."""
+
+from torch import Tensor
+
+from tilewright._ops.errors import ArgumentError
+from tilewright._ops.sparse.arguments import VALUE_SIZE
+from tilewright._ops.sparse.forward import forward, forward_into
+from tilewright.compat._drop_in import not_offered, replaces
+
+__all__ = ["flash_mla_sparse_fwd"]
+__getattr__ = not_offered(__name__)
+
+_THEIR_NAMES = {"scale": "sm_scale", "sink": "attn_sink", "lengths": "topk_length"}
+
+
+@replaces
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = VALUE_SIZE,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    use_legacy: bool = False,
+    return_log2_lse: bool | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`tilewright.sparse_attention` under FlashMLA's names. Returns `out`, `max_logits` and `lse`.
+
+    The last two are natural logarithms by default, in base 2 if `return_log2_lse` is True, and None if it is False.
+    `use_legacy` picks among FlashMLA's own kernels, and has no effect here.
+    """
+    if d_v != VALUE_SIZE:
+        raise ArgumentError("d_v", f"must be {VALUE_SIZE}, not {d_v!r}")
+    arguments = q, kv, indices, sm_scale, topk_length, attn_sink, bool(return_log2_lse)
+    try:
+        if out is None:
+            out, max_logits, lse = forward(*arguments)
+        else:
+            max_logits, lse = forward_into(out, *arguments)
+    except ArgumentError as error:
+        raise ArgumentError(_THEIR_NAMES.get(error.argument, error.argument), error.problem) from None
+    return (out, None, None) if return_log2_lse is False else (out, max_logits, lse)
