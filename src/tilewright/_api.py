@@ -1,5 +1,6 @@
 """The names of the `tilewright` namespace."""
 
 from tilewright import compat as compat
+from tilewright._ops.attention.api import attention as attention
 from tilewright._ops.sparse import sparse_attention as sparse_attention
 from tilewright._runtime.simulation import simulate as simulate

@@ -1,0 +1,130 @@
+"""`tw.attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.attention.call import UNBOUNDED, Call
+from tilewright._ops.attention.checks import INPUT_DTYPES, as_integer, as_real, check_tensor, describe_append
+from tilewright._ops.attention.operations import append_and_attend
+from tilewright._ops.errors import ArgumentError
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
+    mask: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sink: Tensor | None = None,
+    q_scale: float | Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    q_starts: Tensor | None = None,
+    k_starts: Tensor | None = None,
+    q_lengths: Tensor | None = None,
+    k_lengths: Tensor | None = None,
+    k_padding: Tensor | None = None,
+    cache_rows: Tensor | None = None,
+    page_table: Tensor | None = None,
+    new_k: Tensor | None = None,
+    new_v: Tensor | None = None,
+    new_starts: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_positions: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(scale * q @ k.T) @ v for every sequence and head. Forward only.
+
+    `q` is [batch, q_length, heads, size], `k` is [batch, k_length, kv_heads, size] and `v` is
+    [batch, k_length, kv_heads, value_size]: all float16, bfloat16 or float8_e4m3fn, with any strides, and sizes up to
+    512. Query head n reads key head n // (heads // kv_heads). A sequence's queries are its last tokens: query i sits
+    at position p = i + k_length - q_length. A query that sees no key gives zeros.
+
+    Masks, which combine:
+        causal: keep the keys j <= p.
+        window: (left, right) keeps p - left <= j <= p + right. None leaves a side open.
+        chunk: keep the keys with j // chunk == p // chunk.
+        mask: booleans that broadcast to [batch, heads, q_length, k_length]. True keeps.
+
+    Scores, changed in this order:
+        scale: size ** -0.5 by default.
+        softcap: a score x becomes softcap * tanh(x / softcap).
+        alibi_slopes: float32 [heads] or [batch, heads]; a score falls by slope * |p - j|.
+        sink: [heads]; one more score in each row's softmax, with no value.
+        q_scale, k_scale, v_scale: the true input is the stored one times this number, or times this float32 tensor,
+            which broadcasts to [batch, kv_heads]. `v_scale` therefore also scales the output.
+
+    Sequences, all given as int32 tensors on the inputs' device:
+        q_starts, k_starts: [batch + 1] prefix sums. The tensors that they cut are packed as [total, heads, size].
+        q_lengths, k_lengths: [batch]; only so many leading tokens count. The other queries give zeros.
+        k_padding: [batch]; so many leading keys are skipped. They count towards `k_lengths`.
+        cache_rows: [batch]; the row of `k` and `v`, or of `page_table`, that each sequence uses.
+        page_table: [batch, pages of a sequence]; `k` and `v` are then [pages, page size, kv_heads, size].
+
+    Appending to a cache, before attending:
+        new_k, new_v: [batch, new_length, kv_heads, size], or packed and cut by `new_starts`. They are written into
+            `k` and `v` behind each sequence's `k_lengths` tokens. `k_lengths` itself is left as it is.
+        rotary_cos, rotary_sin: [positions, pairs]. Query t and new key t are turned by row `rotary_positions` + t,
+            where `rotary_positions` is `k_lengths` by default. A pair is (x, x + pairs), or (2x, 2x + 1) with
+            `rotary_interleaved`.
+
+    Returns the output, shaped like `q` but with `value_size`, in `out` if that is given. It has the inputs' dtype;
+    float8 inputs give bfloat16, or float16 or float8 as `out_dtype` or `out` asks. With `return_lse` the result is
+    (output, lse): the natural logarithm of each softmax's denominator, in float32, as [batch, heads, q_length] or
+    [heads, total], and -inf where that is zero.
+    """
+    left, right = _window(window, causal)
+    if scale is not None:
+        scale = as_real("scale", scale)
+    out_scale = 1.0
+    if q_scale is not None and not isinstance(q_scale, Tensor):
+        scale, q_scale = _times(scale, q, as_real("q_scale", q_scale)), None
+    if k_scale is not None and not isinstance(k_scale, Tensor):
+        scale, k_scale = _times(scale, q, as_real("k_scale", k_scale)), None
+    if v_scale is not None and not isinstance(v_scale, Tensor):
+        out_scale, v_scale = as_real("v_scale", v_scale), None
+    if chunk is not None and (chunk := as_integer("chunk", chunk)) < 1:
+        raise ArgumentError("chunk", f"must be positive, not {chunk}")
+    if out_dtype is None and isinstance(out, Tensor) and isinstance(q, Tensor) and q.dtype == torch.float8_e4m3fn:
+        out_dtype = check_tensor("out", out, INPUT_DTYPES).dtype
+    softcap = 0.0 if softcap is None else as_real("softcap", softcap)
+    call = Call(
+        q, k, v, scale, left, right, chunk or 0, softcap, out_scale, out_dtype, bool(return_lse), -torch.inf, 0,
+        mask, alibi_slopes, sink, q_scale, k_scale, v_scale,
+        q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows, page_table,
+    )  # fmt: skip
+    new = describe_append(new_k, new_v, new_starts, rotary_cos, rotary_sin, rotary_positions, bool(rotary_interleaved))
+    result = append_and_attend(call, new, out)
+    return result if return_lse else result[0]
+
+
+def _window(window: tuple[int | None, int | None] | None, causal: bool) -> tuple[int, int]:
+    if not isinstance(causal, bool):
+        raise ArgumentError("causal", f"must be a bool, not {type(causal).__name__}")
+    if window is None:
+        return UNBOUNDED, 0 if causal else UNBOUNDED
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise ArgumentError("window", f"must be a pair (left, right), not {window!r}")
+    if any(side is not None and as_integer("window", side) < 0 for side in window):
+        raise ArgumentError("window", f"must not be negative, but is {window!r}; None leaves a side open")
+    left, right = (UNBOUNDED if side is None else as_integer("window", side) for side in window)
+    return left, 0 if causal else right
+
+
+def _times(scale: float | None, q: Tensor, factor: float) -> float:
+    """The scale of the scores, with one more factor. A bad `q` is left for the checks to name."""
+    if scale is None:
+        scale = max(1, q.shape[-1]) ** -0.5 if isinstance(q, Tensor) and q.dim() else 1.0
+    return scale * factor

@@ -1,0 +1,219 @@
+"""All that the host can check of an attention call. Nothing here reads a tensor's values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.attention.call import Append, Call, batch_size, key_capacity, out_shape, result_dtype
+from tilewright._ops.errors import ArgumentError
+
+MAX_HEAD_SIZE = 512
+MAX_LENGTH = 1 << 30  # positions, and sums of two of them, are 32-bit in the kernels
+
+HALVES = (torch.float16, torch.bfloat16)
+INPUT_DTYPES = (*HALVES, torch.float8_e4m3fn)
+FLOATS = (torch.float32, *HALVES)
+_INDICES = (torch.int32,)
+
+
+def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ArgumentError(name, f"must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise ArgumentError(name, "must be a plain strided tensor")
+    if value.dtype not in dtypes:
+        raise ArgumentError(name, f"must have dtype {' or '.join(map(str, dtypes))}, not {value.dtype}")
+    if device is not None and value.device != device:
+        raise ArgumentError(name, f"must be on {device}, not {value.device}")
+    return value
+
+
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int | str]) -> None:
+    """A string in `shape` names an axis of any size."""
+    if tensor.dim() != len(shape) or any(
+        not isinstance(wanted, str) and wanted != found for wanted, found in zip(shape, tensor.shape, strict=True)
+    ):
+        raise ArgumentError(name, f"must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+
+
+def _check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(found != 1 and found != wanted for found, wanted in pairs):
+        raise ArgumentError(name, f"must broadcast to {list(shape)}, but has shape {list(tensor.shape)}")
+
+
+def _check_indices(name: str, value: Tensor | None, shape: Sequence[int | str], device: torch.device) -> None:
+    if value is not None:
+        check_shape(name, check_tensor(name, value, _INDICES, device), shape)
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    """Refuse a tensor in which two elements may share an address."""
+    reach = 1
+    for stride, size in sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach and tensor.numel():
+            raise ArgumentError(
+                name, f"is written, so its elements must not overlap; its strides are {tensor.stride()}"
+            )
+        reach += (size - 1) * stride
+
+
+def check_call(call: Call, dtypes: Sequence[torch.dtype] = INPUT_DTYPES) -> None:
+    _check_operands(call, dtypes)
+    _check_sequences(call)
+    _check_scores(call)
+
+
+def _check_operands(call: Call, dtypes: Sequence[torch.dtype]) -> None:
+    q = check_tensor("q", call.q, dtypes)
+    k = check_tensor("k", call.k, (q.dtype,), q.device)
+    v = check_tensor("v", call.v, (q.dtype,), q.device)
+    check_shape("q", q, (*(("batch", "length") if call.q_starts is None else ("total",)), "heads", "size"))
+    _check_indices("q_starts", call.q_starts, ("batch + 1",), q.device)
+    if batch_size(call) < 0:
+        raise ArgumentError("q_starts", "must hold at least one element")
+
+    key_axes: tuple[int | str, ...]
+    if call.k_starts is not None:
+        key_axes = ("total",)
+    elif call.page_table is not None:
+        key_axes = ("pages", "page size")
+    else:
+        key_axes = (batch_size(call) if call.cache_rows is None else "cache rows", "length")
+    check_shape("k", k, (*key_axes, "heads", q.shape[-1]))
+    check_shape("v", v, (*k.shape[:-1], "value size"))
+
+    heads, kv_heads = q.shape[-2], k.shape[-2]
+    if heads and (kv_heads == 0 or heads % kv_heads):
+        raise ArgumentError("k", f"has {kv_heads} heads, which must divide the {heads} query heads")
+    for name, size in ("q", q.shape[-1]), ("v", v.shape[-1]):
+        if not 1 <= size <= MAX_HEAD_SIZE:
+            raise ArgumentError(name, f"must have a head size from 1 to {MAX_HEAD_SIZE}, not {size}")
+    allowed = dtypes if q.dtype == torch.float8_e4m3fn else (q.dtype,)
+    if call.out_dtype is not None and call.out_dtype not in allowed:
+        raise ArgumentError("out_dtype", f"must be {' or '.join(map(str, allowed))}, not {call.out_dtype}")
+
+
+def _check_sequences(call: Call) -> None:
+    batch, device = batch_size(call), call.q.device
+    _check_indices("k_starts", call.k_starts, (batch + 1,), device)
+    for name in "q_lengths", "k_lengths", "k_padding", "cache_rows":
+        _check_indices(name, getattr(call, name), (batch,), device)
+    table_rows = batch if call.cache_rows is None else "cache rows"
+    _check_indices("page_table", call.page_table, (table_rows, "pages of a sequence"), device)
+    for name in "page_table", "cache_rows":
+        indexed = call.page_table if name == "cache_rows" and call.page_table is not None else call.k
+        if getattr(call, name) is not None and call.k_starts is not None:
+            raise ArgumentError(name, "cannot be used with packed keys")
+        if getattr(call, name) is not None and batch and key_capacity(call) and not indexed.shape[0]:
+            raise ArgumentError(name, "points into a cache that is empty")
+    for name, length in ("q", call.q.shape[-3]), ("k", key_capacity(call)):
+        if length >= MAX_LENGTH:
+            raise ArgumentError(name, f"must hold fewer than {MAX_LENGTH} tokens a sequence, not {length}")
+
+
+def _check_scores(call: Call) -> None:
+    batch, heads, kv_heads, device = batch_size(call), call.q.shape[-2], call.k.shape[-2], call.q.device
+    for name, number in ("scale", call.scale or 0.0), ("softcap", call.softcap), ("v_scale", call.out_scale):
+        if not abs(number) <= torch.finfo(torch.float32).max:
+            raise ArgumentError(name, f"must be finite as a float32, not {number}")
+    if call.softcap < 0:
+        raise ArgumentError("softcap", f"must not be negative, but is {call.softcap}")
+    if call.mask is not None:
+        mask = check_tensor("mask", call.mask, (torch.bool,), device)
+        if call.q_starts is not None or call.k_starts is not None:
+            raise ArgumentError("mask", "cannot be used with packed sequences")
+        _check_broadcast("mask", mask, (batch, heads, call.q.shape[1], key_capacity(call)))
+    if call.sink is not None:
+        check_shape("sink", check_tensor("sink", call.sink, FLOATS, device), (heads,))
+    for name in "alibi_slopes", "q_scale", "k_scale", "v_scale":
+        if (factors := getattr(call, name)) is not None:
+            shape = batch, heads if name == "alibi_slopes" else kv_heads
+            _check_broadcast(name, check_tensor(name, factors, (torch.float32,), device), shape)
+
+
+def check_out(call: Call, out: Tensor) -> None:
+    check_shape("out", check_tensor("out", out, (result_dtype(call),), call.q.device), out_shape(call))
+    check_writable("out", out)
+
+
+def check_apart(out: Tensor, call: Call) -> None:
+    """Refuse an output whose memory lies among that of an input."""
+
+    def extent(tensor: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+    first, end = extent(out)
+    for name, tensor in ("q", call.q), ("k", call.k), ("v", call.v):
+        other_first, other_end = extent(tensor)
+        if first < other_end and other_first < end and out.numel() and tensor.numel() and not out.is_meta:
+            raise ArgumentError("out", f"must not share memory with {name}")
+
+
+def describe_append(new_k: Tensor | None, new_v: Tensor | None, *options: Any) -> Append | None:
+    """The `Append` with these fields, or None if there is nothing to append."""
+    if new_k is not None and new_v is not None:
+        return Append(new_k, new_v, *options)
+    if new_k is not None or new_v is not None:
+        raise ArgumentError("new_k" if new_k is None else "new_v", "is missing: keys and values are appended together")
+    for name, option in zip(Append._fields[2:6], options, strict=False):
+        if option is not None:
+            raise ArgumentError(name, "needs keys and values to append")
+    return None
+
+
+def check_append(call: Call, new: Append) -> None:
+    """Checks `new`, for a `call` that has passed."""
+    batch, device = batch_size(call), call.q.device
+    if call.k_starts is not None:
+        raise ArgumentError("new_k", "cannot be appended to packed keys")
+    if call.k_lengths is None:
+        raise ArgumentError("k_lengths", "is needed to append: it says where the new keys go")
+    _check_indices("new_starts", new.new_starts, (batch + 1,), device)
+    tokens = (batch, "length") if new.new_starts is None else ("total",)
+    check_shape("new_k", check_tensor("new_k", new.new_k, (call.k.dtype,), device), (*tokens, *call.k.shape[2:]))
+    new_v = check_tensor("new_v", new.new_v, (call.k.dtype,), device)
+    check_shape("new_v", new_v, (*new.new_k.shape[:-1], call.v.shape[-1]))
+    if new.new_starts is None and new.new_k.shape[1] > key_capacity(call):
+        raise ArgumentError("new_k", f"has {new.new_k.shape[1]} tokens, but the cache holds {key_capacity(call)}")
+    check_writable("k", call.k)
+    check_writable("v", call.v)
+    if new.rotary_cos is None and new.rotary_sin is None:
+        if new.rotary_positions is not None:
+            raise ArgumentError("rotary_positions", "needs the rotary tables")
+        return
+    cos = check_tensor("rotary_cos", new.rotary_cos, tuple(dict.fromkeys((*FLOATS, call.q.dtype))), device)
+    check_shape("rotary_cos", cos, ("positions", "pairs"))
+    check_shape("rotary_sin", check_tensor("rotary_sin", new.rotary_sin, (cos.dtype,), device), cos.shape)
+    if not math.prod(cos.shape) or 2 * cos.shape[1] > call.q.shape[-1]:
+        raise ArgumentError(
+            "rotary_cos", f"must have rows of 1 to {call.q.shape[-1] // 2} pairs, but has shape {list(cos.shape)}"
+        )
+    _check_indices("rotary_positions", new.rotary_positions, (batch,), device)
+
+
+def check_merge(parts: Tensor, part_lse: Tensor, out: Tensor) -> None:
+    check_shape("parts", check_tensor("parts", parts, (torch.float32,)), ("parts", "batch", "length", "heads", "size"))
+    check_shape("part_lse", check_tensor("part_lse", part_lse, (torch.float32,), parts.device), parts.shape[:-1])
+    check_shape("out", check_tensor("out", out, FLOATS, parts.device), parts.shape[1:])
+    check_writable("out", out)
+
+
+def as_integer(name: str, value: object) -> int:
+    """An int, from a number or from a tensor of one element."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "is_floating_point", bool)():
+        raise ArgumentError(name, f"must be an integer, not {type(value).__name__}")
+    return value if isinstance(value, int) else int(value)
+
+
+def as_real(name: str, value: object) -> float:
+    """A float, from a number or from a tensor of one element."""
+    if isinstance(value, float):
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__float__") or (isinstance(value, Tensor) and value.numel() != 1):
+        raise ArgumentError(name, f"must be a number, not {type(value).__name__}")
+    return float(value)

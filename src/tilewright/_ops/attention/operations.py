@@ -1,0 +1,57 @@
+"""The attention operations. Each takes tensors and scalars alone, checks them, and runs a kernel or plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+from tilewright._ops import route
+from tilewright._ops.attention import checks, reference
+from tilewright._ops.attention.call import Append, Call, empty_results
+
+
+def attend(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """The output, and the log-sum-exp if the call asks for it. Its shape function is `empty_results`."""
+    checks.check_call(call)
+    if out is not None:
+        checks.check_out(call, out)
+        checks.check_apart(out, call)
+    route.note_fallback(call.q.device)
+    results = empty_results(call, out)
+    with torch.no_grad():
+        reference.attend(call, *results)
+    return results
+
+
+def append(call: Call, new: Append) -> tuple[Tensor, Tensor]:
+    """Writes `new` into the call's cache. Returns the queries, turned if there are tables, and the new key lengths."""
+    checks.check_call(call)
+    checks.check_append(call, new)
+    with torch.no_grad():
+        return reference.append(call, new)
+
+
+def append_and_attend(call: Call, new: Append | None, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    if new is not None:
+        if out is not None:  # a refusal must come before the cache changes
+            checks.check_call(call)
+            checks.check_out(call, out)
+            checks.check_apart(out, call)
+        q, k_lengths = append(call, new)
+        call = call._replace(q=q, k_lengths=k_lengths)
+    return attend(call, out)
+
+
+def plain_attention(call: Call) -> tuple[Tensor, Tensor | None]:
+    """`attend` in plain PyTorch on any device. It also takes float32 and float64."""
+    checks.check_call(call, (*checks.INPUT_DTYPES, torch.float32, torch.float64))
+    results = empty_results(call)
+    with torch.no_grad():
+        reference.attend(call, *results)
+    return results
+
+
+def merge(parts: Tensor, part_lse: Tensor, out: Tensor) -> Tensor:
+    """Joins attentions over disjoint keys into `out`, and returns the joint log-sum-exp [batch, length, heads]."""
+    checks.check_merge(parts, part_lse, out)
+    lse = part_lse.new_empty(part_lse.shape[1:])
+    reference.merge(parts, part_lse, out, lse)
+    return lse

@@ -1,0 +1,89 @@
+"""What the drop-ins for FlashAttention 2 and 3 share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.attention.call import UNBOUNDED, Append, Call
+from tilewright._ops.attention.checks import as_integer, as_real
+from tilewright._ops.attention.operations import append_and_attend
+from tilewright._ops.errors import ArgumentError
+
+Scores = tuple[float | None, int, int, int, float]  # the fields of a `Call` from `scale` to `softcap`
+Operands = tuple[Tensor, Tensor, Tensor, *Scores]
+
+
+def run(
+    call: Call, names: Mapping[str, str], new: Append | None = None, out: Tensor | None = None
+) -> tuple[Tensor, Any]:
+    """Runs `call`. An error names its argument as the caller knows it: `names` maps our names to theirs."""
+    try:
+        return append_and_attend(call, new, out)
+    except ArgumentError as error:
+        raise renamed(error, names) from None
+
+
+def renamed(error: ArgumentError, names: Mapping[str, str]) -> ArgumentError:
+    return ArgumentError(names.get(error.argument, error.argument), error.problem)
+
+
+def scores(
+    softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, attention_chunk: int = 0
+) -> Scores:
+    try:
+        left, right = window_size
+    except (TypeError, ValueError):
+        raise ArgumentError("window_size", f"must be a pair (left, right), not {window_size!r}") from None
+    if not (type(left) is type(right) is type(attention_chunk) is int):
+        left, right = as_integer("window_size", left), as_integer("window_size", right)
+        attention_chunk = as_integer("attention_chunk", attention_chunk)
+    return (
+        None if softmax_scale is None else as_real("softmax_scale", softmax_scale),
+        left if left >= 0 else UNBOUNDED,
+        0 if causal else right if right >= 0 else UNBOUNDED,
+        max(attention_chunk, 0),
+        max(as_real("softcap", softcap), 0.0),
+    )
+
+
+def unpack(name: str, packed: Tensor, rank: int, count: int) -> Any:
+    """The `count` tensors that are stacked before the heads."""
+    if not isinstance(packed, Tensor) or packed.dim() != rank or packed.shape[-3] != count:
+        found = list(packed.shape) if isinstance(packed, Tensor) else type(packed).__name__
+        tokens = "batch, length" if rank == 5 else "total"
+        raise ArgumentError(name, f"must be a tensor of shape [{tokens}, {count}, heads, size], not {found}")
+    return packed.unbind(-3)
+
+
+def required(name: str, value: Tensor | None) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ArgumentError(name, f"must be a tensor, not {type(value).__name__}")
+    return value
+
+
+def cache_lengths(
+    cache_seqlens: int | Tensor | None, batch: int, k_cache: Tensor, table: Tensor | None, new_k: Tensor | None
+) -> Tensor | None:
+    """`cache_seqlens` as a tensor. The host can see an int, so that is held to the cache's size."""
+    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
+        return cache_seqlens
+    length = as_integer("cache_seqlens", cache_seqlens)
+    if required("k_cache", k_cache).dim() == 4 and (table is None or (isinstance(table, Tensor) and table.dim() == 2)):
+        room = k_cache.shape[1] * (1 if table is None else table.shape[1])
+        room -= new_k.shape[1] if isinstance(new_k, Tensor) and new_k.dim() == 4 else 0
+        if not 0 <= length <= room:
+            raise ArgumentError("cache_seqlens", f"must be from 0 to {room} for this cache, not {length}")
+    return torch.full((batch,), length, dtype=torch.int32, device=k_cache.device)
+
+
+def leading_size(name: str, tensor: Tensor) -> int:
+    if not required(name, tensor).dim():
+        raise ArgumentError(name, "must not be a scalar")
+    return tensor.shape[0]
+
+
+def is_masked(call: Call) -> bool:
+    """FlashAttention turns each query by its own position only under a mask, and else all by the first one's."""
+    return call.left != UNBOUNDED or call.right != UNBOUNDED or call.chunk != 0

@@ -1,0 +1,5 @@
+"""Of FlashAttention's layers, we offer the rotary function."""
+
+from tilewright.compat._drop_in import not_offered
+
+__getattr__ = not_offered(__name__)

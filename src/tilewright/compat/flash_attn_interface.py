@@ -1,0 +1,331 @@
+"""The forward functions of FlashAttention-3, on our kernels.
+
+`max_seqlen`, `num_splits`, `pack_gqa`, `deterministic` and `scheduler_metadata` are hints that we do not need.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.attention import operations
+from tilewright._ops.attention.call import Call
+from tilewright._ops.attention.checks import FLOATS, as_integer, check_tensor, describe_append
+from tilewright._ops.errors import ArgumentError
+from tilewright.compat import _flash
+from tilewright.compat._drop_in import LIBRARIES, NotOffered, not_offered, replaces, replaces_forward
+
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+__version__ = LIBRARIES["flash_attn_interface"].version
+
+_NAMES = {
+    "scale": "softmax_scale",
+    "q_scale": "q_descale",
+    "k_scale": "k_descale",
+    "v_scale": "v_descale",
+    "q_starts": "cu_seqlens_q",
+    "k_starts": "cu_seqlens_k",
+    "q_lengths": "seqused_q",
+    "k_lengths": "seqused_k",
+    "new_starts": "cu_seqlens_k_new",
+}
+_QKV_NAMES = _NAMES | {"q": "qkv", "k": "qkv", "v": "qkv"}
+_CACHE_NAMES = _NAMES | {
+    "k": "k_cache",
+    "v": "v_cache",
+    "new_k": "k",
+    "new_v": "v",
+    "k_lengths": "cache_seqlens",
+    "k_padding": "cache_leftpad",
+    "cache_rows": "cache_batch_idx",
+    "rotary_positions": "rotary_seqlens",
+}
+_FORWARD_NAMES = _NAMES | {
+    "out": "out_",
+    "new_k": "k_new",
+    "new_v": "v_new",
+    "k_padding": "leftpad_k",
+    "cache_rows": "kv_batch_idx",
+    "rotary_positions": "seqlens_rotary",
+}
+
+
+def _describe(
+    operands: _flash.Operands,
+    qv: Tensor | None,
+    descales: tuple[Tensor | None, Tensor | None, Tensor | None],
+    sm_margin: int,
+    return_lse: bool,
+    **sequences: Any,
+) -> Call:
+    if qv is not None:
+        raise NotOffered("qv")
+    spare_sms = max(0, sm_margin if type(sm_margin) is int else as_integer("sm_margin", sm_margin))
+    return Call(*operands, 1.0, None, bool(return_lse), -torch.inf, spare_sms, None, None, None, *descales, **sequences)
+
+
+def _run(call: Call, names: Mapping[str, str]) -> Any:
+    result = _flash.run(call, names)
+    return result if call.return_lse else result[0]
+
+
+def _run_on_cache(call: Call, names: Mapping[str, str], appended: tuple[Any, ...], out: Tensor | None = None) -> Any:
+    """`appended` are the fields of an `Append` up to `rotary_interleaved`."""
+    try:
+        new = describe_append(*appended, _flash.is_masked(call))
+    except ArgumentError as error:
+        raise _flash.renamed(error, names) from None
+    out, lse = _flash.run(call, names, new, out)
+    # Upstream also returns the scratch tensors of its split keys.
+    return (out, lse, lse.new_empty(0), lse.new_empty(0)) if call.return_lse else out
+
+
+@replaces_forward
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over [batch, length, heads, size]. `return_attn_probs` gives (out, lse)."""
+    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
+    call = _describe((q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs)
+    return _run(call, _NAMES)
+
+
+@replaces_forward
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func`, with qkv as [batch, length, 3, heads, size] or [batch, length, q + k + v heads, size]."""
+    if isinstance(qkv, Tensor) and qkv.dim() == 4:
+        heads = as_integer("num_heads_q", num_heads_q)
+        kv_heads, odd = divmod(qkv.shape[2] - heads, 2)
+        if heads < 1 or kv_heads < 1 or odd:
+            raise ArgumentError("num_heads_q", f"must leave equally many key and value heads of qkv's {qkv.shape[2]}")
+        q, k, v = qkv.split([heads, kv_heads, kv_heads], dim=2)
+    else:
+        q, k, v = _flash.unpack("qkv", qkv, 5, 3)
+    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
+    call = _describe((q, k, v, *scores), None, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs)
+    return _run(call, _QKV_NAMES)
+
+
+@replaces_forward
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over packed sequences [total, heads, size]."""
+    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
+    call = _describe(
+        (q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs,
+        q_starts=cu_seqlens_q, k_starts=cu_seqlens_k, q_lengths=seqused_q, k_lengths=seqused_k,
+    )  # fmt: skip
+    return _run(call, _NAMES)
+
+
+@replaces
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes k and v, if given, into the cache at `cache_seqlens`, and attends over the cache."""
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        if cu_seqlens_q is None:
+            batch = _flash.leading_size("q", q)
+        else:
+            batch = _flash.leading_size("cu_seqlens_q", cu_seqlens_q) - 1
+        cache_seqlens = _flash.cache_lengths(cache_seqlens, max(batch, 0), k_cache, page_table, k)
+    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
+    call = _describe(
+        (q, k_cache, v_cache, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_softmax_lse,
+        q_starts=cu_seqlens_q, k_lengths=cache_seqlens, k_padding=cache_leftpad,
+        cache_rows=cache_batch_idx, page_table=page_table,
+    )  # fmt: skip
+    appended = k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, bool(rotary_interleaved)
+    return _run_on_cache(call, _CACHE_NAMES, appended)
+
+
+@replaces_forward
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    qv: Tensor | None = None,
+    out_: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    page_table: Tensor | None = None,
+    kv_batch_idx: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    seqlens_rotary: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Any:
+    """All of the above in one. Returns (out, lse, and two empty tensors)."""
+    scores = _flash.scores(softmax_scale, causal, (window_size_left, window_size_right), softcap, attention_chunk)
+    call = _describe(
+        (q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, True,
+        q_starts=cu_seqlens_q, k_starts=cu_seqlens_k, q_lengths=seqused_q, k_lengths=seqused_k,
+        k_padding=leftpad_k, cache_rows=kv_batch_idx, page_table=page_table,
+    )  # fmt: skip
+    appended = k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, seqlens_rotary, bool(rotary_interleaved)
+    return _run_on_cache(call, _FORWARD_NAMES, appended, out_)
+
+
+def _flash_attn_backward(*args: Any, **kwargs: Any) -> NoReturn:
+    """Programs import this beside the forward function, even those that never train."""
+    raise NotOffered("the backward pass of attention")
+
+
+@replaces
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Joins attentions over disjoint keys: float32 [parts, batch, length, heads, size] and its lse without `size`."""
+    if out_dtype is not None and out_dtype not in FLOATS:
+        raise ArgumentError("out_dtype", f"must be {' or '.join(map(str, FLOATS))}, not {out_dtype}")
+    if out is None:
+        shape = _flash.required("out_partial", out_partial).shape[1:]
+        out = out_partial.new_empty(shape, dtype=out_dtype or torch.float32)
+    elif out_dtype is not None:
+        check_tensor("out", out, (out_dtype,))
+    try:
+        return out, operations.merge(out_partial, lse_partial, out)
+    except ArgumentError as error:
+        raise _flash.renamed(error, {"parts": "out_partial", "part_lse": "lse_partial"}) from None
+
+
+# Not marked: where the real library is installed, the calls that it keeps need its own metadata.
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """An empty tensor: our kernel schedules itself."""
+    return _flash.required("cache_seqlens", cache_seqlens).new_empty(0, dtype=torch.int32)
+
+
+__getattr__ = not_offered(__name__)
