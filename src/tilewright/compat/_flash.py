@@ -6,21 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention.call import UNBOUNDED, Append, Call
-from tilewright._ops.attention.checks import as_integer, as_real
-from tilewright._ops.attention.operations import append_and_attend
+from tilewright._ops.attention.call import UNBOUNDED, Call
+from tilewright._ops.attention.checks import as_integer, as_real, describe_append
+from tilewright._ops.attention.operations import append_and_attend, attend
 from tilewright._ops.errors import ArgumentError
 
 Scores = tuple[float | None, int, int, int, float]  # the fields of a `Call` from `scale` to `softcap`
 Operands = tuple[Tensor, Tensor, Tensor, *Scores]
 
 
-def run(
-    call: Call, names: Mapping[str, str], new: Append | None = None, out: Tensor | None = None
-) -> tuple[Tensor, Any]:
+def run(call: Call, names: Mapping[str, str]) -> tuple[Tensor, Any]:
     """Runs `call`. An error names its argument as the caller knows it: `names` maps our names to theirs."""
     try:
-        return append_and_attend(call, new, out)
+        return attend(call)
     except ArgumentError as error:
         raise renamed(error, names) from None
 
@@ -84,6 +82,18 @@ def leading_size(name: str, tensor: Tensor) -> int:
     return tensor.shape[0]
 
 
-def is_masked(call: Call) -> bool:
-    """FlashAttention turns each query by its own position only under a mask, and else all by the first one's."""
-    return call.left != UNBOUNDED or call.right != UNBOUNDED or call.chunk != 0
+def run_on_cache(
+    call: Call, names: Mapping[str, str], appended: tuple[Any, ...], out: Tensor | None = None
+) -> tuple[Tensor, Any]:
+    """`run`, after an append. `appended` are the fields of an `Append` up to `rotary_interleaved`."""
+    k, v, starts, cos, sin, positions, interleaved = appended
+    if cos is None:
+        positions = None
+    # FlashAttention turns each query by its own position only under a mask, and else all by the first one's.
+    masked = call.left != UNBOUNDED or call.right != UNBOUNDED or call.chunk != 0
+    try:
+        return append_and_attend(
+            call, describe_append(k, v, starts, cos, sin, positions, bool(interleaved), masked), out
+        )
+    except ArgumentError as error:
+        raise renamed(error, names) from None

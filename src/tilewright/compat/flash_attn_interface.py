@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewright._ops.attention import operations
 from tilewright._ops.attention.call import Call
-from tilewright._ops.attention.checks import FLOATS, as_integer, check_tensor, describe_append
+from tilewright._ops.attention.checks import FLOATS, as_integer, check_tensor
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat import _flash
 from tilewright.compat._drop_in import LIBRARIES, NotOffered, not_offered, replaces, replaces_forward
@@ -78,12 +78,7 @@ def _run(call: Call, names: Mapping[str, str]) -> Any:
 
 
 def _run_on_cache(call: Call, names: Mapping[str, str], appended: tuple[Any, ...], out: Tensor | None = None) -> Any:
-    """`appended` are the fields of an `Append` up to `rotary_interleaved`."""
-    try:
-        new = describe_append(*appended, _flash.is_masked(call))
-    except ArgumentError as error:
-        raise _flash.renamed(error, names) from None
-    out, lse = _flash.run(call, names, new, out)
+    out, lse = _flash.run_on_cache(call, names, appended, out)
     # Upstream also returns the scratch tensors of its split keys.
     return (out, lse, lse.new_empty(0), lse.new_empty(0)) if call.return_lse else out
 
@@ -225,7 +220,7 @@ def flash_attn_with_kvcache(
         q_starts=cu_seqlens_q, k_lengths=cache_seqlens, k_padding=cache_leftpad,
         cache_rows=cache_batch_idx, page_table=page_table,
     )  # fmt: skip
-    appended = k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, bool(rotary_interleaved)
+    appended = k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved
     return _run_on_cache(call, _CACHE_NAMES, appended)
 
 
@@ -273,7 +268,7 @@ def _flash_attn_forward(
         q_starts=cu_seqlens_q, k_starts=cu_seqlens_k, q_lengths=seqused_q, k_lengths=seqused_k,
         k_padding=leftpad_k, cache_rows=kv_batch_idx, page_table=page_table,
     )  # fmt: skip
-    appended = k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, seqlens_rotary, bool(rotary_interleaved)
+    appended = k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, seqlens_rotary, rotary_interleaved
     return _run_on_cache(call, _FORWARD_NAMES, appended, out_)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import Call
-from tilewright._ops.attention.checks import check_tensor, describe_append
+from tilewright._ops.attention.checks import check_tensor
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat import _flash
 from tilewright.compat._drop_in import NotOffered, not_offered, replaces, replaces_forward
@@ -234,13 +234,7 @@ def flash_attn_with_kvcache(
         cache_rows=cache_batch_idx,
         page_table=block_table,
     )
-    try:
-        new = describe_append(
-            k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved), _flash.is_masked(call)
-        )
-    except ArgumentError as error:
-        raise _flash.renamed(error, _CACHE_NAMES) from None
-    result = _flash.run(call, _CACHE_NAMES, new)
+    result = _flash.run_on_cache(call, _CACHE_NAMES, (k, v, None, rotary_cos, rotary_sin, None, rotary_interleaved))
     return result if return_softmax_lse else result[0]
 
 
