@@ -8,10 +8,14 @@ class ArgumentError(RuntimeError, ValueError):
     so it is both. `problem` continues the sentence that `argument` starts: ("b", "must be 2-D, not 3-D").
     """
 
-    def __init__(self, argument: str, problem: str) -> None:
-        super().__init__(argument, problem)
-        self.argument = argument
-        self.problem = problem
+    # No `__init__`: `torch.compile` cannot trace one in an exception, and the drop-ins raise and catch this.
+    @property
+    def argument(self) -> str:
+        return self.args[0]
+
+    @property
+    def problem(self) -> str:
+        return self.args[1]
 
     def __str__(self) -> str:
         return f"{self.argument} {self.problem}"

@@ -38,10 +38,7 @@ LIBRARIES = {
 
 
 class NotOffered(NotImplementedError):
-    """A valid call that we do not serve, such as attention with dropout."""
-
-    def __init__(self, feature: str) -> None:
-        super().__init__(feature)
+    """A valid call that we do not serve. Its one argument names the feature: `NotOffered("dropout")`."""
 
     def __str__(self) -> str:
         return f"{self.args[0]} is not offered by Tilewright"

@@ -34,10 +34,9 @@ class _DeviceMap(TorchFunctionMode):
         if self._simulate and func is torch.Tensor.cuda:
             return args[0].to("cpu", copy=True)
         if func in _TAKE_DEVICE_BY_POSITION:
-            args = tuple(self._mapped(argument) for argument in args)
+            args = tuple(self.mapped(argument) for argument in args)
         if "device" in kwargs:
-            device = kwargs["device"]
-            kwargs = {**kwargs, "device": "cpu" if self._simulate and type(device) is int else self._mapped(device)}
+            kwargs = {**kwargs, "device": self.mapped(kwargs["device"])}
         if self._simulate and func is torch.Tensor.pin_memory:
             return args[0]
         if self._simulate and kwargs.get("pin_memory"):
@@ -47,9 +46,11 @@ class _DeviceMap(TorchFunctionMode):
     def _named_device(self, *args: Any, **kwargs: Any) -> torch.device:
         parts = [*args, *(kwargs[key] for key in ("device", "type", "index") if key in kwargs)]
         name = ":".join(str(part) for part in parts if part is not None)
-        return torch.device(self._mapped(f"cuda:{name}" if name.isdigit() else name))
+        return torch.device(self.mapped(int(name) if name.isdigit() else name))
 
-    def _mapped(self, device: Any) -> Any:
+    def mapped(self, device: Any) -> Any:
+        if self._simulate and type(device) is int:  # a GPU's index
+            return "cpu"
         if not isinstance(device, str | torch.device):
             return device
         kind, colon, index = str(device).partition(":")
@@ -67,11 +68,26 @@ def map_devices(simulate: bool, npu: bool) -> None:
         mode.__enter__()
 
     threading.setprofile(enter_in_new_thread)  # each thread has its own modes, and this is its first chance to run code
+    _map_generators(mode)
     if simulate:
         simulate_everywhere()
         _pretend_hopper()
     if npu:
         _add_npu()
+
+
+def _map_generators(mode: _DeviceMap) -> None:
+    """`torch.Generator` takes a device too, but no mode sees its construction."""
+    real = torch.Generator
+
+    class SameClass(type(real)):  # type: ignore[misc]
+        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+            return real(mode.mapped(device))
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, real)
+
+    vars(torch)["Generator"] = SameClass("Generator", (real,), {"__module__": "torch"})
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
