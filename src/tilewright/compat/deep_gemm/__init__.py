@@ -1,0 +1,58 @@
+"""DeepGEMM's BF16 products on Tilewright's kernels. Importing this does not start CUDA, so a caller can still fork."""
+
+from tilewright.compat._drop_in import LIBRARIES as _LIBRARIES
+from tilewright.compat._drop_in import not_offered as _not_offered
+from tilewright.compat.deep_gemm import testing, utils
+from tilewright.compat.deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
+from tilewright.compat.deep_gemm._products import (
+    bf16_gemm_nn,
+    bf16_gemm_nt,
+    bf16_gemm_tn,
+    bf16_gemm_tt,
+    k_grouped_bf16_gemm_tn_contiguous,
+    m_grouped_bf16_gemm_nn_contiguous,
+    m_grouped_bf16_gemm_nt_contiguous,
+    m_grouped_bf16_gemm_nt_masked,
+)
+from tilewright.compat.deep_gemm._settings import (
+    get_num_sms,
+    get_pdl,
+    get_tc_util,
+    set_block_size_multiple_of,
+    set_ignore_compile_dims,
+    set_num_sms,
+    set_pdl,
+    set_tc_util,
+)
+from tilewright.compat.deep_gemm.utils import *  # noqa: F403
+
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
+
+__version__ = _LIBRARIES["deep_gemm"].version
+__getattr__ = _not_offered(__name__)
+__all__ = [
+    "bf16_gemm_nn",
+    "bf16_gemm_nt",
+    "bf16_gemm_tn",
+    "bf16_gemm_tt",
+    "bf16_m_grouped_gemm_nt_masked",
+    "cublaslt_gemm_nn",
+    "cublaslt_gemm_nt",
+    "cublaslt_gemm_tn",
+    "cublaslt_gemm_tt",
+    "get_num_sms",
+    "get_pdl",
+    "get_tc_util",
+    "k_grouped_bf16_gemm_tn_contiguous",
+    "m_grouped_bf16_gemm_nn_contiguous",
+    "m_grouped_bf16_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nt_masked",
+    "set_block_size_multiple_of",
+    "set_ignore_compile_dims",
+    "set_num_sms",
+    "set_pdl",
+    "set_tc_util",
+    "testing",
+    "utils",
+]
+__all__ += utils.__all__

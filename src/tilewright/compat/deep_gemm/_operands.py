@@ -1,0 +1,69 @@
+"""DeepGEMM's rules for its arguments, checked under DeepGEMM's names for them."""
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.errors import ArgumentError
+
+BF16 = (torch.bfloat16,)
+BF16_OR_FP32 = (torch.bfloat16, torch.float32)
+
+
+def operand(
+    name: str, tensor: Tensor, rank: int, dtypes: tuple[torch.dtype, ...] = BF16, row_major: bool = False
+) -> Tensor:
+    """Check a matrix, or a stack of them. DeepGEMM records no gradients, so the result is outside autograd."""
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(name, f"must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise ArgumentError(name, f"must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    strides = tensor.stride()
+    if len(strides) != rank:
+        raise ArgumentError(name, f"must be {rank}-D, not of shape {tuple(tensor.shape)}")
+    if strides[-1] != 1 and (row_major or strides[-2] != 1) and tensor.size(-1) != 1 and tensor.numel():
+        where = "its last dimension" if row_major else "one of its last two dimensions"
+        raise ArgumentError(name, f"must have stride 1 in {where}, not strides {strides}")
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def expect_shape(name: str, tensor: Tensor, shape: tuple[int, ...], axes: str) -> None:
+    if tensor.shape != shape:
+        raise ArgumentError(name, f"must have shape [{axes}] = {shape}, not {tuple(tensor.shape)}")
+
+
+def outputs(d: Tensor, c: Tensor | None, shape: tuple[int, ...], axes: str) -> tuple[Tensor, Tensor | None]:
+    """Check the result `d` and the addend `c`, which may be `d` itself."""
+    out = operand("d", d, len(shape), BF16_OR_FP32, True)
+    expect_shape("d", out, shape, axes)
+    if c is None or c is d:
+        return out, None if c is None else out
+    c = operand("c", c, len(shape), (out.dtype,), True)
+    expect_shape("c", c, shape, axes)
+    return out, c
+
+
+def dense(
+    layout: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The checked arguments of a dense product, with `a` as [m, k] and `b` as [k, n]."""
+    a, b = operand("a", a, 2), operand("b", b, 2)
+    if layout[0] == "t":
+        a = a.t()
+    m, k = a.shape
+    if layout[1] == "t":
+        n = b.shape[0]
+        expect_shape("b", b, (n, k), "n, k")
+        b = b.t()
+    else:
+        n = b.shape[1]
+        expect_shape("b", b, (k, n), "k, n")
+    return a, b, *outputs(d, c, (m, n), "m, n")
+
+
+def indices(name: str, tensor: Tensor | None, length: int, axis: str) -> Tensor:
+    if not isinstance(tensor, Tensor) or tensor.dtype != torch.int32:
+        raise ArgumentError(name, f"must be an int32 tensor, not {getattr(tensor, 'dtype', type(tensor).__name__)}")
+    expect_shape(name, tensor, (length,), axis)
+    if not tensor.is_contiguous():
+        raise ArgumentError(name, "must be contiguous")
+    return tensor

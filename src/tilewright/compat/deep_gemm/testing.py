@@ -1,0 +1,123 @@
+"""The helpers of DeepGEMM's tests: an error measure, and two ways to time a call on the GPU."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.compat._drop_in import not_offered
+
+__getattr__ = not_offered(__name__)
+__all__ = ["bench", "bench_kineto", "calc_diff", "count_bytes", "get_arch_major"]
+
+_HOPPER = 9
+_NAME_LENGTH = 100  # DeepGEMM searches a printed table, which cuts the kernels' names here
+
+
+def calc_diff(x: Tensor, y: Tensor) -> Tensor | float:
+    """1 - 2Σxy / Σ(x² + y²): 0 for equal tensors and 1 for unrelated ones."""
+    x, y = x.double(), y.double()
+    energy = (x.square() + y.square()).sum()
+    return 1 - 2 * (x * y).sum() / energy if energy else 0.0
+
+
+def count_bytes(*tensors: Any) -> int:
+    """The total size of these tensors. Enters lists and tuples, and skips None."""
+    return sum(count_bytes(*x) if isinstance(x, list | tuple) else x.nbytes for x in tensors if x is not None)
+
+
+def get_arch_major() -> int:
+    """The GPU's major compute capability. Without a GPU it is the simulator's."""
+    return torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else _HOPPER
+
+
+def _require_gpu(function: str) -> None:
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"{function} times kernels on a GPU, and PyTorch finds none")
+
+
+def _zero_fill(size: float) -> None:
+    torch.zeros(int(size) // 4, dtype=torch.int32, device="cuda")
+
+
+def bench(fn: Callable[[], object], num_warmups: int = 5, num_tests: int = 10, high_precision: bool = False) -> float:
+    """Mean seconds of a call, by CUDA events around all the calls."""
+    _require_gpu("bench")
+    torch.cuda.synchronize()
+    _zero_fill(256e6)  # empties the L2 cache
+    for _ in range(num_warmups):
+        fn()
+    if high_precision:  # the host queues the calls while the GPU is busy, so its own time is not counted
+        square = torch.ones(8192, 8192, dtype=torch.float32, device="cuda")
+        torch.mm(square, square)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(num_tests):
+        fn()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / num_tests
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Drop all output, that of C++ code too."""
+    with open(os.devnull, "w") as null, ExitStack() as restore:
+        for descriptor, stream in (1, sys.stdout), (2, sys.stderr):
+            stream.flush()
+            saved = os.dup(descriptor)
+            restore.callback(os.close, saved)
+            restore.callback(os.dup2, saved, descriptor)
+            restore.callback(stream.flush)
+            os.dup2(null.fileno(), descriptor)
+        yield
+
+
+def _mean_seconds(kernels: list[Any], name: str, several: bool) -> float:
+    matches = [kernel for kernel in kernels if name in kernel.key[:_NAME_LENGTH]]
+    if len(matches) > 1 and not several:
+        raise AssertionError(f"more than one kernel has {name!r} in its name: {[kernel.key for kernel in matches]}")
+    launches = sum(kernel.count for kernel in matches)
+    return sum(kernel.device_time_total for kernel in matches) / 1e6 / launches if launches else 0
+
+
+def bench_kineto(
+    fn: Callable[[], object],
+    kernel_names: str | tuple[str, ...],
+    num_tests: int = 30,
+    suppress_kineto_output: bool = False,
+    trace_path: str | None = None,
+    flush_l2: bool = True,
+    with_multiple_kernels: bool = False,
+    barrier: Callable[[], object] | None = None,
+) -> float | tuple[float, ...]:
+    """Mean seconds per launch of the kernel whose name contains the string, or 0 if none does; a tuple for a tuple."""
+    if os.environ.get("DG_USE_NVIDIA_TOOLS", "0") not in ("", "0"):  # they cannot run beside PyTorch's profiler
+        return 1 if isinstance(kernel_names, str) else (1,) * len(kernel_names)
+    _require_gpu("bench_kineto")
+    fn()
+    warm_up_then_record = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
+    profiler = torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], schedule=warm_up_then_record, acc_events=True
+    )
+    with _silence() if suppress_kineto_output else nullcontext(), profiler:
+        for _ in range(2):
+            for _ in range(num_tests):
+                if flush_l2:
+                    _zero_fill(8e9)  # far more than the cache: it also lets the chip cool
+                if barrier:
+                    torch.cuda._sleep(20_000_000)  # about 10 ms, in which every rank's host gets ahead of its GPU
+                    barrier()
+                fn()
+            torch.cuda.synchronize()
+            profiler.step()
+    if trace_path:
+        profiler.export_chrome_trace(trace_path)
+    kernels = [row for row in profiler.key_averages() if row.device_type == torch.autograd.DeviceType.CUDA]
+    if isinstance(kernel_names, str):
+        return _mean_seconds(kernels, kernel_names, with_multiple_kernels)
+    return tuple(_mean_seconds(kernels, name, with_multiple_kernels) for name in kernel_names)

@@ -1,0 +1,113 @@
+"""DeepGEMM's helpers: rounding, the groups' alignment, and casts to FP8 and FP4 in plain PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tilewright._ops.errors import ArgumentError
+from tilewright.compat._drop_in import not_offered
+from tilewright.compat.deep_gemm._settings import (
+    get_mk_alignment_for_contiguous_layout,
+    get_theoretical_mk_alignment_for_contiguous_layout,
+    set_mk_alignment_for_contiguous_layout,
+)
+
+__getattr__ = not_offered(__name__)
+__all__ = [
+    "align",
+    "ceil_div",
+    "get_k_alignment_for_contiguous_layout",
+    "get_m_alignment_for_contiguous_layout",
+    "get_mk_alignment_for_contiguous_layout",
+    "get_theoretical_mk_alignment_for_contiguous_layout",
+    "per_block_cast_to_fp8",
+    "per_channel_cast_to_fp8",
+    "per_token_cast_to_fp4",
+    "per_token_cast_to_fp8",
+    "set_mk_alignment_for_contiguous_layout",
+    "transpose_packed_fp4",
+]
+
+get_m_alignment_for_contiguous_layout = get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+
+_E4M3_MAX = 448.0
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # in the order of their codes; bit 3 is the sign
+
+
+def ceil_div(x: Any, y: Any) -> Any:
+    """x / y rounded up, for integers or integer tensors."""
+    return -(-x // y)
+
+
+def align(x: Any, y: Any) -> Any:
+    """x rounded up to a multiple of y."""
+    return y * ceil_div(x, y)
+
+
+def _scaled(x: Tensor, block: tuple[int, int], largest: float, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
+    """Each block of `x` over a scale that brings it within `largest`, and those scales."""
+    if x.dim() != 2:
+        raise ArgumentError("x", f"must be 2-D, not of shape {tuple(x.shape)}")
+    (rows, columns), (height, width) = x.shape, block
+    padded = pad(x.float(), (0, -columns % width, 0, -rows % height))
+    blocks = padded.reshape(ceil_div(rows, height), height, ceil_div(columns, width), width)
+    scales = blocks.abs().amax((1, 3)).clamp_min(1e-4) / largest
+    if use_ue8m0:  # any bit of the mantissa carries into the exponent
+        scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    return (blocks / scales[:, None, :, None]).reshape(padded.shape)[:rows, :columns].contiguous(), scales
+
+
+def _token_scales(scales: Tensor, use_ue8m0: bool, packed: bool) -> Tensor:
+    if not packed:
+        return scales
+    if not use_ue8m0:
+        raise ArgumentError("use_packed_ue8m0", "needs use_ue8m0=True")
+    exponents = pad(scales, (0, -scales.size(1) % 4), value=1.0).view(torch.int32) >> 23
+    return exponents.to(torch.uint8).view(torch.int32)
+
+
+def per_token_cast_to_fp8(
+    x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> tuple[Tensor, Tensor]:
+    """E4M3 values, and a scale for each `gran_k` values of a row."""
+    values, scales = _scaled(x, (1, gran_k), _E4M3_MAX, use_ue8m0)
+    return values.to(torch.float8_e4m3fn), _token_scales(scales, use_ue8m0, use_packed_ue8m0)
+
+
+def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
+    """E4M3 values, and a scale for each `gran_k` values of a column."""
+    values, scales = _scaled(x, (gran_k, 1), _E4M3_MAX, use_ue8m0)
+    return values.to(torch.float8_e4m3fn), scales
+
+
+def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
+    """E4M3 values, and a scale for each square of `gran_k` by `gran_k`."""
+    values, scales = _scaled(x, (gran_k, gran_k), _E4M3_MAX, use_ue8m0)
+    return values.to(torch.float8_e4m3fn), scales
+
+
+def _pack_codes(name: str, codes: Tensor, counted: str) -> Tensor:
+    if codes.size(1) % 2:
+        raise ArgumentError(name, f"must have an even number of {counted}, not {codes.size(1)}")
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous().view(torch.int8)
+
+
+def per_token_cast_to_fp4(
+    x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> tuple[Tensor, Tensor]:
+    """E2M1 codes, two to an int8 with the even column in the low half, and a scale for each `gran_k` of a row."""
+    values, scales = _scaled(x, (1, gran_k), _E2M1_MAGNITUDES[-1], use_ue8m0)
+    magnitudes = values.new_tensor(_E2M1_MAGNITUDES)
+    nearest = torch.bucketize(values.abs(), (magnitudes[:-1] + magnitudes[1:]) / 2)
+    codes = torch.where((values < 0) & (nearest > 0), nearest + 8, nearest).to(torch.uint8)
+    return _pack_codes("x", codes, "columns"), _token_scales(scales, use_ue8m0, use_packed_ue8m0)
+
+
+def transpose_packed_fp4(a: Tensor) -> Tensor:
+    """The transpose of a matrix of packed E2M1 codes: [m, n / 2] becomes [n, m / 2]."""
+    if a.dtype != torch.int8 or a.dim() != 2:
+        raise ArgumentError("a", f"must be 2-D int8, not {a.dtype} of shape {tuple(a.shape)}")
+    pairs = a.view(torch.uint8)
+    return _pack_codes("a", torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1).t(), "rows")
