@@ -17,6 +17,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "bench": Command("bench.command:bench", "Time our kernels beside every installed peer."),
     "run": Command("run:run", "Run a program with our drop-in modules in place.", {"allow_interspersed_args": False}),
 }
 

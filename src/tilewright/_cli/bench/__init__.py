@@ -1,0 +1,1 @@
+"""`tilewright bench`: our speed beside every installed peer's."""

@@ -1,0 +1,47 @@
+"""What the commands share: output, progress bars, errors, and a look at the machine."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import NoReturn, TypeVar
+
+import torch
+import typer
+from rich.console import Console, RenderableType
+from rich.progress import MofNCompleteColumn, Progress
+
+from tilewright._ops.route import is_hopper
+
+Item = TypeVar("Item")
+
+_PIPED_WIDTH = 160
+_console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+
+
+def say(what: RenderableType = "") -> None:
+    _console.print(what, soft_wrap=isinstance(what, str))
+
+
+def fail(message: str, status: int = 2) -> NoReturn:
+    """End the command. The status is 2 for a bad request, and 1 for work that failed."""
+    print(f"tilewright: {message}", file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def progress(items: Iterable[Item], doing: str, total: int | None = None) -> Iterable[Item]:
+    """Iterate under a progress bar, if the output is a terminal."""
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=_console, transient=True, disable=not _console.is_terminal) as bar:
+        yield from bar.track(items, total, description=doing)
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def hopper() -> torch.device | None:
+    """The current GPU, if our kernels run on it."""
+    if torch.cuda.is_available() and is_hopper(index := torch.cuda.current_device()):
+        return torch.device("cuda", index)
+    return None

@@ -1,0 +1,188 @@
+"""`tilewright bench` on tiny workloads. Without a GPU a fake clock takes the profiler's place."""
+
+import csv
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tilewright._cli.bench import attention, gemm, host, results, sparse, timing
+from tilewright._cli.bench.command import Session
+from tilewright._cli.bench.families import FAMILIES, choose_families, workloads
+from tilewright._cli.bench.rig import OURS, Rig
+from tilewright._cli.bench.workload import Workload, WrongResult
+
+CPU = torch.device("cpu")
+DENSE = {"m": 40, "n": 24, "k": 32, "layout": "nt", "out": torch.bfloat16, "accumulate": False}
+SELF = {"b": 2, "h": 4, "s_q": 40, "s_kv": 40, "d": 16}
+TINY = [
+    Workload("dense", gemm.dense, DENSE),
+    Workload("accumulating", gemm.dense, DENSE | {"layout": "tn", "out": torch.float32, "accumulate": True}),
+    Workload("contiguous", gemm.m_contiguous, {"groups": 2, "mean_m": 100, "n": 16, "k": 16}),
+    Workload("masked", gemm.m_masked, {"groups": 2, "mean_m": 10, "n": 16, "k": 16}),
+    Workload("k_grouped", gemm.k_grouped, {"groups": 2, "m": 16, "n": 24, "mean_k": 100}),
+    Workload("causal", attention.batched, SELF | {"causal": True}),
+    Workload("cross", attention.batched, SELF | {"s_kv": 7, "dtype": torch.float16}),
+    Workload("fp8", attention.batched, SELF | {"dtype": torch.float8_e4m3fn}),
+    Workload("varlen", attention.varlen, {"b": 5, "h": 2, "longest": 20, "d": 16, "causal": True}),
+    Workload("decode", attention.decode, {"b": 2, "h": 8, "h_kv": 2, "s_kv": 20, "d": 16}),
+    Workload("sparse", sparse.sparse, {"s_q": 3, "s_kv": 20, "topk": 8, "h": 16, "d": 576}),
+]
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    for module in "deep_gemm", "fa3_fwd_interface", "flash_mla":
+        monkeypatch.setitem(sys.modules, module, None)
+    return Rig(CPU)
+
+
+def fake_clock(calls):
+    for call in calls.values():
+        call()
+    return {name: 2.0 if name == OURS else 3.0 for name in calls}
+
+
+def test_the_fixed_workloads():
+    fixed = workloads(choose_families([]))
+    assert (len(fixed), len({(each.family, each.label) for each in fixed}), len(FAMILIES)) == (160, 160, 19)
+    assert fixed[0].label == "m=1 n=2112 k=7168 layout=nt out=bfloat16 accumulate=False"
+
+
+def test_families_are_chosen_by_name_or_prefix():
+    assert choose_families(["sparse", "gemm_m1"]) == ["gemm_m1", "sparse"]
+    assert choose_families(["grouped", "grouped_k"]) == ["grouped_contiguous", "grouped_masked", "grouped_k"]
+    assert len(choose_families(["sparse*"])) == 3
+
+
+def test_random_workloads_follow_the_seed_and_the_family():
+    drawn = workloads(list(FAMILIES), 50, seed=1)
+    assert Counter(each.family for each in drawn) == dict.fromkeys(FAMILIES, 50)
+    assert drawn[-50:] == workloads(["sparse_few_queries"], 50, seed=1) != workloads(["sparse_few_queries"], 50, seed=2)
+    for each in drawn:
+        assert each.sizes.keys() == FAMILIES[each.family].fixed[0].keys()
+        assert all(size > 0 for size in each.sizes.values() if type(size) is int)
+
+
+@pytest.mark.parametrize("workload", TINY, ids=lambda workload: workload.family)
+def test_the_check_passes_our_result_and_catches_a_wrong_one(rig, workload):
+    contest = workload.build(rig)
+    contest.check()
+    right = contest.calls[OURS]
+
+    def with_one_wrong_row():
+        returned = right()
+        out = right.args[2] if returned is None else returned[0] if isinstance(returned, tuple) else returned
+        out.view(-1, out.size(-1))[0] *= 1.25
+        return returned
+
+    contest.calls[OURS] = with_one_wrong_row
+    with pytest.raises(WrongResult, match="a row differs"):
+        contest.check()
+
+
+def test_a_result_that_a_peer_left_behind_does_not_pass_for_ours(rig):
+    contest = TINY[0].build(rig)
+    contest.calls["torch"]()
+    contest.calls[OURS] = lambda: None
+    with pytest.raises(WrongResult, match="NaN"):
+        contest.check()
+
+
+def test_peers_get_their_own_settings(rig, monkeypatch):
+    fa3 = SimpleNamespace(flash_attn_func=lambda *tensors, **options: options)
+    flash_mla = SimpleNamespace(flash_mla_sparse_fwd=lambda q, *rest, use_legacy, **options: (q.size(1), use_legacy))
+    monkeypatch.setitem(sys.modules, "fa3_fwd_interface", fa3)
+    monkeypatch.setitem(sys.modules, "flash_mla", flash_mla)
+    one_head = Workload("", attention.batched, SELF | {"h": 1})
+    assert one_head.build(rig).calls["fa3_split4"]() == {"causal": False, "num_splits": 4}
+    assert one_head.build(Rig(CPU, frozenset({"fa3"}))).calls.keys() == {OURS, "fa3", "fa3_split0", "fa3_split4"}
+    assert Workload("", attention.batched, SELF | {"d": 512}).build(rig).calls.keys() == {OURS, "efficient"}
+    assert TINY[-1].build(rig).calls["flashmla"]() == (64, True)
+
+
+def test_a_session_writes_each_row_at_once_and_goes_on_after_failures(rig, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "tilewright.compat.flash_mla", None)
+    session, path, lines_seen = Session(rig), tmp_path / "times.csv", []
+
+    def clock(calls):
+        lines_seen.append(len(path.read_text().splitlines()))
+        return fake_clock(calls)
+
+    with path.open("w") as file:
+        timings = session.time_workloads([TINY[0], TINY[-1], TINY[5]], clock, file, verbose=True)
+    assert lines_seen[1] == 3
+    assert [each[:4] for each in results.read_timings(path)] == [each[:4] for each in timings]
+    assert timings[0] == ("dense", TINY[0].label, OURS, 2.0, 2 * 40 * 24 * 32 / 2e6)
+    assert session.failures == [f"sparse {TINY[-1].label}"]
+    assert "pip install --no-deps sgl-deep-gemm" in rig.missing["deepgemm"]
+    printed = capsys.readouterr().out
+    assert "ratio 1.500" in printed and "cudnn refuses it" in printed
+
+
+def test_contenders_take_turns_and_a_turn_sums_its_kernels():
+    assert "".join(timing.turns("abc")) == "abcbcacab" * 3
+    kernels = [("earlier", 9), ("bitwise_not_kernel", 50), ("a", 1), ("merge", 2), ("bitwise_not_kernel", 50), ("b", 4)]
+    assert timing.time_per_turn(kernels) == [3, 4]
+
+
+def test_the_host_report_has_every_call(rig):
+    session = Session(rig)
+    table = session.time_host(fake_clock)
+    assert session.failures == []
+    assert list(table.columns[0].cells) == list(host.CASES)
+    assert list(table.columns[4].cells)[:4] == ["0.67"] * 4
+
+
+def test_fresh_calls_repeat_no_address_or_size(rig, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        torch, "mm", lambda a, b, out: seen.append((len(a), a.data_ptr(), b.data_ptr(), out.data_ptr()))
+    )
+    call = host.CASES["tw.matmul(out=), fresh addresses and sizes"](rig)["torch"]
+    for _ in range(1 + timing.ROUNDS * timing.HOST_BATCH):
+        call()
+    assert [len(set(column)) for column in zip(*seen, strict=True)] == [len(seen)] * 4
+
+
+def test_a_saved_run_gives_ratios_against_the_fastest_peer(tilewright, tmp_path):
+    rows = [("x=1", OURS, 10), ("x=1", "fa3", 40), ("x=1", "cudnn", 20), ("x=2", OURS, 10), ("x=2", "fa3", 8)]
+    with (tmp_path / "times.csv").open("w") as file:
+        csv.writer(file).writerows([results.Timing._fields, *(("attention", *row, 1) for row in rows)])
+    ended = tilewright("bench", "--from", tmp_path / "times.csv", "--plot", tmp_path / "ratios.png")
+    assert ended.status == 0
+    assert "attention 2 1 1.265 0.800 x=2 (fa3)" in " ".join(ended.out.split())
+    assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["conv"], "no family starts with 'conv'"),
+        (["--peers", "torch,triton"], "no peer named 'triton'"),
+        (["--case", "("], "no regular expression"),
+        (["sparse", "--case", "d=1$"], "no workload matches"),
+        (["--plot", "ratios.txt"], "--plot takes a .png"),
+        (["--from", "no-such-file.csv"], "No such file"),
+        (["--from", __file__], "must start with the line family,"),
+    ],
+)
+def test_a_bad_request_is_explained(tilewright, words, message):
+    ended = tilewright("bench", *words)
+    assert ended.status == 2 and message in ended.err
+
+
+def test_without_a_gpu_it_lists_but_does_not_time(tilewright, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert len(tilewright("bench", "grouped", "--random", 2, "--list").out.splitlines()) == 6
+    assert "needs a Hopper GPU" in tilewright("bench").err
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_real_run(tilewright, tmp_path):
+    ended = tilewright("bench", "gemm_m128", "--case", "n=576", "--peers", "torch", "--output", tmp_path / "times.csv")
+    assert ended.status == 0
+    assert {each.contender for each in results.read_timings(tmp_path / "times.csv")} == {OURS, "torch"}
