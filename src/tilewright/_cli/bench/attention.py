@@ -19,12 +19,12 @@ _WIDE_BACKENDS = {"efficient": SDPBackend.EFFICIENT_ATTENTION}  # the only one f
 
 
 def _pytorch(backends: dict[str, SDPBackend], q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Calls:
-    heads_first = [x.transpose(1, 2) for x in (q, k, v)]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
 
     def call(backend: SDPBackend) -> Tensor:
         with sdpa_kernel(backend):
             return torch.nn.functional.scaled_dot_product_attention(
-                *heads_first, is_causal=causal, enable_gqa=q.size(2) != k.size(2)
+                q, k, v, is_causal=causal, enable_gqa=q.size(1) != k.size(1)
             )
 
     return {name: partial(call, backend) for name, backend in backends.items()}

@@ -61,10 +61,10 @@ def _fresh_matmul(rig: Rig, vary_rows: bool) -> Calls:
 
 def _attention(rig: Rig) -> Calls:
     q = rig.randn(1, _SIZE, 8, 64)
-    heads_first = [q.transpose(1, 2)] * 3
+    heads_first = q.transpose(1, 2)
     return {
         OURS: partial(tw.attention, q, q, q),
-        "torch": partial(torch.nn.functional.scaled_dot_product_attention, *heads_first),
+        "torch": partial(torch.nn.functional.scaled_dot_product_attention, heads_first, heads_first, heads_first),
     }
 
 
