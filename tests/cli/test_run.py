@@ -158,3 +158,18 @@ def test_npu_runs_a_program_written_for_ascend():
         sys.exit(worker.exitcode)
     """
     assert python(source, "--npu").stderr.count("Traceback") == 0
+
+
+@pytest.mark.slow
+def test_the_rest_of_pytorch_works_with_mapped_devices():
+    source = """
+        import copy, torch
+        x = torch.ones(3, device="cuda")
+        model = torch.nn.Linear(3, 3).npu()
+        with torch.device("cuda"), torch.cuda.device(x.device):
+            torch.compile(model, backend="eager", fullgraph=True)(x).sum().backward()
+        torch.optim.Adam(model.parameters()).step()
+        assert isinstance(copy.deepcopy(torch.Generator("cuda")), torch.Generator)
+        print(sorted(int(item) for item in torch.utils.data.DataLoader(range(3), shuffle=True)))
+    """
+    assert python(source, "--simulate", "--npu").stdout == "[0, 1, 2]\n"

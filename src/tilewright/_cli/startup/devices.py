@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -90,16 +91,22 @@ def _map_generators(mode: _DeviceMap) -> None:
     vars(torch)["Generator"] = SameClass("Generator", (real,), {"__module__": "torch"})
 
 
-def _nothing(*args: object, **kwargs: object) -> None:
-    pass
+class _OnAnyDevice(nullcontext[None]):
+    """In place of `torch.cuda.device`, which refuses the CPU."""
+
+    idx = 0
+
+    def __init__(self, device: object) -> None:
+        super().__init__()
 
 
 def _pretend_hopper() -> None:
     """Answer what programs ask of the GPU. `is_available` stays False: PyTorch's own code believes it."""
     gpu = SimpleNamespace(name="Tilewright simulator", major=9, minor=0, multi_processor_count=Simulation().sms)
     vars(torch.cuda).update(
-        synchronize=_nothing,
-        set_device=_nothing,
+        device=_OnAnyDevice,
+        synchronize=lambda device=None: None,
+        set_device=lambda device: None,
         current_device=lambda: 0,
         get_device_capability=lambda device=None: (gpu.major, gpu.minor),
         get_device_name=lambda device=None: gpu.name,
