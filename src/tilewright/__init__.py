@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = ["attention", "compat", "simulate", "sparse_attention"]  # each is imported in _api.py
+__all__ = [
+    "KernelError",
+    "SimulationError",
+    "attention",
+    "compat",
+    "compile",
+    "jit",
+    "simulate",
+    "sparse_attention",
+]  # each is imported in _api.py
 
 # PyTorch takes seconds to import, and neither the command line nor the processes under `tilewright run` should
 # wait for it. So until the program has imported it, our names load on first use.

@@ -1,0 +1,1 @@
+"""Lowers tile IR to thread IR, and prints that as CUDA C++."""

@@ -1,0 +1,220 @@
+"""CUDA C++ for expressions and instructions. Each instruction becomes one small inline function."""
+
+import math
+import re
+import struct
+from collections.abc import Sequence
+
+from tilewright._ir.buffers import Scope
+from tilewright._ir.dtypes import DType, boolean, float32, float64, int32, int64, tensor_map, uint32, uint64
+from tilewright._ir.expr import Const, Expr, Op, Sum, Var
+from tilewright._ir.operators import OPERATORS
+from tilewright._ir.statements import BLOCK, CLUSTER_RANK, SHARED_BASE, THREAD, Call, Read, Registers, Run
+
+PRELUDE = """\
+typedef signed char i8;
+typedef short i16;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+struct __align__(64) TensorMap { u64 opaque[16]; };
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+template <class T> INLINE T floor_div(T a, T b) { T q = a / b; return q - (q * b != a && (a < 0) != (b < 0)); }
+template <class T> INLINE T floor_mod(T a, T b) { return a - floor_div(a, b) * b; }
+template <class To, class From> INLINE To bit_cast(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+template <class T> INLINE T& in_global(i64 address) { return *(T*)__cvta_global_to_generic(address); }
+template <class T> INLINE T& in_shared(int address) { return *(T*)__cvta_shared_to_generic((u32)address); }
+template <class T> INLINE T element(const u32* words, int i) {
+  return (T)(words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8 & (1u << 8 * sizeof(T)) - 1);
+}
+template <class T> INLINE void set_element(u32* words, int i, T x) {
+  u32 shift = i * sizeof(T) % 4 * 8, mask = (1u << 8 * sizeof(T)) - 1 << shift;
+  words[i * sizeof(T) / 4] = words[i * sizeof(T) / 4] & ~mask | (u32)x << shift & mask;
+}
+"""
+
+BUILTINS = {
+    THREAD: "threadIdx.x",
+    BLOCK[0]: "blockIdx.x",
+    BLOCK[1]: "blockIdx.y",
+    BLOCK[2]: "blockIdx.z",
+    CLUSTER_RANK: "__clusterRelativeBlockRank()",
+    SHARED_BASE: "__cvta_generic_to_shared(shared_memory)",
+}
+
+
+def _operand(dtype: DType) -> tuple[str, str]:
+    """The C type and the constraint under which a value enters inline assembly."""
+    if dtype in (float32, float64):
+        return dtype.cuda, "f" if dtype is float32 else "d"
+    if dtype is boolean:
+        return "int", "r"
+    return ("u16" if dtype.bits == 8 else dtype.cuda), {8: "h", 16: "h", 32: "r", 64: "l"}[dtype.bits]
+
+
+def _constant(value: Const) -> str:
+    dtype = value.dtype
+    if dtype is boolean:
+        return "true" if value.value else "false"
+    if dtype is float32:
+        rounded = float(dtype.numpy.type(value.value)) if abs(value.value) < 3.5e38 else value.value * math.inf
+        if math.isfinite(rounded):
+            return f"{rounded:.9e}f" if rounded != int(rounded) or abs(rounded) > 1e9 else f"{rounded}f"
+        return f"__uint_as_float({struct.unpack('I', struct.pack('f', rounded))[0]:#x})"
+    if dtype is float64:
+        if math.isfinite(value.value):
+            return repr(value.value)
+        return f"bit_cast<double>({struct.unpack('Q', struct.pack('d', value.value))[0]:#x}ull)"
+    suffix = {int32: "", uint32: "u", int64: "ll", uint64: "ull"}.get(dtype)
+    if suffix is None:
+        return f"({dtype.cuda}){value.value}"
+    return f"({value.value + 1}{suffix} - 1)" if value.value == dtype.limits[0] < 0 else f"{value.value}{suffix}"
+
+
+class CudaText:
+    def __init__(self) -> None:
+        self.functions: dict[object, tuple[str, str]] = {}
+        self._names: dict[object, str] = {}
+        self._taken: set[str] = set()
+
+    def name(self, thing: object, hint: str) -> str:
+        """The author's name with a suffix, which keeps it clear of C++'s and CUDA's words."""
+        if thing not in self._names:
+            stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_") or "x"
+            name = next(name for n in range(len(self._taken) + 1) if (name := f"{stem}_{n or ''}") not in self._taken)
+            self._taken.add(name)
+            self._names[thing] = name
+        return self._names[thing]
+
+    def expr(self, node: Expr) -> str:
+        match node:
+            case Const():
+                text = _constant(node)
+                return f"({text})" if text.startswith("-") else text
+            case Var():
+                return self.name(node, node.name)
+            case Sum():
+                terms = [
+                    self.expr(arg) if factor == 1 else f"{self.expr(arg)} * {self.expr(Const(factor, node.dtype))}"
+                    for arg, factor in zip(node.args, node.factors, strict=True)
+                ]
+                return f"({' + '.join(terms + [self.expr(Const(node.offset, node.dtype))] * bool(node.offset))})"
+            case Read():
+                return self._read(node)
+        assert isinstance(node, Op)
+        return self._operator(node)
+
+    def _operator(self, node: Op) -> str:
+        args, kind = [self.expr(arg) for arg in node.args], node.dtype.cuda
+        if node.op == "cast":
+            return f"(({kind}){args[0]})"
+        if node.op == "reinterpret":
+            return f"bit_cast<{kind}>({args[0]})"
+        if node.op in ("floordiv", "floormod"):
+            divisor, quotient = node.args[1], node.op == "floordiv"
+            if isinstance(divisor, Const) and divisor.lo > 0 and divisor.lo & divisor.lo - 1 == 0:
+                shift, mask = divisor.lo.bit_length() - 1, self.expr(Const(divisor.lo - 1, node.dtype))
+                return f"({kind})({args[0]} >> {shift})" if quotient else f"({kind})({args[0]} & {mask})"
+            if node.args[0].lo >= 0 and divisor.lo >= 0:
+                unsigned = "u64" if node.dtype.bits == 64 else "u32"
+                return f"({kind})(({unsigned}){args[0]} {'/' if quotient else '%'} ({unsigned}){args[1]})"
+        operator = OPERATORS[node.op]
+        if operator.ptx:
+            function = self._function(node.op, node.op, operator.ptx, node.args, [node.dtype], pure=True)
+            return f"({kind}){function}({', '.join(args)})"
+        text = operator.cuda.format(*args, f="f" if node.dtype is float32 else "")
+        return f"({kind}){text}" if node.dtype.is_integer and node.dtype.bits < 32 else text
+
+    def _read(self, read: Read) -> str:
+        space, where = read.space, self.expr(read.args[0])
+        if isinstance(space, Registers):
+            array = self.name(space, space.name)
+            return f"{array}[{where}]" if read.dtype.bits >= 32 else f"element<{read.dtype.cuda}>({array}, {where})"
+        if space is Scope.CLUSTER:
+            ptx = f"ld.shared::cluster.b{read.dtype.bits} $1, [$0];"
+            return f"({read.dtype.cuda}){self._function(ptx, 'load_remote', ptx, read.args, [read.dtype])}({where})"
+        return f"in_{space.value}<{read.dtype.cuda}>({where})"
+
+    def write(self, space: Scope | Registers, where: Expr, value: Expr) -> str:
+        place, text = self.expr(where), self.expr(value)
+        if isinstance(space, Registers) and value.dtype.bits < 32:
+            return f"set_element<{value.dtype.cuda}>({self.name(space, space.name)}, {place}, {text});"
+        if space is Scope.CLUSTER:
+            ptx = f"st.shared::cluster.b{value.dtype.bits} [$0], $1;"
+            return f"{self._function(ptx, 'store_remote', ptx, (where, value), [])}({place}, {text});"
+        return f"{self._read(Read(space, where, value.dtype))} = {text};"
+
+    def call(self, call: Call) -> str:
+        instruction = call.instruction
+        hint = re.sub(r"(?<!^)(?=[A-Z])", "_", type(instruction).__name__).lower()
+        results = [result.dtype for result in call.results]
+        function = self._function(
+            instruction, hint, instruction.ptx(), call.args, results, instruction.outputs, instruction.touches_memory
+        )
+        args = [
+            f"{self.name(arg.registers, arg.registers.name)} + {self.expr(arg.start)}"
+            if isinstance(arg, Run)
+            else self.expr(arg)
+            for arg in call.args
+        ]
+        assignment = "".join(f"const {result.dtype.cuda} {self.expr(result)} = " for result in call.results)
+        return f"{assignment}{function}({', '.join(args)});"
+
+    def _function(
+        self,
+        what: object,
+        hint: str,
+        ptx: str,
+        args: Sequence[Expr | Run],
+        results: list[DType],
+        outputs: dict[int, str] | None = None,
+        clobbers: bool = True,
+        pure: bool = False,
+    ) -> str:
+        types = [(arg.registers.word_type, arg.count) if isinstance(arg, Run) else (arg.dtype, 0) for arg in args]
+        if (key := (what, *types, *results)) not in self.functions:
+            name = self.name(key, hint)
+            text = _inline_assembly(name, ptx, types, results, outputs or {}, clobbers and not pure, pure)
+            self.functions[key] = name, text
+        return self.functions[key][0]
+
+
+def _inline_assembly(
+    name: str,
+    ptx: str,
+    types: list[tuple[DType, int]],
+    results: list[DType],
+    outputs: dict[int, str],
+    clobbers: bool,
+    pure: bool,
+) -> str:
+    """`types` holds each argument's type, and its length if it is a run of registers."""
+    parameters, operands = [], []
+    for position, (dtype, count) in enumerate(types):
+        if dtype is tensor_map:
+            parameters.append(f"const TensorMap& a{position}")
+            operands.append([f'"l"(&a{position})'])
+            continue
+        kind, constraint = _operand(dtype)
+        parameters.append(f"{kind}{'*' if count else ''} a{position}")
+        values = [f"a{position}[{word}]" for word in range(count)] or [f"a{position}"]
+        operands.append([f'"{outputs.get(position, "")}{constraint}"({value})' for value in values])
+    operands += [[f'"={_operand(dtype)[1]}"(result)'] for dtype in results]
+    written = [*outputs, *range(len(types), len(operands))]
+    read = [position for position in range(len(types)) if position not in outputs]
+    numbers, used = {}, 0
+    for position in written + read:
+        listed = ", ".join(f"%{used + word}" for word in range(len(operands[position])))
+        numbers[position] = f"{{{listed}}}" if position < len(types) and types[position][1] else listed
+        used += len(operands[position])
+    text = re.sub(r"\$(\d+)", lambda match: numbers[int(match[1])], ptx)
+    lists = [", ".join(operand for position in group for operand in operands[position]) for group in (written, read)]
+    clobber = ' : "memory"' * clobbers
+    body = f'asm{"" if pure else " volatile"}("{text}" : {lists[0]} : {lists[1]}{clobber});'
+    kind = _operand(results[0])[0] if results else "void"
+    if results:
+        body = f"{kind} result; {body} return result;"
+    return f"INLINE {kind} {name}({', '.join(parameters)}) {{ {body} }}"

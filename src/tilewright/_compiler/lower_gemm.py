@@ -1,0 +1,87 @@
+"""Lowers a product to `wgmma` steps and their matrix descriptors."""
+
+from tilewright._compiler.products import instruction_width, product_shape, warpgroup_split
+from tilewright._compiler.scalars import Scalars
+from tilewright._ir import arith, builder
+from tilewright._ir.buffers import Buffer, Region, Scope
+from tilewright._ir.dtypes import int32
+from tilewright._ir.expr import Expr, Var, constant
+from tilewright._ir.instructions.wgmma import STEP_BYTES, Descriptor, Pin, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import WARPGROUP, For, Gemm, Run, WaitGemm
+
+
+def _pin(buffer: Buffer, scalars: Scalars) -> None:
+    registers = scalars.resources.registers(buffer)
+    builder.call(Pin(), Run(registers, arith.lift(0), registers.words))
+
+
+def lower_wait(wait: WaitGemm, scalars: Scalars) -> None:
+    builder.call(WgmmaWait(wait.pending))
+    for buffer in wait.finished:
+        _pin(buffer, scalars)
+
+
+def _descriptor(region: Region, k_major: bool, outer: Expr, extent: int, depth: Expr) -> tuple[Descriptor, Expr]:
+    """For the `extent` rows (of m or n) from `outer`, and the step from `depth`."""
+    buffer, layout = region.buffer, region.buffer.shared_layout
+    assert layout
+    if not layout.swizzle:
+        raise KernelError(
+            f"wgmma cannot read `{buffer.name}`: it needs rows of 32n bytes, in groups of 8, and a swizzle"
+        )
+    *stage, row, column = region.starts
+    row, column = (row + outer, column + depth) if k_major else (row + depth, column + outer)
+    column_bytes, first = column.multiple * layout.itemsize, constant(column % layout.panel_columns)
+    in_one_panel = first is not None and first + extent <= layout.panel_columns and column_bytes % 16 == 0
+    if row.multiple % 8 or (
+        column_bytes % (STEP_BYTES if k_major else layout.swizzle) and (k_major or not in_one_panel)
+    ):
+        columns = (STEP_BYTES if k_major else layout.swizzle) // layout.itemsize
+        raise KernelError(f"an operand in `{buffer.name}` must start at a multiple of 8 rows and of {columns} columns")
+    repeats = k_major and region.shape[-2] < extent
+    offset = layout.offset([*stage, row, column], swizzle=False)
+    word = (buffer.address & 0x3FFFF) // 16 + offset // 16 + ((1 if k_major else layout.panel_bytes // 16) << 16)
+    return Descriptor(layout.swizzle, 0 if repeats else 8 * layout.swizzle, k_major), word
+
+
+def _run(region: Region, scalars: Scalars, row: int, column: int | Expr, words: int, columns_multiple: int) -> Run:
+    registers, layout = scalars.resources.registers(region.buffer), scalars.resources.layouts[region.buffer]
+    starts = [constant(start) for start in region.starts]
+    if starts[0] is None or starts[1] is None or starts[0] % 64 or starts[1] % columns_multiple:
+        raise KernelError(
+            f"a slice of `{region.buffer.name}` must start at a constant multiple of (64, {columns_multiple})"
+        )
+    register = layout.register_of([arith.lift(starts[0] + row), arith.lift(starts[1] + column)])
+    return Run(registers, register // registers.packing, words)
+
+
+def lower_gemm(gemm: Gemm, scalars: Scalars) -> None:
+    a, b, c = gemm.a, gemm.b, gemm.c
+    (m, n, k), (down, across), width = product_shape(gemm), warpgroup_split(gemm), instruction_width(gemm)
+    if (down > 1 and m != c.buffer.shape[0]) or (across > 1 and n != c.buffer.shape[1]):
+        raise KernelError(f"`{c.buffer.name}` is divided among warpgroups, so a product cannot fill a slice of it")
+    group, depth = (WARPGROUP - gemm.team.first // 128) % (down * across), STEP_BYTES // a.dtype.bytes
+    in_registers = a.buffer.scope is Scope.FRAGMENT
+    accumulate = builder.let(scalars.value(gemm.accumulate), "accumulate")
+    for buffer in [c.buffer] + [a.buffer] * in_registers:
+        _pin(buffer, scalars)
+    builder.call(WgmmaFence())
+    step = Var("step", int32, (0, k // depth - 1))
+    with builder.inside(For(step, arith.lift(0), arith.lift(k // depth), arith.lift(1), unroll=True)):
+        for row in range(0, m // down, 64):
+            a_descriptor, a_operand = None, _run(a, scalars, row, step * depth, 4, depth) if in_registers else None
+            if a_operand is None:
+                outer = group % down * (m // down) + row
+                a_descriptor, a_word = _descriptor(a, not gemm.transpose_a, outer, 64, step * depth)
+            for column in range(0, n // across, width):
+                outer = group // down * (n // across) + column
+                b_descriptor, b_word = _descriptor(b, gemm.transpose_b, outer, width, step * depth)
+                builder.call(
+                    Wgmma(width, a.dtype, b.dtype, a_descriptor, b_descriptor),
+                    _run(c, scalars, row, column, width // 2, 8),
+                    a_operand or scalars.value(a_word),
+                    scalars.value(b_word),
+                    accumulate | (step > 0),
+                )
+    builder.call(WgmmaCommit())

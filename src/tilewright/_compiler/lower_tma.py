@@ -1,0 +1,125 @@
+"""Lowers a TMA copy: derives its tensor map, and cuts it into boxes."""
+
+import math
+from collections.abc import Iterator
+
+from tilewright._compiler.resources import Resources
+from tilewright._compiler.scalars import Scalars
+from tilewright._ir import arith, builder, dtypes
+from tilewright._ir.buffers import Buffer, Region, Scope
+from tilewright._ir.expr import Expr, Var, constant, expand
+from tilewright._ir.instructions.sync import MbarrierExpect
+from tilewright._ir.instructions.tma import TmaLoad, TmaStore, TmaStoreCommit
+from tilewright._ir.program import Size, TensorMap
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import Assert, TmaCopy
+
+_LONGEST_BOX = 256
+
+
+def is_known_to_host(resources: Resources, *values: Expr | int) -> bool:
+    expanded = [expand(arith.lift(value)) for value in values]
+    params = set(resources.program.params)
+    return all(value.pure and all(isinstance(var, Size) or var in params for var in value.free) for value in expanded)
+
+
+def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swizzle: int) -> TensorMap:
+    """A bounded view gets one more axis, with the bounded one's stride, and its base moves back by that axis's length.
+
+    An index i below the bound e then has the coordinates (length - e + i, e): they add up to the same address,
+    and the first leaves the map exactly where i reaches e. So the copy engine clips at a run-time bound.
+    """
+    axis, whole = tensor.bounded_axis, tensor.parent if tensor.bounded_axis is not None else tensor
+    assert whole
+    key = whole, axis, box, swizzle
+    if key in resources.tensor_maps:
+        return resources.tensor_maps[key]
+    if not is_known_to_host(resources, whole.address, *whole.shape, *whole.strides):
+        raise KernelError(f"TMA needs the address, sizes and strides of `{tensor.name}` to follow from the parameters")
+    if constant(arith.lift(whole.strides[-1])) != 1:
+        raise KernelError(f"TMA needs the last axis of `{tensor.name}` to have stride 1")
+    address, sizes = whole.address, [arith.lift(size) for size in whole.shape]
+    strides = [arith.cast(stride, dtypes.int64) * tensor.dtype.bytes for stride in whole.strides[:-1]]
+    if any((known := constant(stride)) and known % 16 for stride in strides):
+        raise KernelError(f"TMA needs the strides of `{tensor.name}` to be multiples of 16 bytes")
+    if axis is not None:
+        if axis == len(sizes) - 1:
+            raise KernelError(f"TMA cannot clip `{tensor.name}` at a run-time bound on its last axis")
+        address -= strides[axis] * sizes[axis]
+        sizes, strides, box = [sizes[axis] + 1, *sizes], [strides[axis], *strides], (1, *box)
+    if len(sizes) > 5:
+        raise KernelError(f"TMA takes at most 5 axes, or 4 with a bound, and `{tensor.name}` has {len(tensor.shape)}")
+    resources.rely_on_alignment(whole, 16)
+    inward = (tuple(map(expand, reversed(values))) for values in (sizes, strides))
+    var = Var(f"{whole.name}_map", dtypes.tensor_map)
+    made = TensorMap(var, whole.name, tensor.dtype, expand(address), next(inward), next(inward), box[::-1], swizzle)
+    return resources.tensor_maps.setdefault(key, made)
+
+
+def _boxes(tensor: Region, tile: Region) -> Iterator[tuple[tuple[int, ...], list[Expr], Expr]]:
+    """Each box's extents, its corner in the tensor, and its address. Several axes of the tensor may fill the rows."""
+    layout, name = tile.buffer.shared_layout, tile.buffer.name
+    assert layout
+    if not all(isinstance(extent, int) for extent in tensor.extents + tile.extents):
+        raise KernelError("the extents of a TMA copy must be known at build time")
+    columns, rows = tile.extents[-1], math.prod(tile.extents[:-1])
+    if (tensor.extents[-1], math.prod(tensor.extents[:-1])) != (columns, rows) or tensor.dtype is not tile.dtype:
+        sides = (f"{side.dtype}{list(side.shape)} of `{side.buffer.name}`" for side in (tensor, tile))
+        raise KernelError(f"a TMA copy needs one type and shape on both sides, not {' and '.join(sides)}")
+    width = layout.panel_columns if layout.swizzle or rows > 1 else min(columns, _LONGEST_BOX)
+    if columns % width or width > _LONGEST_BOX or width * layout.itemsize % 16 or math.prod(tile.extents[:-2]) > 1:
+        raise KernelError(f"TMA fills one matrix of `{name}`, in panels of {width} columns (16n bytes, 256 at most)")
+    long = [axis for axis in tensor.long_axes if axis < len(tensor.extents) - 1]
+    pieces = next(count for count in range(-(-rows // _LONGEST_BOX), rows + 1) if rows % count == 0)
+    if pieces > 1 and len(long) > 1:
+        raise KernelError(f"a TMA copy over several axes fills at most {_LONGEST_BOX} rows")
+    box = (*(extent // pieces if axis in long else 1 for axis, extent in enumerate(tensor.extents[:-1])), width)
+    for row in range(0, rows, rows // pieces):
+        for column in range(0, columns, width):
+            corner, place = list(tensor.starts), list(tile.starts)
+            corner[-1], place[-1] = corner[-1] + column, place[-1] + column
+            if row:
+                corner[long[0]], place[-2] = corner[long[0]] + row, place[-2] + row
+            address = tile.buffer.address + layout.offset(place, swizzle=False)
+            if address.multiple % 128 or (layout.swizzle and place[-1].multiple % width):
+                raise KernelError(f"a TMA box in `{name}` must be known to start a panel, on a 128-byte boundary")
+            yield box, corner, address
+
+
+def _coordinates(tensor: Buffer, corner: list[Expr]) -> list[Expr]:
+    if (axis := tensor.bounded_axis) is not None:
+        assert tensor.parent
+        if corner[axis].lo < 0:
+            builder.emit(Assert(corner[axis] >= 0, f"a TMA copy starts before the bounded view of `{tensor.name}`"))
+        length, end = tensor.parent.shape[axis], tensor.shape[axis]
+        corner = [end, *corner[:axis], length - end + arith.binary("min", corner[axis], end), *corner[axis + 1 :]]
+    return [arith.cast(at, dtypes.int32) for at in reversed(corner)]
+
+
+def lower_tma(copy: TmaCopy, scalars: Scalars) -> None:
+    loads = copy.barrier is not None
+    tensor, tile = (copy.source, copy.target) if loads else (copy.target, copy.source)
+    if tensor.buffer.scope is not Scope.GLOBAL or tile.buffer.scope is not Scope.SHARED:
+        raise KernelError("TMA loads from global to shared memory with a barrier, and stores the other way without one")
+    if copy.elect and copy.team.divergent:
+        raise KernelError("no one thread can be chosen for this copy, as its condition differs among the threads")
+    assert tile.buffer.shared_layout
+    with builder.into([]) as issued:
+        if loads and copy.elect:
+            builder.call(MbarrierExpect(arrive=False), copy.barrier, math.prod(tile.extents) * tile.dtype.bytes)
+        for box, corner, address in _boxes(tensor, tile):
+            tensor_map = _tensor_map(scalars.resources, tensor.buffer, box, tile.buffer.shared_layout.swizzle)
+            at = _coordinates(tensor.buffer, corner)
+            if loads:
+                mask = [] if copy.multicast is None else [arith.cast(copy.multicast, dtypes.uint16)]
+                builder.call(
+                    TmaLoad(len(at), bool(mask), copy.eviction), tensor_map.var, address, copy.barrier, *at, *mask
+                )
+            else:
+                builder.call(TmaStore(len(at), copy.add, copy.eviction), tensor_map.var, address, *at)
+        if not loads:
+            scalars.resources.note_write(tensor.buffer)
+            builder.call(TmaStoreCommit())
+    with builder.when(copy.team.rank == 0 if copy.elect else True):
+        for stmt in issued:
+            scalars.statement(stmt)

@@ -1,0 +1,111 @@
+"""Chooses the widest instruction that moves a loop's elements between memory and registers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tilewright._ir import arith
+from tilewright._ir.buffers import Load, Scope
+from tilewright._ir.expr import Expr, Var, expand, substitute
+from tilewright._ir.instructions.base import Instruction
+from tilewright._ir.instructions.memory import LoadMatrices, LoadWords, StoreMatrices, StoreWords
+from tilewright._ir.layouts import Digit, Layout
+from tilewright._ir.statements import Parallel
+
+
+@dataclass(frozen=True)
+class Mover:
+    """One instruction moves `words` consecutive registers of a thread, `packing` elements to the word."""
+
+    kind: Literal["vector", "matrices", "transposed"]
+    words: int
+    packing: int
+
+    @property
+    def elements(self) -> int:
+        return self.words * self.packing
+
+    def instruction(self, space: Scope, stores: bool) -> Instruction:
+        if self.kind == "vector":
+            return (StoreWords if stores else LoadWords)(space, self.words)
+        return (StoreMatrices if stores else LoadMatrices)(self.words, self.kind == "transposed")
+
+    def coordinates(self, layout: Layout, thread: Expr, register: Expr) -> list[Expr]:
+        """The element whose address this thread supplies, for the instruction that starts at `register`."""
+        if self.kind == "vector":
+            return layout.coordinates(thread, register)
+        register += thread // 8 % self.words * self.packing
+        if self.kind == "matrices":
+            return layout.coordinates(thread // 32 * 32 + thread % 8 * 4, register)
+        return layout.coordinates(thread // 32 * 32 + thread % 8 // 2, register + thread % 2)
+
+
+def _contiguous(element: Load, var: Var, count: int) -> bool:
+    """Whether each aligned run of `count` values of `var` names consecutive, aligned bytes, all in or all out."""
+    buffer, size = element.buffer, count * element.dtype.bytes
+    indices = [expand(index) for index in element.args]
+    moving = [axis for axis, index in enumerate(indices) if var in index.free]
+    if len(moving) != 1 or var in (rest := indices[moving[0]] - var).free or rest.multiple % count:
+        return False
+    if arith.lift(buffer.shape[moving[0]]).multiple % count:
+        return False
+    if buffer.shared_layout:
+        return moving[0] == len(indices) - 1 and buffer.address.multiple % size == 0
+    if expand(arith.lift(buffer.strides[moving[0]])) is not arith.cast(1, arith.lift(buffer.strides[moving[0]]).dtype):
+        return False
+    first = [substitute(index, {var: arith.lift(0)}) for index in indices]
+    return expand(buffer.locate(first)).multiple % size == 0
+
+
+def _aligned_runs(layout: Layout, axis: int, count: int) -> bool:
+    """Whether the digits on an axis either stay within runs of `count` or step over whole ones."""
+    digits = [digit for digit in layout.thread_digits + layout.register_digits if digit.axis == axis]
+    tidy = all(
+        d.stride % count == 0 or count % (d.stride * d.extent) == 0 or d.stride * d.extent % count == 0 for d in digits
+    )
+    return tidy and layout.origin[axis] % count == 0 and layout.shape[axis] % count == 0
+
+
+def vector_mover(loop: Parallel, *elements: Load) -> Mover | None:
+    layout, size = loop.layout, elements[0].dtype.bytes
+    assert layout
+    if size > 4:
+        return None
+    axis, stride, run = layout.register_digits[0] if layout.register_digits else Digit(0, 0, 1)
+    assert axis is not None
+    for words in 4, 2, 1:
+        count = 4 * words // size
+        fits = stride == 1 and run % count == 0 and _aligned_runs(layout, axis, count)
+        if count == 1 or (fits and all(_contiguous(element, loop.vars[axis], count) for element in elements)):
+            return Mover("vector", words, 4 // size)
+    return None
+
+
+def _matrix_mover(loop: Parallel, element: Load, stores: bool) -> Mover | None:
+    layout, team, packing = loop.layout, loop.team, 4 // element.dtype.bytes
+    assert layout
+    if element.buffer.scope is not Scope.SHARED or not packing or team.first % 32 or team.count % 32 or team.divergent:
+        return None
+    if len(layout.thread_digits) < 2 or not layout.register_digits or (stores and layout.copies > 1):
+        return None
+    across, down = layout.thread_digits[:2]
+    if across.axis is None or down.axis is None or across[1:] != (packing, 4) or down[1:] != (1, 8):
+        return None
+    if packing > 1 and layout.register_digits[0] != Digit(across.axis, 1, packing):
+        return None
+    register = Var("register", team.rank.dtype, (0, layout.registers - 1))
+    if not layout.holds(layout.coordinates(team.rank, register)).lo:
+        return None
+    words = next(count for count in (4, 2, 1) if layout.registers // packing % count == 0)
+    if _aligned_runs(layout, across.axis, 4 * packing) and _contiguous(element, loop.vars[across.axis], 4 * packing):
+        return Mover("matrices", words, packing)
+    if packing == 2 and _aligned_runs(layout, down.axis, 8) and _contiguous(element, loop.vars[down.axis], 8):
+        return Mover("transposed", words, packing)
+    return None
+
+
+def choose_mover(loop: Parallel, element: Load, stores: bool, indices_in_registers: bool) -> Mover | None:
+    """None where single elements are the best that can be done."""
+    # A matrix instruction takes addresses from other lanes than those that hold the elements.
+    matrices = None if indices_in_registers else _matrix_mover(loop, element, stores)
+    mover = matrices or vector_mover(loop, element)
+    return mover if mover and mover.elements > 1 else None

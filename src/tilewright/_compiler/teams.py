@@ -1,0 +1,124 @@
+"""Gives every statement the threads that run it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright._ir.buffers import Load, Scope
+from tilewright._ir.expr import Expr, Op, Var, evaluate, expand
+from tilewright._ir.expr import walk as walk_expr
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import (
+    THREAD,
+    WARPGROUP,
+    Assign,
+    Break,
+    Call,
+    Continue,
+    For,
+    If,
+    Let,
+    Loop,
+    Parallel,
+    Role,
+    Stmt,
+    Team,
+)
+
+# The sets of threads within which a value is the same.
+_BLOCK, _WARPGROUP, _THREAD = range(3)
+
+
+def assign_teams(body: list[Stmt], everyone: Team) -> None:
+    analysis = _Teams()
+    while analysis.changed:  # a variable may turn out to vary only after its first use, in a loop
+        analysis.changed = False
+        analysis.visit(body, everyone, _BLOCK, None)
+
+
+def _conjuncts(test: Expr) -> Iterator[Expr]:
+    if isinstance(test, Op) and test.op == "and":
+        for arg in test.args:
+            yield from _conjuncts(arg)
+    else:
+        yield test
+
+
+def _selected(team: Team, test: Expr) -> Team:
+    """The members that pass a test on the thread's index alone."""
+    threads = team.first + np.arange(team.count) + 128 * np.arange(team.copies)[:, None]
+    passed = np.broadcast_to(evaluate(test, {THREAD: threads.astype(np.int32)}), threads.shape)
+    patterns = np.unique(passed[passed.any(axis=1)], axis=0)
+    if len(patterns) == 0:
+        return team
+    chosen = np.flatnonzero(patterns[0])
+    if len(patterns) > 1 or chosen[-1] - chosen[0] >= len(chosen):
+        return replace(team, divergent=True)
+    return replace(team, first=team.first + int(chosen[0]), count=len(chosen))
+
+
+class _Teams:
+    def __init__(self) -> None:
+        self.spread: dict[Var | Stmt, int] = defaultdict(int, {THREAD: _THREAD, WARPGROUP: _WARPGROUP})
+        self.changed = True
+
+    def spread_of(self, *values: Expr) -> int:
+        nodes = (node for value in values if not value.pure for node in walk_expr(value))
+        if any(isinstance(node, Load) and node.buffer.scope is Scope.LOCAL for node in nodes):
+            return _THREAD
+        return max((self.spread[var] for value in values for var in value.free), default=_BLOCK)
+
+    def widen(self, subject: Var | Stmt, spread: int) -> None:
+        if spread > self.spread[subject]:
+            self.spread[subject], self.changed = spread, True
+
+    @staticmethod
+    def under(team: Team, spread: int) -> Team:
+        one_warpgroup = team.first // 128 == (team.first + team.count - 1) // 128
+        same = spread == _BLOCK or team.count == 1 or (spread == _WARPGROUP and one_warpgroup)
+        return team if same else replace(team, divergent=True)
+
+    def narrowed(self, team: Team, test: Expr) -> Team:
+        for part in _conjuncts(test):
+            spread, plain = self.spread_of(part), expand(part)
+            if spread != _BLOCK and plain.pure and plain.free <= {THREAD}:
+                team = _selected(team, plain)
+                continue
+            team = self.under(team, spread)
+        return team
+
+    def visit(self, block: list[Stmt], team: Team, control: int, loop: Stmt | None) -> None:
+        """`control` is the spread of the conditions that lead to this block."""
+        for stmt in block:
+            stmt.team = team
+            spread = self.spread_of(*stmt.expressions())
+            match stmt:
+                case Let():
+                    self.widen(stmt.var, spread)
+                case Assign():
+                    self.widen(stmt.var, spread if stmt.declares else max(spread, control))
+                case Call():
+                    for result in stmt.results:
+                        self.widen(result, _THREAD if stmt.instruction.touches_memory else spread)
+                case Break() | Continue() if loop is not None:
+                    self.widen(loop, _THREAD if team != loop.team or team.divergent else _BLOCK)
+                case If():
+                    for inner, test in zip(stmt.blocks, (stmt.condition, ~stmt.condition), strict=True):
+                        self.visit(inner, self.narrowed(team, test), max(control, spread), loop)
+                case For() | Loop():
+                    spread = max(spread, self.spread[stmt])
+                    if isinstance(stmt, For):
+                        self.widen(stmt.var, spread)
+                    self.visit(stmt.body, self.under(team, spread), max(control, spread), stmt)
+                case Parallel():
+                    for var in stmt.vars:
+                        self.widen(var, _THREAD)
+                    self.visit(stmt.body, replace(team, divergent=True), _THREAD, None)
+                case Role():
+                    end = stmt.members.first + stmt.members.count * stmt.members.copies
+                    if stmt.members.first < team.first or end > team.first + team.count * team.copies:
+                        raise KernelError(f"this role needs threads that do not run here: only {team} do", stmt.site)
+                    members = replace(stmt.members, divergent=team.divergent)
+                    self.visit(stmt.body, members, max(control, _WARPGROUP), loop)

@@ -1,0 +1,1 @@
+"""The compiler's vocabulary: types, expressions, buffers, layouts, statements and the instruction table."""

@@ -1,0 +1,217 @@
+"""Builds expressions: promotes types, folds constants and simplifies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tilewright._ir import expr as nodes
+from tilewright._ir import linear
+from tilewright._ir.dtypes import DType, boolean, float32, int32, int64, uint64
+from tilewright._ir.operators import OPERATORS, meaning
+from tilewright._ir.source import KernelError
+
+_COMPARISONS = ("lt", "le", "eq", "ne")
+_INTEGER_ONLY = ("shl", "shr", "bitand", "bitor", "bitxor", "truncdiv", "truncmod")
+_ON_TRUTH = {"bitand": "and", "bitor": "or", "bitxor": "ne"}
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, nodes.Expr | int | float | np.number | np.bool_)
+
+
+def lift(value: Any) -> nodes.Expr:
+    """An expression for a Python number: int32 where it fits, and float32."""
+    if isinstance(value, nodes.Expr):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return nodes.Const(value, boolean)
+    if isinstance(value, int | np.integer):
+        for dtype in int32, int64, uint64:
+            if dtype.limits[0] <= value <= dtype.limits[1]:
+                return nodes.Const(value, dtype)
+        raise KernelError(f"the integer {value} does not fit in 64 bits")
+    if isinstance(value, float | np.floating):
+        return nodes.Const(value, float32)
+    raise KernelError(f"a number is needed here, not {value!r}")
+
+
+def _apply(op: str, args: tuple[nodes.Expr, ...], dtype: DType) -> nodes.Expr:
+    if all(isinstance(arg, nodes.Const) for arg in args) and not dtype.is_narrow_float:
+        with np.errstate(all="ignore"):
+            return nodes.Const(meaning(op, dtype)(*(nodes.evaluate(arg, {}) for arg in args)), dtype)
+    node = nodes.Op(op, args, dtype)
+    return nodes.Const(node.lo, dtype) if dtype.is_integer and node.lo == node.hi else node
+
+
+def cast(value: Any, dtype: DType) -> nodes.Expr:
+    source = lift(value)
+    if source.dtype is dtype:
+        return source
+    if source.dtype.is_narrow_float:
+        return cast(nodes.Op(f"from_{source.dtype}", (source,), float32), dtype)
+    if dtype.is_narrow_float:
+        return nodes.Op(f"to_{dtype}", (cast(source, float32),), dtype)
+    if dtype is boolean:
+        return binary("ne", source, 0)
+    if isinstance(source, nodes.Const) and (dtype.is_float or not source.dtype.is_float):
+        return nodes.Const(source.value, dtype)
+    return _apply("cast", (source,), dtype)
+
+
+def reinterpret(value: Any, dtype: DType) -> nodes.Expr:
+    source = lift(value)
+    if source.dtype.bits != dtype.bits:
+        raise KernelError(f"{source.dtype} cannot be reinterpreted as {dtype}: their sizes differ")
+    if isinstance(source, nodes.Op) and source.op == "reinterpret":
+        source = source.args[0]
+    return source if source.dtype is dtype else _apply("reinterpret", (source,), dtype)
+
+
+def common_type(a: DType, b: DType) -> DType:
+    if a is b or b is boolean:
+        return a
+    if a is boolean:
+        return b
+    if a.is_float != b.is_float:
+        return a if a.is_float else b
+    if a.bits != b.bits:
+        return a if a.bits > b.bits else b
+    return float32 if a.is_float else a if a.startswith("u") else b
+
+
+def _promoted(*values: Any) -> tuple[tuple[nodes.Expr, ...], DType]:
+    args = [lift(value) for value in values]
+    dtype = reduce(common_type, (arg.dtype for arg in args))
+    return tuple(cast(arg, dtype) for arg in args), dtype
+
+
+def call(op: str, *values: Any) -> nodes.Expr:
+    """A floating-point function. Narrow types are computed in float32 and rounded once."""
+    args, dtype = _promoted(*values)
+    dtype = dtype if dtype.is_float else float32
+    wide = float32 if dtype.is_narrow_float or OPERATORS[op].ptx else dtype
+    result = _apply(op, tuple(cast(arg, wide) for arg in args), OPERATORS[op].result or wide)
+    return result if OPERATORS[op].result else cast(result, dtype)
+
+
+def unary(op: str, value: Any) -> nodes.Expr:
+    arg = lift(value)
+    if op == "not" or (op == "invert" and arg.dtype is boolean):
+        return _apply("not", (cast(arg, boolean),), boolean)
+    if arg.dtype.is_float:
+        if op == "invert":
+            raise KernelError(f"~ needs an integer, not {arg.dtype}")
+        return call(op, arg)
+    if op == "abs":
+        return arg if arg.lo >= 0 else binary("max", arg, -arg)
+    return binary("sub", nodes.Const(0, arg.dtype), arg) if op == "neg" else _apply(op, (arg,), arg.dtype)
+
+
+def binary(op: str, left: Any, right: Any) -> nodes.Expr:
+    if op in ("and", "or"):
+        return _logical(op, cast(left, boolean), cast(right, boolean))
+    (a, b), dtype = _promoted(left, right)
+    if dtype.is_float:
+        return _on_floats(op, a, b)
+    if dtype is boolean:
+        if op in _ON_TRUTH:
+            return binary(_ON_TRUTH[op], a, b)
+        a, b = cast(a, int32), cast(b, int32)
+    return _compare(op, a, b) if op in _COMPARISONS else _on_integers(op, a, b)
+
+
+def _logical(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
+    for known, other in (a, b), (b, a):
+        if isinstance(known, nodes.Const):
+            return other if known.value == (op == "and") else known
+    return a if a is b else nodes.Op(op, (a, b), boolean)
+
+
+def _on_floats(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
+    if op in _INTEGER_ONLY:
+        raise KernelError(f"this operator needs integers, not {a.dtype}")
+    if op == "floordiv":
+        return call("floor", a / b)
+    return a - a // b * b if op == "floormod" else call(op, a, b)
+
+
+def _compare(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
+    low, high = a.lo - b.hi, a.hi - b.lo
+    if a.dtype in (int32, int64) and isinstance(gap := a - b, nodes.Const) and low <= gap.value <= high:
+        low = high = gap.value
+    if op in ("eq", "ne"):
+        decided = low == high or low > 0 or high < 0
+    else:
+        decided = OPERATORS[op].compute(np.sign(low), 0) == OPERATORS[op].compute(np.sign(high), 0)
+    if decided:
+        return nodes.Const(OPERATORS[op].compute(np.sign(low), 0), boolean)
+    return nodes.Op(op, (a, b), boolean)
+
+
+def _on_integers(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
+    dtype = a.dtype
+    known = b.value if isinstance(b, nodes.Const) else None
+    if op == "div":
+        if known is None or not isinstance(a, nodes.Const):
+            raise KernelError("/ on two integers is ambiguous: use //, or cast one side to a float")
+        return call("div", a, b)
+    if op == "pow":
+        if known is None or known < 0:
+            raise KernelError("an integer power needs a constant exponent that is not negative")
+        return reduce(lambda x, y: x * y, [a] * known, cast(1, dtype))
+    if known == 0 and op in ("floordiv", "floormod", "truncdiv", "truncmod"):
+        raise KernelError("division by zero")
+    if op in ("min", "max") and (a is b or a.hi <= b.lo or b.hi <= a.lo):
+        return a if (a.hi <= b.lo) == (op == "min") else b
+    if op in ("bitxor", "bitor", "shl", "shr") and known == 0:
+        return a
+    if dtype in (int32, int64):
+        if op in ("add", "sub"):
+            return linear.combine([(a, 1), (b, 1 if op == "add" else -1)], 0, dtype)
+        if op == "mul" and isinstance(a, nodes.Const):
+            return linear.combine([(b, a.value)], 0, dtype)
+        if op == "mul" and known is not None:
+            return linear.combine([(a, known)], 0, dtype)
+        if op in ("floordiv", "floormod") and known is not None and known > 0:
+            return linear.divide(a, known)[op == "floormod"]
+    return _apply(op, (a, b), dtype)
+
+
+def select(test: Any, chosen: Any, otherwise: Any) -> nodes.Expr:
+    """Evaluates only the side that it picks."""
+    condition = cast(test, boolean)
+    (a, b), dtype = _promoted(chosen, otherwise)
+    if isinstance(condition, nodes.Const):
+        return a if condition.value else b
+    return a if a is b else nodes.Op("select", (condition, a, b), dtype)
+
+
+def within(value: nodes.Expr, low: int, high: int) -> nodes.Expr:
+    """An integer that is known to lie in `low..high`. The knowledge costs nothing at run time."""
+    if low >= high:
+        return nodes.Const(low, value.dtype)
+    if low <= value.lo and value.hi <= high:
+        return value
+    bounds = (nodes.Const(bound, value.dtype) for bound in (low, min(high, value.dtype.limits[1])))
+    return nodes.Op("within", (value, *bounds), value.dtype)
+
+
+def all_of(tests: Iterable[Any]) -> nodes.Expr:
+    return reduce(lambda a, b: binary("and", a, b), tests, lift(True))
+
+
+def rebuild(op: str, args: tuple[nodes.Expr, ...], dtype: DType) -> nodes.Expr:
+    """An existing operator on new arguments of the same types."""
+    if op == "cast":
+        return cast(args[0], dtype)
+    if op == "reinterpret":
+        return reinterpret(args[0], dtype)
+    if op == "select":
+        return select(*args)
+    if len(args) == 2 and not args[0].dtype.is_float:
+        return binary(op, *args)
+    return _apply(op, args, dtype)

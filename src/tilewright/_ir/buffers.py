@@ -1,0 +1,198 @@
+"""Buffers, their regions and their elements, as kernels name them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from tilewright._ir import arith, linear
+from tilewright._ir.dtypes import DType, int32, int64
+from tilewright._ir.expr import Const, Expr, constant
+from tilewright._ir.layouts import Layout, SharedLayout
+from tilewright._ir.source import KernelError, Site
+
+
+class Scope(Enum):
+    GLOBAL = "global"
+    SHARED = "shared"
+    CLUSTER = "shared::cluster"  # the shared memory of any block in the cluster
+    FRAGMENT = "fragment"
+    LOCAL = "local"
+
+
+class _Indexable:
+    """Indexing with integers gives an element, and with slices a region."""
+
+    @property
+    def region(self) -> Region:
+        raise NotImplementedError
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.region.part(key if isinstance(key, tuple) else (key,))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        from tilewright._ir.builder import store
+
+        store(self[key], value)
+
+    def __iter__(self) -> Any:
+        raise KernelError(f"Python cannot iterate over `{self.region.buffer.name}`; index it in a loop")
+
+
+@dataclass(eq=False, repr=False)
+class Buffer(_Indexable):
+    """A global tensor or an on-chip tile. A view has the buffer whose memory it shares as its `parent`."""
+
+    name: str
+    scope: Scope
+    dtype: DType
+    shape: tuple[Any, ...]  # integers; a global tensor's may be expressions
+    address: Expr = field(default_factory=lambda: arith.lift(0))
+    strides: tuple[Any, ...] = ()
+    shared_layout: SharedLayout | None = None
+    layout: Layout | None = None
+    parent: Buffer | None = None
+    bounded_axis: int | None = None  # on this axis the view ends before its parent does
+    safe_value: Any = 0
+    site: Site | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.scope.value} {self.name}: {self.dtype}{list(self.shape)}"
+
+    @property
+    def root(self) -> Buffer:
+        return self.parent.root if self.parent else self
+
+    @property
+    def in_memory(self) -> bool:
+        return self.scope not in (Scope.FRAGMENT, Scope.LOCAL)
+
+    @property
+    def region(self) -> Region:
+        rank = len(self.shape)
+        return Region(self, (arith.lift(0),) * rank, self.shape, tuple(range(rank)))
+
+    def locate(self, indices: Sequence[Expr]) -> Expr:
+        """The byte address of an element in global or shared memory."""
+        if self.shared_layout:
+            return self.address + self.shared_layout.offset([arith.cast(index, int32) for index in indices])
+        offset = sum(_widened(index) * stride for index, stride in zip(indices, self.strides, strict=True))
+        return self.address + offset * self.dtype.bytes
+
+    def contains(self, indices: Sequence[Expr]) -> Expr:
+        """Whether a global element exists. On-chip indices are the author's to keep in bounds."""
+        if self.scope is not Scope.GLOBAL:
+            return arith.lift(True)
+        return arith.all_of(_within(index, arith.lift(size)) for index, size in zip(indices, self.shape, strict=True))
+
+
+def _widened(index: Expr) -> Expr:
+    """In 64 bits, term by term, so that constant terms become an instruction's immediate offset."""
+    terms, offset = linear.terms_of(index)
+    return linear.combine([(arith.cast(atom, int64), factor) for atom, factor in terms], offset, int64)
+
+
+def _within(index: Expr, size: Expr) -> Expr:
+    if index.lo < 0 and index.dtype is size.dtype is int32 and size.lo >= 0:
+        return index.astype("uint32") < size.astype("uint32")  # one comparison for both ends
+    return (index >= 0) & (index < size)
+
+
+class Load(Expr):
+    """An element of a buffer: its value, the target of a store, or the corner of a region."""
+
+    def __init__(self, buffer: Buffer, indices: Sequence[Expr]) -> None:
+        self.buffer = buffer
+        self._describe(buffer.dtype, tuple(indices))
+        self.pure = False
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Load(self.buffer, args)
+
+    def __repr__(self) -> str:
+        return f"{self.buffer.name}{list(self.args)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Region(_Indexable):
+    """A box in a buffer. `axes` are the buffer's axes that were sliced, and not fixed by an integer."""
+
+    buffer: Buffer
+    starts: tuple[Expr, ...]
+    extents: tuple[Any, ...]
+    axes: tuple[int, ...]
+
+    @property
+    def region(self) -> Region:
+        return self
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(self.extents[axis] for axis in self.axes)
+
+    @property
+    def long_axes(self) -> list[int]:
+        """The axes whose extent is not 1."""
+        return [axis for axis, extent in enumerate(self.extents) if not isinstance(extent, int) or extent != 1]
+
+    def element(self, axes: Sequence[int], offsets: Sequence[Any]) -> Load:
+        moves = dict(zip(axes, offsets, strict=True))
+        return Load(self.buffer, [start + moves.get(axis, 0) for axis, start in enumerate(self.starts)])
+
+    def part(self, key: tuple[Any, ...]) -> Region | Load:
+        starts, extents, axes = list(self.starts), list(self.extents), []
+        for axis, item in zip(self.axes, self._completed(key), strict=True):
+            if isinstance(item, slice):
+                if item.step is not None and constant(arith.lift(item.step)) != 1:
+                    raise KernelError(f"a slice of `{self.buffer.name}` cannot have a step")
+                start = self._position(0 if item.start is None else item.start, axis)
+                length = self._position(self.extents[axis] if item.stop is None else item.stop, axis) - start
+                extents[axis] = length if (known := constant(length)) is None else known
+                axes.append(axis)
+            else:
+                start, extents[axis] = self._position(item, axis), 1
+            starts[axis] += start
+            self._check(axis, start, extents[axis])
+        return Region(self.buffer, tuple(starts), tuple(extents), tuple(axes)) if axes else Load(self.buffer, starts)
+
+    def _completed(self, key: tuple[Any, ...]) -> tuple[Any, ...]:
+        missing = len(self.axes) - len(key)
+        for position, item in enumerate(key):
+            if item is Ellipsis and missing >= -1:
+                return key[:position] + (slice(None),) * (missing + 1) + key[position + 1 :]
+        picks_a_stage = self.buffer.scope is not Scope.GLOBAL and not any(isinstance(item, slice) for item in key)
+        if missing < 0 or (missing and not picks_a_stage):
+            raise KernelError(f"`{self.buffer.name}` has rank {len(self.axes)} here, but got {len(key)} indices")
+        return key + (slice(None),) * missing
+
+    def _position(self, item: Any, axis: int) -> Expr:
+        index = arith.lift(item)
+        if index.dtype.is_float:
+            raise KernelError(f"an index of `{self.buffer.name}` must be an integer, not {index.dtype}")
+        wide = index.dtype.bits == 64 or index.hi > int32.limits[1]
+        index = arith.cast(index, int64 if wide and self.buffer.scope is Scope.GLOBAL else int32)
+        return index + self.extents[axis] if isinstance(index, Const) and index.value < 0 else index
+
+    def _check(self, axis: int, start: Expr, extent: Any) -> None:
+        if not isinstance(extent, int):
+            return
+        if extent < 0:
+            raise KernelError(f"a slice of `{self.buffer.name}` ends before it starts")
+        size = self.extents[axis]
+        on_chip = self.buffer.scope is not Scope.GLOBAL and isinstance(size, int)
+        if on_chip and (start.hi < 0 or max(start.lo, 0) + extent > size):
+            raise KernelError(f"{extent} elements from {start!r} do not fit axis {axis} of {self.buffer!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Gather:
+    """The rows of a global matrix that `rows` names. A row that does not exist reads as zero."""
+
+    matrix: Region
+    rows: Region

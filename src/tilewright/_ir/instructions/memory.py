@@ -1,0 +1,192 @@
+"""Loads, stores, atomics and `cp.async`: memory accesses that threads make themselves."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from tilewright._ir.buffers import Scope
+from tilewright._ir.dtypes import DType
+from tilewright._ir.instructions.base import Array, Hardware, Instruction
+from tilewright._ir.instructions.warp import require_whole_warps
+
+
+def _to_words(data: Array) -> Array:
+    return np.moveaxis(data.view(np.uint32), -1, 0)
+
+
+def _to_bytes(words: Array) -> Array:
+    return np.ascontiguousarray(np.moveaxis(words, 0, -1)).view(np.uint8)
+
+
+def _vector(words: int) -> str:
+    return f".v{words}.b32" if words > 1 else ".b32"
+
+
+@dataclass(frozen=True)
+class LoadWords(Instruction):
+    """(registers, address)"""
+
+    space: Scope
+    words: int
+    outputs: ClassVar[dict[int, str]] = {0: "="}
+
+    def ptx(self) -> str:
+        return f"ld.{self.space.value}{_vector(self.words)} $0, [$1];"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> None:
+        args[0].set(_to_words(hardware.load(self.space, args[1], 4 * self.words)))
+
+
+@dataclass(frozen=True)
+class StoreWords(Instruction):
+    """(registers, address)"""
+
+    space: Scope
+    words: int
+
+    def ptx(self) -> str:
+        return f"st.{self.space.value}{_vector(self.words)} [$1], $0;"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> None:
+        hardware.store(self.space, args[1], _to_bytes(args[0].get()))
+
+
+@dataclass(frozen=True)
+class _Matrices(Instruction):
+    """(registers, address). Moves 8x8 matrices of 16-bit elements. Lane 8i + r names row r of matrix i."""
+
+    count: int
+    transposed: bool
+    together = 32
+
+    def _modifiers(self) -> str:
+        return f"sync.aligned.m8n8.x{self.count}{'.trans' * self.transposed}.shared.b16"
+
+    def _naming_lanes(self) -> Array:
+        return np.arange(128) % 32 < 8 * self.count
+
+
+@dataclass(frozen=True)
+class LoadMatrices(_Matrices):
+    outputs: ClassVar[dict[int, str]] = {0: "="}
+
+    def ptx(self) -> str:
+        return f"ldmatrix.{self._modifiers()} $0, [$1];"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> None:
+        require_whole_warps(hardware, "ldmatrix")
+        rows = hardware.load(Scope.SHARED, args[1], 16, self._naming_lanes())
+        outer = rows.shape[:-2]
+        matrices = rows.view(np.uint16).reshape(*outer, 4, 4, 8, 8)  # warp, matrix, row, column
+        if self.transposed:
+            matrices = np.ascontiguousarray(matrices.swapaxes(-1, -2))
+        words = matrices.view(np.uint32).reshape(*outer, 4, 4, 32)
+        args[0].set(np.moveaxis(words, -2, 0).reshape(4, *outer, 128)[: self.count])
+
+
+@dataclass(frozen=True)
+class StoreMatrices(_Matrices):
+    architecture = 90
+
+    def ptx(self) -> str:
+        return f"stmatrix.{self._modifiers()} [$1], $0;"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> None:
+        require_whole_warps(hardware, "stmatrix")
+        # With fewer than four matrices, the spare lanes repeat the others' rows.
+        words = args[0].get()[np.arange(4) % self.count]
+        outer = words.shape[1:-1]
+        by_warp = np.ascontiguousarray(np.moveaxis(words.reshape(4, *outer, 4, 32), 0, -2))
+        matrices = by_warp.view(np.uint16).reshape(*outer, 4, 4, 8, 8)
+        if self.transposed:
+            matrices = np.ascontiguousarray(matrices.swapaxes(-1, -2))
+        threads = np.arange(128)
+        address = (args[1] + 0 * threads)[..., threads // 32 * 32 + threads % (8 * self.count)]
+        hardware.store(Scope.SHARED, address, matrices.reshape(*outer, 128, 8).view(np.uint8))
+
+
+@dataclass(frozen=True)
+class AsyncCopy(Instruction):
+    """(shared address, global address, bytes to read). Fills the rest of `size` bytes with zeros."""
+
+    size: int
+
+    def ptx(self) -> str:
+        # No .L2::cache_hint: NVRTC 13.0 turns that form into an illegal instruction.
+        level = "cg.shared.global.L2::256B" if self.size == 16 else "ca.shared.global"
+        return f"cp.async.{level} [$0], [$1], {self.size}, $2;"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> None:
+        target, source, live = args
+        data = hardware.load(Scope.GLOBAL, source, self.size, live != 0, queued=True)
+        hardware.store(Scope.SHARED, target, data, queued=True)
+
+
+@dataclass(frozen=True)
+class AsyncCopyCommit(Instruction):
+    def ptx(self) -> str:
+        return "cp.async.commit_group;"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> None:
+        hardware.commit("copy")
+
+
+@dataclass(frozen=True)
+class AsyncCopyWait(Instruction):
+    pending: int
+
+    def ptx(self) -> str:
+        return f"cp.async.wait_group {self.pending};"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> None:
+        hardware.drain("copy", self.pending)
+
+
+ATOMIC_TYPES = {
+    "add": {
+        "int32": "s32",
+        "uint32": "u32",
+        "int64": "u64",
+        "uint64": "u64",
+        "float16": "noftz.f16",
+        "bfloat16": "noftz.bf16",
+        "float32": "f32",
+        "float64": "f64",
+    },
+    "max": {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"},
+    "min": {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"},
+    "exch": {"int32": "b32", "uint32": "b32", "float32": "b32", "int64": "b64", "uint64": "b64"},
+}
+_COMBINE = {"add": np.add, "max": np.maximum, "min": np.minimum, "exch": lambda old, new: new}
+
+
+@dataclass(frozen=True)
+class Atomic(Instruction):
+    """(address, value) -> the old value."""
+
+    op: str
+    space: Scope
+    dtype: DType
+    order: Literal["relaxed", "acquire", "release", "acq_rel"] = "relaxed"
+
+    def ptx(self) -> str:
+        kind = ATOMIC_TYPES[self.op][self.dtype]
+        return f"atom.{self.order}.gpu.{self.space.value}.{self.op}.{kind} $2, [$0], $1;"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> Any:
+        return hardware.update(self.space, args[0], args[1], _COMBINE[self.op], self.order)
+
+
+@dataclass(frozen=True)
+class AcquireLoad(Instruction):
+    """(global address) -> a 32-bit value, after which all that its writer released is visible."""
+
+    dtype: DType
+    yields = True
+
+    def ptx(self) -> str:
+        return "ld.acquire.gpu.global.b32 $1, [$0];"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> Any:
+        return hardware.update(Scope.GLOBAL, args[0], self.dtype.numpy.type(0), lambda old, _: old, "acquire")

@@ -1,0 +1,64 @@
+"""Instructions that exchange values within a warp."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tilewright._ir.instructions.base import Hardware, Instruction
+from tilewright._ir.source import SimulationError
+
+_THREADS = np.arange(128)
+_LANES = _THREADS % 32
+
+
+def require_whole_warps(hardware: Hardware, name: str) -> None:
+    running = hardware.active().reshape(-1, 32)
+    if (running.any(axis=1) != running.all(axis=1)).any():
+        raise SimulationError("divergence", f"{name} needs all 32 threads of a warp, but only some of them run it")
+
+
+@dataclass(frozen=True)
+class Shuffle(Instruction):
+    """(value, lane or distance) -> another lane's value, or our own where that lane does not exist."""
+
+    mode: Literal["bfly", "idx", "up", "down"]
+    together = 32
+    touches_memory = False
+
+    def ptx(self) -> str:
+        return f"shfl.sync.{self.mode}.b32 $2, $0, $1, {0 if self.mode == 'up' else 31}, 0xffffffff;"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> Any:
+        require_whole_warps(hardware, "a shuffle")
+        value, step = args[0], args[1] & 31
+        lane = {"bfly": _LANES ^ step, "idx": _LANES * 0 + step, "up": _LANES - step, "down": _LANES + step}[self.mode]
+        source = np.where((lane >= 0) & (lane < 32), _THREADS - _LANES + lane, _THREADS)
+        return np.take_along_axis(*np.broadcast_arrays(value, source), axis=-1)
+
+
+@dataclass(frozen=True)
+class Ballot(Instruction):
+    """(test) -> one bit for each lane."""
+
+    together = 32
+    touches_memory = False
+
+    def ptx(self) -> str:
+        return "{.reg .pred p; setp.ne.b32 p, $0, 0; vote.sync.ballot.b32 $1, p, 0xffffffff;}"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> Any:
+        require_whole_warps(hardware, "a vote")
+        bits = (args[0] != 0).astype(np.uint32) << _LANES.astype(np.uint32)
+        return bits.reshape(*bits.shape[:-1], 4, 32).sum(axis=-1, dtype=np.uint32).repeat(32, axis=-1)
+
+
+@dataclass(frozen=True)
+class Vote(Ballot):
+    """(test) -> 1 if it holds in any lane, else 0."""
+
+    def ptx(self) -> str:
+        return "{.reg .pred p; setp.ne.b32 p, $0, 0; vote.sync.any.pred p, p, 0xffffffff; selp.u32 $1, 1, 0, p;}"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> Any:
+        return (super().simulate(hardware, *args) != 0).astype(np.uint32)

@@ -1,0 +1,84 @@
+"""Signed integer sums, quotients and remainders in a normal form, in which layout arithmetic cancels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from tilewright._ir import expr as nodes
+from tilewright._ir.dtypes import DType
+
+Terms = list[tuple["nodes.Expr", int]]
+
+
+def terms_of(value: nodes.Expr) -> tuple[Terms, int]:
+    if isinstance(value, nodes.Const):
+        return [], value.value
+    if isinstance(value, nodes.Sum):
+        return list(zip(value.args, value.factors, strict=True)), value.offset
+    return [(value, 1)], 0
+
+
+def combine(terms: Iterable[tuple[nodes.Expr, int]], offset: int, dtype: DType) -> nodes.Expr:
+    """`offset` plus each value times its factor."""
+    factors: dict[nodes.Expr, int] = {}
+    for value, scale in terms:
+        inner, shift = terms_of(value)
+        offset += shift * scale
+        for atom, factor in inner:
+            factors[atom] = factors.get(atom, 0) + factor * scale
+    wrapped = {atom: nodes.Const(factor, dtype).value for atom, factor in factors.items()}
+    factors = {atom: factor for atom, factor in wrapped.items() if factor}
+    start = nodes.Const(offset, dtype)
+    if not factors:
+        return start
+    if start.value == 0 and list(factors.values()) == [1]:
+        return next(iter(factors))
+    return nodes.Sum(tuple(factors), tuple(factors.values()), start.value, dtype)
+
+
+def _by_constant(value: nodes.Expr, op: str) -> int:
+    """The positive divisor if `value` is this operation by a constant, else 0."""
+    if isinstance(value, nodes.Op) and value.op == op and isinstance(value.args[1], nodes.Const):
+        return max(int(value.args[1].value), 0)
+    return 0
+
+
+def divide(value: nodes.Expr, divisor: int) -> tuple[nodes.Expr, nodes.Expr]:
+    """Python's `divmod` by a positive constant."""
+    dtype = value.dtype
+    terms, offset = terms_of(value)
+    whole: Terms = []
+    rest: Terms = []
+    for atom, factor in terms:
+        if factor % divisor == 0:
+            whole.append((atom, factor // divisor))
+        elif atom.multiple * factor % divisor == 0:
+            common = math.gcd(factor, divisor)
+            whole.append((nodes.Op("floordiv", (atom, nodes.Const(divisor // common, dtype)), dtype), factor // common))
+        else:
+            rest.append((atom, factor))
+    # A negative offset stays with its terms: moving it would hide that their sum is not negative.
+    carried = offset // divisor if offset >= 0 or offset % divisor == 0 or not rest else 0
+    quotient, remainder = _divide_rest(rest, offset - carried * divisor, divisor, dtype)
+    return combine([*whole, (quotient, 1)], carried, dtype), remainder
+
+
+def _divide_rest(terms: Terms, offset: int, divisor: int, dtype: DType) -> tuple[nodes.Expr, nodes.Expr]:
+    value = combine(terms, offset, dtype)
+    if (bucket := value.lo // divisor) == value.hi // divisor:
+        return nodes.Const(bucket, dtype), value - bucket * divisor
+    # Low digits that cannot carry take no part in the quotient.
+    for unit in sorted({math.gcd(factor, divisor) for _, factor in terms} - {1}, reverse=True):
+        low = combine([term for term in terms if term[1] % unit], offset % unit, dtype)
+        if low.lo >= 0 and low.hi < unit:
+            high = combine([(atom, f // unit) for atom, f in terms if f % unit == 0], offset // unit, dtype)
+            quotient, remainder = divide(high, divisor // unit)
+            return quotient, remainder * unit + low
+    constant = nodes.Const(divisor, dtype)
+    quotient, remainder = nodes.Op("floordiv", (value, constant), dtype), nodes.Op("floormod", (value, constant), dtype)
+    if (inner := _by_constant(value, "floordiv")) and inner * divisor <= dtype.limits[1]:
+        quotient = divide(value.args[0], inner * divisor)[0]
+    if (inner := _by_constant(value, "floormod")) and inner % divisor == 0:
+        remainder = divide(value.args[0], divisor)[1]
+    return quotient, remainder

@@ -1,0 +1,155 @@
+"""The table of scalar operators: each entry's CUDA text and its meaning, which also folds constants."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright._ir import dtypes
+from tilewright._ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`cuda` is a C++ expression of {0}, {1}, ..., in which {f} is "f" for float32; `ptx` replaces it with assembly.
+
+    `error` bounds the GPU's distance from `compute`, relative to the larger of 1 and the result.
+    """
+
+    compute: Callable[..., Any]
+    cuda: str = ""
+    ptx: str = ""
+    result: DType | None = None
+    error: float = 0.0
+
+
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+def _flushed_exp2(x: Any) -> Any:
+    result = np.exp2(x)
+    return result * (result >= np.float32(2.0**-126))
+
+
+def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+    return (np.float64(a) * b + c).astype(np.result_type(a))
+
+
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, otypes=[np.result_type(x)])(x)[()]
+
+
+def _narrowed(dtype: DType, x: Any) -> Any:
+    if dtype.bits == 8:  # the hardware saturates
+        largest = np.float32(448 if dtype is dtypes.float8_e4m3fn else 57344)
+        x = np.clip(x, -largest, largest)
+    return x.astype(dtype.numpy)
+
+
+def _packed(dtype: DType, low: Any, high: Any) -> Any:
+    bits, pair = dtypes.UNSIGNED[dtype.bits].numpy, dtypes.UNSIGNED[2 * dtype.bits].numpy
+    low, high = (np.asarray(_narrowed(dtype, x)).view(bits).astype(pair) for x in (low, high))
+    return low | high << dtype.bits
+
+
+def _widened(x: Any) -> Any:
+    return x.astype(np.float32)
+
+
+def convert(value: Any, dtype: DType) -> Any:
+    """A C cast, in which floats saturate on their way to integers and NaN becomes zero."""
+    if dtype.is_integer and value.dtype.kind == "f":
+        low, high = dtype.limits
+        value = np.clip(np.nan_to_num(value.astype(np.float64)), low, np.nextafter(float(high + 1), 0))
+    return value.astype(dtype.numpy)
+
+
+_ROUNDING = 2.0**-21
+_TEST = dtypes.boolean
+
+OPERATORS: dict[str, Operator] = {
+    "add": Operator(np.add, "({0} + {1})"),
+    "sub": Operator(np.subtract, "({0} - {1})"),
+    "mul": Operator(np.multiply, "({0} * {1})"),
+    "div": Operator(np.divide, "({0} / {1})"),
+    "neg": Operator(np.negative, "(-{0})"),
+    "floordiv": Operator(np.floor_divide, "floor_div({0}, {1})"),
+    "floormod": Operator(np.mod, "floor_mod({0}, {1})"),
+    "truncdiv": Operator(_truncated_quotient, "({0} / {1})"),
+    "truncmod": Operator(np.fmod, "({0} % {1})"),
+    "shl": Operator(np.left_shift, "({0} << {1})"),
+    "shr": Operator(np.right_shift, "({0} >> {1})"),
+    "bitand": Operator(np.bitwise_and, "({0} & {1})"),
+    "bitor": Operator(np.bitwise_or, "({0} | {1})"),
+    "bitxor": Operator(np.bitwise_xor, "({0} ^ {1})"),
+    "invert": Operator(np.invert, "(~{0})"),
+    "lt": Operator(np.less, "({0} < {1})", result=_TEST),
+    "le": Operator(np.less_equal, "({0} <= {1})", result=_TEST),
+    "eq": Operator(np.equal, "({0} == {1})", result=_TEST),
+    "ne": Operator(np.not_equal, "({0} != {1})", result=_TEST),
+    "and": Operator(np.logical_and, "({0} && {1})"),
+    "or": Operator(np.logical_or, "({0} || {1})"),
+    "not": Operator(np.logical_not, "(!{0})"),
+    "select": Operator(lambda test, a, b: np.where(test, a, b)[()], "({0} ? {1} : {2})"),
+    "max": Operator(np.fmax, "max({0}, {1})"),
+    "min": Operator(np.fmin, "min({0}, {1})"),
+    "abs": Operator(np.abs, "abs({0})"),
+    "fma": Operator(_fused_multiply_add, "fma{f}({0}, {1}, {2})", error=_ROUNDING),
+    "floor": Operator(np.floor, "floor{f}({0})"),
+    "ceil": Operator(np.ceil, "ceil{f}({0})"),
+    "rint": Operator(np.rint, "rint{f}({0})"),
+    "sqrt": Operator(np.sqrt, "sqrt{f}({0})"),
+    "rsqrt": Operator(lambda x: 1 / np.sqrt(x), "rsqrt{f}({0})", error=_ROUNDING),
+    "exp": Operator(np.exp, "exp{f}({0})", error=_ROUNDING),
+    "exp2": Operator(np.exp2, "exp2{f}({0})", error=_ROUNDING),
+    "log": Operator(np.log, "log{f}({0})", error=_ROUNDING),
+    "log2": Operator(np.log2, "log2{f}({0})", error=_ROUNDING),
+    "tanh": Operator(np.tanh, "tanh{f}({0})", error=_ROUNDING),
+    "sin": Operator(np.sin, "sin{f}({0})", error=_ROUNDING),
+    "cos": Operator(np.cos, "cos{f}({0})", error=_ROUNDING),
+    "erf": Operator(_erf, "erf{f}({0})", error=_ROUNDING),
+    "pow": Operator(np.power, "pow{f}({0}, {1})", error=2 * _ROUNDING),
+    # One instruction each on the special function unit, for float32.
+    "fast_exp2": Operator(_flushed_exp2, ptx="ex2.approx.ftz.f32 $1, $0;", error=_ROUNDING),
+    "fast_log2": Operator(np.log2, ptx="lg2.approx.ftz.f32 $1, $0;", error=_ROUNDING),
+    "fast_rcp": Operator(np.reciprocal, ptx="rcp.approx.ftz.f32 $1, $0;", error=_ROUNDING),
+    "fast_tanh": Operator(np.tanh, ptx="tanh.approx.f32 $1, $0;", error=2.0**-10),
+    # The compiler never fuses this product with a following sum.
+    "rounded_mul": Operator(np.multiply, ptx="mul.rn.f32 $2, $0, $1;"),
+    # The same value, which ptxas now knows to be uniform over the warp and may keep in a uniform register.
+    "uniform": Operator(lambda x: x, "__shfl_sync(~0u, {0}, 0)"),
+    "within": Operator(lambda x, low, high: x, "{0}"),
+    "from_float16": Operator(_widened, ptx="cvt.f32.f16 $1, $0;", result=dtypes.float32),
+    "from_bfloat16": Operator(_widened, "__uint_as_float((u32){0} << 16)", result=dtypes.float32),
+}
+
+for _dtype, _name in (dtypes.float16, "f16"), (dtypes.bfloat16, "bf16"):
+    OPERATORS[f"to_{_dtype}"] = Operator(partial(_narrowed, _dtype), ptx=f"cvt.rn.{_name}.f32 $1, $0;", result=_dtype)
+    OPERATORS[f"pack_{_dtype}"] = Operator(
+        partial(_packed, _dtype), ptx=f"cvt.rn.{_name}x2.f32 $2, $1, $0;", result=dtypes.uint32
+    )
+for _dtype, _name in (dtypes.float8_e4m3fn, "e4m3x2"), (dtypes.float8_e5m2, "e5m2x2"):
+    OPERATORS[f"to_{_dtype}"] = Operator(
+        partial(_narrowed, _dtype), ptx=f"cvt.rn.satfinite.{_name}.f32 $1, 0f00000000, $0;", result=_dtype
+    )
+    OPERATORS[f"pack_{_dtype}"] = Operator(
+        partial(_packed, _dtype), ptx=f"cvt.rn.satfinite.{_name}.f32 $2, $1, $0;", result=dtypes.uint16
+    )
+    OPERATORS[f"from_{_dtype}"] = Operator(
+        _widened,
+        ptx=f"{{.reg .b32 w; .reg .b16 a, b; cvt.rn.f16x2.{_name} w, $0; mov.b32 {{a, b}}, w; cvt.f32.f16 $1, a;}}",
+        result=dtypes.float32,
+    )
+
+
+def meaning(name: str, dtype: DType) -> Callable[..., Any]:
+    """The NumPy function for an operator whose result has this type."""
+    if name == "cast":
+        return lambda x: convert(x, dtype)
+    if name == "reinterpret":
+        return lambda x: np.asarray(x).view(dtype.numpy)[()]
+    return OPERATORS[name].compute

@@ -1,0 +1,1 @@
+"""Building blocks that kernels share. They are ordinary code in the tile language."""

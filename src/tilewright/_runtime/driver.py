@@ -1,0 +1,140 @@
+"""The CUDA driver: loading cubins and encoding tensor maps."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from tilewright._compiler.printer import entry_name
+from tilewright._runtime.cache import Binary
+
+_ELEMENT_TYPES = {
+    "float16": "FLOAT16",
+    "bfloat16": "BFLOAT16",
+    "float32": "FLOAT32",
+    "float64": "FLOAT64",
+    "int32": "INT32",
+    "uint32": "UINT32",
+    "int64": "INT64",
+    "uint64": "UINT64",
+    "int16": "UINT16",
+    "uint16": "UINT16",
+}
+
+
+@cache
+def library() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise RuntimeError("running on a GPU needs NVIDIA's bindings, on Linux: pip install cuda-bindings") from error
+    try:
+        checked(driver.cuInit(0))
+    except RuntimeError as error:
+        raise RuntimeError("the CUDA driver did not start; install NVIDIA's driver for this GPU") from error
+    return driver
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != 0:
+        raise RuntimeError(f"the CUDA driver reports {result[0].name}")
+    return result[1] if len(result) > 1 else None
+
+
+def driver_version() -> tuple[int, int]:
+    number = checked(library().cuDriverGetVersion())
+    return number // 1000, number % 1000 // 10
+
+
+@cache
+def architecture(device: int) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        raise RuntimeError(
+            f"tile kernels need sm_80 or later, and {torch.cuda.get_device_name(device)} is sm_{major}{minor}"
+        )
+    return f"sm_{major}{minor}{'a' * (major == 9)}"
+
+
+@cache
+def _primary_context(device: int) -> Any:
+    return checked(library().cuDevicePrimaryCtxRetain(checked(library().cuDeviceGet(device))))
+
+
+@contextmanager
+def context(device: int) -> Iterator[None]:
+    """Makes a device current, in a thread that has another or none."""
+    checked(library().cuCtxPushCurrent(_primary_context(device)))
+    try:
+        yield
+    finally:
+        library().cuCtxPopCurrent()
+
+
+def load(binary: Binary, device: int) -> Any:
+    cuda = library()
+    with context(device):
+        module = checked(cuda.cuModuleLoadData(binary.cubin))
+        function = checked(cuda.cuModuleGetFunction(module, entry_name(binary.interface.name).encode()))
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(cuda.cuFuncSetAttribute(function, limit, binary.interface.shared_bytes))
+    return function
+
+
+def launch_settings(grid: tuple[int, int, int], threads: int, shared_bytes: int, overlap: bool = False) -> Any:
+    cuda = library()
+    settings = cuda.CUlaunchConfig()
+    settings.gridDimX, settings.gridDimY, settings.gridDimZ = grid
+    settings.blockDimX, settings.blockDimY, settings.blockDimZ = threads, 1, 1
+    settings.sharedMemBytes = shared_bytes
+    if overlap:
+        attribute = cuda.CUlaunchAttribute()
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        settings.attrs, settings.numAttrs = [attribute], 1
+    return settings
+
+
+def resident_clusters(function: Any, binary: Binary, device: int) -> int:
+    interface = binary.interface
+    settings = launch_settings((interface.cluster, 1, 1), interface.threads, interface.shared_bytes)
+    with context(device):
+        return checked(library().cuOccupancyMaxActiveClusters(function, settings))  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=4096)
+def _map_description(
+    dtype: str, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int
+) -> Any:
+    cuda = library()
+    kind = getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENT_TYPES.get(dtype, 'UINT8')}")
+    return (kind, len(sizes)), (
+        [cuda.cuuint64_t(size) for size in sizes],
+        [cuda.cuuint64_t(stride) for stride in strides or (16,)],
+        [cuda.cuuint32_t(extent) for extent in box],
+        [cuda.cuuint32_t(1)] * len(sizes),
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"),
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+
+@lru_cache(maxsize=8192)
+def tensor_map(device: int, address: int, *description: Any) -> bytes:
+    """The 128 bytes that describe a tensor to the copy engine. Encoding them costs half a launch, so they are kept."""
+    before, after = _map_description(*description)
+    result = library().cuTensorMapEncodeTiled(*before, address, *after)
+    if result[0] != 0:  # perhaps this thread has no context yet
+        with context(device):
+            result = library().cuTensorMapEncodeTiled(*before, address, *after)
+    return ctypes.string_at(checked(result).getPtr(), 128)
+
+
+@cache
+def placeholder(device: int, written: bool) -> torch.Tensor:
+    """Stands in for an empty tensor, which a tensor map cannot describe."""
+    return torch.zeros(16, dtype=torch.uint8, device=torch.device("cuda", device))

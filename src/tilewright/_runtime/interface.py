@@ -1,0 +1,140 @@
+"""What the host must know to launch a kernel. It is plain data, so a cached kernel needs no tracing.
+
+A *formula* is a number, a symbol's name, or a list of an operator's name and its arguments.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tilewright._ir.dtypes import as_dtype
+from tilewright._ir.expr import Const, Expr, Op, Sum, Var, expand
+from tilewright._ir.operators import meaning
+from tilewright._ir.program import Lowered, Pointer, Size
+from tilewright._ir.source import KernelError
+
+Formula = Any
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: str  # "tensor", "pointer" or "scalar"
+    dtype: str
+    shape: list[Formula]
+    strides: list[Formula]
+    alignment: int
+    written: bool
+
+
+class MapRecipe(NamedTuple):
+    tensor: str
+    dtype: str
+    pointer: str
+    offset: Formula
+    sizes: list[Formula]
+    strides: list[Formula]
+    box: list[int]
+    swizzle: int
+
+
+class Interface(NamedTuple):
+    name: str
+    parameters: list[Parameter]
+    sizes: dict[str, tuple[int, int]]  # what each run-time size must be a multiple of, and its limit
+    maps: list[MapRecipe]
+    arguments: list[tuple[str, str]]  # after the maps: each symbol and its type
+    grid: list[Formula]
+    threads: int
+    cluster: int
+    shared_bytes: int
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> Interface:
+        plain = Interface(*fields)
+        return plain._replace(
+            parameters=[Parameter(*x) for x in plain.parameters], maps=[MapRecipe(*x) for x in plain.maps]
+        )
+
+
+def symbol(var: Var) -> str:
+    """Sizes of one name are the same size, and never collide with a parameter."""
+    return f"#{var.name}" if isinstance(var, Size) else var.name
+
+
+_ON_PYTHON_NUMBERS: dict[str, Callable[..., Any]] = {
+    "sum": lambda *terms: sum(terms),
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "floormod": operator.mod,
+    "min": min,
+    "max": max,
+}
+
+
+def calculate(formula: Formula, values: dict[str, Any]) -> Any:
+    if type(formula) is str:
+        return values[formula]
+    if type(formula) is not list:
+        return formula
+    if (function := _ON_PYTHON_NUMBERS.get(formula[0])) is not None:
+        return function(*[calculate(arg, values) for arg in formula[1:]])
+    op, result, *args = formula[1:]
+    typed = (as_dtype(dtype).numpy.type(calculate(arg, values)) for dtype, arg in args)
+    return meaning(op, as_dtype(result))(*typed).item()
+
+
+def describe(kernel: Lowered) -> Interface:
+    program, sizes = kernel.program, {}
+
+    def formula(value: Expr | int) -> Formula:
+        node = expand(value) if isinstance(value, Expr) else value
+        if not isinstance(node, Expr) or isinstance(node, Const):
+            return getattr(node, "value", node)
+        if isinstance(node, Size):
+            sizes[symbol(node)] = node.multiple, node.hi
+        if isinstance(node, Var):
+            return symbol(node)
+        args = [formula(arg) for arg in node.args]
+        if isinstance(node, Sum):
+            terms = [
+                arg if factor == 1 else ["mul", arg, factor] for arg, factor in zip(args, node.factors, strict=True)
+            ]
+            return ["sum", node.offset, *terms]
+        assert isinstance(node, Op)
+        if node.op == "within" or (node.op == "cast" and node.dtype == "int64" and node.args[0].dtype.is_integer):
+            return args[0]
+        if node.op in _ON_PYTHON_NUMBERS:
+            return [node.op, *args]
+        return ["typed", node.op, node.dtype, *([arg.dtype, text] for arg, text in zip(node.args, args, strict=True))]
+
+    parameters = []
+    for var in program.params:
+        tensor = program.buffer_map.get(var)
+        kind = "tensor" if tensor else "pointer" if isinstance(var, Pointer) else "scalar"
+        shape, strides = (
+            [formula(x) for x in part] for part in ((tensor.shape, tensor.strides) if tensor else ((), ()))
+        )
+        dtype, alignment = (tensor or var).dtype, kernel.alignment.get(var, 1)
+        parameters.append(Parameter(var.name, kind, dtype, shape, strides, alignment, var in kernel.written))
+    maps = []
+    for made in kernel.tensor_maps:
+        pointers = [var for var in made.address.free if isinstance(var, Pointer)]
+        if len(pointers) != 1 or pointers[0] in (made.address - pointers[0]).free:
+            raise KernelError(f"TMA needs `{made.name}` to lie in one of the kernel's parameters", program.site)
+        offset, lengths, steps = (
+            formula(made.address - pointers[0]),
+            map(formula, made.sizes),
+            map(formula, made.strides),
+        )
+        maps.append(
+            MapRecipe(made.name, made.dtype, pointers[0].name, offset, [*lengths], [*steps], [*made.box], made.swizzle)
+        )
+    arguments = [(formula(var), str(var.dtype)) for var in kernel.arguments[len(maps) :]]
+    grid = [formula(extent) for extent in (*program.grid, 1, 1)[:3]]
+    if unread := set(sizes) - {x for p in parameters for x in p.shape + p.strides if type(x) is str}:
+        raise KernelError(f"no parameter has the run-time size `{min(unread)[1:]}` as a size or a stride", program.site)
+    return Interface(
+        program.name, parameters, sizes, maps, arguments, grid, program.threads, program.cluster, kernel.shared_bytes
+    )

@@ -1,0 +1,200 @@
+"""A kernel: traced, lowered, compiled and loaded only when something needs that."""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, ParamSpec
+
+import torch
+
+from tilewright._compiler.pipeline import lower
+from tilewright._compiler.printer import print_cuda
+from tilewright._ir.program import Lowered, Program
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import Call, walk
+from tilewright._runtime import cache, driver, nvrtc
+from tilewright._runtime.binding import bind
+from tilewright._runtime.gpu_plan import GpuPlan
+from tilewright._runtime.interface import Interface, describe
+from tilewright._runtime.simulated_plan import SimulatedPlan
+from tilewright._runtime.simulation import active_simulation
+from tilewright._simulator.machine import Simulator
+
+HOPPER = "sm_90a"
+Plan = Callable[..., None]
+Arguments = ParamSpec("Arguments")
+
+_building = threading.RLock()  # expressions are interned, so one thread traces and lowers at a time
+_collected: ContextVar[list[Kernel] | None] = ContextVar("collected", default=None)
+
+
+def _skip(*addresses: int) -> None:
+    """The plan of an empty grid."""
+
+
+class Kernel:
+    """Call it with the program's parameters in order: CUDA tensors run on the GPU, CPU tensors in the simulator."""
+
+    def __init__(self, trace: Callable[[], Program], recipe: tuple[Any, ...] | None = None) -> None:
+        self._trace = trace
+        self._recipe = recipe  # for a library kernel, the function and the arguments that give it
+        self._binaries: dict[str, cache.Binary] = {}
+        self._functions: dict[int, Any] = {}
+        self._resident: dict[int, int] = {}
+
+    @staticmethod
+    def of(program: Program) -> Kernel:
+        kernel = Kernel(lambda: program)
+        _ = kernel._interface  # so that a mistake is reported now
+        return kernel
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._recipe is None:
+            raise TypeError("only the library's kernels can be pickled")
+        return self._recipe
+
+    def __repr__(self) -> str:
+        if self._recipe is None:
+            return self._interface.name
+        return f"{self._recipe[0].__name__}({', '.join(map(repr, self._recipe[1]))})"
+
+    @functools.cached_property
+    def _lowered(self) -> Lowered:
+        with _building:
+            try:
+                return lower(self._trace())
+            except KernelError as error:
+                raise error.with_traceback(None) from None
+
+    @functools.cached_property
+    def _interface(self) -> Interface:
+        return describe(self._lowered)
+
+    @functools.cached_property
+    def _simulator(self) -> Simulator:
+        return Simulator(self._lowered)
+
+    def get_kernel_source(self) -> str:
+        """The CUDA C++."""
+        return print_cuda(self._lowered)
+
+    def get_ptx(self, architecture: str = HOPPER) -> str:
+        return nvrtc.compile_cuda(self.get_kernel_source(), architecture, "PTX")[0].rstrip(b"\0").decode()
+
+    def get_resources(self, architecture: str = HOPPER) -> dict[str, Any]:
+        """Registers, spilled bytes and shared bytes, and ptxas's notes on lost speed. It compiles, without a GPU."""
+        binary = self._binary(architecture)
+        report = binary.report
+        return {
+            "registers": report.registers,
+            "spilled_bytes": report.spilled_bytes,
+            "shared_bytes": binary.interface.shared_bytes,
+            "slowdowns": report.slowdowns,
+        }
+
+    def _binary(self, architecture: str = HOPPER) -> cache.Binary:
+        if architecture not in self._binaries:
+            origin = (
+                (cache.package_digest(), repr(self)) if self._recipe else (self.get_kernel_source(), self._interface)
+            )
+            path = cache.path_for(origin, nvrtc.version(), nvrtc.options(architecture))
+            binary = cache.read(path)
+            if binary is None:
+                binary = self._compile(architecture)
+                cache.write(path, binary)
+            self._binaries[architecture] = binary
+        return self._binaries[architecture]
+
+    def _compile(self, architecture: str) -> cache.Binary:
+        for stmt in walk(self._lowered.body):
+            if isinstance(stmt, Call) and stmt.instruction.architecture == 90 and architecture != HOPPER:
+                raise KernelError(f"this needs a Hopper GPU, and the kernel is compiled for {architecture}", stmt.site)
+        try:
+            cubin, report = nvrtc.compile_cuda(self.get_kernel_source(), architecture)
+        except nvrtc.CompileError as error:
+            causes = re.findall(r"(?:error|fatal)\s*: (.*)", str(error))[:1]
+            message = f"`{self._interface.name}` cannot be compiled for {architecture}: {''.join(causes)}"
+            raise KernelError(message, self._lowered.program.site) from error
+        return cache.Binary(repr(self), self._interface, report, cubin)
+
+    def _function(self, device: int) -> Any:
+        if device not in self._functions:
+            self._functions[device] = driver.load(self._binary(driver.architecture(device)), device)
+        return self._functions[device]
+
+    def _resident_clusters(self, device: int) -> int:
+        if device not in self._resident:
+            self._resident[device] = driver.resident_clusters(self._function(device), self._binary(), device)
+        return self._resident[device]
+
+    def __call__(self, *args: Any) -> None:
+        pairs = zip(self._interface.parameters, args, strict=False)
+        launch = plan(self, *args)
+        launch(*(x.data_ptr() if isinstance(x, torch.Tensor) else int(x) for p, x in pairs if p.kind != "scalar"))
+
+
+def plan(kernel: Kernel, *args: Any, overlap: bool = False) -> Plan:
+    """Checks the arguments, and prepares launches that differ from them only in where the tensors lie.
+
+    Call the plan with `data_ptr()` of each tensor or pointer parameter. Absent parameters may be given as None here.
+    With `overlap`, a launch may start before the stream's previous kernel has ended.
+    """
+    args = tuple(arg for arg in args if arg is not None)
+    device = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
+    if (collected := _collected.get()) is not None:
+        collected.append(kernel)
+        return _skip
+    if device is None:
+        on_gpu = active_simulation() is None and torch.cuda.is_available()
+        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if device.type == "cuda":
+        binding = bind(kernel._binary(driver.architecture(device.index)).interface, args)
+        return GpuPlan(binding, kernel._function(device.index), device.index, overlap) if all(binding.grid) else _skip
+    if device.type != "cpu":
+        raise ValueError(f"a kernel runs on CUDA or CPU tensors, not on {device}")
+    binding = bind(kernel._interface, args)
+    return SimulatedPlan(binding, kernel._simulator, args) if all(binding.grid) else _skip
+
+
+def resident_clusters(kernel: Kernel, device: torch.device) -> int | None:
+    """How many of a kernel's clusters a GPU runs at once. None where the simulator stands in."""
+    return kernel._resident_clusters(device.index) if device.type == "cuda" and not is_collecting() else None
+
+
+def compiled(kernel: Kernel) -> cache.Binary:
+    """Compiles for Hopper, through the disk cache."""
+    return kernel._binary()
+
+
+@contextmanager
+def collecting() -> Iterator[list[Kernel]]:
+    """Within this, `plan` launches nothing, and lists the kernels that it was asked for. They can be pickled."""
+    kernels: list[Kernel] = []
+    token = _collected.set(kernels)
+    try:
+        yield kernels
+    finally:
+        _collected.reset(token)
+
+
+def is_collecting() -> bool:
+    return _collected.get() is not None
+
+
+def library_kernel(build: Callable[Arguments, Program]) -> Callable[Arguments, Kernel]:
+    """Decorates a function from hashable arguments, whose `repr` says all about them, to a program.
+
+    Its cache entry is keyed by the package's files and those arguments, so a hit traces nothing.
+    """
+
+    @functools.cache
+    @functools.wraps(build)
+    def kernel(*args: Any) -> Kernel:
+        return Kernel(lambda: build(*args), (kernel, args))  # type: ignore[call-arg]
+
+    return kernel  # type: ignore[return-value]

@@ -1,0 +1,107 @@
+"""Lays a kernel out as a list of steps, between which a strand can wait, split or join another.
+
+Only control flow that holds a wait or a jump is laid out; the rest stays inside single steps.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright._ir.program import Lowered
+from tilewright._ir.statements import Break, Call, Continue, Each, For, If, Let, Loop, Stmt, walk
+from tilewright._simulator.actions import Action, Actions, Value, compile_value, operands
+from tilewright._simulator.strand import Place, Strand
+
+
+@dataclass
+class Step:
+    """Waits out `obstacle`, runs `action`, and goes on: to `target` in the threads where `stays` is absent or false."""
+
+    place: Place
+    action: Action | None = None
+    obstacle: Value | None = None
+    together: int = 1
+    stays: Value | None = None
+    target: int | None = None
+
+
+class _Exits(NamedTuple):
+    breaks: list[Step]
+    continues: list[Step]
+
+
+def _interrupts(stmt: Stmt) -> bool:
+    return any(
+        isinstance(inner, Loop | Break | Continue) or (isinstance(inner, Call) and inner.instruction.yields)
+        for inner in walk([stmt])
+    )
+
+
+class Steps:
+    def __init__(self, kernel: Lowered) -> None:
+        self._actions = Actions(kernel)
+        self.sites = self._actions.sites
+        self.steps: list[Step] = []
+        self._lay_out(kernel.body, _Exits([], []))
+
+    def _add(self, stmt: Stmt, **parts: object) -> Step:
+        self.steps.append(Step(self._actions.place(stmt), **parts))  # type: ignore[arg-type]
+        return self.steps[-1]
+
+    def _land(self, *jumps: Step) -> None:
+        for jump in jumps:
+            jump.target = len(self.steps)
+
+    def _lay_out(self, block: list[Stmt], exits: _Exits) -> None:
+        for stmt in block:
+            if not _interrupts(stmt):
+                together = max(
+                    (inner.instruction.together for inner in walk([stmt]) if isinstance(inner, Call)), default=1
+                )
+                if isinstance(stmt, If) and together > 1:  # only the threads that enter need to be together
+                    self._branch(stmt, exits)
+                else:
+                    self._add(stmt, action=self._actions.statement(stmt), together=together)
+            elif isinstance(stmt, Call):
+                self._waiting_call(stmt)
+            elif isinstance(stmt, If):
+                self._branch(stmt, exits)
+            elif isinstance(stmt, Break | Continue):
+                exits[isinstance(stmt, Continue)].append(self._add(stmt))
+            else:
+                assert isinstance(stmt, For | Each | Loop)
+                self._loop(stmt.as_loop() if isinstance(stmt, Each) else stmt)
+
+    def _waiting_call(self, call: Call) -> None:
+        instruction, args = call.instruction, operands(call)
+
+        def announce(strand: Strand) -> None:
+            instruction.announce(strand, *args(strand))
+
+        def obstacle(strand: Strand) -> object:
+            return instruction.obstacle(strand, *args(strand))
+
+        if instruction.together > 1:
+            self._add(call, action=announce, together=instruction.together)
+        self._add(call, action=self._actions.statement(call), obstacle=obstacle)
+
+    def _branch(self, stmt: If, exits: _Exits) -> None:
+        skip = self._add(stmt, stays=compile_value(stmt.condition))
+        self._lay_out(stmt.body, exits)
+        if stmt.otherwise:
+            skip, test = self._add(stmt), skip
+            self._land(test)
+            self._lay_out(stmt.otherwise, exits)
+        self._land(skip)
+
+    def _loop(self, stmt: For | Loop) -> None:
+        exits = _Exits([], [])
+        if isinstance(stmt, For):
+            self._add(stmt, action=self._actions.statement(Let(stmt.var, stmt.start)))
+        top = len(self.steps)
+        if isinstance(stmt, For):
+            exits.breaks.append(self._add(stmt, stays=compile_value(stmt.continues())))
+        self._lay_out(stmt.body, exits)
+        self._land(*exits.continues)
+        advance = self._actions.statement(Let(stmt.var, stmt.var + stmt.step)) if isinstance(stmt, For) else None
+        self._add(stmt, action=advance, target=top)
+        self._land(*exits.breaks)

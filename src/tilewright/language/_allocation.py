@@ -1,0 +1,112 @@
+"""On-chip tiles, variables, and views of memory."""
+
+from dataclasses import replace
+from typing import Any
+
+from tilewright._ir import arith, builder
+from tilewright._ir.buffers import Buffer, Gather, Region, Scope
+from tilewright._ir.dtypes import as_dtype, int32, int64
+from tilewright._ir.expr import Expr, Var, constant
+from tilewright._ir.instructions.sync import MapToBlock
+from tilewright._ir.layouts import SharedLayout
+from tilewright._ir.program import shared_tile
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import Assign, Call, Let
+from tilewright.language._program import TensorType, extents
+from tilewright.language._scopes import UNNAMED, current
+from tilewright.language._staging import Variable
+
+
+def _static(shape: Any) -> tuple[int, ...]:
+    sizes = extents(shape)
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise KernelError(f"the sizes of an on-chip tile must be positive and known at build time, not {sizes}")
+    return sizes or (1,)
+
+
+def _shared(shape: Any, dtype: Any, swizzle: int | None) -> Buffer:
+    kind = as_dtype(dtype)
+    layout = SharedLayout.widest(_static(shape), kind.bytes)
+    if swizzle not in (None, 0, 32, 64, 128) or (swizzle or 0) > layout.swizzle:
+        raise KernelError(f"a {kind} tile of shape {layout.shape} cannot have a swizzle of {swizzle} bytes")
+    return shared_tile(UNNAMED, kind, layout if swizzle is None else replace(layout, swizzle=swizzle), current().site())
+
+
+def alloc_shared(shape: Any, dtype: Any, *, swizzle: int | None = None) -> Buffer:
+    """An unwritten tile in the block's shared memory, with the widest swizzle that fits, or this one (0 for none)."""
+    tile, trace = _shared(shape, dtype, swizzle), current()
+    trace.program.tiles.append(tile)
+    trace.visible.update(tile.address.free)
+    return tile
+
+
+def alloc_fragment(shape: Any, dtype: Any) -> Buffer:
+    """An unwritten tile in the registers of the threads that use it."""
+    return Buffer(UNNAMED, Scope.FRAGMENT, as_dtype(dtype), _static(shape), site=current().site())
+
+
+def alloc_local(shape: Any, dtype: Any) -> Buffer:
+    """An unwritten array that is private to each thread."""
+    return Buffer(UNNAMED, Scope.LOCAL, as_dtype(dtype), _static(shape), site=current().site())
+
+
+def alloc_var(dtype: Any, init: Any = 0) -> Any:
+    """A mutable scalar of each thread. Assigning to its name stores into it."""
+    variable = Variable(UNNAMED, as_dtype(dtype))
+    builder.emit(Assign(variable, arith.cast(init, variable.dtype), declares=True))
+    return variable
+
+
+def make_tensor(pointer: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> Buffer:
+    """Views an address as a global tensor. The shape sets its bounds."""
+
+    def fixed(values: Any) -> Any:
+        return values and tuple(builder.let(x, "size") if isinstance(x, Expr) else x for x in extents(values))
+
+    current().program.follows_pointers = True
+    kind = TensorType.of(fixed(shape if isinstance(shape, tuple | list) else [shape]), fixed(strides), dtype)
+    return kind.at(builder.let(arith.cast(pointer, int64), "address"), UNNAMED)
+
+
+def bounded(tensor: Buffer, axis: int, end: Any) -> Buffer:
+    """A view of a global tensor that ends at a run-time index on one axis. TMA clips there too."""
+    if not isinstance(tensor, Buffer) or tensor.scope is not Scope.GLOBAL or tensor.bounded_axis is not None:
+        raise KernelError("T.bounded takes a whole global tensor, and bounds one axis")
+    axis, shape = axis % len(tensor.shape), list(tensor.shape)
+    shape[axis] = builder.let(arith.binary("min", arith.binary("max", end, 0), shape[axis]), "end")
+    return replace(tensor, shape=tuple(shape), parent=tensor, bounded_axis=axis)
+
+
+def gather(matrix: Buffer | Region, rows: Buffer | Region) -> Gather:
+    """As a copy's source: the rows of a global matrix that `rows` lists. Those that do not exist read as zero."""
+    whole, listed = matrix.region, rows.region
+    if whole.buffer.scope is not Scope.GLOBAL or len(whole.axes) != 2 or constant(whole.starts[whole.axes[0]]) != 0:
+        raise KernelError("T.gather takes all the rows of a global matrix, and any slice of its columns")
+    if len(listed.axes) != 1 or not listed.dtype.is_integer:
+        raise KernelError("T.gather takes a one-dimensional list of integer rows")
+    return Gather(whole, listed)
+
+
+def overlay(over: Buffer | Region, shape: Any, dtype: Any, *, swizzle: int | None = None) -> Buffer:
+    """A new tile on the bytes of a shared one, from the corner of `over`. What one holds means nothing in the other."""
+    place, tile = over.region, _shared(shape, dtype, swizzle)
+    old, new = place.buffer.shared_layout, tile.shared_layout
+    if old is None or new is None or place.buffer.scope is not Scope.SHARED:
+        raise KernelError("T.overlay takes a tile in shared memory")
+    offset = old.offset(place.starts, swizzle=False)
+    if max(offset.lo, 0) + new.bytes > old.bytes:
+        raise KernelError(f"{new.bytes} bytes do not fit in `{place.buffer.name}` from there")
+    if (place.buffer.address + offset).multiple % new.alignment:
+        raise KernelError(f"this tile must be known to start on a {new.alignment}-byte boundary")
+    assert isinstance(tile.address, Var)
+    builder.emit(Let(tile.address, place.buffer.address + offset))
+    return replace(tile, parent=place.buffer)
+
+
+def remote(tile: Buffer, rank: Any) -> Buffer:
+    """The same shared tile in the block of the cluster that has this rank."""
+    if not isinstance(tile, Buffer) or tile.scope is not Scope.SHARED:
+        raise KernelError("T.remote takes a whole tile in shared memory")
+    address = Var(f"remote_{tile.name}", int32, (0, 1 << 28), tile.address.multiple)
+    builder.emit(Call(MapToBlock(), (tile.address, arith.cast(rank, int32)), (address,)))
+    return replace(tile, scope=Scope.CLUSTER, address=address, parent=tile)

@@ -1,0 +1,60 @@
+"""Atomic operations on single elements."""
+
+from typing import Any
+
+from tilewright._ir import arith, builder
+from tilewright._ir.buffers import Load, Scope
+from tilewright._ir.expr import Expr, Var
+from tilewright._ir.instructions.memory import ATOMIC_TYPES, AcquireLoad, Atomic
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import Assign, Call
+
+_ORDERS = "relaxed", "acquire", "release", "acq_rel"
+
+
+def _on_element(element: Any, instruction: Atomic | AcquireLoad, *args: Expr) -> Expr:
+    """An element out of bounds is left alone, and reads as zero."""
+    buffer, old = element.buffer, Var("old", element.dtype)
+    call = Call(instruction, (buffer.locate(element.args), *args), (old,), (buffer,))
+    result = builder.variable(arith.cast(0, element.dtype), "old")
+    with builder.when(buffer.contains(element.args)):
+        builder.emit(call)
+        builder.emit(Assign(result, old))
+    return builder.let(result, "old")
+
+
+def _atomic(op: str, element: Any, value: Any, order: Any) -> Expr:
+    if not isinstance(element, Load) or not element.buffer.in_memory:
+        raise KernelError("an atomic operation takes an element of a global tensor or a shared tile")
+    if element.dtype not in ATOMIC_TYPES[op]:
+        raise KernelError(f"there is no atomic {op} on {element.dtype}")
+    if order not in (None, *_ORDERS):
+        raise KernelError(f"a memory order is one of {', '.join(_ORDERS)}, not {order!r}")
+    instruction = Atomic(op, element.buffer.scope, element.dtype, order or "relaxed")
+    return _on_element(element, instruction, arith.cast(value, element.dtype))
+
+
+def atomic_add(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    old = _atomic("add", dst, value, memory_order)
+    return old if return_prev else None
+
+
+def atomic_max(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    old = _atomic("max", dst, value, memory_order)
+    return old if return_prev else None
+
+
+def atomic_min(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    old = _atomic("min", dst, value, memory_order)
+    return old if return_prev else None
+
+
+def atomic_exchange(dst: Any, value: Any, memory_order: str | None = None) -> Expr:
+    return _atomic("exch", dst, value, memory_order)
+
+
+def atomic_load(src: Any) -> Expr:
+    """Reads a 32-bit global element, and acquires what its writer released."""
+    if not isinstance(src, Load) or src.buffer.scope is not Scope.GLOBAL or src.dtype.bits != 32:
+        raise KernelError("T.atomic_load takes a 32-bit element of a global tensor")
+    return _on_element(src, AcquireLoad(src.dtype))

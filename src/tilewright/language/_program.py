@@ -1,0 +1,124 @@
+"""Kernels and their parameters: `prim_func`, `macro`, tensor annotations and run-time sizes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tilewright._ir import arith
+from tilewright._ir.buffers import Buffer, Scope
+from tilewright._ir.dtypes import DType, as_dtype, int64
+from tilewright._ir.expr import Expr, Var, constant
+from tilewright._ir.program import Pointer, Program, Size
+from tilewright._ir.source import KernelError, Site
+from tilewright.language._rewrite import rewritten
+from tilewright.language._scopes import is_tracing, tracing
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class ptr:
+    """Annotates an untyped address, for `T.make_tensor`. As a tensor's dtype, it makes a table of addresses."""
+
+
+class Ref:
+    """Annotates a macro's parameter that names a variable or an element, which the macro may assign."""
+
+
+def extents(shape: Any) -> tuple[Any, ...]:
+    """A shape as a tuple, with Python integers wherever an entry is known."""
+    entries = [arith.lift(entry) for entry in (shape if isinstance(shape, tuple | list) else [shape])]
+    if not all(entry.dtype.is_integer for entry in entries):
+        raise KernelError(f"sizes and strides must be integers, not {shape!r}")
+    return tuple(entry if (known := constant(entry)) is None else known for entry in entries)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: DType
+    aligned: bool = True
+
+    @staticmethod
+    def of(shape: Any, strides: Sequence[Any] | None, dtype: Any, aligned: bool = True) -> TensorType:
+        sizes = extents(shape)
+        if strides is None:
+            strides = [1] * len(sizes)
+            for axis in range(len(sizes) - 1, 0, -1):
+                strides[axis - 1] = arith.cast(strides[axis], int64) * sizes[axis]
+        if len(strides) != len(sizes):
+            raise KernelError(f"a tensor with {len(sizes)} axes needs as many strides, not {len(strides)}")
+        return TensorType(sizes, extents(strides), int64 if dtype is ptr else as_dtype(dtype), aligned)
+
+    def at(self, address: Expr, name: str) -> Buffer:
+        return Buffer(name, Scope.GLOBAL, self.dtype, self.shape, address, self.strides)
+
+
+def Tensor(shape: Any, dtype: Any = "float32", *, aligned: bool = True) -> TensorType:
+    """A row-major tensor. If `aligned`, wide accesses may rely on a 16-byte boundary, which a call then checks."""
+    return TensorType.of(shape, None, dtype, aligned)
+
+
+def StridedTensor(shape: Any, strides: Sequence[Any], dtype: Any = "float32", *, aligned: bool = True) -> TensorType:
+    """A tensor with strides, in elements."""
+    return TensorType.of(shape, strides, dtype, aligned)
+
+
+def dynamic(name: str, dtype: Any = "int32", *, multiple: int = 1) -> Any:
+    """A size or stride that each call reads from its tensors, or a tuple of them for "m, n".
+
+    A call checks `multiple`, and the compiler relies on it for wide accesses.
+    """
+    kind = as_dtype(dtype)
+    sizes = tuple(Size(part, kind, (0, kind.limits[1]), multiple) for part in name.replace(",", " ").split())
+    return sizes if len(sizes) > 1 else sizes[0]
+
+
+def _declare(program: Program, name: str, kind: Any) -> Buffer | Var | None:
+    if kind is None:
+        return None
+    if isinstance(kind, TensorType):
+        pointer = Pointer(name, int64, multiple=16 if kind.aligned else kind.dtype.bytes)
+        program.params.append(pointer)
+        program.buffer_map[pointer] = kind.at(pointer, name)
+        return program.buffer_map[pointer]
+    if kind is inspect.Parameter.empty:
+        raise KernelError(f"the parameter `{name}` needs an annotation, such as T.Tensor(shape, dtype) or T.int32")
+    program.params.append(Pointer(name, int64, multiple=16) if kind is ptr else Var(name, as_dtype(kind)))
+    return program.params[-1]
+
+
+def prim_func(function: Callable[..., Any]) -> Program:
+    """Traces a kernel. A parameter that is annotated None is absent: the body sees None, and calls pass nothing."""
+    code, caller = function.__code__, sys._getframe(1)
+    program = Program(function.__name__, Site(code.co_filename, code.co_firstlineno))
+    with tracing(program, sys._getframe()) as trace:
+        arguments = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            kind = parameter.annotation
+            if type(kind) is str and "annotations" in function.__globals__:  # postponed by a `__future__` import
+                kind = eval(kind, function.__globals__, caller.f_locals)
+            arguments[name] = _declare(program, name, kind)
+        trace.declare(*program.params)
+        rewritten(function)(**arguments)
+        if not program.grid:
+            raise KernelError(f"`{program.name}` has no `with T.Kernel(...)`")
+    return program
+
+
+def macro(function: Function) -> Function:
+    """A helper or method that may hold run-time control flow and assignments. Each call is inlined.
+
+    It may be a generator, whose `yield` puts the body of the caller's `for` inside its own run-time loops.
+    """
+
+    @functools.wraps(function)
+    def inlined(*args: Any, **kwargs: Any) -> Any:
+        return (rewritten(function) if is_tracing() else function)(*args, **kwargs)
+
+    return inlined  # type: ignore[return-value]

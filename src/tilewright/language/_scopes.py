@@ -1,0 +1,133 @@
+"""The state of a trace: the program so far, and the run-time blocks that are open."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+
+from tilewright._ir import builder
+from tilewright._ir.expr import Var
+from tilewright._ir.program import Program, Size
+from tilewright._ir.source import KernelError, Site
+from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Assign, Call, Let, Stmt, Team
+
+UNNAMED = "unnamed"  # until an assignment gives a new buffer or variable its name
+_PACKAGE = Path(__file__).parents[1]
+_OWN_CODE = str(_PACKAGE / "language"), str(_PACKAGE / "_ir"), str(Path(contextmanager.__code__.co_filename))
+
+
+@dataclass(eq=False)
+class Scope:
+    """A run-time block. The `else` side of a branch has the other side as its `alternative`."""
+
+    parent: Scope | None
+    repeats: bool = False
+    alternative: Scope | None = None
+    variables: set[Var] = field(default_factory=set)
+    is_open: bool = True
+
+    def holds(self, other: Scope | None) -> bool:
+        return other is not None and (other is self or self.holds(other.parent))
+
+
+@dataclass
+class Trace:
+    program: Program
+    entry: FrameType  # the frames above this one are not the kernel's
+    scopes: list[Scope] = field(default_factory=list)
+    visible: set[Var] = field(default_factory=lambda: {THREAD, WARPGROUP, CLUSTER_RANK, *BLOCK})
+    team: Team | None = None  # of the enclosing role, or the block; None outside T.Kernel
+    kernel_scope: Scope | None = None
+    homes: dict[tuple[int, object], tuple[object, Scope]] = field(
+        default_factory=dict
+    )  # where attributes were first set
+
+    def site(self) -> Site | None:
+        frames, frame = [], sys._getframe(1)
+        while frame is not self.entry and frame.f_back:
+            if not frame.f_code.co_filename.startswith(_OWN_CODE):
+                frames.append((frame.f_code.co_filename, frame.f_lineno))
+            frame = frame.f_back
+        site = None
+        for file, line in reversed(frames):
+            site = site if site and (site.file, site.line) == (file, line) else Site(file, line, site)
+        return site
+
+    def stamp(self, stmt: Stmt) -> None:
+        stmt.site = self.site()
+        if self.team is None and not isinstance(stmt, Let):
+            raise KernelError("this must stand inside `with T.Kernel(...)`")
+        for value in stmt.expressions():
+            for var in value.free:
+                if var not in self.visible and not isinstance(var, Size):
+                    raise KernelError(f"`{var.name}` was made inside a run-time block that has ended; use T.alloc_var")
+        if isinstance(stmt, Let) or (isinstance(stmt, Assign) and stmt.declares):
+            self.declare(stmt.var)
+        elif isinstance(stmt, Assign) and stmt.var not in self.visible:
+            raise KernelError(f"`{stmt.var.name}` was allocated inside a run-time block that has ended")
+        elif isinstance(stmt, Call):
+            self.declare(*stmt.results)
+
+    def declare(self, *variables: Var) -> None:
+        self.scopes[-1].variables.update(variables)
+        self.visible.update(variables)
+
+    @contextmanager
+    def scope(self, statements: list[Stmt], repeats: bool = False, alternative: Scope | None = None) -> Iterator[Scope]:
+        scope = Scope(self.scopes[-1] if self.scopes else None, repeats, alternative)
+        self.scopes.append(scope)
+        try:
+            with builder.into(statements):
+                yield scope
+        finally:
+            self.scopes.remove(scope)
+            self.visible -= scope.variables
+            scope.is_open = False
+
+
+class _Current(threading.local):
+    trace: Trace | None = None
+
+
+_current = _Current()
+
+
+def current() -> Trace:
+    if _current.trace is None:
+        raise KernelError("this works only while a kernel is traced, inside a @T.prim_func")
+    return _current.trace
+
+
+def is_tracing() -> bool:
+    return _current.trace is not None
+
+
+def current_team() -> Team:
+    if (team := current().team) is None:
+        raise KernelError("this must stand inside `with T.Kernel(...)`")
+    return team
+
+
+@contextmanager
+def tracing(program: Program, entry: FrameType) -> Iterator[Trace]:
+    outer, trace = _current.trace, Trace(program, entry)
+    _current.trace = trace
+    try:
+        with builder.stamping(trace.stamp), trace.scope(program.body):
+            yield trace
+    except KernelError as error:
+        # The error names the author's lines, so the tracer's own frames would only be noise.
+        site, step = None, error.__traceback__
+        while step:
+            if not step.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
+                site = Site(step.tb_frame.f_code.co_filename, step.tb_lineno, site)
+            step = step.tb_next
+        error.site = error.site or site or program.site
+        raise error.with_traceback(None) from None
+    finally:
+        _current.trace = outer

@@ -1,0 +1,177 @@
+"""The grid, the roles within a block, and what a thread knows of its place."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from tilewright._ir import arith, builder
+from tilewright._ir.dtypes import int32, uint32, uint64
+from tilewright._ir.expr import Expr, expand
+from tilewright._ir.instructions.sync import GridDependency, SetRegisters
+from tilewright._ir.instructions.warp import Ballot, Shuffle, Vote
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Role, Team
+from tilewright.language._scopes import current, current_team
+
+
+def _block_index(axis: int) -> Expr:
+    grid = current().program.grid
+    return arith.within(BLOCK[axis], 0, grid[axis].hi - 1 if axis < len(grid) else 0)
+
+
+@contextmanager
+def ClusterKernel(*grid: Any, cluster_dims: Any = 1, threads: Any = 128) -> Iterator[Any]:
+    """A launch in clusters along x. Yields the block's index, or a tuple of them, x first."""
+    trace = current()
+    program, sizes = trace.program, cluster_dims if isinstance(cluster_dims, tuple | list) else (cluster_dims,)
+    if program.grid or len(trace.scopes) > 1:
+        raise KernelError("a function holds one T.Kernel, outside all run-time blocks")
+    program.grid = tuple(expand(arith.lift(extent)) for extent in grid or (1,))
+    program.block_shape = tuple(map(int, threads if isinstance(threads, tuple | list) else (threads,)))
+    program.cluster = int(sizes[0])
+    if len(grid) > 3 or not all(extent.pure and extent.dtype.is_integer for extent in program.grid):
+        raise KernelError("a grid has up to 3 integer extents, which follow from the parameters' sizes and values")
+    if not 1 <= program.threads <= 1024:
+        raise KernelError(f"a block has 1 to 1024 threads, not {program.threads}")
+    if not 1 <= program.cluster <= 8 or math.prod(sizes) != program.cluster:
+        raise KernelError(f"a cluster has 1 to 8 blocks along x, not {cluster_dims}")
+    trace.team = Team(0, program.threads)
+    trace.kernel_scope = trace.scopes[-1]
+    indices = tuple(_block_index(axis) for axis in range(len(program.grid)))
+    yield indices if len(indices) > 1 else indices[0]
+    trace.team = None
+
+
+def Kernel(*grid: Any, threads: Any = 128) -> AbstractContextManager[Any]:
+    """The launch grid, and the threads of a block. Yields the block's index, or a tuple of them, x first."""
+    return ClusterKernel(*grid, threads=threads)
+
+
+@contextmanager
+def _role(groups: tuple[int, ...], replicate: bool, auto_sync: bool) -> Iterator[Expr]:
+    trace, outer = current(), current_team()
+    if not groups or sorted(groups) != list(range(min(groups), min(groups) + len(groups))):
+        raise KernelError(f"a role takes neighbouring warpgroups, not {groups}")
+    first = 128 * min(groups)
+    trace.team = Team(first, 128, len(groups)) if replicate else Team(first, 128 * len(groups))
+    with trace.scope(builder.emit(Role(trace.team, auto_sync)).body):
+        yield arith.within(WARPGROUP - min(groups), 0, len(groups) - 1)
+    trace.team = outer
+
+
+def ws(*groups: int, auto_sync: bool = True) -> AbstractContextManager[Expr]:
+    """A role: only these warpgroups run the body, and they share its tile operations.
+
+    With `auto_sync=False` the compiler inserts no barrier or fence in it.
+    """
+    return _role(groups, False, auto_sync)
+
+
+def replicated(*groups: int, auto_sync: bool = True) -> AbstractContextManager[Expr]:
+    """A role that each of these warpgroups runs by itself, on its own fragments. Yields which copy this is, from 0."""
+    return _role(groups, True, auto_sync)
+
+
+def get_thread_binding(dim: int = 0) -> Expr:
+    """The thread's index in its block."""
+    shape = (*current().program.block_shape, 1, 1)
+    return arith.within(THREAD, 0, current().program.threads - 1) // math.prod(shape[:dim]) % shape[dim]
+
+
+def get_block_binding(dim: int = 0) -> Expr:
+    return _block_index(dim)
+
+
+def get_grid_extent(dim: int = 0) -> Expr:
+    return (*current().program.grid, arith.lift(1), arith.lift(1))[dim]
+
+
+def block_rank_in_cluster() -> Expr:
+    return arith.within(CLUSTER_RANK, 0, current().program.cluster - 1)
+
+
+def thread_in_role() -> Expr:
+    """The thread's index within its role, or within its copy of a replicated one."""
+    return current_team().rank
+
+
+def shuffle_elect(count: int) -> Expr:
+    """True in one of every `count` threads, or in one of the block for 0."""
+    return THREAD % count == 0 if count else THREAD == 0
+
+
+def elect() -> Expr:
+    """True in one thread of the role."""
+    return thread_in_role() == 0
+
+
+def uniform(value: Any) -> Expr:
+    """An int32 that is the same throughout each warpgroup. ptxas can then use uniform registers and branches."""
+    return builder.let(arith.rebuild("uniform", (arith.cast(value, int32),), int32), "uniform")
+
+
+def annotate_min_blocks_per_sm(count: int) -> None:
+    """Limits a thread's registers, so that this many blocks fit on a multiprocessor."""
+    current().program.blocks_per_sm = count
+
+
+def set_max_nreg(count: int, is_inc: bool) -> None:
+    """Sets the register budget of each thread in the role."""
+    if count % 8 or not 24 <= count <= 256:
+        raise KernelError(f"a register budget is a multiple of 8 from 24 to 256, not {count}")
+    builder.call(SetRegisters(count, bool(is_inc)))
+
+
+def inc_max_nreg(count: int) -> None:
+    set_max_nreg(count, True)
+
+
+def dec_max_nreg(count: int) -> None:
+    set_max_nreg(count, False)
+
+
+def wait_for_prior_grid() -> None:
+    """In a launch that may overlap the previous kernel of its stream, waits for that kernel and its stores."""
+    builder.call(GridDependency(wait=True))
+
+
+def allow_next_grid() -> None:
+    """Lets the next kernel of the stream start, if it was launched to overlap."""
+    builder.call(GridDependency(wait=False))
+
+
+def _shuffle(mode: Any, value: Any, lane: Any) -> Expr:
+    source = arith.lift(value)
+    if source.dtype.bits == 64:
+        bits = arith.reinterpret(source, uint64)
+        low, high = (_shuffle(mode, arith.cast(bits >> shift, uint32), lane).astype("uint64") for shift in (0, 32))
+        return arith.reinterpret(low | high << 32, source.dtype)
+    wide = source if source.dtype.bits == 32 else source.astype("float32" if source.dtype.is_float else "int32")
+    return arith.cast(builder.compute(Shuffle(mode), wide.dtype, wide, arith.cast(lane, int32)), source.dtype)
+
+
+def shfl_xor(value: Any, lane: Any) -> Expr:
+    return _shuffle("bfly", value, lane)
+
+
+def shfl_sync(value: Any, lane: Any) -> Expr:
+    return _shuffle("idx", value, lane)
+
+
+def shfl_up(value: Any, lane: Any) -> Expr:
+    return _shuffle("up", value, lane)
+
+
+def shfl_down(value: Any, lane: Any) -> Expr:
+    return _shuffle("down", value, lane)
+
+
+def ballot(test: Any) -> Expr:
+    """A uint32 with one bit for each lane of the warp."""
+    return builder.compute(Ballot(), uint32, arith.lift(test).astype("bool"))
+
+
+def warp_any(test: Any) -> Expr:
+    """Whether the test holds in any lane of the warp."""
+    return builder.compute(Vote(), uint32, arith.lift(test).astype("bool")) != 0

@@ -1,0 +1,178 @@
+"""Operations on whole tiles: copies, fills, products and reductions."""
+
+import math
+from typing import Any
+
+from tilewright._ir import arith, builder
+from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
+from tilewright._ir.dtypes import boolean
+from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait
+from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import Copy, Gemm, MergePartials, Reduce, TmaCopy, WaitGemm
+from tilewright.language._allocation import alloc_fragment
+from tilewright.language._barriers import mbarrier_address
+
+Tile = Buffer | Region
+
+
+def region(tile: Any) -> Region:
+    if not isinstance(tile, Buffer | Region):
+        raise KernelError(f"a buffer or a slice of one is needed here, not {tile!r}")
+    return tile.region
+
+
+def _from_corner(corner: Load, like: Region) -> Region:
+    """The region that starts at an element and is shaped like another, over the last axes."""
+    rank = len(corner.args)
+    shape = like.shape if len(like.shape) <= rank else tuple(like.extents[axis] for axis in like.long_axes)
+    if len(shape) > rank:
+        raise KernelError(f"`{corner.buffer.name}` has rank {rank}, too low for a region of shape {like.shape}")
+    fixed = rank - len(shape)
+    key = (slice(at, at + extent) for at, extent in zip(corner.args[fixed:], shape, strict=True))
+    return region(corner.buffer[(*corner.args[:fixed], *key)]) if shape else like
+
+
+def regions(source: Any, target: Any) -> tuple[Region, Region]:
+    """Both sides of a copy, either of which may be given by its corner."""
+    if isinstance(source, Load):
+        return _from_corner(source, region(target)), region(target)
+    return region(source), _from_corner(target, region(source)) if isinstance(target, Load) else region(target)
+
+
+def _copy(source: Any, target: Any, asynchronous: bool) -> None:
+    sides = (source, region(target)) if isinstance(source, Gather) else regions(source, target)
+    builder.emit(Copy(*sides, asynchronous))
+
+
+def copy(src: Any, dst: Any) -> None:
+    """Copies and converts. Global elements out of bounds read as zero and are not written."""
+    if isinstance(src, Load) and isinstance(dst, Load):
+        builder.store(dst, src)
+    else:
+        _copy(src, dst, False)
+
+
+def async_copy(src: Any, dst: Any, *, commit: bool = True) -> None:
+    """Starts a copy from global to shared memory by `cp.async`, as one group for `T.ptx_wait_group`.
+
+    With `commit=False`, publish it through `T.mbarrier_arrive_after_copies` instead.
+    """
+    _copy(src, dst, True)
+    if commit:
+        builder.call(AsyncCopyCommit())
+
+
+def ptx_wait_group(pending: int) -> None:
+    """Waits until at most `pending` of this thread's groups of asynchronous copies are still under way."""
+    builder.call(AsyncCopyWait(pending))
+
+
+def fill(buffer: Any, value: Any) -> None:
+    builder.store(buffer if isinstance(buffer, Load) else region(buffer), value)
+
+
+def clear(buffer: Any) -> None:
+    fill(buffer, 0)
+
+
+def size_in_bytes(*tiles: Tile) -> int:
+    return sum(math.prod(tile.shape) * tile.dtype.bytes for tile in tiles)
+
+
+def _eviction(policy: str | None) -> str | None:
+    if policy not in (None, "evict_normal", *EVICTION):
+        raise KernelError(f"an eviction policy is one of evict_normal, {', '.join(EVICTION)}, not {policy!r}")
+    return policy if policy in EVICTION else None
+
+
+def tma_load(src: Any, dst: Any, barrier: Any, *, multicast: Any = None, eviction_policy: str | None = None) -> None:
+    """Each thread that runs this starts a TMA load, whose bytes count on `barrier`; someone must expect them there.
+
+    `multicast` is a mask of the cluster's blocks, each of which gets the tile and the bytes.
+    """
+    mask = None if multicast is None else arith.lift(multicast)
+    builder.emit(TmaCopy(*regions(src, dst), mbarrier_address(barrier), mask, eviction=_eviction(eviction_policy)))
+
+
+def tma_store(src: Any, dst: Any, *, add: bool = False, eviction_policy: str | None = None) -> None:
+    """Each thread that runs this starts a TMA store, or an addition to `dst`, as one group for `T.tma_store_wait`."""
+    builder.emit(TmaCopy(*regions(src, dst), add=add, eviction=_eviction(eviction_policy)))
+
+
+def tma_copy(src: Any, dst: Any, barrier: Any = None, *, eviction_policy: str | None = None) -> None:
+    """One thread starts a TMA copy. A load adds its bytes to `barrier`, but neither arrives nor waits."""
+    source, target = regions(src, dst)
+    address = None if barrier is None else mbarrier_address(barrier)
+    builder.emit(TmaCopy(source, target, address, elect=True, eviction=_eviction(eviction_policy)))
+
+
+def tma_store_wait(count: int = 0, *, read: bool = True) -> None:
+    """Waits until all but `count` of this thread's TMA stores have read their tiles, or with `read=False` have landed."""
+    builder.call(TmaStoreWait(count, read))
+
+
+def wgmma_gemm(
+    A: Tile, B: Tile, C: Tile, transpose_A: bool = False, transpose_B: bool = False, *, clear_accum: Any = False
+) -> None:
+    """Starts `C += A @ B` on the tensor cores, or `C = A @ B` where `clear_accum` holds. `T.wait_wgmma` ends it."""
+    accumulate = ~arith.cast(clear_accum, boolean)
+    builder.emit(Gemm(region(A), region(B), region(C), bool(transpose_A), bool(transpose_B), accumulate))
+
+
+def wait_wgmma(pending: int = 0) -> None:
+    """Waits until at most the last `pending` products are still running."""
+    if not 0 <= pending <= 7:
+        raise KernelError(f"a wait can leave 0 to 7 products running, not {pending}")
+    builder.emit(WaitGemm(pending))
+
+
+def _whole_fragment(tile: Tile, keep_values: bool) -> Buffer:
+    if isinstance(tile, Buffer) and tile.scope is Scope.FRAGMENT:
+        return tile
+    fragment = alloc_fragment(region(tile).shape, tile.dtype)
+    fragment.name = f"{tile.region.buffer.name}_held"
+    if keep_values:
+        copy(tile, fragment)
+    return fragment
+
+
+def _reduce(op: str, source: Tile, target: Tile, dim: int, clear: bool, partial: bool) -> None:
+    shape = region(source).shape
+    if not -len(shape) <= dim < len(shape):
+        raise KernelError(f"a tile of shape {shape} has no axis {dim}")
+    axis = dim % len(shape)
+    allowed = (*shape[:axis], *shape[axis + 1 :]), (*shape[:axis], 1, *shape[axis + 1 :])
+    if region(target).shape not in allowed:
+        raise KernelError(f"reducing axis {axis} of {shape} gives {allowed[0]} or {allowed[1]}, not {target.shape}")
+    held, result = _whole_fragment(source, True), _whole_fragment(target, not clear)
+    if partial and result is not target:
+        raise KernelError("a partial reduction needs a whole fragment for its result")
+    builder.emit(Reduce(op, held, result, axis, clear, partial))
+    if result is not target:
+        copy(result, target)
+
+
+def reduce_sum(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, *, partial: bool = False) -> None:
+    """Sums along `dim`, onto the old `out` unless `clear`.
+
+    With `partial`, each thread sums only its own elements, and `T.merge_partials` finishes the job later.
+    """
+    _reduce("add", buffer, out, dim, clear, partial)
+
+
+def reduce_max(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, *, partial: bool = False) -> None:
+    """Like `reduce_sum`. It skips NaN."""
+    _reduce("max", buffer, out, dim, clear, partial)
+
+
+def reduce_min(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, *, partial: bool = False) -> None:
+    """Like `reduce_sum`. It skips NaN."""
+    _reduce("min", buffer, out, dim, clear, partial)
+
+
+def merge_partials(buffer: Buffer, op: str = "sum") -> None:
+    """Combines the threads' shares of a partial reduction by "sum", "max" or "min"."""
+    if op not in ("sum", "max", "min"):
+        raise KernelError(f'partial results merge by "sum", "max" or "min", not {op!r}')
+    builder.emit(MergePartials("add" if op == "sum" else op, buffer))
