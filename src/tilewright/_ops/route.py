@@ -6,7 +6,10 @@ from functools import cache
 
 import torch
 
+from tilewright._runtime.kernel import is_collecting
 from tilewright._runtime.simulation import active_simulation
+
+H100_SMS = 132  # what meta tensors stand on, while kernels are collected to fill the cache
 
 # How many calls each side has served in this process, under the keys "kernel" and "pytorch".
 served: Counter[str] = Counter()
@@ -27,6 +30,8 @@ def has_kernels(device: torch.device) -> bool:
     """Whether tensors on this device are served by our kernels, on a GPU or in the simulator."""
     if device.type == "cuda":
         return is_hopper(device.index)
+    if device.type == "meta":
+        return is_collecting()
     return device.type == "cpu" and active_simulation() is not None
 
 
@@ -42,4 +47,9 @@ def sm_count(device: torch.device) -> int:
     simulation = active_simulation()
     if device.type == "cpu" and simulation is not None:
         return simulation.sms
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    return H100_SMS if device.type == "meta" else _gpu_sms(device.index)
+
+
+@cache
+def _gpu_sms(index: int) -> int:
+    return torch.cuda.get_device_properties(index).multi_processor_count
