@@ -17,8 +17,12 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "demo": Command("demo:demo", "Run the three kernels beside PyTorch, on the GPU or in the simulator."),
     "bench": Command("bench.command:bench", "Time our kernels beside every installed peer."),
     "run": Command("run:run", "Run a program with our drop-in modules in place.", {"allow_interspersed_args": False}),
+    "warm": Command("warm:warm", "Compile kernels into the cache ahead of time, without a GPU."),
+    "cache": Command("cache:commands", "List or clear the cache of compiled kernels."),
+    "info": Command("info:info", "Print the GPU, the driver, NVRTC and the cache's place."),
 }
 
 

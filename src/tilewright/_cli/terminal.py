@@ -22,6 +22,10 @@ def say(what: RenderableType = "") -> None:
     _console.print(what, soft_wrap=isinstance(what, str))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def fail(message: str, status: int = 2) -> NoReturn:
     """End the command. The status is 2 for a bad request, and 1 for work that failed."""
     print(f"tilewright: {message}", file=sys.stderr)

@@ -21,6 +21,11 @@ class WrongResult(Exception):
     pass
 
 
+def worst_row_error(result: Tensor, reference: Tensor) -> float:
+    """The largest distance of a row from its reference, relative to that. NaN if the result holds one."""
+    return ((result.float() - reference).norm(dim=-1) / reference.norm(dim=-1).clamp_min(1e-30)).max().item()
+
+
 @dataclass
 class Contest:
     """A workload with its inputs allocated."""
@@ -32,9 +37,8 @@ class Contest:
 
     def check(self) -> None:
         for result, reference in self.sample(self.calls[OURS]):
-            error = (result.float() - reference).norm(dim=-1) / reference.norm(dim=-1).clamp_min(1e-30)
-            if not (error <= TOLERANCES[self.precision]).all():
-                raise WrongResult(f"a row differs from the fp32 reference by {error.max().item():.2g} of its norm")
+            if not (error := worst_row_error(result, reference)) <= TOLERANCES[self.precision]:
+                raise WrongResult(f"a row differs from the fp32 reference by {error:.2g} of its norm")
 
 
 class Family(NamedTuple):

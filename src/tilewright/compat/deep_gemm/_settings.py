@@ -8,11 +8,11 @@ import torch
 
 from tilewright._ops import gemm
 from tilewright._ops.errors import ArgumentError
+from tilewright._ops.route import H100_SMS
 from tilewright._runtime.simulation import active_simulation
 from tilewright.compat._drop_in import shared_setting
 
 _DEFAULT_ALIGNMENT = 128
-_H100_SMS = 132  # the answer where there is neither a GPU nor a simulation
 
 
 @dataclass
@@ -33,7 +33,7 @@ def _in_range(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
 def _all_sms() -> int:
     if simulation := active_simulation():
         return simulation.sms
-    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else _H100_SMS
+    return torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else H100_SMS
 
 
 def get_num_sms() -> int:
