@@ -12,7 +12,7 @@ __all__ = [
     "attention",
     "compat",
     "compile",
-    "jit",
+    "grouped_matmul", "jit", "masked_matmul", "matmul",
     "simulate",
     "sparse_attention",
 ]  # each is imported in _api.py

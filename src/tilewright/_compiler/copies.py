@@ -53,10 +53,11 @@ def _copy(copy: Copy) -> None:
     if isinstance(source, Gather):
         matrix, rows = source.matrix, source.rows
         extents = list(matrix.extents)
-        extents[matrix.axes[0]] = rows.shape[0]
+        for axis in matrix.axes[:-1]:
+            extents[axis] = rows[0].shape[0] if axis == matrix.axes[0] else 1
         picked = Region(matrix.buffer, matrix.starts, tuple(extents), matrix.axes)
         loop = _loop(paired_extents(picked, target), target, copy.asynchronous)
-        value = matrix.element(matrix.axes, (rows[loop.vars[0]], loop.vars[1]))
+        value = matrix.element(matrix.axes, (*(listed[loop.vars[0]] for listed in rows), loop.vars[1]))
     else:
         loop = _loop(paired_extents(source, target), target, copy.asynchronous)
         value = source.element(source.long_axes, _indices(loop, source))

@@ -8,9 +8,9 @@ from tilewright._compiler.accesses import Access, accesses
 from tilewright._compiler.fragments import check_access, register_behind
 from tilewright._compiler.movers import Mover, choose_mover, vector_mover
 from tilewright._compiler.scalars import Scalars
-from tilewright._ir import arith, builder
+from tilewright._ir import arith, builder, linear
 from tilewright._ir.buffers import Load, Scope
-from tilewright._ir.dtypes import UNSIGNED, float32, int32, uint32
+from tilewright._ir.dtypes import UNSIGNED, float32, int32, int64, uint32
 from tilewright._ir.expr import Expr, Op, Var, constant, expand, substitute
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.instructions.memory import AsyncCopy
@@ -263,10 +263,20 @@ class _LoopBody(Scalars):
         self.resources.rely_on_alignment(source.buffer, size)
         with builder.each(self.count // mover.elements) as step:
             exists = self._go_to(step * mover.elements)
-            address, inside = self.place(source.buffer, source.args)
+            address, inside = self.place(source.buffer, [self.value(index) for index in source.args])
             with builder.when(exists & self.sole_writer):
                 place = self.place(target.buffer, target.args)[0]
-                builder.call(AsyncCopy(size), place, address, arith.select(inside, size, 0))
+                builder.call(AsyncCopy(size), place, _base_and_offset(address, step), arith.select(inside, size, 0))
+
+
+def _base_and_offset(address: Expr, step: Expr) -> Expr:
+    """Keeps the part that is constant once `step` is unrolled apart, so that it becomes the instruction's offset.
+
+    NVRTC would otherwise add each offset to the tensor's address before the loop, in two registers apiece.
+    """
+    terms, offset = linear.terms_of(address)
+    fixed = linear.combine([term for term in terms if term[0].pure and term[0].free <= step.free], offset, int64)
+    return arith.rebuild("opaque", (address - fixed,), int64) + fixed
 
 
 def _bits(value: Expr) -> Expr:

@@ -10,6 +10,7 @@ from tilewright._ir.expr import Const, Var
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.program import Lowered
 from tilewright._ir.statements import (
+    THREAD,
     Assert,
     Assign,
     Break,
@@ -125,7 +126,9 @@ class _Printer:
                 pragma = {None: "", True: "UNROLL ", False: '_Pragma("unroll 1") '}[stmt.unroll]
                 start = f"{stmt.var.dtype.cuda} {expr(stmt.var)} = {expr(stmt.start)}"
                 step = f"{expr(stmt.var)} += {expr(stmt.step)}"
-                yield from self.braces(f"{pragma}for ({start}; {expr(stmt.continues())}; {step})", stmt.body)
+                head, *rest = self.braces(f"{pragma}for ({start}; {expr(stmt.continues())}; {step})", stmt.body)
+                shadow = [] if stmt.hoist else [f"  const int {expr(THREAD)} = thread_anew();"]
+                yield from (head, *shadow, *rest)
             case Each():
                 yield from self.braces(self.counting(stmt.var, stmt.count), stmt.body)
             case Fold():

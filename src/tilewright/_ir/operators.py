@@ -122,6 +122,8 @@ OPERATORS: dict[str, Operator] = {
     "rounded_mul": Operator(np.multiply, ptx="mul.rn.f32 $2, $0, $1;"),
     # The same value, which ptxas now knows to be uniform over the warp and may keep in a uniform register.
     "uniform": Operator(lambda x: x, "__shfl_sync(~0u, {0}, 0)"),
+    # The same 64-bit integer, but NVRTC cannot regroup the arithmetic before it with the arithmetic after it.
+    "opaque": Operator(lambda x: x, ptx="mov.b64 $1, $0;"),
     "within": Operator(lambda x, low, high: x, "{0}"),
     "from_float16": Operator(_widened, ptx="cvt.f32.f16 $1, $0;", result=dtypes.float32),
     "from_bfloat16": Operator(_widened, "__uint_as_float((u32){0} << 16)", result=dtypes.float32),

@@ -139,6 +139,7 @@ class For(Compound):
     step: Expr
     unroll: bool | None = None
     stages: int = 0
+    hoist: bool = True
 
     def continues(self) -> Expr:
         if self.step.lo >= 0 or self.step.hi <= 0:
@@ -234,6 +235,13 @@ class TmaCopy(Stmt):
     add: bool = False
     elect: bool = False
     eviction: str | None = None
+
+
+@dataclass(eq=False)
+class Prefetch(Stmt):
+    """Each thread that runs it asks TMA to bring a global region into the L2 cache."""
+
+    source: Region
 
 
 @dataclass(eq=False)

@@ -77,14 +77,18 @@ def bounded(tensor: Buffer, axis: int, end: Any) -> Buffer:
     return replace(tensor, shape=tuple(shape), parent=tensor, bounded_axis=axis)
 
 
-def gather(matrix: Buffer | Region, rows: Buffer | Region) -> Gather:
-    """As a copy's source: the rows of a global matrix that `rows` lists. Those that do not exist read as zero."""
-    whole, listed = matrix.region, rows.region
-    if whole.buffer.scope is not Scope.GLOBAL or len(whole.axes) != 2 or constant(whole.starts[whole.axes[0]]) != 0:
+def gather(matrix: Buffer | Region, *rows: Buffer | Region) -> Gather:
+    """As a copy's source: the rows of a global matrix that `rows` lists. Those that do not exist read as zero.
+
+    Where several axes number the rows, such as a page and a token in it, each has a list of its own.
+    """
+    whole, lists = matrix.region, tuple(listed.region for listed in rows)
+    from_the_start = all(constant(whole.starts[axis]) == 0 for axis in whole.axes[:-1])
+    if whole.buffer.scope is not Scope.GLOBAL or not rows or len(whole.axes) != len(rows) + 1 or not from_the_start:
         raise KernelError("T.gather takes all the rows of a global matrix, and any slice of its columns")
-    if len(listed.axes) != 1 or not listed.dtype.is_integer:
-        raise KernelError("T.gather takes a one-dimensional list of integer rows")
-    return Gather(whole, listed)
+    if any(len(listed.axes) != 1 or not listed.dtype.is_integer or listed.shape != lists[0].shape for listed in lists):
+        raise KernelError("T.gather takes one-dimensional lists of integer rows, all of one length")
+    return Gather(whole, lists)
 
 
 def overlay(over: Buffer | Region, shape: Any, dtype: Any, *, swizzle: int | None = None) -> Buffer:

@@ -31,6 +31,7 @@ class _Serial(RunTimeLoop):
     bounds: tuple[Any, ...]
     unroll: bool | None = None
     stages: int = 0
+    hoist: bool = True
 
     @contextmanager
     def traced(self) -> Iterator[Expr]:
@@ -45,7 +46,7 @@ class _Serial(RunTimeLoop):
         low = start.lo if step.lo >= 0 else min(start.lo, stop.lo + 1)
         high = start.hi if step.hi <= 0 else max(start.hi * (step.lo < 0), stop.hi - 1, low)
         var = Var(UNNAMED, dtype, (low, max(low, high)), (start + step * Var("turn", dtype)).multiple)
-        loop, trace = builder.emit(For(var, start, stop, step, self.unroll, self.stages)), current()
+        loop, trace = builder.emit(For(var, start, stop, step, self.unroll, self.stages, self.hoist)), current()
         with trace.scope(loop.body, repeats=True):
             trace.declare(var)
             yield var
@@ -67,9 +68,13 @@ class _Parallel(RunTimeLoop):
             yield variables if len(variables) > 1 else variables[0]
 
 
-def serial(*bounds: Any, unroll: bool | None = None) -> RunTimeLoop:
-    """A run-time loop over `range(*bounds)`. `unroll=False` keeps NVRTC from unrolling it."""
-    return _Serial(bounds, unroll)
+def serial(*bounds: Any, unroll: bool | None = None, hoist: bool = True) -> RunTimeLoop:
+    """A run-time loop over `range(*bounds)`. `unroll=False` keeps NVRTC from unrolling it.
+
+    NVRTC works out a thread's addresses before the loop, and keeps them in registers. Where those are scarce,
+    `hoist=False` makes each turn work them out anew.
+    """
+    return _Serial(bounds, unroll, hoist=hoist)
 
 
 def unroll(*bounds: Any) -> RunTimeLoop:

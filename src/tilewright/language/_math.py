@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright._ir import arith, builder
-from tilewright._ir.dtypes import as_dtype, boolean, float64
+from tilewright._ir.dtypes import as_dtype, boolean, float64, int64
 from tilewright._ir.expr import Expr
+from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert
 
 
@@ -80,6 +81,17 @@ def assume_within(value: Any, low: int, high: int | None = None) -> Expr:
     """Promises that an integer lies in `low..high`, so that divisions and bounds checks on it get cheaper."""
     known = arith.lift(value)
     return arith.within(known, low, known.dtype.limits[1] if high is None else high)
+
+
+def opaque(value: Any) -> Expr:
+    """The same integer, whose origin NVRTC cannot see.
+
+    NVRTC moves what it can out of a loop, and may fill the registers with it. What follows from this value stays inside.
+    """
+    known = arith.lift(value)
+    if not known.dtype.is_integer:
+        raise KernelError(f"T.opaque takes an integer, not {known.dtype}")
+    return arith.cast(arith.rebuild("opaque", (arith.cast(known, int64),), int64), known.dtype)
 
 
 def device_assert(condition: Any, msg: str = "") -> None:

@@ -18,31 +18,46 @@ def panels(columns: int, dtype: Any) -> Iterator[tuple[int, int]]:
 
 
 class Epilogue:
-    """Staging for `groups` warpgroups, each with `depth` panels of 64 rows, so that stores overlap the next panel."""
+    """Staging for `groups` warpgroups, each with `depth` panels of 64 rows, so that stores overlap the next panel.
+
+    With `by_warp`, each warp sends the 16 rows that it holds of an accumulator, and waits for no other.
+    """
 
     @T.macro
-    def __init__(self, groups: int, depth: int, dtype: Any) -> None:
+    def __init__(self, groups: int, depth: int, dtype: Any, by_warp: bool = False) -> None:
         self.depth, self.dtype = depth, dtype
+        self.threads, self.sync = (32, T.sync_warp) if by_warp else (128, T.sync_threads)
         self.staging = T.alloc_shared((groups * depth, 64, PANEL_BYTES // T.dtype(dtype).bytes), dtype)
         self.turn = T.alloc_var("int32")
 
     @T.macro
-    def store(self, group: Any, values: Any, target: Any, add: bool = False) -> None:
+    def store(self, group: Any, values: Any, target: Any, add: bool = False, eviction: str | None = None) -> None:
         """One warpgroup writes or adds a slice of a fragment, 64 rows high, to a region of the same shape."""
+        height = self.threads // 2
+        top = T.thread_in_role() // self.threads * height
         for first, width in panels(values.shape[1], self.dtype):
             panel = T.overlay(self.staging[group * self.depth + self.turn], (64, width), self.dtype)
+            if self.threads == 32 and width < self.staging.shape[2]:  # in a narrow panel, warps' rows lie elsewhere
+                self._drain()
             self.turn = 0 if self.turn == self.depth - 1 else self.turn + 1
-            if T.elect():
+            if T.shuffle_elect(self.threads):
                 T.tma_store_wait(self.depth - 1)
-            T.sync_threads()
+            self.sync()
             T.copy(values[:, first : first + width], panel)
             T.fence_proxy_async()
-            T.sync_threads()
-            if T.elect():
-                T.tma_store(panel, target[..., first : first + width], add=add)
+            self.sync()
+            if T.shuffle_elect(self.threads):
+                part = target[top : top + height, first : first + width] if height < 64 else target[..., first : first + width]
+                T.tma_store(panel[top : top + height, :], part, add=add, eviction_policy=eviction)
+        if self.threads == 32 and values.shape[1] % self.staging.shape[2]:
+            self._drain()
+
+    def _drain(self) -> None:
+        self.finish()
+        T.sync_threads()
 
     @T.macro
     def finish(self) -> None:
         """Shared memory must outlive the stores that read it."""
-        if T.elect():
+        if T.shuffle_elect(self.threads):
             T.tma_store_wait(0)

@@ -1,24 +1,50 @@
 """The attention operations. Each takes tensors and scalars alone, checks them, and runs a kernel or plain PyTorch."""
 
+from collections.abc import Callable, Hashable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tilewright._ops import route
 from tilewright._ops.attention import checks, reference
 from tilewright._ops.attention.call import Append, Call, empty_results
+from tilewright._ops.attention.launch import Launch, signature
+
+# How to run each kind of call that has passed its checks. Nothing in here holds a caller's tensor.
+_runs: dict[Hashable, Callable[..., Any]] = {}
+_REMEMBERED = 512
 
 
 def attend(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """The output, and the log-sum-exp if the call asks for it. Its shape function is `empty_results`."""
-    checks.check_call(call)
+    key = signature(call, out)
+    run = _runs.get(key)
+    if run is None:
+        checks.check_call(call)
+        if out is not None:
+            checks.check_out(call, out)
+        run = Launch(call, out) if route.has_kernels(call.q.device) else _attend_in_pytorch
+        _remember(key, run)
     if out is not None:
-        checks.check_out(call, out)
         checks.check_apart(out, call)
+        torch.autograd.graph.increment_version(out)
+    return run(call, out)  # type: ignore[no-any-return]
+
+
+def _attend_in_pytorch(call: Call, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
     route.note_fallback(call.q.device)
     results = empty_results(call, out)
     with torch.no_grad():
         reference.attend(call, *results)
     return results
+
+
+def _remember(key: Hashable | None, run: Callable[..., Any]) -> None:
+    if len(_runs) >= _REMEMBERED:
+        _runs.clear()
+    if key is not None:
+        _runs[key] = run
 
 
 def append(call: Call, new: Append) -> tuple[Tensor, Tensor]:

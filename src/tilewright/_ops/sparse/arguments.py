@@ -5,10 +5,10 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from tilewright._kernels.sparse import VALUES
 from tilewright._ops.errors import ArgumentError
 
 KEY_SIZES = (512, 576)
-VALUE_SIZE = 512
 ROW_ALIGNMENT = 16  # bytes: rows move in 16-byte pieces
 SCALES = (1e-30, 1e30)  # well inside float32, which the kernels compute in
 
@@ -37,7 +37,7 @@ def check_arguments(
     _check_row_strides("q", q)
     _check_row_strides("kv", kv)
     if out is not None:
-        _check("out", out, q, torch.bfloat16, (queries, heads, VALUE_SIZE))
+        _check("out", out, q, torch.bfloat16, (queries, heads, VALUES))
         _check_row_strides("out", out)
         _check_rows_apart("out", out)
 

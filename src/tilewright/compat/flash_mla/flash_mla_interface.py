@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from tilewright._kernels.sparse import VALUES
 from tilewright._ops.errors import ArgumentError
-from tilewright._ops.sparse.arguments import VALUE_SIZE
 from tilewright._ops.sparse.forward import forward, forward_into
 from tilewright.compat._drop_in import not_offered, replaces
 
@@ -19,7 +19,7 @@ def flash_mla_sparse_fwd(
     kv: Tensor,
     indices: Tensor,
     sm_scale: float,
-    d_v: int = VALUE_SIZE,
+    d_v: int = VALUES,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
     out: Tensor | None = None,
@@ -31,8 +31,8 @@ def flash_mla_sparse_fwd(
     The last two are natural logarithms by default, in base 2 if `return_log2_lse` is True, and None if it is False.
     `use_legacy` picks among FlashMLA's own kernels, and has no effect here.
     """
-    if d_v != VALUE_SIZE:
-        raise ArgumentError("d_v", f"must be {VALUE_SIZE}, not {d_v!r}")
+    if d_v != VALUES:
+        raise ArgumentError("d_v", f"must be {VALUES}, not {d_v!r}")
     arguments = q, kv, indices, sm_scale, topk_length, attn_sink, bool(return_log2_lse)
     try:
         if out is None:

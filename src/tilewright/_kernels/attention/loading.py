@@ -1,0 +1,174 @@
+"""How queries, keys and values reach shared memory."""
+
+from typing import Any
+
+import tilewright.language as T
+from tilewright._kernels.attention.config import ROWS, Config, tile_width
+from tilewright._kernels.attention.work import Rows, WorkQueue
+from tilewright._kernels.blocks.ring import Cursor, Ring
+
+WIDENERS = 64  # the threads that turn 8-bit values into 16-bit ones: the producer's last two warps
+
+
+class Stream:
+    """Tiles of a tensor [batch, tokens, heads, size] on their way through a ring."""
+
+    @T.macro
+    def __init__(self, tensor: Any, shape: tuple[int, int, int], dtype: str, readers: int, writers: int = 1) -> None:
+        stages, rows, self.columns = shape
+        self.whole_columns = T.ceildiv(self.columns * T.dtype(dtype).bytes, 16) * 16 // T.dtype(dtype).bytes
+        self.tensor, self.ring = tensor, Ring(stages, readers, writers)
+        self.tiles = T.alloc_shared((stages, rows, tile_width(self.columns, dtype)), dtype)
+
+
+class Operands:
+    """The rings of a block. The producer fills them in the order q, k, v, k, v, ..., from the last keys down."""
+
+    @T.macro
+    def __init__(self, config: Config, q: Any, k: Any, v: Any, page_table: Any) -> None:
+        self.config, self.page_table = config, page_table
+        consumers, dtype = config.consumers, config.dtype
+        writers = 32 if config.source in ("rows", "elements") else 1
+        self.queries = Stream(q, (config.query_stages, config.rows, config.depth), dtype, consumers)
+        self.keys = Stream(k, (config.stages, config.keys, config.depth), dtype, consumers, writers)
+        shape = config.stages, config.keys, config.value_size
+        if config.widens_values:
+            self.stored_values = Stream(v, shape, dtype, WIDENERS, writers)
+            self.values = Stream(None, (2, *shape[1:]), config.weight_dtype, consumers, WIDENERS)
+        else:
+            self.values = Stream(v, shape, dtype, consumers, writers)
+            self.stored_values = self.values
+
+    @T.macro
+    def load(self, queue: WorkQueue) -> None:
+        """Run by the producer's first warp."""
+        if self.config.source in ("rows", "elements"):
+            self._load(queue, _Gather(self.config, self.page_table), whole_warp=True)
+        elif T.elect():
+            self._load(queue, _Boxes(self.config, self.page_table), whole_warp=False)
+
+    @T.macro
+    def _load(self, queue: WorkQueue, source: Any, whole_warp: bool) -> None:
+        config = self.config
+        queries, keys, values = [Cursor(stream.ring) for stream in (self.queries, self.keys, self.stored_values)]
+        for work in queue.follow(whole_warps=whole_warp):
+            if not config.packs_heads and T.elect():
+                self._load_queries(work, queries)
+            for first_key in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False):
+                source.locate(self.keys.tensor, work, T.assume_within(first_key, 0))
+                source.load(self.keys, keys, work, T.assume_within(first_key, 0))
+                source.load(self.stored_values, values, work, T.assume_within(first_key, 0))
+
+    @T.macro
+    def _load_queries(self, work: Any, cursor: Cursor) -> None:
+        stream = self.queries
+        slot = cursor.acquire(T.size_in_bytes(stream.tiles[0]))
+        q = T.bounded(stream.tensor, 1, work.q_start + work.q_length) if self.config.general else stream.tensor
+        corner = work.q_batch, work.q_start + work.first_row, work.head
+        T.tma_load(_box(q, corner, self.config.rows, stream), stream.tiles[slot.stage], slot.full)
+
+    @T.macro
+    def take_queries(self, cursor: Cursor, rows: Rows, consumer: Any) -> Any:
+        """A consumer waits for its queries, or fetches them if its rows are packed heads. Returns their stage."""
+        if not self.config.packs_heads:
+            return cursor.take()
+        stream, work = self.queries, rows.work
+        q = T.bounded(stream.tensor, 1, work.q_start + work.q_length)
+        batch, start, column = work.q_batch, work.q_start, _first_column(stream)
+        tokens, heads = T.alloc_fragment(ROWS, T.int32), T.alloc_fragment(ROWS, T.int32)
+        for i in T.Parallel(ROWS):
+            tokens[i], heads[i] = start + rows.token(i), rows.head(i)
+        for i, j in T.Parallel(ROWS, stream.columns):
+            stream.tiles[0, consumer * ROWS + i, j] = q[batch, tokens[i], heads[i], column + j]
+        T.fence_proxy_async()
+        T.sync_threads()
+        return 0
+
+    @T.macro
+    def widen_values(self, queue: WorkQueue) -> None:
+        """Run by the producer's last two warps."""
+        stored, wide, keys = self.stored_values, self.values, self.config.keys
+        stored_cursor, wide_cursor = Cursor(stored.ring), Cursor(wide.ring)
+        columns = stored.whole_columns
+        for work in queue.follow(leader=128 - WIDENERS):
+            for _ in T.serial(work.last_key, work.first_key - 1, -keys, unroll=False):
+                stage, slot = stored_cursor.take(), wide_cursor.acquire()
+                T.copy(stored.tiles[stage, :, :columns], wide.tiles[slot.stage, :, :columns])
+                T.fence_proxy_async()
+                T.mbarrier_arrive(slot.full)
+                T.mbarrier_arrive(stored.ring.empty[stage])
+
+
+def _first_column(stream: Stream) -> Any:
+    return T.block_rank_in_cluster() * stream.columns
+
+
+def _box(tensor: Any, corner: tuple[Any, Any, Any], rows: int, stream: Stream) -> Any:
+    (batch, token, head), column = corner, _first_column(stream)
+    return tensor[batch, token : token + rows, head, column : column + stream.tiles.shape[-1]]
+
+
+class _Boxes:
+    """Keys by TMA, from one thread. What lies behind a sequence's end arrives as zeros, whatever memory holds."""
+
+    def __init__(self, config: Config, page_table: Any) -> None:
+        self.config, self.page_table = config, page_table
+
+    def locate(self, cache: Any, work: Any, first_key: Any) -> None:
+        """Nothing to prepare."""
+
+    @T.macro
+    def load(self, stream: Stream, cursor: Cursor, work: Any, first_key: Any) -> None:
+        config, tensor = self.config, stream.tensor
+        slot = cursor.acquire(T.size_in_bytes(stream.tiles[0]))
+        if config.source == "run":
+            run = T.bounded(tensor, 1, work.k_start + work.k_length) if config.general else tensor
+            box = _box(run, (work.k_batch, work.k_start + first_key, work.kv_head), config.keys, stream)
+            T.tma_load(box, stream.tiles[slot.stage], slot.full)
+        else:
+            page_size, rows = T.assume_within(tensor.shape[1], 1), config.page_rows
+            for part in T.serial(config.keys // rows, unroll=False):
+                index, token = (first_key + part * rows) // page_size, (first_key + part * rows) % page_size
+                page = T.bounded(tensor, 1, work.k_length - index * page_size)
+                box = _box(page, (self.page_table[work.k_batch, index], token, work.kv_head), rows, stream)
+                T.tma_load(box, stream.tiles[slot.stage, part * rows : (part + 1) * rows, :], slot.full)
+
+
+class _Gather:
+    """Keys row by row, from one warp: for small pages, and for caches that TMA cannot address."""
+
+    @T.macro
+    def __init__(self, config: Config, page_table: Any) -> None:
+        self.config, self.page_table = config, page_table
+        self.places = T.alloc_shared((2, config.keys), T.int32, swizzle=0)  # along the cache's first two axes
+
+    @T.macro
+    def locate(self, cache: Any, work: Any, first_key: Any) -> None:
+        page_size, is_paged = T.assume_within(cache.shape[1], 1), self.page_table.shape[0] > 0
+        row, start, length = work.k_batch, work.k_start, work.k_length
+        T.sync_warp()
+        for part in T.serial(T.ceildiv(self.config.keys, 32), unroll=False):
+            place = 32 * part + T.thread_in_role()
+            token = T.assume_within(start + first_key + place, 0)
+            if place < self.config.keys:
+                page = self.page_table[row, token // page_size] if is_paged else row
+                self.places[0, place] = page if first_key + place < length else -1
+                self.places[1, place] = token % page_size
+        T.sync_warp()
+
+    @T.macro
+    def load(self, stream: Stream, cursor: Cursor, work: Any, first_key: Any) -> None:
+        slot, column, columns = cursor.acquire(), _first_column(stream), stream.whole_columns
+        cache, rows = stream.tensor[:, :, work.kv_head, column : column + columns], 4 if columns > 64 else 8
+        for part in T.serial(self.config.keys // rows, unroll=False):
+            at = slice(part * rows, (part + 1) * rows)
+            source, target = T.gather(cache, self.places[0, at], self.places[1, at]), stream.tiles[slot.stage, at, :columns]
+            if self.config.source == "rows":
+                T.async_copy(source, target, commit=False)
+            else:
+                T.copy(source, target)
+        if self.config.source == "rows":
+            T.mbarrier_arrive_after_copies(slot.full)
+        else:
+            T.fence_proxy_async()
+            T.mbarrier_arrive(slot.full)

@@ -1,0 +1,193 @@
+"""The thread that decides what its block does next, so that no other thread divides, searches or reads a table.
+
+Blocks draw *tickets*. Each of the first `whole_tiles` tickets is one tile of queries. The remaining tiles would leave
+the last wave half empty, so their keys are laid end to end and cut into equal *shares*, one to a ticket.
+"""
+
+from typing import Any, NamedTuple
+
+import tilewright.language as T
+from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.masks import Band
+from tilewright._kernels.attention.work import Work, WorkQueue
+from tilewright._kernels.blocks.ring import Cursor
+
+
+class Tables(NamedTuple):
+    """int32 vectors, each empty if the call has none. They may hold anything, so all that is read is clamped."""
+
+    q_starts: Any
+    k_starts: Any
+    q_lengths: Any
+    k_lengths: Any
+    k_padding: Any
+    cache_rows: Any
+
+
+class Problem(NamedTuple):
+    batch: Any
+    heads: Any
+    group: Any  # query heads to a key head
+    q_room: Any  # the tokens of a sequence at most, or of all of them if they are packed
+    k_room: Any
+    band: Band
+    tables: Tables | None
+
+
+class Division(NamedTuple):
+    """How the host has divided the tiles."""
+
+    tiles: Any
+    whole_tiles: Any
+    shares: Any
+    lanes_at_once: Any  # heads whose tiles take turns, few enough for their keys to stay in L2
+    counters: Any  # zeros, which the kernel leaves as zeros; the first hands out tickets
+    draws_tickets: Any  # if not, blocks take them in a fixed order
+
+
+def _positive(value: Any) -> Any:
+    return T.assume_within(value, 1)
+
+
+def _natural(value: Any) -> Any:
+    return T.assume_within(value, 0)
+
+
+class Scheduler:
+    def __init__(self, config: Config, problem: Problem, division: Division, queue: WorkQueue) -> None:
+        self.config, self.problem, self.division, self.queue = config, problem, division, queue
+        self.packed = _positive(problem.group) if config.packs_heads else 1
+        self.cursor = Cursor(queue.ring)
+
+    @T.macro
+    def run(self) -> None:
+        division, cluster = self.division, self.config.cluster
+        workers, worker = T.get_grid_extent() // cluster, T.get_block_binding() // cluster
+        tickets = division.whole_tiles + division.shares
+        ticket, mirror = T.alloc_var(T.int32, worker), T.alloc_var(T.int32, 2 * workers - 1)
+        while ticket < tickets:
+            self._serve(_natural(ticket))
+            if division.draws_tickets:
+                self.queue.wait_for_room(self.cursor)  # a ticket drawn early would be one that an idle block lacks
+                drawn = T.atomic_add(division.counters[0], 1, return_prev=True)
+                if drawn == tickets - 1:
+                    T.atomic_exchange(division.counters[0], 0)
+                ticket = workers + drawn
+            else:  # back and forth, which evens out tiles that get shorter
+                ticket = mirror - ticket
+                mirror += 2 * workers
+        self.queue.post(self.cursor, Work(*[0] * len(Work._fields)))
+
+    @T.macro
+    def _serve(self, ticket: Any) -> None:
+        if not self.config.splits:
+            self._post(ticket)
+        else:
+            # On a line where a tile is `shares` long, a share is as long as there are tiles to share.
+            whole, shares = self.division.whole_tiles, _positive(T.max(self.division.shares, 1))
+            is_share, share = ticket >= whole, _natural(T.max(ticket - whole, 0))
+            length = _positive(self.division.tiles - whole if is_share else shares)
+            for shared_tile in range(share * length // shares, _natural((share + 1) * length - 1) // shares + 1):
+                start = _natural(shared_tile * shares)
+                first_share, last_share = start // length, _natural(start + shares - 1) // length
+                begin, end = T.max(share * length - start, 0), T.min((share + 1) * length - start, shares)
+                pieces = shared_tile, first_share + shared_tile, last_share - first_share + 1, share + shared_tile
+                self._post(_natural(whole + shared_tile if is_share else ticket), (begin, end, shares), pieces)
+
+    @T.macro
+    def _post(self, tile: Any, part: tuple[Any, Any, Any] | None = None, pieces: tuple[Any, ...] = (0, 0, 1, 0)) -> None:
+        """`part` says which of the tile's blocks of keys to take, as fractions (begin, end, whole)."""
+        config, problem, keys = self.config, self.problem, self.config.keys
+        sequence, lane, block = self._locate(tile)
+        q_batch, q_start, q_span, q_length = self._queries(sequence)
+        first_row = _natural(block * config.rows)
+        if first_row < q_span * self.packed:
+            k_batch, k_start, k_length = self._keys(sequence)
+            tokens = first_row // self.packed, (first_row + config.rows - 1) // self.packed
+            first, last = [T.min(token - q_length, -1) + k_length for token in tokens]
+            low = _natural(problem.band.first(first)) // keys
+            end = problem.band.end(last, k_length) if tokens[0] < q_length else 0
+            high = T.max(T.ceildiv(_natural(T.max(end, 0)), keys), low)
+            if part is not None:
+                each, rest = _natural(high - low) // part[2], _natural(high - low) % part[2]
+                low, high = [low + each * at + _natural(rest * at) // part[2] for at in part[:2]]
+            # A tile that sees no key meets one block of an empty sequence, which spares all roles a special case.
+            blocks = (k_length if high > low else 0), low * keys, T.max(high - 1, low) * keys
+            heads = lane * self.packed, lane if config.packs_heads else lane // _positive(problem.group)
+            queries = q_batch, q_start, q_length, q_span, first_row
+            self.queue.post(self.cursor, Work(sequence, *heads, *queries, k_batch, k_start, *blocks, *pieces))
+
+    @T.macro
+    def _locate(self, tile: Any) -> tuple[Any, Any, Any]:
+        """A tile's sequence, its lane (a head, or the heads that are packed together), and its block of rows."""
+        problem = self.problem
+        lanes = _positive(problem.heads // self.packed)
+        sequence, index = T.alloc_var(T.int32), T.alloc_var(T.int32, tile)
+        all_lanes = T.alloc_var(T.int32, problem.batch * lanes)
+        blocks = T.alloc_var(T.int32, T.ceildiv(_natural(problem.q_room * self.packed), self.config.rows))
+        if problem.tables is not None and problem.tables.q_starts.shape[0] > 0:
+            beyond = T.alloc_var(T.int32, problem.batch)
+            while beyond - sequence > 1:
+                middle = (sequence + beyond) >> 1
+                if self._first_block(middle) * lanes <= tile:
+                    sequence = middle
+                else:
+                    beyond = middle
+            first_block = self._first_block(sequence)
+            index, all_lanes = T.max(tile - first_block * lanes, 0), lanes
+            blocks = T.max(self._first_block(sequence + 1) - first_block, 1)
+        lane, block = self._in_order(_natural(index), _positive(all_lanes), _positive(blocks))
+        # The tiles before the first sequence or behind the last belong to nobody.
+        is_stray = lane < 0 or (problem.tables is not None and tile < self._first_block(sequence) * lanes)
+        lane = _natural(T.max(lane, 0))
+        return sequence + lane // lanes, lane % lanes, blocks if is_stray else block
+
+    def _first_block(self, sequence: Any) -> Any:
+        """Packed sequences number their blocks of rows without a scan: each gets one spare block, which may be empty."""
+        assert self.problem.tables is not None
+        start = _natural(T.clamp(self.problem.tables.q_starts[sequence], 0, self.problem.q_room))
+        return _natural(start * self.packed) // self.config.rows + sequence
+
+    @T.macro
+    def _in_order(self, index: Any, lanes: Any, blocks: Any) -> tuple[Any, Any]:
+        """Lanes go in groups, and a group starts with its last rows, which see the most keys under a causal mask.
+
+        Counted from the end, so that the last group is a full one, and the work ends with many short tiles.
+        """
+        at_once, left = _positive(T.min(self.division.lanes_at_once, lanes)), lanes * blocks - 1 - index
+        first_lane = _natural(T.max(left, 0)) // _positive(at_once * blocks) * at_once
+        width, place = _positive(T.min(at_once, lanes - first_lane)), _natural(T.max(left, 0) - first_lane * blocks)
+        return lanes - 1 - first_lane - place % width if left >= 0 else -1, place // width
+
+    @T.macro
+    def _queries(self, sequence: Any) -> tuple[Any, Any, Any, Any]:
+        """(index on the first axis, first token, tokens in the output, tokens that count)"""
+        tables, room = self.problem.tables, self.problem.q_room
+        if tables is None:
+            return sequence, 0, room, room
+        start, span = _cut(tables.q_starts, sequence, room)
+        return 0 if tables.q_starts.shape[0] > 0 else sequence, start, span, _at_most(tables.q_lengths, sequence, span)
+
+    @T.macro
+    def _keys(self, sequence: Any) -> tuple[Any, Any, Any]:
+        """(index on the first axis, first token, tokens)"""
+        tables, room = self.problem.tables, self.problem.k_room
+        if tables is None:
+            return sequence, 0, room
+        start, span = _cut(tables.k_starts, sequence, room)
+        end = _at_most(tables.k_lengths, sequence, span)
+        padding = T.clamp(tables.k_padding[sequence], 0, end)
+        row = T.max(tables.cache_rows[sequence], 0) if tables.cache_rows.shape[0] > 0 else sequence
+        return 0 if tables.k_starts.shape[0] > 0 else row, start + padding, end - padding
+
+
+@T.macro
+def _cut(starts: Any, sequence: Any, room: Any) -> tuple[Any, Any]:
+    """A sequence's first token and its count of tokens: all of `room` if there are no `starts`."""
+    start = T.clamp(starts[sequence], 0, room)
+    return start, T.clamp(starts[sequence + 1], start, room) - start if starts.shape[0] > 0 else room
+
+
+@T.macro
+def _at_most(lengths: Any, sequence: Any, room: Any) -> Any:
+    return T.clamp(lengths[sequence], 0, room) if lengths.shape[0] > 0 else room

@@ -1,0 +1,115 @@
+"""Online softmax: the weights of a row, block by block, without ever holding the whole row."""
+
+import math
+from typing import Any
+
+import tilewright.language as T
+
+LOG2_E = math.log2(math.e)
+LOWEST = -3.4028234663852886e38  # the least finite float32
+
+# A weight may grow to this before its row needs a new reference. float16 still holds it.
+_HEADROOM = 32768.0
+# Up to here `score * scale - top * scale`, as one fused instruction, is off by less than 2**-14.
+_FUSABLE = 1024.0
+
+
+class OnlineSoftmax:
+    """The state of some rows. A score x has the weight exp(scale * (x - top)), and `total` sums the weights.
+
+    `top` need not be the row's maximum: any score seen so far will do, as long as no weight overflows. So most steps
+    keep it, and neither look for a maximum nor rescale the output. They only check the sum of their weights, and
+    a warp in which that is too large repeats the step in the classic way. Scores are finite, or -inf where masked.
+    """
+
+    @T.macro
+    def __init__(self, scale: Any, out: Any) -> None:
+        """`scale` must be positive. `out` is the fragment that will sum the weighted values, a row for each row."""
+        rows = out.shape[0]
+        self.rows, self.scale = rows, scale
+        self.scale_log2 = scale * LOG2_E
+        self.top = T.alloc_fragment(rows, T.float32)
+        self.total = T.alloc_fragment(rows, T.float32)  # each thread's own share, until `settle`
+        self.must_rebase = T.alloc_var(T.bool, True)
+        self.clear(out)
+
+    def clear(self, out: Any) -> None:
+        T.fill(self.top, LOWEST)
+        T.clear(self.total)
+        T.clear(out)
+
+    @T.macro
+    def step(self, scores: Any, weights: Any, out: Any) -> None:
+        """Turns a block of `scores` into `weights`. `out`, the sum of weighted values so far, follows a new `top`."""
+        if not self.must_rebase:
+            self._keep_top(scores, weights)
+        if self.must_rebase:
+            self._rebase(scores, weights, out)
+
+    @T.macro
+    def _keep_top(self, scores: Any, weights: Any) -> None:
+        powers, added = T.alloc_fragment(scores.shape, T.float32), T.alloc_fragment(self.rows, T.float32)
+        for i, j in T.Parallel(*scores.shape):
+            powers[i, j] = T.exp2(T.fma(scores[i, j], self.scale_log2, -self.top[i] * self.scale_log2))
+        T.reduce_sum(powers, added, partial=True)
+        T.copy(powers, weights)
+        self.must_rebase = self._any_beyond(added, _HEADROOM)
+        for i in T.Parallel(self.rows):
+            self.total[i] += 0.0 if self.must_rebase else added[i]
+
+    @T.macro
+    def _rebase(self, scores: Any, weights: Any, out: Any) -> None:
+        powers, shrink = T.alloc_fragment(scores.shape, T.float32), T.alloc_fragment(self.rows, T.float32)
+        T.copy(self.top, shrink)
+        T.reduce_max(scores, self.top, clear=False)
+        for i in T.Parallel(self.rows):
+            shrink[i] = self._weight(shrink[i], self.top[i])
+            self.total[i] *= shrink[i]
+        for i, j in T.Parallel(*scores.shape):
+            powers[i, j] = self._weight(scores[i, j], self.top[i])
+        T.reduce_sum(powers, self.total, clear=False, partial=True)
+        T.copy(powers, weights)
+        for i, j in T.Parallel(*out.shape):
+            out[i, j] *= shrink[i]
+        self.must_rebase = self._any_beyond(self.top, _FUSABLE, self.scale_log2)
+
+    def _weight(self, score: Any, top: Any) -> Any:
+        return T.exp2((score - top) * self.scale_log2)
+
+    @T.macro
+    def _any_beyond(self, values: Any, limit: float, factor: Any = 1.0) -> Any:
+        """Whether any row of this warp reaches `limit` in size, or is NaN."""
+        size = T.alloc_var(T.float32)
+        for i in T.Parallel(self.rows):
+            size += T.abs(values[i])
+        return T.warp_any(not size * factor < limit)
+
+    def settle(self) -> None:
+        """Ends the steps: `total` becomes the whole row's."""
+        T.merge_partials(self.total)
+
+    @T.macro
+    def absorb(self, top: Any, total: Any, values: Any, out: Any) -> None:
+        """Takes in a settled softmax over other keys, with its sum of weighted `values`."""
+        ours, theirs = T.alloc_fragment(self.rows, T.float32), T.alloc_fragment(self.rows, T.float32)
+        for i in T.Parallel(self.rows):
+            joint = T.max(self.top[i], top[i])
+            ours[i], theirs[i] = self._weight(self.top[i], joint), self._weight(top[i], joint)
+            self.top[i] = joint
+            self.total[i] = self.total[i] * ours[i] + total[i] * theirs[i]
+        for i, j in T.Parallel(*out.shape):
+            out[i, j] = out[i, j] * ours[i] + values[i, j] * theirs[i]
+
+    @T.macro
+    def normaliser(self, i: Any, sink: Any = None) -> tuple[Any, Any]:
+        """For a settled row: the factor for its sum of weighted values, and the log of its denominator.
+
+        `sink` is one more scaled score, which has no value. A row without keys gives 0 and -inf.
+        """
+        peak = T.max(self.top[i] * self.scale, LOWEST)
+        shrink, total = 1.0, self.total[i]
+        if sink is not None:
+            joint = T.max(peak, sink)
+            shrink = T.exp2((peak - joint) * LOG2_E)
+            peak, total = joint, total * shrink + T.exp2((sink - joint) * LOG2_E)
+        return 0.0 if total == 0 else shrink * T.fast_rcp(total), peak + T.fast_log2(total) * (1 / LOG2_E)

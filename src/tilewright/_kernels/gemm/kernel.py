@@ -1,0 +1,243 @@
+"""The GEMM kernel: a producer fills a ring by TMA, and consumer warpgroups multiply and store.
+
+Every element is the same chain of `wgmma` steps whatever the tiling, so a row's bits never depend on m.
+"""
+
+from typing import Any
+
+import tilewright.language as T
+from tilewright._kernels.blocks.epilogue import Epilogue
+from tilewright._kernels.blocks.ring import Cursor, Ring
+from tilewright._kernels.gemm.config import SPLIT_UNIT, Config
+from tilewright._kernels.gemm.operand import Operand
+from tilewright._kernels.gemm.schedule import Schedule, Tile
+from tilewright._runtime.kernel import library_kernel
+
+
+def _matrices(name: str, rows: Any, columns: Any, dtype: str) -> Any:
+    """A stack of row-major matrices that TMA can address."""
+    strides = T.dynamic(f"{name}_matrix, {name}_pitch", "int64", multiple=16 // T.dtype(dtype).bytes)
+    return T.StridedTensor((T.dynamic(f"{name}_count"), rows, columns), (*strides, 1), dtype)
+
+
+def _addend(config: Config, m: Any) -> Any:
+    if config.add in ("", "in place"):
+        return None
+    pair = 2 if config.add_in_pairs else 1
+    strides = T.dynamic("add_matrix, add_pitch, add_step", "int64", multiple=pair)
+    shape = T.dynamic("out_count"), m, T.dynamic("add_columns", multiple=pair)
+    return T.StridedTensor(shape, (*strides[:2], 1 if pair == 2 else strides[2]), config.add, aligned=pair == 2)
+
+
+@library_kernel
+def gemm(config: Config) -> Any:
+    tiling, (m, n, k) = config.tiling, T.dynamic("m, n, k")
+    consumers = range(1, tiling.consumers + 1)
+    # Registers for the producer and for each consumer.
+    budgets = {2: (24, 240) if config.accumulator_registers > 192 else (40, 232), 3: (32, 160)}.get(tiling.consumers)
+
+    @T.prim_func
+    def program(
+        a: _matrices("a", *((m, k) if config.a_k_major else (k, m)), config.dtype),
+        b: _matrices("b", *((n, k) if config.b_k_major else (k, n)), config.dtype),
+        out: _matrices("out", m, n, config.out_dtype),
+        add: _addend(config, m),
+        groups: None if config.form == "dense" else T.Tensor(T.dynamic("groups"), "int32", aligned=False),
+        alignment: T.int32,
+        blocks: T.int32,
+    ) -> None:
+        with T.ClusterKernel(blocks, cluster_dims=config.cluster, threads=128 * (1 + tiling.consumers)):
+            schedule = Schedule(config, m, n, k, groups, alignment, b.shape[0])
+            loop = MainLoop(config)
+            output = (MergedOutput if tiling.spread else StagedOutput)(config, out, add)
+            T.wait_for_prior_grid()
+            T.allow_next_grid()
+
+            with T.ws(0, auto_sync=False):
+                if budgets and not tiling.spread:
+                    T.dec_max_nreg(budgets[0])
+                if T.elect():
+                    cursor = Cursor(loop.ring)
+                    for tile in schedule.tiles():
+                        if tiling.prefetch:
+                            T.tma_prefetch(out[output.matrix(tile), tile.row : tile.row + tiling.rows, tile.column : tile.column + tiling.columns])
+                        loop.load(cursor, tile, a, b)
+                    cursor.outlive_readers()
+
+            with T.replicated(*consumers, auto_sync=False) as consumer:
+                if budgets and not tiling.spread:
+                    T.inc_max_nreg(budgets[1])
+                cursor = Cursor(loop.ring)
+                first_row = 0 if tiling.alternate else consumer * tiling.own_rows
+                mine = T.alloc_var("bool", consumer == 0)
+                if tiling.alternate and mine:
+                    T.named_barrier_arrive(loop.turns[0])
+                for tile in schedule.tiles():
+                    if tiling.alternate and not mine:
+                        cursor.skip(loop.steps(tile.k_begin, tile.k_end))
+                    elif config.form != "dense" and not tiling.alternate and tile.row + first_row >= tile.row_end:
+                        loop.sit_out(cursor, tile)
+                    else:
+                        output.store(consumer, tile, first_row, loop.multiply(cursor, tile, consumer, first_row))
+                    mine = not mine
+                output.finish()
+
+            if tiling.spread:
+                T.cluster_sync()
+                for tile in schedule.tiles():
+                    output.merge(tile)
+
+    program.name = {"bfloat16": "bf16_gemm", "float16": "fp16_gemm"}[config.dtype]
+    return program
+
+
+class MainLoop:
+    """The ring of operand tiles, with its producer's and its consumers' side."""
+
+    @T.macro
+    def __init__(self, config: Config) -> None:
+        tiling, stages, dtype = config.tiling, config.stages, config.dtype
+        self.config, self.tiling = config, tiling
+        self.a = Operand(dtype, config.a_k_major, stages, tiling.loaded_rows, tiling.depth, tiling.pair == "columns")
+        self.b = Operand(dtype, config.b_k_major, stages, config.loaded_columns, tiling.depth, tiling.pair == "rows")
+        self.ring = Ring(stages, 1 if tiling.alternate else tiling.consumers, cluster=2 if tiling.pair else 1)
+        self.turns = T.alloc_named_barrier(256, 2) if tiling.alternate else None
+
+    def steps(self, begin: Any, end: Any) -> Any:
+        return T.ceildiv(T.assume_within(end - begin, 0), self.tiling.depth)
+
+    @T.macro
+    def _part(self, tile: Tile, number: Any) -> tuple[Any, Any]:
+        """Where one part of a split k begins and ends."""
+        size = T.ceildiv(tile.k_end, SPLIT_UNIT * self.config.splits) * SPLIT_UNIT
+        return T.min(number * size, tile.k_end), T.min((number + 1) * size, tile.k_end)
+
+    def _own_range(self, tile: Tile) -> tuple[Any, Any]:
+        return self._part(tile, T.block_rank_in_cluster()) if self.tiling.spread else (tile.k_begin, tile.k_end)
+
+    @T.macro
+    def load(self, cursor: Cursor, tile: Tile, a: Any, b: Any) -> None:
+        form = self.config.form
+        by_depth = form.startswith("depth")
+        if by_depth:
+            a, b = T.bounded(a, 1, tile.k_end), T.bounded(b, 1, tile.k_end)
+        elif form in ("ends", "counts"):  # rows past the end would only cost bandwidth
+            a = T.bounded(a, 1, tile.row_end)
+        eviction = "evict_first" if self.tiling.streams_b else None
+        begin, end = self._own_range(tile)
+        for k in T.serial(begin, end, self.tiling.depth, unroll=False):
+            slot = cursor.acquire(self.a.stage_bytes + self.b.stage_bytes)
+            self.b.load(b, 0 if by_depth else tile.group, tile.column, k, slot, eviction)
+            self.a.load(a, tile.group if form == "counts" else 0, tile.row, k, slot)
+
+    @T.macro
+    def sit_out(self, cursor: Cursor, tile: Tile) -> None:
+        """A consumer whose rows all lie past the group's end leaves the tensor cores to the other."""
+        for _ in T.serial(self.steps(tile.k_begin, tile.k_end), unroll=False):
+            stage = cursor.take()
+            T.sync_threads()  # no warp may fall a whole turn of the ring behind
+            self.ring.release(stage)
+
+    @T.macro
+    def multiply(self, cursor: Cursor, tile: Tile, consumer: Any, first_row: Any) -> Any:
+        """This consumer's rows of the tile."""
+        shape = self.tiling.own_rows, self.tiling.columns
+        sums = T.alloc_fragment(shape, "float32")
+        if self.config.splits == 1 or self.tiling.spread:
+            if self.tiling.alternate:
+                T.sync_threads(self.turns[consumer])
+            self._sum(cursor, self.steps(*self._own_range(tile)), consumer, first_row, sums)
+            return sums
+        total = T.alloc_fragment(shape, "float32")
+        T.fill(total, -0.0)  # adding to this changes no bit
+        for part in T.serial(self.config.splits, unroll=False):
+            self._sum(cursor, self.steps(*self._part(tile, part)), consumer, first_row, sums)
+            for i, j in T.Parallel(*shape):
+                total[i, j] += sums[i, j]
+        return total
+
+    @T.macro
+    def _sum(self, cursor: Cursor, steps: Any, consumer: Any, first_row: Any, sums: Any) -> None:
+        config, tiling = self.config, self.tiling
+        previous = T.alloc_var("int32")
+        for step in T.serial(steps, unroll=False):
+            stage = cursor.take()
+            a = self.a.part(stage, first_row, min(tiling.own_rows, tiling.loaded_rows))
+            b = self.b.part(stage, 0, tiling.columns)
+            T.wgmma_gemm(a, b, sums, not config.a_k_major, config.b_k_major, clear_accum=step == 0)
+            T.wait_wgmma(1)
+            if step > 0:
+                self.ring.release(previous)
+            previous = stage
+        if tiling.alternate:
+            T.named_barrier_arrive(self.turns[1 - consumer])
+        T.wait_wgmma(0)
+        if config.form in ("ends", "depth_ends", "depth_sizes") and steps == 0:
+            T.clear(sums)
+        else:
+            self.ring.release(previous)
+
+
+class _Output:
+    def __init__(self, config: Config, out: Any, add: Any) -> None:
+        self.config, self.out, self.add = config, out, add
+
+    def matrix(self, tile: Tile) -> Any:
+        return tile.group if self.config.form in ("counts", "depth_ends", "depth_sizes") else 0
+
+
+class StagedOutput(_Output):
+    """Whole sums leave through shared memory and TMA."""
+
+    def __init__(self, config: Config, out: Any, add: Any) -> None:
+        super().__init__(config, out, add)
+        self.epilogue = Epilogue(config.tiling.consumers, config.tiling.panels, config.out_dtype, by_warp=config.tiling.by_warp)
+
+    @T.macro
+    def store(self, consumer: Any, tile: Tile, first_row: Any, sums: Any) -> None:
+        (rows, columns), matrix, row = sums.shape, self.matrix(tile), tile.row + first_row
+        clipped = self.config.form in ("ends", "aligned_ends", "counts")
+        out = T.bounded(self.out, 1, tile.row_end) if clipped else self.out
+        for top in T.static_range(0, rows, 64):
+            for left in T.static_range(0, columns if self.add is not None else 0, 64):
+                for i, j in T.Parallel(64, min(64, columns - left)):
+                    sums[top + i, left + j] += self.add[matrix, row + top + i, tile.column + left + j]
+            target = out[matrix, row + top : row + top + 64, tile.column : tile.column + columns]
+            eviction = "evict_first" if self.config.tiling.evict_out else None
+            self.epilogue.store(consumer, sums[top : top + 64, :], target, self.config.add == "in place", eviction)
+
+    def finish(self) -> None:
+        self.epilogue.finish()
+
+
+class MergedOutput(_Output):
+    """The blocks of a cluster hold one part of k each. Each owns some columns, collects their parts, and adds them."""
+
+    @T.macro
+    def __init__(self, config: Config, out: Any, add: Any) -> None:
+        _Output.__init__(self, config, out, out if config.add == "in place" else add)
+        tiling = config.tiling
+        self.owners = max(count for count in range(1, config.splits + 1) if tiling.columns // 8 % count == 0)
+        self.parts = T.alloc_shared((config.splits, tiling.loaded_rows, tiling.columns // self.owners), "float32")
+
+    @T.macro
+    def store(self, consumer: Any, tile: Tile, first_row: Any, sums: Any) -> None:
+        rows, width = min(sums.shape[0], self.parts.shape[1]), self.parts.shape[2]
+        for owner in T.static_range(self.owners):
+            inbox = T.remote(self.parts, owner)[T.block_rank_in_cluster(), first_row : first_row + rows, :]
+            T.copy(sums[:rows, owner * width : (owner + 1) * width], inbox)
+
+    def finish(self) -> None:
+        """Nothing is in flight."""
+
+    @T.macro
+    def merge(self, tile: Tile) -> None:
+        splits, rows, width = self.parts.shape
+        rank = T.block_rank_in_cluster()
+        if rank < self.owners:
+            for i, j in T.Parallel(rows, width):
+                total = self.parts[0, i, j]
+                for part in T.static_range(1, splits):
+                    total += self.parts[part, i, j]
+                row, column = tile.row + i, tile.column + rank * width + j
+                self.out[0, row, column] = total if self.add is None else total + self.add[0, row, column]

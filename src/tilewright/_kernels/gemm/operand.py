@@ -1,0 +1,31 @@
+"""One operand of a GEMM in the ring, whichever of its axes is contiguous."""
+
+from typing import Any
+
+import tilewright.language as T
+
+
+class Operand:
+    """`extent` rows of a, or columns of b, by `depth` of k, in each stage. If `shared`, a pair of blocks uses it."""
+
+    def __init__(self, dtype: str, k_major: bool, stages: int, extent: int, depth: int, shared: bool) -> None:
+        self.k_major, self.shared = k_major, shared
+        self.tiles = T.alloc_shared((stages, extent, depth) if k_major else (stages, depth, extent), dtype)
+        self.stage_bytes = T.size_in_bytes(self.tiles[0])
+
+    def captured(self, name: str) -> "Operand":
+        self.tiles.name = self.tiles.address.name = name  # type: ignore[attr-defined]
+        return self
+
+    def load(self, tensor: Any, matrix: Any, first: Any, k: Any, slot: Any, eviction: str | None = None) -> None:
+        """Each block of a pair loads half the tile, for both."""
+        row, column = (first, k) if self.k_major else (k, first)
+        height = self.tiles.shape[1] // (2 if self.shared else 1)
+        top = T.block_rank_in_cluster() * height if self.shared else 0
+        part = self.tiles[slot.stage, top : top + height, :]
+        mask = 0b11 if self.shared else None
+        T.tma_load(tensor[matrix, row + top, column], part, slot.full, multicast=mask, eviction_policy=eviction)
+
+    def part(self, stage: Any, first: Any, extent: int) -> Any:
+        span = slice(first, first + extent)
+        return self.tiles[stage, span, :] if self.k_major else self.tiles[stage, :, span]

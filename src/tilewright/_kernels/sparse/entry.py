@@ -1,0 +1,39 @@
+"""The parameters and the grid that all schedules of sparse attention share."""
+
+import tilewright.language as T
+from tilewright._ir.program import Program
+from tilewright._kernels.sparse import narrow, wide
+from tilewright._kernels.sparse.results import Results
+from tilewright._kernels.sparse.work import VALUES, Schedule, Work
+from tilewright._runtime.kernel import library_kernel
+
+
+@library_kernel
+def sparse_kernel(size: int, schedule: Schedule) -> Program:
+    """`lengths` and `sink` are empty where the caller has none. Both statistics are multiplied by `log_unit`."""
+    queries, heads, rows, topk, length_count, sink_count = T.dynamic("queries heads rows topk length_count sink_count")
+    q_strides = T.dynamic("q_query q_head", T.int64, multiple=8)
+    out_strides = T.dynamic("out_query out_head", T.int64, multiple=8)
+    kv_stride, index_stride = T.dynamic("kv_row", multiple=8), T.dynamic("indices_query", T.int64)
+    body = wide if schedule.heads == wide.HEADS else narrow
+
+    @T.prim_func
+    def sparse_attn_fwd(
+        out: T.StridedTensor((queries, heads, VALUES), (*out_strides, 1), T.bfloat16),
+        max_logits: T.Tensor((queries, heads), T.float32),
+        lse: T.Tensor((queries, heads), T.float32),
+        q: T.StridedTensor((queries, heads, size), (*q_strides, 1), T.bfloat16),
+        kv: T.StridedTensor((rows, size), (kv_stride, 1), T.bfloat16),
+        indices: T.StridedTensor((queries, topk), (index_stride, 1), T.int32, aligned=False),
+        lengths: T.Tensor(length_count, T.int32, aligned=False),
+        sink: T.Tensor(sink_count, T.float32, aligned=False),
+        scale_log2: T.float32,
+        log_unit: T.float32,
+        head_blocks: T.int32,
+        clusters: T.int32,
+    ):
+        with T.ClusterKernel(clusters * schedule.splits, cluster_dims=schedule.splits, threads=body.THREADS):
+            work = Work(schedule, q, kv, indices, lengths, T.assume_within(head_blocks, 1), T.assume_within(clusters, 1))
+            body.attend(work, Results(schedule, out, max_logits, lse, sink, scale_log2, log_unit))
+
+    return sparse_attn_fwd

@@ -1,0 +1,71 @@
+"""The end of a tile: its statistics, the divisor of its output, and the merge of a cluster's parts."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import tilewright.language as T
+from tilewright._kernels.sparse.softmax import Softmax
+from tilewright._kernels.sparse.work import Schedule, Tile
+
+LOG2_E = math.log2(math.e)
+TOP, OFFSET, TOTAL = range(3)  # the rows of a block's summary
+
+
+@dataclass
+class Results:
+    schedule: Schedule
+    out: Any
+    max_logits: Any
+    lse: Any
+    sink: Any
+    scale_log2: Any
+    log_unit: Any  # the logarithm of 2, in the base that the caller wants
+
+    @T.macro
+    def conclude(self, query: Any, head: Any, top: Any, offset: Any, total: Any, writes: Any = True) -> Any:
+        """Writes one head's statistics, and returns the factor that turns its weighted sum into `out`."""
+        base = offset * self.scale_log2
+        if writes:
+            self.max_logits[query, head] = top * self.scale_log2 * self.log_unit
+            self.lse[query, head] = math.inf if total == 0 else (base + T.log2(total)) * self.log_unit
+        sunk = T.exp2(self.sink[head] * LOG2_E - base) if head < self.sink.shape[0] else 0.0
+        return 0.0 if total == 0 else T.fast_rcp(total + sunk)
+
+    @T.macro
+    def finish(self, tile: Tile, softmax: Softmax, factors: Any, summary: Any) -> None:
+        """Sets the output's last `factors`. A block that has only a part leaves a `summary` for `merge` instead."""
+        softmax.merge()
+        for head in T.Parallel(self.schedule.heads):
+            top, offset, total = softmax.top[head], softmax.offset[head], softmax.total[head]
+            if self.schedule.splits == 1:
+                factors[head] = self.conclude(tile.query, tile.head + head, top, offset, total)
+            else:
+                factors[head] = 1.0
+                summary[TOP, head], summary[OFFSET, head], summary[TOTAL, head] = top, offset, total
+
+    @T.macro
+    def merge(self, tile: Tile, summary: Any, parts: Any, first_column: Any, columns: int) -> None:
+        """Sums the cluster's `parts` into `out`, always in the order of their ranks. Each block takes some heads.
+
+        `parts(tile)` is where these columns of the weighted sums lie in any block's copy of a shared tile.
+        """
+        ranks, share = T.static_range(self.schedule.splits), self.schedule.heads // self.schedule.splits
+        first = T.block_rank_in_cluster() * share
+        summaries, sums = [T.remote(summary, rank) for rank in ranks], [parts(rank) for rank in ranks]
+        weights = [T.alloc_fragment(share, T.float32) for _ in ranks]
+        T.cluster_sync()
+        for head in T.Parallel(share):
+            tops, offsets, totals = ([part[row, first + head] for part in summaries] for row in (TOP, OFFSET, TOTAL))
+            offset = reduce(T.max, offsets)
+            shrinks = [T.exp2((own - offset) * self.scale_log2) for own in offsets]
+            total = sum(own * shrink for own, shrink in zip(totals, shrinks, strict=True))
+            top = reduce(T.max, tops)
+            factor = self.conclude(tile.query, tile.head + first + head, top, offset, total, first_column == 0)
+            for weight, shrink in zip(weights, shrinks, strict=True):
+                weight[head] = shrink * factor
+        for head, column in T.Parallel(share, columns):
+            terms = (weight[head] * part[first + head, column] for weight, part in zip(weights, sums, strict=True))
+            self.out[tile.query, tile.head + first + head, first_column + column] = sum(terms)
+        T.cluster_sync()  # no block may exit while another reads its memory

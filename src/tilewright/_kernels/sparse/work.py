@@ -1,0 +1,87 @@
+"""How sparse attention is cut into tiles and steps, and which rows each step reads."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import tilewright.language as T
+
+STEP = 64  # slots that are gathered and multiplied together
+VALUES = 512  # the columns of a row that are its value
+
+
+class Schedule(NamedTuple):
+    """A tile is `heads` heads of one query. A cluster of `splits` blocks divides its slots."""
+
+    heads: int
+    splits: int
+    variant: str = ""
+
+
+class Tile(NamedTuple):
+    """A block's share of a tile: `steps` steps from the slot `start`. Slots from `end` on are dead."""
+
+    query: Any
+    head: Any
+    start: Any
+    end: Any
+    steps: Any
+
+
+@dataclass
+class Work:
+    """The inputs. Clusters take the tiles in turn, and a cluster that splits slots takes only one."""
+
+    schedule: Schedule
+    q: Any
+    kv: Any
+    indices: Any
+    lengths: Any
+    head_blocks: Any
+    clusters: Any
+
+    @property
+    def size(self) -> int:
+        return self.q.shape[2]
+
+    @property
+    def first_tile(self) -> Any:
+        return T.get_block_binding() // self.schedule.splits
+
+    @property
+    def tile_count(self) -> Any:
+        return self.q.shape[0] * self.head_blocks
+
+    def own_tiles(self) -> Any:
+        """The numbers of this block's tiles. A query's head blocks are neighbours, so they fetch its rows together."""
+        if self.schedule.splits > 1:
+            return [self.first_tile]
+        return T.serial(self.first_tile, self.tile_count, self.clusters, unroll=False, hoist=False)
+
+    @T.macro
+    def place(self, number: Any) -> tuple[Any, Any]:
+        """A tile's query and its first head."""
+        number = T.assume_within(number, 0)
+        query = T.uniform(number // self.head_blocks)
+        return T.assume_within(query, 0), T.assume_within(number - query * self.head_blocks, 0) * self.schedule.heads
+
+    @T.macro
+    def tile(self, number: Any) -> Tile:
+        query, head = self.place(number)
+        topk, splits = self.indices.shape[1], self.schedule.splits
+        length = T.uniform(self.lengths[query] if query < self.lengths.shape[0] else topk)
+        end = T.clamp(length, 0, topk)
+        steps = T.max(T.ceildiv(end, STEP * splits), 1)  # a tile with no slots takes one step of dead ones
+        return Tile(query, head, T.block_rank_in_cluster() * steps * STEP, end, steps)
+
+    def row(self, tile: Tile, step: Any, key: Any) -> Any:
+        """The index in one of a step's slots, or -1 past the query's length."""
+        slot = T.assume_within(tile.start + step * STEP + key, 0)
+        return T.if_then_else(slot < tile.end, self.indices[T.assume_within(tile.query, 0), slot], -1)
+
+    def is_live(self, row: Any) -> Any:
+        return row.astype(T.uint32) < self.kv.shape[0].astype(T.uint32)
+
+    @T.macro
+    def read_rows(self, tile: Tile, step: Any, rows: Any) -> None:
+        for key in T.Parallel(STEP):
+            rows[key] = self.row(tile, step, key)

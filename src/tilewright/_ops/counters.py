@@ -1,0 +1,27 @@
+"""Counters in device memory, through which the blocks of one launch share out work and find who came last.
+
+A kernel finds them zero and must leave them zero. So one set serves all launches of a stream, and no call pays for
+clearing it.
+"""
+
+import threading
+
+import torch
+
+COUNT = 4096
+
+_sets: dict[tuple[torch.device, int], torch.Tensor] = {}
+
+
+def counters(device: torch.device) -> torch.Tensor:
+    """COUNT int32 zeros for the next launch on the current stream."""
+    if device.type != "cuda":
+        owner = threading.get_ident()
+    elif torch.cuda.is_current_stream_capturing():  # a graph may be replayed on any stream, so it owns its counters
+        return torch.zeros(COUNT, dtype=torch.int32, device=device)
+    else:
+        owner = torch._C._cuda_getCurrentRawStream(device.index)
+    found = _sets.get((device, owner))
+    if found is None:
+        found = _sets.setdefault((device, owner), torch.zeros(COUNT, dtype=torch.int32, device=device))
+    return found

@@ -1,0 +1,88 @@
+"""Checks a product's arguments, and gives its result's shape and type."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._kernels.gemm.config import Form
+from tilewright._ops.errors import ArgumentError
+
+LONGEST = 2**31 - 2**16  # tile corners are 32-bit
+_GROUP_NAMES = {"ends": "ends", "depth_ends": "ends", "counts": "counts", "depth_sizes": "sizes"}
+
+
+def _tensor(name: str, value: Any, like: Any, rank: int | None = None) -> None:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        kind = f"one with layout {value.layout}" if isinstance(value, Tensor) else type(value).__name__
+        raise ArgumentError(name, f"must be a dense tensor, not {kind}")
+    if value.device != like.device:
+        raise ArgumentError(name, f"is on {value.device}, but a is on {like.device}")
+    if rank is not None and value.dim() != rank:
+        raise ArgumentError(name, f"must be {rank}-D, not of shape {tuple(value.shape)}")
+    if any(size > LONGEST for size in value.shape):
+        raise ArgumentError(name, f"has shape {tuple(value.shape)}, and no axis may be longer than {LONGEST}")
+
+
+def _check_groups(form: Form, a: Tensor, b: Tensor, groups: Any) -> None:
+    name = _GROUP_NAMES.get(form, "layout")
+    _tensor(name, groups, a, 1)
+    if groups.dtype != torch.int32:
+        raise ArgumentError(name, f"must be int32, not {groups.dtype}")
+    wanted, per = (a.shape[0], "row of a") if form == "labels" else (b.shape[0], "matrix of b")
+    if not form.startswith("depth") and groups.shape[0] != wanted:
+        raise ArgumentError(name, f"must have {wanted} entries, one for each {per}, not {groups.shape[0]}")
+    if form == "counts" and a.shape[0] != b.shape[0]:
+        raise ArgumentError("b", f"must hold as many matrices as a, {a.shape[0]}, not {b.shape[0]}")
+
+
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return tensor.numel() > 0
+        reach += stride * (size - 1)
+    return False
+
+
+def check_hints(expected_rows: Any, alignment: Any) -> None:
+    if expected_rows is not None and (not isinstance(expected_rows, int) or expected_rows < 0):
+        raise ArgumentError("expected_rows", f"must be an integer that is not negative, not {expected_rows!r}")
+    if alignment != 1 and (alignment % 64 or not 0 < alignment <= 2**15):
+        raise ArgumentError("alignment", f"must be a multiple of 64, not {alignment}")
+
+
+def check_product(
+    form: Form, a: Any, b: Any, groups: Any, add: Any, out: Any, out_dtype: Any
+) -> tuple[tuple[int, ...], torch.dtype]:
+    by_depth = form.startswith("depth")
+    _tensor("a", a, a, 3 if form == "counts" else 2)
+    _tensor("b", b, a, 2 if form == "dense" or by_depth else 3)
+    if a.dtype not in (torch.bfloat16, torch.float16):
+        raise ArgumentError("a", f"must be bfloat16 or float16, not {a.dtype}")
+    if b.dtype != a.dtype:
+        raise ArgumentError("b", f"must have a's dtype, {a.dtype}, not {b.dtype}")
+    if b.shape[-2] != a.shape[-1]:
+        raise ArgumentError("b", f"has shape {tuple(b.shape)}, but needs {a.shape[-1]} rows to match a {tuple(a.shape)}")
+    if form != "dense":
+        _check_groups(form, a, b, groups)
+    shape = (*groups.shape, a.shape[0], b.shape[1]) if by_depth else (*a.shape[:-1], b.shape[-1])
+    allowed = a.dtype, torch.float32
+    if out_dtype is not None and out_dtype not in allowed:
+        raise ArgumentError("out_dtype", f"must be {a.dtype} or torch.float32, not {out_dtype}")
+    if out is not None:
+        _tensor("out", out, a)
+        if out.shape != shape:
+            raise ArgumentError("out", f"must have shape {shape}, not {tuple(out.shape)}")
+        if out.dtype not in (allowed if out_dtype is None else (out_dtype,)):
+            raise ArgumentError("out", f"must be {out_dtype or f'{a.dtype} or torch.float32'}, not {out.dtype}")
+        if _may_overlap_itself(out):
+            raise ArgumentError("out", f"has strides {out.stride()}, under which its elements overlap")
+    if add is not None:
+        _tensor("add", add, a)
+        if add.dtype not in allowed:
+            raise ArgumentError("add", f"must be {a.dtype} or torch.float32, not {add.dtype}")
+        pairs = zip(reversed(add.shape), reversed(shape), strict=False)
+        if add.dim() > len(shape) or any(size != 1 and size != wanted for size, wanted in pairs):
+            raise ArgumentError("add", f"has shape {tuple(add.shape)}, which does not broadcast to {shape}")
+    return shape, (out_dtype or a.dtype) if out is None else out.dtype

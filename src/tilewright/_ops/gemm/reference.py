@@ -1,0 +1,56 @@
+"""The products in plain PyTorch: what runs where our kernels do not, and what the tests compare them with."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._kernels.gemm.config import Form
+
+_CHUNK_ELEMENTS = 1 << 26
+
+
+def _spans(form: Form, groups: Tensor, length: int, alignment: int) -> Iterator[slice]:
+    position = 0
+    for given in groups.tolist():
+        begin = position
+        position = min(max(begin + given if form == "depth_sizes" else given, begin), length)
+        position = min(-(-position // alignment) * alignment, length)
+        yield slice(begin, position)
+    if form == "ends":
+        yield slice(position, length)
+
+
+def _pieces(form: Form, a: Tensor, b: Tensor, groups: Any, alignment: int) -> Iterator[tuple[Any, Tensor, Tensor]]:
+    """Each dense product, after the index of its place in the result."""
+    if form == "dense":
+        yield slice(None), a, b
+    elif form == "counts":
+        for group, count in enumerate(groups.clamp(min=0).tolist()):
+            yield (group, slice(count)), a[group, :count], b[group]
+    elif form == "labels":
+        for block, group in enumerate(groups[::alignment].tolist()):
+            if 0 <= group < len(b):
+                rows = slice(block * alignment, (block + 1) * alignment)
+                yield rows, a[rows], b[group]
+    elif form.startswith("depth"):
+        for group, span in enumerate(_spans(form, groups, a.shape[1], 1)):
+            yield group, a[:, span], b[span]
+    else:
+        for group, rows in enumerate(_spans(form, groups, len(a), alignment)):
+            yield (rows, a[rows], b[group]) if group < len(b) else (rows, a[rows, :0], b.new_empty(0, b.shape[2]))
+
+
+def plain_product(
+    form: Form, a: Tensor, b: Tensor, groups: Tensor | None, add: Tensor | None, out: Tensor, alignment: int = 1
+) -> None:
+    """Sums in float32, or in float64 if `out` has that type."""
+    wide = torch.promote_types(out.dtype, torch.float32)
+    with torch.no_grad(), torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
+        for place, left, right in _pieces(form, a, b, groups, alignment):
+            right, step = right.to(wide), max(_CHUNK_ELEMENTS // max(*right.shape, 1), 1)
+            for first in range(0, len(left), step):
+                rows = slice(first, first + step)
+                sums = left[rows].to(wide) @ right
+                out[place][rows] = sums if add is None else sums + add.expand(out.shape)[place][rows]

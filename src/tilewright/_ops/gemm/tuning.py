@@ -1,0 +1,110 @@
+"""Chooses a GEMM's configuration from a model of its time. Nothing here runs a kernel."""
+
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright._kernels.gemm.config import SHORT_ROWS, SPLIT_UNIT, Config, Form, Tiling
+from tilewright._ops.gemm.cost import Candidates
+
+MENU = 8  # configurations for all the row counts of one (n, k)
+_ROW_COUNTS = np.unique(np.r_[1, 8, 16, 32, np.arange(64, 1025, 64), np.arange(1024, 4097, 256), 6144, 8192, 16384])
+# The menu serves round counts first: they are what models use.
+_WEIGHTS = np.where(_ROW_COUNTS & _ROW_COUNTS - 1, 1.0, 4.0)
+
+
+class Shape(NamedTuple):
+    """m and k are whole axes, over all groups."""
+
+    m: int
+    n: int
+    k: int
+    groups: int = 1
+    expected_rows: int | None = None
+    alignment: int = 1
+
+
+def splits(n: int, k: int) -> int:
+    """In how many parts k is summed. A row's bits depend on this, so it must follow from n and k alone.
+
+    A narrow product has too few tiles to fill the GPU when m is small. No part is empty.
+    """
+    return 4 if n <= 1024 and k >= 16 * SPLIT_UNIT else 1
+
+
+def _tilings(form: Form, split: bool) -> Iterator[Tiling]:
+    pairs: Any = ("", "rows", "columns") if form == "dense" or form.startswith("depth") else ("", "columns")
+    widths = range(16, 257, 16) if form == "dense" else (64, 128, 192, 256)
+    for (consumers, own_rows), columns, pair in product(((1, 64), (2, 64), (3, 64), (2, 128)), widths, pairs):
+        depth = 64 if consumers * own_rows + columns > 160 else 128
+        yield Tiling(consumers, own_rows, columns, depth, pair)
+        if consumers == 2 and not split and own_rows * columns >= 128 * 96:
+            yield Tiling(consumers, own_rows, columns, 64, pair, alternate=True)
+        if split and not pair and own_rows == 64 and consumers < 3:
+            yield Tiling(consumers, own_rows, columns, depth, spread=True)
+    for columns in range(8, 257, 8) if form == "dense" else ():
+        yield Tiling(1, 64, columns, 128 if split or columns > 64 else 256, short=True, spread=split)
+
+
+def _is_legal(config: Config, alignment: int) -> bool:
+    tiling = config.tiling
+    most_registers = 128 if tiling.spread else {1: 208, 2: 208 if config.splits == 1 else 192, 3: 96}[tiling.consumers]
+    return (
+        config.accumulator_registers <= (min(most_registers, 128) if config.add not in ("", "in place") else most_registers)
+        and config.stages >= 3
+        and (config.a_k_major or not tiling.short)
+        and tiling.columns % 16 * (not tiling.spread) == 0
+        and (config.form != "labels" or alignment % tiling.rows == 0)
+    )
+
+
+@cache
+def _candidates(kind: Config, alignment: int, sms: int) -> Candidates:
+    configs = (kind._replace(tiling=tiling) for tiling in _tilings(kind.form, kind.splits > 1))
+    return Candidates([config for config in configs if _is_legal(config, alignment) and config.cluster <= sms], sms)
+
+
+@lru_cache(maxsize=1024)
+def _menu(kind: Config, n: int, k: int, sms: int) -> Candidates:
+    """The few configurations that together lose least, over all row counts, against the best for each."""
+    candidates = _candidates(kind, 1, sms)
+    times = candidates.times(_ROW_COUNTS[:, None], n, k)
+    losses = np.log(times / times.min(axis=1, keepdims=True)).clip(max=10)
+    chosen: list[int] = []
+    for turn in range(3 * MENU):  # fill the menu, then reconsider each entry twice
+        others = chosen[1:] if turn >= MENU else chosen
+        without = losses[:, others].min(axis=1, initial=10)[:, None]
+        chosen = [*others, int((_WEIGHTS @ np.minimum(losses, without)).argmin())]
+    return Candidates([candidates.configs[index] for index in sorted(set(chosen))], sms)
+
+
+def _typical_group(form: Form, shape: Shape) -> tuple[int, int]:
+    """The rows and the depth of one group."""
+    if form.startswith("depth"):
+        return shape.m, -(-shape.k // shape.groups)
+    even = shape.m if form in ("dense", "counts") else -(-shape.m // shape.groups)
+    return max(min(shape.expected_rows or even, shape.m), shape.alignment), shape.k
+
+
+def choose(
+    form: Form, dtype: str, out_dtype: str, a_k_major: bool, b_k_major: bool, add: str, add_in_pairs: bool, shape: Shape, sms: int
+) -> Config:
+    parts = splits(shape.n, shape.k) if form == "dense" else 1
+    kind = Config(form, dtype, out_dtype, a_k_major, b_k_major, add, add_in_pairs, parts, Tiling(1, 64, SHORT_ROWS))
+    rows, depth = _typical_group(form, shape)
+    candidates = _menu(kind, shape.n, shape.k, sms) if form == "dense" else _candidates(kind, shape.alignment, sms)
+    uneven = form in ("ends", "counts")
+    return candidates.configs[int(candidates.times(rows, shape.n, depth, shape.groups, uneven).argmin())]
+
+
+def clusters_needed(config: Config, shape: Shape) -> int:
+    """At most this many tiles, or pairs of tiles, can exist."""
+    tiling = config.tiling
+    down = -(-shape.m // (tiling.rows * (2 if tiling.pair == "rows" else 1)))
+    across = -(-shape.n // (tiling.columns * (2 if tiling.pair == "columns" else 1)))
+    if config.form in ("ends", "aligned_ends"):
+        return (down + shape.groups) * across
+    return down * across * (1 if config.form in ("dense", "labels") else shape.groups)
