@@ -129,7 +129,9 @@ def lower_prefetch(prefetch: Prefetch, scalars: Scalars) -> None:
     tensor, box = prefetch.source.buffer, prefetch.source.extents
     fits = all(isinstance(extent, int) and extent <= _LONGEST_BOX for extent in box)
     if tensor.scope is not Scope.GLOBAL or not fits or box[-1] * tensor.dtype.bytes % 16:
-        raise KernelError(f"TMA prefetches a global box of up to {_LONGEST_BOX} along each axis, with rows of 16n bytes")
+        raise KernelError(
+            f"TMA prefetches a global box of up to {_LONGEST_BOX} along each axis, with rows of 16n bytes"
+        )
     with builder.into([]) as issued:
         at = _coordinates(tensor, list(prefetch.source.starts))
         builder.call(TmaPrefetch(len(at)), _tensor_map(scalars.resources, tensor, box, 0).var, *at)

@@ -91,7 +91,7 @@ class _Tiles(Scalars):
         last = 128 * end >= self.resources.program.threads
         # The last role of a chain that covers the block needs no test, so ptxas sees every thread take a budget.
         covered = previous[1] if previous and chained else 0
-        test = (WARPGROUP >= first if first > covered else arith.lift(True)) & (True if last else WARPGROUP < end)
+        test = (first <= WARPGROUP if first > covered else arith.lift(True)) & (True if last else end > WARPGROUP)
         branch = If(test, body=self.block(role.body), site=role.site)
         if previous and chained:
             previous[0].otherwise.append(branch)

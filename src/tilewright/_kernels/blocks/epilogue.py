@@ -47,7 +47,11 @@ class Epilogue:
             T.fence_proxy_async()
             self.sync()
             if T.shuffle_elect(self.threads):
-                part = target[top : top + height, first : first + width] if height < 64 else target[..., first : first + width]
+                part = (
+                    target[top : top + height, first : first + width]
+                    if height < 64
+                    else target[..., first : first + width]
+                )
                 T.tma_store(panel[top : top + height, :], part, add=add, eviction_policy=eviction)
         if self.threads == 32 and values.shape[1] % self.staging.shape[2]:
             self._drain()

@@ -60,7 +60,13 @@ def gemm(config: Config) -> Any:
                     cursor = Cursor(loop.ring)
                     for tile in schedule.tiles():
                         if tiling.prefetch:
-                            T.tma_prefetch(out[output.matrix(tile), tile.row : tile.row + tiling.rows, tile.column : tile.column + tiling.columns])
+                            T.tma_prefetch(
+                                out[
+                                    output.matrix(tile),
+                                    tile.row : tile.row + tiling.rows,
+                                    tile.column : tile.column + tiling.columns,
+                                ]
+                            )
                         loop.load(cursor, tile, a, b)
                     cursor.outlive_readers()
 
@@ -191,7 +197,9 @@ class StagedOutput(_Output):
 
     def __init__(self, config: Config, out: Any, add: Any) -> None:
         super().__init__(config, out, add)
-        self.epilogue = Epilogue(config.tiling.consumers, config.tiling.panels, config.out_dtype, by_warp=config.tiling.by_warp)
+        self.epilogue = Epilogue(
+            config.tiling.consumers, config.tiling.panels, config.out_dtype, by_warp=config.tiling.by_warp
+        )
 
     @T.macro
     def store(self, consumer: Any, tile: Tile, first_row: Any, sums: Any) -> None:

@@ -63,7 +63,9 @@ def check_product(
     if b.dtype != a.dtype:
         raise ArgumentError("b", f"must have a's dtype, {a.dtype}, not {b.dtype}")
     if b.shape[-2] != a.shape[-1]:
-        raise ArgumentError("b", f"has shape {tuple(b.shape)}, but needs {a.shape[-1]} rows to match a {tuple(a.shape)}")
+        raise ArgumentError(
+            "b", f"has shape {tuple(b.shape)}, but needs {a.shape[-1]} rows to match a {tuple(a.shape)}"
+        )
     if form != "dense":
         _check_groups(form, a, b, groups)
     shape = (*groups.shape, a.shape[0], b.shape[1]) if by_depth else (*a.shape[:-1], b.shape[-1])

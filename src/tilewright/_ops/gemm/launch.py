@@ -85,7 +85,13 @@ def _simulated_sms() -> tuple[int] | None:
 
 
 def _is_same_view(x: Tensor, y: Tensor) -> bool:
-    return (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device) == (y.data_ptr(), y.shape, y.stride(), y.dtype, y.device)
+    return (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device) == (
+        y.data_ptr(),
+        y.shape,
+        y.stride(),
+        y.dtype,
+        y.device,
+    )
 
 
 def _launched(known: _Known, a: Tensor, b: Tensor, groups: Any, add: Any, out: Tensor, in_place: bool) -> bool:
@@ -184,7 +190,9 @@ def _carefully(
     torch._C._increment_version((out,))
     if target is not out:
         out.copy_(target)
-    elif not a.is_meta and all(x is None or x.data_ptr() == y.data_ptr() for x, y in zip(given, (a, b, groups, add), strict=True)):  # type: ignore[union-attr]
+    elif not a.is_meta and all(
+        x is None or x.data_ptr() == y.data_ptr() for x, y in zip(given, (a, b, groups, add), strict=True)
+    ):  # type: ignore[union-attr]
         if len(_known) >= _REMEMBERED:
             _known.clear()
         reach = _reach(a), _reach(b), _reach(out), _reach(add)

@@ -53,7 +53,8 @@ def _is_legal(config: Config, alignment: int) -> bool:
     tiling = config.tiling
     most_registers = 128 if tiling.spread else {1: 208, 2: 208 if config.splits == 1 else 192, 3: 96}[tiling.consumers]
     return (
-        config.accumulator_registers <= (min(most_registers, 128) if config.add not in ("", "in place") else most_registers)
+        config.accumulator_registers
+        <= (min(most_registers, 128) if config.add not in ("", "in place") else most_registers)
         and config.stages >= 3
         and (config.a_k_major or not tiling.short)
         and tiling.columns % 16 * (not tiling.spread) == 0
@@ -90,7 +91,15 @@ def _typical_group(form: Form, shape: Shape) -> tuple[int, int]:
 
 
 def choose(
-    form: Form, dtype: str, out_dtype: str, a_k_major: bool, b_k_major: bool, add: str, add_in_pairs: bool, shape: Shape, sms: int
+    form: Form,
+    dtype: str,
+    out_dtype: str,
+    a_k_major: bool,
+    b_k_major: bool,
+    add: str,
+    add_in_pairs: bool,
+    shape: Shape,
+    sms: int,
 ) -> Config:
     parts = splits(shape.n, shape.k) if form == "dense" else 1
     kind = Config(form, dtype, out_dtype, a_k_major, b_k_major, add, add_in_pairs, parts, Tiling(1, 64, SHORT_ROWS))
