@@ -192,7 +192,7 @@ class Region(_Indexable):
 
 @dataclass(frozen=True, eq=False)
 class Gather:
-    """Rows of a global tensor, named by one list for each axis but the last. A row that does not exist reads as zero."""
+    """Rows of a global tensor, named by one list for each axis but the last. A row out of bounds reads as zero."""
 
     matrix: Region
     rows: tuple[Region, ...]

@@ -61,7 +61,7 @@ class DType(str):
     def as_torch(self) -> torch.dtype:
         import torch
 
-        return getattr(torch, self)  # type: ignore[no-any-return]
+        return getattr(torch, self)
 
 
 def _define(name: str, bits: int, cuda: str) -> DType:

@@ -17,7 +17,7 @@ _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Expr]:
     def method(self: Expr, other: Any) -> Expr:
         if not arith.is_scalar(other):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         return arith.binary(name, other, self) if swapped else arith.binary(name, self, other)
 
     return method

@@ -94,7 +94,7 @@ OPERATORS: dict[str, Operator] = {
     "and": Operator(np.logical_and, "({0} && {1})"),
     "or": Operator(np.logical_or, "({0} || {1})"),
     "not": Operator(np.logical_not, "(!{0})"),
-    "select": Operator(lambda test, a, b: np.where(test, a, b)[()], "({0} ? {1} : {2})"),
+    "select": Operator(lambda test, a, b: np.asarray(np.where(test, a, b))[()], "({0} ? {1} : {2})"),
     "max": Operator(np.fmax, "max({0}, {1})"),
     "min": Operator(np.fmin, "min({0}, {1})"),
     "abs": Operator(np.abs, "abs({0})"),

@@ -38,7 +38,7 @@ class Binding:
 
 def _check_scalar(parameter: Parameter, value: Any) -> Any:
     dtype = as_dtype(parameter.dtype)
-    if not isinstance(value, numbers.Real if dtype.is_float else numbers.Integral):
+    if not issubclass(type(value), numbers.Real if dtype.is_float else numbers.Integral):
         raise TypeError(f"`{parameter.name}` must be {'a number' if dtype.is_float else 'an integer'}, not {value!r}")
     if dtype.is_float:
         return float(value)
@@ -122,8 +122,8 @@ def bind(interface: Interface, args: Sequence[Any]) -> Binding:
         if parameter.kind == "tensor":
             _check_sizes(interface, parameter, value, values)
     pointers = [parameter for parameter in parameters if parameter.kind != "scalar"]
-    names = [parameter.name for parameter in pointers]
-    maps = [_map_shape(recipe, names.index(recipe.pointer), values) for recipe in interface.maps]
+    order = [parameter.name for parameter in pointers]
+    maps = [_map_shape(recipe, order.index(recipe.pointer), values) for recipe in interface.maps]
     x, y, z = grid = [max(calculate(extent, values), 0) for extent in interface.grid]
     if x % interface.cluster or any(extent > limit for extent, limit in zip(grid, _GRID_LIMITS, strict=True)):
         raise ValueError(f"a grid of {grid} must be within {_GRID_LIMITS}, in whole clusters of {interface.cluster}")

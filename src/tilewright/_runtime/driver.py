@@ -102,7 +102,7 @@ def resident_clusters(function: Any, binary: Binary, device: int) -> int:
     interface = binary.interface
     settings = launch_settings((interface.cluster, 1, 1), interface.threads, interface.shared_bytes)
     with context(device):
-        return checked(library().cuOccupancyMaxActiveClusters(function, settings))  # type: ignore[no-any-return]
+        return checked(library().cuOccupancyMaxActiveClusters(function, settings))
 
 
 @lru_cache(maxsize=4096)

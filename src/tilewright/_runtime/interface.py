@@ -132,7 +132,7 @@ def describe(kernel: Lowered) -> Interface:
             MapRecipe(made.name, made.dtype, pointers[0].name, offset, [*lengths], [*steps], [*made.box], made.swizzle)
         )
     arguments = [(formula(var), str(var.dtype)) for var in kernel.arguments[len(maps) :]]
-    grid = [formula(extent) for extent in (*program.grid, 1, 1)[:3]]
+    grid = [*map(formula, program.grid), 1, 1][:3]
     if unread := set(sizes) - {x for p in parameters for x in p.shape + p.strides if type(x) is str}:
         raise KernelError(f"no parameter has the run-time size `{min(unread)[1:]}` as a size or a stride", program.site)
     return Interface(

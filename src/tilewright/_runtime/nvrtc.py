@@ -51,7 +51,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 @cache
 def version() -> tuple[int, int]:
-    return _checked(_library().nvrtcVersion())  # type: ignore[no-any-return]
+    return _checked(_library().nvrtcVersion())
 
 
 def options(architecture: str) -> list[str]:

@@ -11,7 +11,7 @@ from tilewright._ir.instructions.base import Array
 from tilewright._ir.source import SimulationError
 from tilewright._simulator.shadow import Actor, Names, Shadow
 
-_CARRIERS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.dtype("V16")}
+_CARRIERS: dict[int, Any] = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.dtype("V16")}
 
 
 class Span(NamedTuple):
@@ -36,7 +36,7 @@ class Segment:
     @staticmethod
     def over(span: Span, names: Names) -> "Segment":
         base = span.start & -16
-        data = np.frombuffer((ctypes.c_uint8 * (span.end - base + 15 & -16)).from_address(base), np.uint8)
+        data = np.frombuffer(memoryview((ctypes.c_uint8 * (span.end - base + 15 & -16)).from_address(base)), np.uint8)
         return Segment(span.name, span.start, span.end, data, names, span.written)
 
     def watch(self) -> Shadow:
@@ -44,7 +44,7 @@ class Segment:
         return self.shadow
 
     def get(self, addresses: Array, width: int) -> Array:
-        return self.views[width][(addresses - self.base) // width].view(np.uint8).reshape(-1, width)  # type: ignore[no-any-return]
+        return self.views[width][(addresses - self.base) // width].view(np.uint8).reshape(-1, width)
 
     def put(self, addresses: Array, data: Array) -> None:
         width = data.shape[-1]

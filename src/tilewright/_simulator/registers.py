@@ -55,7 +55,7 @@ class RegisterArray:
     def get(self, index: Any, dtype: DType, mask: Any) -> Array:
         elements, packing = self._elements(dtype)
         found = elements[self._key(self._check(index, packing, mask, False), packing)]
-        return found if index.ndim else found.copy()  # type: ignore[no-any-return]
+        return found if index.ndim else found.copy()
 
     def set(self, index: Any, value: Any, dtype: DType, mask: Any) -> None:
         elements, packing = self._elements(dtype)

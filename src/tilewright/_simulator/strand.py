@@ -120,9 +120,8 @@ class Strand:
 
     def engine(self, queue: Queue, thread: int = 0) -> Port:
         if queue == "store":
-            return Port(
-                self, *(self._actor(offset, thread // 32, FENCED) for offset in (STORE_READS, STORE_WRITES)), True
-            )
+            reads, writes = (self._actor(offset, thread // 32, FENCED) for offset in (STORE_READS, STORE_WRITES))
+            return Port(self, reads, writes, True)
         # Each of the four warps reads for itself, so the product may rely only on what all of them know.
         actor = self._actor(PRODUCTS, 0, FENCED)._replace(clocks=self.group.clocks.min(axis=0, keepdims=True))
         return Port(self, actor, actor, True)

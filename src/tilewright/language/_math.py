@@ -86,7 +86,7 @@ def assume_within(value: Any, low: int, high: int | None = None) -> Expr:
 def opaque(value: Any) -> Expr:
     """The same integer, whose origin NVRTC cannot see.
 
-    NVRTC moves what it can out of a loop, and may fill the registers with it. What follows from this value stays inside.
+    NVRTC moves what it can out of a loop, and may fill the registers with it. What uses this value stays inside.
     """
     known = arith.lift(value)
     if not known.dtype.is_integer:

@@ -111,7 +111,7 @@ class _Rewriter(ast.NodeTransformer):
         *others, result = map(self.visit, node.values)
         for value in reversed(others):
             result = _frame("logical", "and" if isinstance(node.op, ast.And) else "or", value, _lazy(result))
-        return result  # type: ignore[no-any-return]
+        return result
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         return _frame("negate", self.visit(node.operand)) if isinstance(node.op, ast.Not) else self.generic_visit(node)

@@ -146,7 +146,7 @@ class Frame:
             raise _carried(str(key), "inside a run-time block")
 
     def set_attribute(self, value: Any, owner: Any, name: str) -> None:
-        old = getattr(owner, name, None)
+        old: Any = getattr(owner, name, None)
         if _stores_into(old, value):
             old.set(value)
         else:
@@ -274,7 +274,8 @@ def _stores_into(old: Any, value: Any) -> bool:
 
 class _Branch:
     def __init__(self, frame: Frame, test: Any) -> None:
-        self.trace, self.first_side = frame.trace, None
+        self.trace = frame.trace
+        self.first_side: Any = None
         self.stmt = builder.emit(If(arith.cast(test, boolean))) if _is_run_time(test) else None
         self.may_pass = self.stmt is not None or bool(test)
         self.may_fail = self.stmt is not None or not self.may_pass

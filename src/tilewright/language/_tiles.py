@@ -42,7 +42,7 @@ def regions(source: Any, target: Any) -> tuple[Region, Region]:
 
 def _copy(source: Any, target: Any, asynchronous: bool) -> None:
     sides = (source, region(target)) if isinstance(source, Gather) else regions(source, target)
-    builder.emit(Copy(*sides, asynchronous))
+    builder.emit(Copy(sides[0], sides[1], asynchronous))
 
 
 def copy(src: Any, dst: Any) -> None:
@@ -113,7 +113,7 @@ def tma_prefetch(src: Tile) -> None:
 
 
 def tma_store_wait(count: int = 0, *, read: bool = True) -> None:
-    """Waits until all but `count` of this thread's TMA stores have read their tiles, or with `read=False` have landed."""
+    """Waits until all but `count` of this thread's TMA stores have read their tiles, or, if not `read`, have landed."""
     builder.call(TmaStoreWait(count, read))
 
 

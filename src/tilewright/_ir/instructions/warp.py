@@ -34,7 +34,8 @@ class Shuffle(Instruction):
         value, step = args[0], args[1] & 31
         lane = {"bfly": _LANES ^ step, "idx": _LANES * 0 + step, "up": _LANES - step, "down": _LANES + step}[self.mode]
         source = np.where((lane >= 0) & (lane < 32), _THREADS - _LANES + lane, _THREADS)
-        return np.take_along_axis(*np.broadcast_arrays(value, source), axis=-1)
+        value, source = np.broadcast_arrays(value, source)
+        return np.take_along_axis(value, source, axis=-1)
 
 
 @dataclass(frozen=True)

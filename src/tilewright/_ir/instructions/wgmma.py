@@ -59,7 +59,7 @@ def _chunks(descriptor: Descriptor, low_word: int, rows: int) -> Array:
     row = np.arange(rows if descriptor.k_major else 16)[:, None]
     byte = np.arange(0, STEP_BYTES if descriptor.k_major else 2 * rows, 16)
     along = byte if descriptor.k_major else byte // width * panel_bytes + byte % width
-    return swizzled(start + row // 8 * descriptor.group_bytes + row % 8 * width + along, width).ravel()  # type: ignore[no-any-return]
+    return swizzled(start + row // 8 * descriptor.group_bytes + row % 8 * width + along, width).ravel()
 
 
 @cache
@@ -67,7 +67,7 @@ def _positions(columns: int, run: int) -> Array:
     """For each register and thread, the index of its element in the row-major matrix."""
     layout = matrix_layout(64, columns, run)
     row, column = layout.coordinates(np.arange(128), np.arange(layout.registers)[:, None])
-    return row * columns + column  # type: ignore[no-any-return]
+    return row * columns + column
 
 
 def _numbers(data: Array, dtype: DType) -> Array:
