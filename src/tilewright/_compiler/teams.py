@@ -62,6 +62,7 @@ def _selected(team: Team, test: Expr) -> Team:
 class _Teams:
     def __init__(self) -> None:
         self.spread: dict[Var | Stmt, int] = defaultdict(int, {THREAD: _THREAD, WARPGROUP: _WARPGROUP})
+        self.owners: dict[Var, Team] = {}  # the threads that declared a variable, and so can see it
         self.changed = True
 
     def spread_of(self, *values: Expr) -> int:
@@ -97,8 +98,12 @@ class _Teams:
             match stmt:
                 case Let():
                     self.widen(stmt.var, spread)
+                case Assign(declares=True):
+                    self.owners[stmt.var] = team
+                    self.widen(stmt.var, spread)
                 case Assign():
-                    self.widen(stmt.var, spread if stmt.declares else max(spread, control))
+                    by_all_owners = team == self.owners.get(stmt.var) and not team.divergent
+                    self.widen(stmt.var, max(spread, min(control, _WARPGROUP) if by_all_owners else control))
                 case Call():
                     for result in stmt.results:
                         self.widen(result, _THREAD if stmt.instruction.touches_memory else spread)
