@@ -116,6 +116,7 @@ from tilewright.language._tiles import (
     copy,
     fill,
     merge_partials,
+    prefetch,
     ptx_wait_group,
     reduce_max,
     reduce_min,

@@ -6,7 +6,7 @@ from typing import Any
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.dtypes import boolean
-from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait
+from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, LinePrefetch
 from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Copy, Gemm, MergePartials, Prefetch, Reduce, TmaCopy, WaitGemm
@@ -110,6 +110,14 @@ def tma_copy(src: Any, dst: Any, barrier: Any = None, *, eviction_policy: str | 
 def tma_prefetch(src: Tile) -> None:
     """Each thread that runs this asks for a global region to be brought into the L2 cache."""
     builder.emit(Prefetch(region(src)))
+
+
+def prefetch(element: Any) -> None:
+    """Each thread that runs this asks for a global element's line to be brought into the L2 cache, if it exists."""
+    if not isinstance(element, Load) or element.buffer.scope is not Scope.GLOBAL:
+        raise KernelError("T.prefetch takes an element of a global tensor")
+    with builder.when(element.buffer.contains(element.args)):
+        builder.call(LinePrefetch(), element.buffer.locate(element.args))
 
 
 def tma_store_wait(count: int = 0, *, read: bool = True) -> None:

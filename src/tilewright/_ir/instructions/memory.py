@@ -143,6 +143,14 @@ class AsyncCopyWait(Instruction):
         hardware.drain("copy", self.pending)
 
 
+@dataclass(frozen=True)
+class LinePrefetch(Instruction):
+    """(global address). A hint that brings a line into the L2 cache."""
+
+    def ptx(self) -> str:
+        return "prefetch.global.L2 [$0];"
+
+
 ATOMIC_TYPES = {
     "add": {
         "int32": "s32",

@@ -42,8 +42,10 @@ def attend(work: Work, results: Results) -> None:
 def gather(work: Work, pieces: Pieces) -> None:
     cursor = Cursor(pieces.ring)
     rows, next_rows = T.alloc_fragment(STEP, T.int32), T.alloc_fragment(STEP, T.int32)
+    work.prefetch_indices(work.first_tile)
     for number in work.own_tiles():
         tile = work.tile(number)
+        work.prefetch_indices(number + work.clusters)
         work.read_rows(tile, 0, next_rows)
         for step in T.serial(tile.steps, unroll=False):
             T.copy(next_rows, rows)

@@ -63,6 +63,7 @@ class Scorer:
     @T.macro
     def run(self) -> None:
         T.clear(self.factors)
+        self.work.prefetch_indices(self.work.first_tile)
         for number in self.work.own_tiles():
             tile = self.work.tile(number)
             self.turn_over(takes_q=True)
@@ -136,6 +137,7 @@ class Feed:
         self.step = T.alloc_var(T.int32, -1)  # -1 stands for q
         self.tile = [T.alloc_var(T.int32) for _ in Tile._fields]
         self.rows = T.alloc_fragment(STEP, T.int32)
+        self.ahead = T.alloc_var(T.int32, -1)
 
     @T.macro
     def refill(self, half: Slot) -> None:
@@ -166,9 +168,21 @@ class Feed:
             tile = Tile(*self.tile)
             if self.step < tile.steps:
                 work.read_rows(tile, self.step, self.rows)
+                if "pf" in work.schedule.variant:
+                    self.ahead = work.row(tile, self.step + int("far" in work.schedule.variant), T.thread_in_role() // 2)
             else:
                 self.step = -1
                 self.number += work.clusters
+
+    @T.macro
+    def prefetch(self) -> None:
+        work = self.work
+        if "pf" in work.schedule.variant:
+            first = self.side * HALF + T.thread_in_role() % 2 * 64
+            for offset in [0, 32, 128, 160] if "pfs" in work.schedule.variant else [0, 128]:
+                T.prefetch(work.kv[self.ahead, first + offset])
+            if work.size > VALUES and first == HALF:
+                T.prefetch(work.kv[self.ahead, VALUES])
 
     @T.macro
     def fill(self, slot: Any, load: Callable[[slice, Any], None]) -> None:
@@ -210,6 +224,7 @@ def sum_values(work: Work, results: Results, shared: Shared, side: Any) -> None:
                 for head, column in T.Parallel(HEADS, HALF):
                     out[head, column] *= factors[head]
             T.wgmma_gemm(shared.slots[slot, :, ROTARY], shared.slots[slot, :, own], out, clear_accum=step == 0)
+            feed.prefetch()
             T.wait_wgmma(0)
             if "nosync" not in work.schedule.variant:
                 T.sync_threads()

@@ -78,6 +78,13 @@ class Work:
         slot = T.assume_within(tile.start + step * STEP + key, 0)
         return T.if_then_else(slot < tile.end, self.indices[T.assume_within(tile.query, 0), slot], -1)
 
+    @T.macro
+    def prefetch_indices(self, number: Any) -> None:
+        """Without this, each step's rows would wait for its indices to come from the GPU's memory."""
+        if "noip" not in self.schedule.variant:
+            query, _ = self.place(number)
+            T.prefetch(self.indices[query, T.thread_in_role() * 16])
+
     def is_live(self, row: Any) -> Any:
         return row.astype(T.uint32) < self.kv.shape[0].astype(T.uint32)
 
