@@ -34,7 +34,8 @@ class Epilogue:
     def store(self, group: Any, values: Any, target: Any, add: bool = False, eviction: str | None = None) -> None:
         """One warpgroup writes or adds a slice of a fragment, 64 rows high, to a region of the same shape."""
         height = self.threads // 2
-        top = T.thread_in_role() // self.threads * height
+        # Through a shuffle, so that ptxas keeps TMA's operands in uniform registers.
+        top = T.shfl_sync(T.thread_in_role() // 32, 0) % 4 * 16 if self.threads == 32 else 0
         for first, width in panels(values.shape[1], self.dtype):
             panel = T.overlay(self.staging[group * self.depth + self.turn], (64, width), self.dtype)
             if self.threads == 32 and width < self.staging.shape[2]:  # in a narrow panel, warps' rows lie elsewhere

@@ -1,5 +1,6 @@
 """What a GEMM kernel is compiled for. Sizes are never part of it."""
 
+import math
 from typing import Literal, NamedTuple
 
 SHARED_BYTES = 232448
@@ -28,6 +29,7 @@ class Tiling(NamedTuple):
     by_warp: bool = True
     prefetch: bool = False
     evict_out: bool = False
+    band: int = 2048
 
     @property
     def rows(self) -> int:
@@ -59,10 +61,17 @@ class Config(NamedTuple):
         return self.tiling.columns if self.b_k_major else -(-self.tiling.columns // 32) * 32
 
     @property
+    def inbox(self) -> tuple[int, int, int]:
+        """Where k is spread, the parts that one block adds up: those of its share of the columns."""
+        columns = self.tiling.columns
+        owners = max(count for count in range(1, self.splits + 1) if columns // 8 % count == 0)
+        return self.splits, self.tiling.loaded_rows, columns // owners
+
+    @property
     def stages(self) -> int:
         """As many as fit beside the output's staging and the barriers."""
         tiling = self.tiling
-        staging = tiling.loaded_rows * tiling.columns * 4 if tiling.spread else tiling.consumers * tiling.panels * PANEL
+        staging = 4 * math.prod(self.inbox) if tiling.spread else tiling.consumers * tiling.panels * PANEL
         stage = (tiling.loaded_rows + self.loaded_columns) * tiling.depth * 2
         return min((SHARED_BYTES - staging - 512) // stage, 16)
 

@@ -35,6 +35,7 @@ def gemm(config: Config) -> Any:
     consumers = range(1, tiling.consumers + 1)
     # Registers for the producer and for each consumer.
     budgets = {2: (24, 240) if config.accumulator_registers > 192 else (40, 232), 3: (32, 160)}.get(tiling.consumers)
+    group_sizes = None if config.form == "dense" else T.Tensor(T.dynamic("groups"), "int32", aligned=False)
 
     @T.prim_func
     def program(
@@ -42,14 +43,14 @@ def gemm(config: Config) -> Any:
         b: _matrices("b", *((n, k) if config.b_k_major else (k, n)), config.dtype),
         out: _matrices("out", m, n, config.out_dtype),
         add: _addend(config, m),
-        groups: None if config.form == "dense" else T.Tensor(T.dynamic("groups"), "int32", aligned=False),
+        groups: group_sizes,
         alignment: T.int32,
         blocks: T.int32,
     ) -> None:
         with T.ClusterKernel(blocks, cluster_dims=config.cluster, threads=128 * (1 + tiling.consumers)):
             schedule = Schedule(config, m, n, k, groups, alignment, b.shape[0])
             loop = MainLoop(config)
-            output = (MergedOutput if tiling.spread else StagedOutput)(config, out, add)
+            output: Any = (MergedOutput if tiling.spread else StagedOutput)(config, out, add)
             T.wait_for_prior_grid()
             T.allow_next_grid()
 
@@ -107,16 +108,17 @@ class MainLoop:
         self.a = Operand(dtype, config.a_k_major, stages, tiling.loaded_rows, tiling.depth, tiling.pair == "columns")
         self.b = Operand(dtype, config.b_k_major, stages, config.loaded_columns, tiling.depth, tiling.pair == "rows")
         self.ring = Ring(stages, 1 if tiling.alternate else tiling.consumers, cluster=2 if tiling.pair else 1)
-        self.turns = T.alloc_named_barrier(256, 2) if tiling.alternate else None
+        self.turns: Any = T.alloc_named_barrier(256, 2) if tiling.alternate else None
 
     def steps(self, begin: Any, end: Any) -> Any:
-        return T.ceildiv(T.assume_within(end - begin, 0), self.tiling.depth)
+        """An empty range takes one step too, on zeros from past the operands' ends."""
+        return T.max(T.ceildiv(end - begin, self.tiling.depth), 1)
 
     @T.macro
     def _part(self, tile: Tile, number: Any) -> tuple[Any, Any]:
         """Where one part of a split k begins and ends."""
         size = T.ceildiv(tile.k_end, SPLIT_UNIT * self.config.splits) * SPLIT_UNIT
-        return T.min(number * size, tile.k_end), T.min((number + 1) * size, tile.k_end)
+        return number * size, T.min((number + 1) * size, tile.k_end)
 
     def _own_range(self, tile: Tile) -> tuple[Any, Any]:
         return self._part(tile, T.block_rank_in_cluster()) if self.tiling.spread else (tile.k_begin, tile.k_end)
@@ -128,10 +130,11 @@ class MainLoop:
         if by_depth:
             a, b = T.bounded(a, 1, tile.k_end), T.bounded(b, 1, tile.k_end)
         elif form in ("ends", "counts"):  # rows past the end would only cost bandwidth
-            a = T.bounded(a, 1, tile.row_end)
+            a = T.bounded(a, 1, tile.row_end if tile.k_end > 0 else 0)
         eviction = "evict_first" if self.tiling.streams_b else None
         begin, end = self._own_range(tile)
-        for k in T.serial(begin, end, self.tiling.depth, unroll=False):
+        for step in T.serial(self.steps(begin, end), unroll=False):
+            k = begin + step * self.tiling.depth
             slot = cursor.acquire(self.a.stage_bytes + self.b.stage_bytes)
             self.b.load(b, 0 if by_depth else tile.group, tile.column, k, slot, eviction)
             self.a.load(a, tile.group if form == "counts" else 0, tile.row, k, slot)
@@ -178,10 +181,7 @@ class MainLoop:
         if tiling.alternate:
             T.named_barrier_arrive(self.turns[1 - consumer])
         T.wait_wgmma(0)
-        if config.form in ("ends", "depth_ends", "depth_sizes") and steps == 0:
-            T.clear(sums)
-        else:
-            self.ring.release(previous)
+        self.ring.release(previous)
 
 
 class _Output:
@@ -206,13 +206,16 @@ class StagedOutput(_Output):
         (rows, columns), matrix, row = sums.shape, self.matrix(tile), tile.row + first_row
         clipped = self.config.form in ("ends", "aligned_ends", "counts")
         out = T.bounded(self.out, 1, tile.row_end) if clipped else self.out
+        piece = columns if self.add is None else 64  # a whole tile of addends would not fit the registers
+        eviction = "evict_first" if self.config.tiling.evict_out else None
         for top in T.static_range(0, rows, 64):
-            for left in T.static_range(0, columns if self.add is not None else 0, 64):
-                for i, j in T.Parallel(64, min(64, columns - left)):
-                    sums[top + i, left + j] += self.add[matrix, row + top + i, tile.column + left + j]
-            target = out[matrix, row + top : row + top + 64, tile.column : tile.column + columns]
-            eviction = "evict_first" if self.config.tiling.evict_out else None
-            self.epilogue.store(consumer, sums[top : top + 64, :], target, self.config.add == "in place", eviction)
+            for left in T.static_range(0, columns, piece):
+                width, y, x = min(piece, columns - left), row + top, tile.column + left
+                if self.add is not None:
+                    for i, j in T.Parallel(64, width):
+                        sums[top + i, left + j] += self.add[matrix, y + i, x + j]
+                values, target = sums[top : top + 64, left : left + width], out[matrix, y : y + 64, x : x + width]
+                self.epilogue.store(consumer, values, target, self.config.add == "in place", eviction)
 
     def finish(self) -> None:
         self.epilogue.finish()
@@ -224,9 +227,8 @@ class MergedOutput(_Output):
     @T.macro
     def __init__(self, config: Config, out: Any, add: Any) -> None:
         _Output.__init__(self, config, out, out if config.add == "in place" else add)
-        tiling = config.tiling
-        self.owners = max(count for count in range(1, config.splits + 1) if tiling.columns // 8 % count == 0)
-        self.parts = T.alloc_shared((config.splits, tiling.loaded_rows, tiling.columns // self.owners), "float32")
+        self.owners = config.tiling.columns // config.inbox[2]
+        self.parts = T.alloc_shared(config.inbox, "float32")
 
     @T.macro
     def store(self, consumer: Any, tile: Tile, first_row: Any, sums: Any) -> None:

@@ -39,7 +39,7 @@ class Schedule:
         for whole in self._groups():
             down = T.ceildiv(T.assume_within(whole.row_end - whole.row, 0), height)
             while index < down * across:
-                y, x = _in_bands(T.assume_within(index, 0), down, across, BAND_ROWS // height)
+                y, x = _in_bands(T.assume_within(index, 0), down, across, tiling.band // height)
                 row = whole.row + y * height + (rank * tiling.rows if tiling.pair == "rows" else 0)
                 column = x * width + (rank * tiling.columns if tiling.pair == "columns" else 0)
                 index += T.get_grid_extent() // self.config.cluster

@@ -57,7 +57,7 @@ def product(
     # Host time counts for small products, so this path is flat and checks only what the key does not hold.
     try:
         in_place = add is not None and out is not None and (add is out or _is_same_view(add, out))
-        key = (
+        key: tuple[Any, ...] = (
             form, a.shape, a.stride(), a.dtype, a.device, b.shape, b.stride(), b.dtype, b.device,
             out_dtype, expected_rows, alignment, settings.sm_limit, settings.pdl, a.is_cuda or _simulated_sms(),
             out is not None and (out.shape, out.stride(), out.dtype, out.device),
@@ -96,7 +96,8 @@ def _is_same_view(x: Tensor, y: Tensor) -> bool:
 
 def _launched(known: _Known, a: Tensor, b: Tensor, groups: Any, add: Any, out: Tensor, in_place: bool) -> bool:
     """Launches, unless a tensor is misaligned or the output overlaps an input."""
-    a_at, b_at, out_at = addresses = (a.data_ptr(), b.data_ptr(), out.data_ptr())  # type: tuple[int, ...]
+    addresses = [a.data_ptr(), b.data_ptr(), out.data_ptr()]
+    a_at, b_at, out_at = addresses
     a_reach, b_reach, out_reach, add_reach = known.reach
     if (a_at | b_at | out_at) & 15 or -a_reach < a_at - out_at < out_reach or -b_reach < b_at - out_at < out_reach:
         return False
@@ -104,12 +105,16 @@ def _launched(known: _Known, a: Tensor, b: Tensor, groups: Any, add: Any, out: T
         add_at = add.data_ptr()
         if add_at & 15 or (not in_place and -add_reach < add_at - out_at < out_reach):
             return False
-        addresses += (add_at,)
+        addresses.append(add_at)
     if groups is not None:
-        addresses += (groups.data_ptr(),)
+        addresses.append(groups.data_ptr())
     known.launch(*addresses)
     route.served["kernel"] += 1
     return True
+
+
+def _addresses(*tensors: Tensor | None) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors if tensor is not None]
 
 
 def _reach(tensor: Tensor | None) -> int:
@@ -157,7 +162,7 @@ def _carefully(
     alignment: int,
 ) -> None:
     """Any checked call. What the kernel cannot take as it is goes through a copy."""
-    given = a, b, groups, add
+    given = _addresses(a, b, groups, add)
     if out.numel() == 0:
         return
     in_place = add is not None and _is_same_view(add, out) and (add is out or not out.is_meta)
@@ -184,15 +189,12 @@ def _carefully(
         add = add.clone()
     addend = None if add is None or reduces else add.expand(out.shape)
     launch = _plan(form, a, a_k_major, b, b_k_major, groups, addend, reduces, target, expected_rows, alignment)
-    tensors = [x for x in (a, b, target, addend, groups) if x is not None]
-    launch(*(x.data_ptr() for x in tensors))
+    launch(*_addresses(a, b, target, addend, groups))
     route.served["kernel"] += 1
     torch._C._increment_version((out,))
     if target is not out:
         out.copy_(target)
-    elif not a.is_meta and all(
-        x is None or x.data_ptr() == y.data_ptr() for x, y in zip(given, (a, b, groups, add), strict=True)
-    ):  # type: ignore[union-attr]
+    elif not a.is_meta and given == _addresses(a, b, groups, add):
         if len(_known) >= _REMEMBERED:
             _known.clear()
         reach = _reach(a), _reach(b), _reach(out), _reach(add)
