@@ -23,7 +23,9 @@ def whole(*shape, dtype="float32", low=-3, high=4):
     return torch.randint(low, high, shape).to(getattr(torch, dtype))
 
 
-@case(*[("float16", n, *order) for n, order in zip([16, 48, 96, 256], itertools.product([0, 1], repeat=2), strict=True)])
+@case(
+    *[("float16", n, *order) for n, order in zip([16, 48, 96, 256], itertools.product([0, 1], repeat=2), strict=True)]
+)
 @case(("bfloat16", 8, 0, 1), ("float32", 24, 0, 1), ("float8_e4m3fn", 40, 0, 1), ("float8_e5m2", 8, 0, 1))
 @case(("int8", 32, 0, 1), ("uint8", 16, 0, 1))
 def wgmma(dtype, n, a_transposed, b_transposed):
@@ -88,7 +90,9 @@ def matrix_loads_and_stores(n):
 @case((128, None), (64, "evict_first"), (32, "evict_last"), (0, None))
 def tma_swizzles_and_clips(swizzle, eviction):
     @T.prim_func
-    def kernel(x: T.Tensor((21, 56), "float16"), seen: T.Tensor((32, 64), "float16"), out: T.Tensor((21, 56), "float16")):
+    def kernel(
+        x: T.Tensor((21, 56), "float16"), seen: T.Tensor((32, 64), "float16"), out: T.Tensor((21, 56), "float16")
+    ):
         with T.Kernel(1):
             tile, full = T.alloc_shared((32, 64), "float16", swizzle=swizzle), T.alloc_barrier(128)
             if T.elect():
@@ -157,10 +161,13 @@ def cluster_multicast_and_remote_stores():
 @case((32,), (2,), (1,))
 def async_copies_fill_with_zeros(width):
     @T.prim_func
-    def kernel(x: T.Tensor((20, width)), rows: T.Tensor(16, "int32"), a: T.Tensor((16, width)), b: T.Tensor((16, width))):
+    def kernel(
+        x: T.Tensor((20, width)), rows: T.Tensor(16, "int32"), a: T.Tensor((16, width)), b: T.Tensor((16, width))
+    ):
         with T.Kernel(1):
             first, second = T.alloc_shared((16, width), "float32"), T.alloc_shared((16, width), "float32")
             landed = T.alloc_barrier(128)
+            T.prefetch(x[0, 0])
             T.async_copy(x[8:24, :], first)
             T.ptx_wait_group(0)
             T.sync_threads()

@@ -57,7 +57,9 @@ def _copy(copy: Copy) -> None:
             extents[axis] = rows[0].shape[0] if axis == matrix.axes[0] else 1
         picked = Region(matrix.buffer, matrix.starts, tuple(extents), matrix.axes)
         loop = _loop(paired_extents(picked, target), target, copy.asynchronous)
-        value = matrix.element(matrix.axes, (*(listed[loop.vars[0]] for listed in rows), loop.vars[1]))
+        turns = iter(loop.vars)  # an axis of one element has no variable
+        row, column = (next(turns) if extent != 1 else arith.lift(0) for extent in (rows[0].shape[0], extents[-1]))
+        value = matrix.element(matrix.axes, (*(listed[row] for listed in rows), column))
     else:
         loop = _loop(paired_extents(source, target), target, copy.asynchronous)
         value = source.element(source.long_axes, _indices(loop, source))

@@ -98,7 +98,9 @@ def test_a_cuda_graph_replays_on_new_group_sizes():
             result.fill_(torch.nan)
         graph.replay()
         for (form, x, y), result in zip(cases, results, strict=True):
-            torch.testing.assert_close(result, expected(form, x, y, sizes, None, result), rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(
+                result, expected(form, x, y, sizes, None, result), rtol=0, atol=0, equal_nan=True
+            )
 
 
 @pytest.mark.gpu
