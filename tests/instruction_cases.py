@@ -1,6 +1,5 @@
 """Small kernels that together use every instruction. Each case gives a kernel, its inputs and the right outputs."""
 
-import itertools
 from functools import partial
 
 import torch

@@ -202,6 +202,8 @@ def _inline_assembly(
         kind, constraint = _operand(dtype)
         parameters.append(f"{kind}{'*' if count else ''} a{position}")
         values = [f"a{position}[{word}]" for word in range(count)] or [f"a{position}"]
+        if count and constraint == "f" and position not in outputs:  # wgmma takes TF32 as plain words
+            constraint, values = "r", [f"__float_as_uint({value})" for value in values]
         operands.append([f'"{outputs.get(position, "")}{constraint}"({value})' for value in values])
     operands += [[f'"={_operand(dtype)[1]}"(result)'] for dtype in results]
     written = [*outputs, *range(len(types), len(operands))]
