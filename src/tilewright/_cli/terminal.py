@@ -3,14 +3,14 @@
 import os
 import sys
 from collections.abc import Iterable
-from typing import NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
-import torch
 import typer
 from rich.console import Console, RenderableType
 from rich.progress import MofNCompleteColumn, Progress
 
-from tilewright._ops.route import is_hopper
+if TYPE_CHECKING:
+    import torch
 
 Item = TypeVar("Item")
 
@@ -44,8 +44,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def hopper() -> torch.device | None:
+def hopper() -> "torch.device | None":
     """The current GPU, if our kernels run on it."""
+    import torch  # it takes seconds, and some commands never need it
+
+    from tilewright._ops.route import is_hopper
+
     if torch.cuda.is_available() and is_hopper(index := torch.cuda.current_device()):
         return torch.device("cuda", index)
     return None

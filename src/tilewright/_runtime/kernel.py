@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, ParamSpec
 
 import torch
@@ -97,12 +98,13 @@ class Kernel:
             "slowdowns": report.slowdowns,
         }
 
+    def _cache_path(self, architecture: str) -> Path:
+        origin = (cache.package_digest(), repr(self)) if self._recipe else (self.get_kernel_source(), self._interface)
+        return cache.path_for(origin, nvrtc.version(), nvrtc.options(architecture))
+
     def _binary(self, architecture: str = HOPPER) -> cache.Binary:
         if architecture not in self._binaries:
-            origin = (
-                (cache.package_digest(), repr(self)) if self._recipe else (self.get_kernel_source(), self._interface)
-            )
-            path = cache.path_for(origin, nvrtc.version(), nvrtc.options(architecture))
+            path = self._cache_path(architecture)
             binary = cache.read(path)
             if binary is None:
                 binary = self._compile(architecture)
@@ -169,6 +171,16 @@ def resident_clusters(kernel: Kernel, device: torch.device) -> int | None:
 def compiled(kernel: Kernel) -> cache.Binary:
     """Compiles for Hopper, through the disk cache."""
     return kernel._binary()
+
+
+def is_cached(kernel: Kernel) -> bool:
+    """Whether the disk cache has an entry for Hopper."""
+    return kernel._cache_path(HOPPER).exists()
+
+
+def load(kernel: Kernel, device: torch.device) -> None:
+    """Brings a kernel onto a GPU ahead of its first launch."""
+    kernel._function(device.index)
 
 
 @contextmanager
