@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright._ops.attention.call import UNBOUNDED, Call
 from tilewright._ops.attention.checks import as_integer, as_real, describe_append
-from tilewright._ops.attention.operations import append_and_attend, attend
+from tilewright._ops.attention.operators import append_and_attend, attend
 from tilewright._ops.errors import ArgumentError
 
 Scores = tuple[float | None, int, int, int, float]  # the fields of a `Call` from `scale` to `softcap`

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention import operations
+from tilewright._ops.attention import operators
 from tilewright._ops.attention.call import Call
 from tilewright._ops.attention.checks import FLOATS, as_integer, check_tensor
 from tilewright._ops.errors import ArgumentError
@@ -290,7 +290,7 @@ def flash_attn_combine(
     elif out_dtype is not None:
         check_tensor("out", out, (out_dtype,))
     try:
-        return out, operations.merge(out_partial, lse_partial, out)
+        return out, operators.merge(out_partial, lse_partial, out)
     except ArgumentError as error:
         raise _flash.renamed(error, {"parts": "out_partial", "part_lse": "lse_partial"}) from None
 

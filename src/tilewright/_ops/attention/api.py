@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewright._ops.attention.call import UNBOUNDED, Call
 from tilewright._ops.attention.checks import INPUT_DTYPES, as_integer, as_real, check_tensor, describe_append
-from tilewright._ops.attention.operations import append_and_attend
+from tilewright._ops.attention.operators import append_and_attend
 from tilewright._ops.errors import ArgumentError
 
 

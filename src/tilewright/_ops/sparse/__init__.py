@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from tilewright._ops.sparse.forward import Results, forward, forward_into
+from tilewright._ops.sparse import operators
+from tilewright._ops.sparse.forward import Results
 
 __all__ = ["sparse_attention"]
 
@@ -35,5 +36,5 @@ def sparse_attention(
         with no live slot they hold 0, -inf and +inf.
     """
     if out is None:
-        return forward(q, kv, indices, scale, lengths, sink, False)
-    return out, *forward_into(out, q, kv, indices, scale, lengths, sink, False)
+        return operators.forward(q, kv, indices, scale, lengths, sink, False)
+    return out, *operators.forward_into(out, q, kv, indices, scale, lengths, sink, False)

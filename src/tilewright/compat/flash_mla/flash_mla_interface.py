@@ -4,7 +4,7 @@ from torch import Tensor
 
 from tilewright._kernels.sparse import VALUES
 from tilewright._ops.errors import ArgumentError
-from tilewright._ops.sparse.forward import forward, forward_into
+from tilewright._ops.sparse.operators import forward, forward_into
 from tilewright.compat._drop_in import not_offered, replaces
 
 __all__ = ["flash_mla_sparse_fwd"]

@@ -1,0 +1,53 @@
+"""Operations with no backward pass. They take tensors that require gradients, and raise if backward reaches them."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.dispatch import define, define_gradient
+
+
+def _refuse(gradient: Tensor, like: Tensor) -> NoReturn:
+    raise NotImplementedError(
+        "backward reached Tilewright's attention, which has no backward pass. Train with another attention, such as "
+        "torch.nn.functional.scaled_dot_product_attention, or detach this one's inputs if they need no gradients"
+    )
+
+
+# An operator, because `torch.compile` traces the backward pass of a graph even if the program never runs it.
+missing_gradient = define(
+    "missing_gradient(Tensor gradient, Tensor like) -> Tensor", _refuse, lambda gradient, like: torch.empty_like(like)
+)
+
+
+def refuse_backward(operator: Any) -> None:
+    """For an operator whose arguments are tensors and scalars."""
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        # Shapes alone, so that a forward pass keeps no activations alive.
+        ctx.wanted = [(x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
+
+    def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(x and missing_gradient(gradient, gradient.new_empty(x[0], dtype=x[1])) for x in ctx.wanted)
+
+    define_gradient(operator, backward, remember)
+
+
+_derived = define(
+    "derived(Tensor result, Tensor source) -> Tensor",
+    lambda result, source: result.clone(),
+    lambda result, source: torch.empty_like(result),
+)
+refuse_backward(_derived)
+
+
+def mark_derived(results: Sequence[Tensor | None], sources: Sequence[Tensor]) -> None:
+    """Tells autograd where results came from that an operator wrote in place, which it cannot follow by itself."""
+    for result in results:
+        if result is not None and sources:
+            marked = result
+            for source in sources:
+                marked = _derived(marked, source)
+            result.copy_(marked)
