@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from public_calls import CALLS, dense, halves, integers
 from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
-from public_calls import CALLS, dense, halves, integers
 from tilewright._ops.route import served
 
 CUTS = [(0, 5), (5, 5), (5, 70)]  # an empty group, and two rows of none

@@ -8,13 +8,12 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
+from public_calls import CALLS, dense, halves, heads
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
-from public_calls import CALLS, dense, halves, heads
 
 every_call = pytest.mark.parametrize("name", CALLS)
 either_place = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -50,12 +49,12 @@ def assert_same(found, expected):
 @either_place
 def test_one_graph_serves_all_lengths(name, place):
     function, make = CALLS[name]
-    counter = CompileCounterWithBackend("inductor" if place == "cuda" else "aot_eager")
-    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
-    for length in 24, 40:
+    backend = "inductor" if place == "cuda" else "aot_eager"
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    for length, stance in (24, "default"), (40, "fail_on_recompile"):
         arguments = make(place, length)
-        assert_same(outcome(compiled, arguments), outcome(function, arguments))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert_same(outcome(compiled, arguments), outcome(function, arguments))
 
 
 def test_inductor_runs_our_kernels(device):

@@ -5,6 +5,8 @@ clearing it.
 """
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import torch
 
@@ -23,5 +25,17 @@ def counters(device: torch.device) -> torch.Tensor:
         owner = torch._C._cuda_getCurrentRawStream(device.index)
     found = _sets.get((device, owner))
     if found is None:
-        found = _sets.setdefault((device, owner), torch.zeros(COUNT, dtype=torch.int32, device=device))
+        found = _sets.setdefault((device, owner), _lasting_zeros(device))
     return found
+
+
+def _lasting_zeros(device: torch.device) -> torch.Tensor:
+    """Made by another thread: while `torch.compile` warms up a CUDA graph, this one allocates from the graph's pool."""
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def make() -> torch.Tensor:
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
+            return torch.zeros(COUNT, dtype=torch.int32, device=device)
+
+    with ThreadPoolExecutor(1) as helper:
+        return helper.submit(make).result()

@@ -5,8 +5,8 @@ serve compilation, autograd, tracing, dispatch modes and tensor subclasses.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -55,6 +55,13 @@ def autocast(operands: Sequence[Any], peers: Sequence[Any] = ()) -> Sequence[Any
     halves = [x.dtype for x in tensors if x.dtype in _HALVES]
     dtype = halves[0] if halves else torch.get_autocast_dtype(tensors[0].device.type)
     return [x.to(dtype) if isinstance(x, Tensor) and x.dtype == torch.float32 else x for x in operands]
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """For the plain PyTorch forms, whose float32 products autocast would narrow."""
+    with torch._C._DisableAutocast():
+        yield
 
 
 def wanting_gradients(arguments: Iterable[Any]) -> list[Tensor]:

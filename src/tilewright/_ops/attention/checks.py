@@ -62,12 +62,12 @@ def check_writable(name: str, tensor: Tensor) -> None:
 
 
 def check_call(call: Call, dtypes: Sequence[torch.dtype] = INPUT_DTYPES) -> None:
-    _check_operands(call, dtypes)
+    check_operands(call, dtypes)
     _check_sequences(call)
     _check_scores(call)
 
 
-def _check_operands(call: Call, dtypes: Sequence[torch.dtype]) -> None:
+def check_operands(call: Call, dtypes: Sequence[torch.dtype]) -> None:
     q = check_tensor("q", call.q, dtypes)
     k = check_tensor("k", call.k, (q.dtype,), q.device)
     v = check_tensor("v", call.v, (q.dtype,), q.device)

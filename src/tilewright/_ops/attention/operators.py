@@ -22,6 +22,7 @@ def attend(call: Call, out: Tensor | None = None) -> Results:
     call = Call(q, k, v, *call[3:])
     if not dispatch.needs_operator((*call, out)):
         return operations.attend(call, out)
+    checks.check_operands(call, checks.INPUT_DTYPES)  # here, so that a compiled drop-in can catch the refusal
     sources = dispatch.wanting_gradients((*call, out))
     if out is None:
         out, lse = attention_operator(*call)
@@ -41,6 +42,7 @@ def append_and_attend(call: Call, new: Append | None, out: Tensor | None = None)
     call, new = Call(q, *call[1:]), Append(new_k, new_v, *new[2:])
     if not dispatch.needs_operator((*call, *new, out)):
         return operations.append_and_attend(call, new, out)
+    checks.check_operands(call, checks.INPUT_DTYPES)
     sources = dispatch.wanting_gradients((*call, *new, out))
     with torch.no_grad():
         result, lse = attention_appending(out, *call, *new)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import Append, Call, batch_size, key_capacity, score_scale
+from tilewright._ops.dispatch import without_autocast
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -27,6 +28,7 @@ class _Sequences(NamedTuple):
     lse: Tensor | None  # [sequences, heads, tokens]
 
 
+@without_autocast()
 def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
     heads = call.q.shape[-2]
     for part in _sequences(call, out, lse):

@@ -5,9 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from tilewright._ops.dispatch import without_autocast
+
 CHUNK_ELEMENTS = 1 << 22  # the queries of one pass gather about this many
 
 
+@without_autocast()
 def reference_into(
     out: Tensor,
     max_logits: Tensor,
