@@ -22,9 +22,7 @@ def whole(*shape, dtype="float32", low=-3, high=4):
     return torch.randint(low, high, shape).to(getattr(torch, dtype))
 
 
-@case(
-    *[("float16", n, *order) for n, order in zip([16, 48, 96, 256], itertools.product([0, 1], repeat=2), strict=True)]
-)
+@case(("float16", 16, 0, 0), ("float16", 48, 0, 1), ("float16", 96, 1, 0), ("float16", 256, 1, 1))
 @case(("bfloat16", 8, 0, 1), ("float32", 24, 0, 1), ("float8_e4m3fn", 40, 0, 1), ("float8_e5m2", 8, 0, 1))
 @case(("int8", 32, 0, 1), ("uint8", 16, 0, 1))
 def wgmma(dtype, n, a_transposed, b_transposed):
