@@ -13,7 +13,7 @@ from tilewright._ir.buffers import Load, Scope
 from tilewright._ir.dtypes import UNSIGNED, float32, int32, int64, uint32
 from tilewright._ir.expr import Expr, Op, Var, constant, expand, substitute
 from tilewright._ir.expr import walk as walk_expr
-from tilewright._ir.instructions.memory import AsyncCopy
+from tilewright._ir.instructions.memory import AsyncCopy, AsyncStoreWords
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import (
     Assign,
@@ -247,7 +247,10 @@ class _LoopBody(Scalars):
         self.resources.note_write(store.buffer)
         for run, address, exists in self._instructions(mover, Load(store.buffer, store.indices), words):
             with builder.when(exists & self.sole_writer):
-                builder.call(mover.instruction(store.buffer.scope, True), run, address)
+                if store.buffer.barrier is None:
+                    builder.call(mover.instruction(store.buffer.scope, True), run, address)
+                else:
+                    builder.call(AsyncStoreWords(mover.words), run, address, store.buffer.barrier)
 
     def _copy_asynchronously(self) -> None:
         (store,) = self.body

@@ -75,6 +75,8 @@ class Scalars:
             register = self.register(Access(buffer, store.indices, True, store))
             builder.emit(Write(self.resources.registers(buffer), register, value))
             return
+        if buffer.barrier is not None:
+            raise KernelError(f"stores to `{buffer.name}` count on a barrier, so they must copy aligned runs of a tile")
         self.resources.note_write(buffer)
         address, exists = self.place(buffer, store.indices)
         with builder.when(self.sole_writer & exists):

@@ -55,6 +55,7 @@ class Buffer(_Indexable):
     layout: Layout | None = None
     parent: Buffer | None = None
     bounded_axis: int | None = None  # on this axis the view ends before its parent does
+    barrier: Expr | None = None  # stores to this view of another block's tile count their bytes there
     safe_value: Any = 0
     site: Site | None = None
 

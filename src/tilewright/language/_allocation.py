@@ -107,10 +107,16 @@ def overlay(over: Buffer | Region, shape: Any, dtype: Any, *, swizzle: int | Non
     return replace(tile, parent=place.buffer)
 
 
-def remote(tile: Buffer, rank: Any) -> Buffer:
-    """The same shared tile in the block of the cluster that has this rank."""
+def remote(tile: Buffer, rank: Any, *, barrier: Any = None) -> Buffer:
+    """The same shared tile in the block of the cluster that has this rank.
+
+    With an mbarrier, stores to it are asynchronous: like a TMA load's, their bytes count on that block's `barrier`.
+    """
+    from tilewright.language._barriers import mbarrier_address
+
     if not isinstance(tile, Buffer) or tile.scope is not Scope.SHARED:
         raise KernelError("T.remote takes a whole tile in shared memory")
-    address = Var(f"remote_{tile.name}", int32, (0, 1 << 28), tile.address.multiple)
-    builder.emit(Call(MapToBlock(), (tile.address, arith.cast(rank, int32)), (address,)))
-    return replace(tile, scope=Scope.CLUSTER, address=address, parent=tile)
+    address, block = Var(f"remote_{tile.name}", int32, (0, 1 << 28), tile.address.multiple), arith.cast(rank, int32)
+    builder.emit(Call(MapToBlock(), (tile.address, block), (address,)))
+    counted = None if barrier is None else builder.compute(MapToBlock(), int32, mbarrier_address(barrier), block)
+    return replace(tile, scope=Scope.CLUSTER, address=address, parent=tile, barrier=counted)

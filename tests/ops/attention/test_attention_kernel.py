@@ -24,3 +24,10 @@ def test_head_sizes(device, sizes):
 def test_float8(device, seed):
     operands, options = random_problem(seed, device, sizes=[(64, 64), (40, 40), (128, 128)], dtypes=[E4M3])
     check_attention(*operands, out_dtype=[torch.bfloat16, torch.float16, E4M3][seed % 3], **options)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_wide_heads(device, seed):
+    sizes = [(512, 512), (512, 512), (320, 264), (64, 512), (512, 100), (512, 512)][seed]
+    operands, options = random_problem(seed, device, sizes=[sizes], dtypes=[torch.bfloat16], longest=200)
+    check_attention(*operands, **options)

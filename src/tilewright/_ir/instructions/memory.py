@@ -53,6 +53,27 @@ class StoreWords(Instruction):
 
 
 @dataclass(frozen=True)
+class AsyncStoreWords(Instruction):
+    """(registers, address in the cluster, mbarrier of the same block). The bytes count on the barrier as they land."""
+
+    words: int
+    architecture = 90
+
+    def ptx(self) -> str:
+        return f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{_vector(self.words)} [$1], $0, [$2];"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> None:
+        data = _to_bytes(args[0].get())
+        addresses = np.broadcast_to(args[1], data.shape[:-1])
+        running = np.broadcast_to(hardware.active(), addresses.shape)
+        for first in range(0, 128, 32):
+            lanes = running & (np.arange(128) // 32 == first // 32)
+            if lanes.any():
+                engine = hardware.loader(first, hardware.uniform(args[2]), data[lanes].size)
+                engine.write(Scope.CLUSTER, addresses[lanes], data[lanes])
+
+
+@dataclass(frozen=True)
 class _Matrices(Instruction):
     """(registers, address). Moves 8x8 matrices of 16-bit elements. Lane 8i + r names row r of matrix i."""
 

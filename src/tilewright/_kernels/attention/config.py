@@ -23,7 +23,8 @@ class Config:
     stages: int  # of keys, and of values
     query_stages: int
     out_panels: int  # for each consumer, on the output's way through shared memory
-    work_stages: int = 2
+    holds_queries: bool = False
+    async_exchange: bool = True
     halves: bool = False  # two blocks of a cluster each take `size` and `value_size` columns of a wide head
     packs_heads: bool = False  # a tile's rows are the query heads that share a key head, token after token
     splits: bool = False  # several blocks may share a tile's keys

@@ -1,146 +1,18 @@
-"""The attention kernel.
+"""The attention kernel. It is persistent: a producer warpgroup schedules and loads, and the consumers multiply."""
 
-It is persistent. A producer warpgroup schedules and loads. Each consumer warpgroup owns 64 queries, and the consumers
-take turns on the tensor cores: in its turn one starts P V for a block of keys and Q K for the next, and it works out
-the softmax of those scores during the others' turns.
-"""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import tilewright.language as T
 from tilewright._ir.program import Program
-from tilewright._kernels.attention import masks
-from tilewright._kernels.attention.config import ROWS, Config
+from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.consumer import Consumer, Shared, Turns
+from tilewright._kernels.attention.halves import Exchange
 from tilewright._kernels.attention.loading import WIDENERS, Operands
+from tilewright._kernels.attention.masks import Band, Scoring
 from tilewright._kernels.attention.output import STATISTICS, Output, Results
 from tilewright._kernels.attention.scheduler import Division, Problem, Scheduler, Tables
-from tilewright._kernels.attention.work import Rows, WorkQueue
-from tilewright._kernels.blocks.ring import Cursor
-from tilewright._kernels.blocks.softmax import OnlineSoftmax
+from tilewright._kernels.attention.work import WorkQueue
 from tilewright._runtime.kernel import library_kernel
-
-FOLDABLE_SCALES = 1e-30, 1e30  # what the softmax can take into its exponent
-
-
-class Scoring(NamedTuple):
-    """What turns q . k into a score, and what scales the output. A tensor is empty if the call has none."""
-
-    band: masks.Band
-    scale: Any
-    out_scale: Any
-    softcap: Any
-    alibi_slopes: Any
-    q_scale: Any
-    k_scale: Any
-    v_scale: Any
-    mask: Any
-
-    @T.macro
-    def of_tile(self, config: Config, rows: Rows) -> tuple[list[Any], Any, Any]:
-        """The changes to a tile's scores, the scale that is left for its softmax, and the factor of its output."""
-        band = masks.BandMask(self.band, rows, rows.work.k_length, config.keys)
-        if not config.general:
-            return [band], self.scale, self.out_scale
-        at = rows.work.sequence, rows.work.kv_head
-        q_scale, k_scale, v_scale = [x[at] if x.shape[0] > 0 else 1.0 for x in (self.q_scale, self.k_scale, self.v_scale)]
-        scale = self.scale * q_scale * k_scale
-        shapers = [masks.Softcap(self.softcap), masks.Alibi(self.alibi_slopes, rows)]
-        is_folded = FOLDABLE_SCALES[0] < scale < FOLDABLE_SCALES[1]
-        is_folded = is_folded and not shapers[0].is_needed(0) and not shapers[1].is_needed(0)
-        boolean = [masks.BooleanMask(self.mask, rows)] if config.boolean_mask else []
-        changes = [masks.Scale(scale, is_folded), *shapers, *boolean, band]
-        return changes, scale if is_folded else 1.0, self.out_scale * v_scale
-
-
-class Turns:
-    """The consumers' turns on the tensor cores, in a circle. Left alone, they would fall into step and all idle at once."""
-
-    def __init__(self, consumers: int) -> None:
-        self.consumers = consumers
-        self.barriers = T.alloc_named_barrier(256, consumers) if consumers > 1 else None
-
-    @T.macro
-    def open(self, consumer: Any) -> None:
-        if self.barriers is not None and consumer == self.consumers - 1:
-            T.named_barrier_arrive(self.barriers[0])
-
-    @contextmanager
-    def take(self, consumer: Any) -> Iterator[None]:
-        if self.barriers is not None:
-            T.sync_threads(self.barriers[consumer])
-        yield
-        if self.barriers is not None:
-            T.named_barrier_arrive(self.barriers[(consumer + 1) % self.consumers])
-
-    @T.macro
-    def close(self, consumer: Any) -> None:
-        if self.barriers is not None and consumer == 0:
-            T.sync_threads(self.barriers[0])
-
-
-@T.macro
-def _consume(
-    config: Config, consumer: Any, queue: WorkQueue, group: Any, operands: Operands, turns: Turns, scoring: Scoring,
-    output: Output, exchange: Any,
-) -> None:  # fmt: skip
-    queries, keys, values = operands.queries, operands.keys, operands.values
-    query_cursor, key_cursor, value_cursor = Cursor(queries.ring), Cursor(keys.ring), Cursor(values.ring)
-    scores = T.alloc_fragment((ROWS, config.keys), T.float32)
-    weights = T.alloc_fragment((ROWS, config.keys), config.weight_dtype)
-    out = T.alloc_fragment((ROWS, config.value_size), T.float32)
-    T.clear(scores)
-
-    def start_scores(q_stage: Any, k_stage: Any) -> None:
-        q = queries.tiles[q_stage, consumer * ROWS : (consumer + 1) * ROWS, : config.depth]
-        T.wgmma_gemm(q, keys.tiles[k_stage, :, : config.depth], scores, transpose_B=True, clear_accum=True)
-
-    def start_values(v_stage: Any) -> None:
-        T.wgmma_gemm(weights, values.tiles[v_stage, :, : config.value_size], out)
-
-    turns.open(consumer)
-    for work in queue.follow():
-        rows = Rows(config, work, group, consumer * ROWS)
-        q_stage = operands.take_queries(query_cursor, rows, consumer)
-        k_stage = key_cursor.take()
-        with turns.take(consumer):
-            start_scores(q_stage, k_stage)
-        changes, scale, out_scale = scoring.of_tile(config, rows)
-        softmax = OnlineSoftmax(scale, out)
-        first_key, final_key = T.alloc_var(T.int32, T.uniform(work.last_key)), T.uniform(work.first_key)
-        T.wait_wgmma(0)
-        keys.ring.release(k_stage)
-
-        # Keys are walked downwards: the largest scores tend to be near the diagonal, and the softmax likes them first.
-        while True:
-            if not config.packs_heads and first_key == final_key:
-                queries.ring.release(q_stage)
-            if exchange is not None:
-                exchange.add_other_half(consumer, scores)
-            masks.apply_all(changes, scores, first_key)
-            softmax.step(scores, weights, out)
-            if first_key == final_key:
-                break
-            first_key -= config.keys
-            v_stage, next_k_stage = value_cursor.take(), key_cursor.take()
-            with turns.take(consumer):
-                start_values(v_stage)
-                start_scores(q_stage, next_k_stage)
-            T.wait_wgmma(1)
-            values.ring.release(v_stage)
-            T.wait_wgmma(0)
-            keys.ring.release(next_k_stage)
-
-        last_v_stage = value_cursor.take()
-        with turns.take(consumer):
-            start_values(last_v_stage)
-        softmax.settle()
-        T.wait_wgmma(0)
-        values.ring.release(last_v_stage)
-        output.write(consumer, rows, softmax, out, out_scale)
-    turns.close(consumer)
-    output.finish()
 
 
 def _operand(name: str, dtype: str, aligned: bool = True) -> Any:
@@ -199,15 +71,15 @@ def attention_kernel(config: Config) -> Program:
         whole_tiles: T.int32,
         shares: T.int32,
         lanes_at_once: T.int32,
-        draws_tickets: T.int32,
+        look_ahead: T.int32,
     ) -> None:
         consumers = config.consumers
         with T.ClusterKernel(workers * config.cluster, cluster_dims=config.cluster, threads=128 * (1 + consumers)):
-            band = masks.Band(left, right, chunk)
-            queue = WorkQueue(config.work_stages, readers=consumers + 1 + config.widens_values)
+            band = Band(left, right, chunk)
+            queue = WorkQueue(readers=4 * consumers + 1 + WIDENERS // 32 * config.widens_values)
             operands = Operands(config, q, k, v, page_table)
             output = Output(config, Results(out, lse, empty_lse, sink, partials, counters))
-            exchange = None
+            exchange = Exchange(config, output.epilogue and output.epilogue.staging) if config.halves else None
             turns = Turns(consumers)
 
             with T.ws(0, auto_sync=False):
@@ -216,9 +88,11 @@ def attention_kernel(config: Config) -> Program:
                 if T.thread_in_role() < 32:
                     operands.load(queue)
                 elif T.thread_in_role() == 32:
-                    tables = Tables(q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows) if general else None
+                    tables = (
+                        Tables(q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows) if general else None
+                    )
                     problem = Problem(batch, q.shape[2], group, q.shape[1], k_room, band, tables)
-                    division = Division(tiles, whole_tiles, shares, lanes_at_once, counters, draws_tickets != 0)
+                    division = Division(tiles, whole_tiles, shares, lanes_at_once, counters, look_ahead)
                     Scheduler(config, problem, division, queue).run()
                 elif config.widens_values and T.thread_in_role() >= 128 - WIDENERS:
                     operands.widen_values(queue)
@@ -227,6 +101,6 @@ def attention_kernel(config: Config) -> Program:
                 if consumers > 1:
                     T.inc_max_nreg(config.consumer_registers)
                 scoring = Scoring(band, scale, out_scale, softcap, alibi_slopes, q_scale, k_scale, v_scale, mask)
-                _consume(config, consumer, queue, group, operands, turns, scoring, output, exchange)
+                Consumer(config, consumer, Shared(queue, operands, turns, scoring, output, exchange, group)).run()
 
     return attention

@@ -5,7 +5,7 @@ from typing import Any
 import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config, tile_width
 from tilewright._kernels.attention.work import Rows, WorkQueue
-from tilewright._kernels.blocks.ring import Cursor, Ring
+from tilewright._kernels.blocks.ring import Cursor, Ring, Slot
 
 WIDENERS = 64  # the threads that turn 8-bit values into 16-bit ones: the producer's last two warps
 
@@ -19,6 +19,15 @@ class Stream:
         self.whole_columns = T.ceildiv(self.columns * T.dtype(dtype).bytes, 16) * 16 // T.dtype(dtype).bytes
         self.tensor, self.ring = tensor, Ring(stages, readers, writers)
         self.tiles = T.alloc_shared((stages, rows, tile_width(self.columns, dtype)), dtype)
+
+    @T.macro
+    def acquire_for_boxes(self, cursor: Cursor) -> Slot:
+        """A whole warp waits for a free tile, and announces the bytes that will fill it."""
+        slot = cursor.acquire()
+        T.sync_warp()
+        if T.elect():
+            T.mbarrier_arrive_expect_tx(slot.full, T.size_in_bytes(self.tiles[0]))
+        return slot
 
 
 class Operands:
@@ -42,17 +51,11 @@ class Operands:
     @T.macro
     def load(self, queue: WorkQueue) -> None:
         """Run by the producer's first warp."""
-        if self.config.source in ("rows", "elements"):
-            self._load(queue, _Gather(self.config, self.page_table), whole_warp=True)
-        elif T.elect():
-            self._load(queue, _Boxes(self.config, self.page_table), whole_warp=False)
-
-    @T.macro
-    def _load(self, queue: WorkQueue, source: Any, whole_warp: bool) -> None:
         config = self.config
+        source = (_Gather if config.source in ("rows", "elements") else _Boxes)(config, self.page_table)
         queries, keys, values = [Cursor(stream.ring) for stream in (self.queries, self.keys, self.stored_values)]
-        for work in queue.follow(whole_warps=whole_warp):
-            if not config.packs_heads and T.elect():
+        for work in queue.follow():
+            if not config.packs_heads:
                 self._load_queries(work, queries)
             for first_key in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False):
                 source.locate(self.keys.tensor, work, T.assume_within(first_key, 0))
@@ -62,10 +65,11 @@ class Operands:
     @T.macro
     def _load_queries(self, work: Any, cursor: Cursor) -> None:
         stream = self.queries
-        slot = cursor.acquire(T.size_in_bytes(stream.tiles[0]))
         q = T.bounded(stream.tensor, 1, work.q_start + work.q_length) if self.config.general else stream.tensor
-        corner = work.q_batch, work.q_start + work.first_row, work.head
-        T.tma_load(_box(q, corner, self.config.rows, stream), stream.tiles[slot.stage], slot.full)
+        box = _box(q, (work.q_batch, work.q_start + work.first_row, work.head), self.config.rows, stream)
+        slot = stream.acquire_for_boxes(cursor)
+        if T.elect():
+            T.tma_load(box, stream.tiles[slot.stage], slot.full)
 
     @T.macro
     def take_queries(self, cursor: Cursor, rows: Rows, consumer: Any) -> Any:
@@ -90,7 +94,7 @@ class Operands:
         stored, wide, keys = self.stored_values, self.values, self.config.keys
         stored_cursor, wide_cursor = Cursor(stored.ring), Cursor(wide.ring)
         columns = stored.whole_columns
-        for work in queue.follow(leader=128 - WIDENERS):
+        for work in queue.follow():
             for _ in T.serial(work.last_key, work.first_key - 1, -keys, unroll=False):
                 stage, slot = stored_cursor.take(), wide_cursor.acquire()
                 T.copy(stored.tiles[stage, :, :columns], wide.tiles[slot.stage, :, :columns])
@@ -109,7 +113,7 @@ def _box(tensor: Any, corner: tuple[Any, Any, Any], rows: int, stream: Stream) -
 
 
 class _Boxes:
-    """Keys by TMA, from one thread. What lies behind a sequence's end arrives as zeros, whatever memory holds."""
+    """Keys by TMA. What lies behind a sequence's end arrives as zeros, whatever memory holds."""
 
     def __init__(self, config: Config, page_table: Any) -> None:
         self.config, self.page_table = config, page_table
@@ -120,17 +124,21 @@ class _Boxes:
     @T.macro
     def load(self, stream: Stream, cursor: Cursor, work: Any, first_key: Any) -> None:
         config, tensor = self.config, stream.tensor
-        slot = cursor.acquire(T.size_in_bytes(stream.tiles[0]))
         if config.source == "run":
             run = T.bounded(tensor, 1, work.k_start + work.k_length) if config.general else tensor
             box = _box(run, (work.k_batch, work.k_start + first_key, work.kv_head), config.keys, stream)
-            T.tma_load(box, stream.tiles[slot.stage], slot.full)
-        else:
+            slot = stream.acquire_for_boxes(cursor)
+            if T.elect():
+                T.tma_load(box, stream.tiles[slot.stage], slot.full)
+        else:  # a lane for each box, so that all read the page table at once
             page_size, rows = T.assume_within(tensor.shape[1], 1), config.page_rows
-            for part in T.serial(config.keys // rows, unroll=False):
-                index, token = (first_key + part * rows) // page_size, (first_key + part * rows) % page_size
-                page = T.bounded(tensor, 1, work.k_length - index * page_size)
-                box = _box(page, (self.page_table[work.k_batch, index], token, work.kv_head), rows, stream)
+            part = T.thread_in_role() % (config.keys // rows)
+            index, token = (first_key + part * rows) // page_size, (first_key + part * rows) % page_size
+            page = T.bounded(tensor, 1, work.k_length - index * page_size)
+            box = _box(page, (self.page_table[work.k_batch, index], token, work.kv_head), rows, stream)
+            slot = stream.acquire_for_boxes(cursor)
+            T.sync_warp()
+            if T.thread_in_role() < config.keys // rows:
                 T.tma_load(box, stream.tiles[slot.stage, part * rows : (part + 1) * rows, :], slot.full)
 
 
@@ -162,7 +170,10 @@ class _Gather:
         cache, rows = stream.tensor[:, :, work.kv_head, column : column + columns], 4 if columns > 64 else 8
         for part in T.serial(self.config.keys // rows, unroll=False):
             at = slice(part * rows, (part + 1) * rows)
-            source, target = T.gather(cache, self.places[0, at], self.places[1, at]), stream.tiles[slot.stage, at, :columns]
+            source, target = (
+                T.gather(cache, self.places[0, at], self.places[1, at]),
+                stream.tiles[slot.stage, at, :columns],
+            )
             if self.config.source == "rows":
                 T.async_copy(source, target, commit=False)
             else:

@@ -9,8 +9,11 @@ import operator
 from typing import Any, NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.work import Rows
 
 OPEN = (1 << 30) - 1  # a side of a window that hides nothing
+FOLDABLE_SCALES = 1e-30, 1e30  # what the softmax can take into its exponent
 
 
 class Band(NamedTuple):
@@ -138,3 +141,35 @@ def apply_all(changes: list[Any], scores: Any, first_key: Any) -> None:
         for change, is_needed in zip(changes, needs, strict=True):
             if is_needed:
                 change.apply(scores, first_key)
+
+
+class Scoring(NamedTuple):
+    """What turns q . k into a score, and what scales the output. A tensor is empty if the call has none."""
+
+    band: Band
+    scale: Any
+    out_scale: Any
+    softcap: Any
+    alibi_slopes: Any
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
+    mask: Any
+
+    @T.macro
+    def of_tile(self, config: Config, rows: Rows) -> tuple[list[Any], Any, Any]:
+        """The changes to a tile's scores, the scale that is left for its softmax, and the factor of its output."""
+        band = BandMask(self.band, rows, rows.work.k_length, config.keys)
+        if not config.general:
+            return [band], self.scale, self.out_scale
+        at = rows.work.sequence, rows.work.kv_head
+        q_scale, k_scale, v_scale = [
+            x[at] if x.shape[0] > 0 else 1.0 for x in (self.q_scale, self.k_scale, self.v_scale)
+        ]
+        scale = self.scale * q_scale * k_scale
+        shapers = [Softcap(self.softcap), Alibi(self.alibi_slopes, rows)]
+        is_folded = FOLDABLE_SCALES[0] < scale < FOLDABLE_SCALES[1]
+        is_folded = is_folded and not shapers[0].is_needed(0) and not shapers[1].is_needed(0)
+        boolean = [BooleanMask(self.mask, rows)] if config.boolean_mask else []
+        changes = [Scale(scale, is_folded), *shapers, *boolean, band]
+        return changes, scale if is_folded else 1.0, self.out_scale * v_scale

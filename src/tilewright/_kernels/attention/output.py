@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config
 from tilewright._kernels.attention.work import Rows
-from tilewright._kernels.blocks.epilogue import Epilogue
+from tilewright._kernels.blocks.epilogue import PANEL_BYTES, Epilogue
 from tilewright._kernels.blocks.softmax import LOWEST, OnlineSoftmax
 
 STATISTICS = 8  # columns behind a partial result's values: its top, its total, and padding to 32 bytes
@@ -28,7 +28,9 @@ class Output:
     @T.macro
     def __init__(self, config: Config, results: Results) -> None:
         self.config, self.results = config, results
-        self.epilogue = None if config.packs_heads else Epilogue(config.consumers, config.out_panels, config.out_dtype)
+        self.epilogue = None
+        if not config.packs_heads:
+            self.epilogue = Epilogue(config.consumers, config.out_panels, config.out_dtype, by_warp=True)
         self.arrivals = T.alloc_shared(config.consumers, T.int32) if config.splits else None
 
     @T.macro
@@ -42,7 +44,7 @@ class Output:
                 if config.packs_heads:
                     self._join_by_few_rows(consumer, rows, softmax.scale, factor)
                 else:
-                    softmax.clear(values)
+                    softmax.clear()
                     self._join(consumer, rows, 0, softmax, values, 1)
                     is_whole = True
         if not config.splits or is_whole:
@@ -77,10 +79,13 @@ class Output:
         return T.uniform(self.arrivals[consumer] - work.pieces) == 0
 
     @T.macro
-    def _join(self, consumer: Any, rows: Rows, first_row: Any, softmax: OnlineSoftmax, values: Any, at_once: int) -> None:
+    def _join(
+        self, consumer: Any, rows: Rows, first_row: Any, softmax: OnlineSoftmax, values: Any, at_once: int
+    ) -> None:
         """In the order of the keys, whoever came last, so that the result's bits never vary."""
         count, size = values.shape
         pieces, first_piece = T.uniform(rows.work.pieces), rows.work.first_piece
+        T.clear(values)
         for first in T.serial(0, pieces, at_once, unroll=False):
             for step in T.static_range(at_once):
                 exists = first + step < pieces
@@ -96,7 +101,7 @@ class Output:
     def _join_by_few_rows(self, consumer: Any, rows: Rows, scale: Any, factor: Any) -> None:
         values = T.alloc_fragment((_FEW_ROWS, self.config.value_size), T.float32)
         for first_row in T.serial(0, T.uniform(T.min(rows.count(), ROWS)), _FEW_ROWS, unroll=False):
-            softmax = OnlineSoftmax(scale, values)
+            softmax = OnlineSoftmax(scale, _FEW_ROWS)
             self._join(consumer, rows, first_row, softmax, values, _MANY_PIECES)
             self._store(consumer, rows.moved(first_row), softmax, values, factor)
 
@@ -129,5 +134,6 @@ class Output:
             for i, j in T.Parallel(count, size):
                 out[batch, tokens[i], heads[i], column + j] = values[i, j]
         else:
-            first = start + rows.token(0)
-            self.epilogue.store(consumer, values, out[batch, first : first + ROWS, work.head, column : column + size])
+            first, panel = start + rows.token(0), PANEL_BYTES // T.dtype(config.out_dtype).bytes
+            width = size if config.halves else T.ceildiv(size, panel) * panel
+            self.epilogue.store(consumer, values, out[batch, first : first + ROWS, work.head, column : column + width])

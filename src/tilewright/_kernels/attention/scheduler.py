@@ -42,7 +42,7 @@ class Division(NamedTuple):
     shares: Any
     lanes_at_once: Any  # heads whose tiles take turns, few enough for their keys to stay in L2
     counters: Any  # zeros, which the kernel leaves as zeros; the first hands out tickets
-    draws_tickets: Any  # if not, blocks take them in a fixed order
+    look_ahead: Any  # how many tiles a block draws before it needs them; with 0, tickets go round in a fixed order
 
 
 def _positive(value: Any) -> Any:
@@ -67,8 +67,11 @@ class Scheduler:
         ticket, mirror = T.alloc_var(T.int32, worker), T.alloc_var(T.int32, 2 * workers - 1)
         while ticket < tickets:
             self._serve(_natural(ticket))
-            if division.draws_tickets:
-                self.queue.wait_for_room(self.cursor)  # a ticket drawn early would be one that an idle block lacks
+            if division.look_ahead > 0:
+                finished = Cursor(self.queue.ring)
+                finished.stage, finished.phase = self.cursor.stage, self.cursor.phase
+                finished.skip(WorkQueue.STAGES - 1 - division.look_ahead)
+                finished.acquire()  # a ticket drawn early would be one that an idle block lacks
                 drawn = T.atomic_add(division.counters[0], 1, return_prev=True)
                 if drawn == tickets - 1:
                     T.atomic_exchange(division.counters[0], 0)
@@ -95,7 +98,9 @@ class Scheduler:
                 self._post(_natural(whole + shared_tile if is_share else ticket), (begin, end, shares), pieces)
 
     @T.macro
-    def _post(self, tile: Any, part: tuple[Any, Any, Any] | None = None, pieces: tuple[Any, ...] = (0, 0, 1, 0)) -> None:
+    def _post(
+        self, tile: Any, part: tuple[Any, Any, Any] | None = None, pieces: tuple[Any, ...] = (0, 0, 1, 0)
+    ) -> None:
         """`part` says which of the tile's blocks of keys to take, as fractions (begin, end, whole)."""
         config, problem, keys = self.config, self.problem, self.config.keys
         sequence, lane, block = self._locate(tile)

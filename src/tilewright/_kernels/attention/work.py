@@ -43,14 +43,13 @@ class _Posted:
 
 
 class WorkQueue:
-    """From the scheduler to `readers` groups of threads."""
+    """From the scheduler to the `readers` warps that load or compute."""
 
-    def __init__(self, stages: int, readers: int) -> None:
-        self.ring = Ring(stages, readers=readers)
-        self.posts = T.alloc_shared((stages, len(Work._fields)), T.int32, swizzle=0)
+    STAGES = 4
 
-    def wait_for_room(self, cursor: Cursor) -> None:
-        T.mbarrier_wait_parity(self.ring.empty[cursor.stage], cursor.phase ^ 1)
+    def __init__(self, readers: int) -> None:
+        self.ring = Ring(self.STAGES, readers=readers)
+        self.posts = T.alloc_shared((self.STAGES, len(Work._fields)), T.int32, swizzle=0)
 
     @T.macro
     def post(self, cursor: Cursor, work: Work) -> None:
@@ -59,19 +58,26 @@ class WorkQueue:
             self.posts[slot.stage, index] = value
         T.mbarrier_arrive(slot.full)
 
+    def at(self, stage: Any) -> Any:
+        return _Posted(self.posts[stage])
+
     @T.macro
-    def follow(self, leader: int = 0, whole_warps: bool = True) -> Iterator[Any]:
-        """Yields each work to one reader, for whom the role's thread `leader` speaks."""
+    def release(self, stage: Any) -> None:
+        T.sync_warp()
+        if T.shuffle_elect(32):
+            T.mbarrier_arrive(self.ring.empty[stage])
+        T.sync_warp()
+
+    @T.macro
+    def follow(self) -> Iterator[Any]:
+        """Yields each work to whole warps."""
         cursor = Cursor(self.ring)
         while True:
             stage = cursor.take()
-            work = _Posted(self.posts[stage])
-            if (T.uniform(work.pieces) if whole_warps else work.pieces) == 0:
+            if T.uniform(self.at(stage).pieces) == 0:
                 break
-            yield work
-            T.sync_threads()
-            if T.thread_in_role() == leader:
-                T.mbarrier_arrive(self.ring.empty[stage])
+            yield self.at(stage)
+            self.release(stage)
 
 
 class Rows:

@@ -32,11 +32,14 @@ class Epilogue:
 
     @T.macro
     def store(self, group: Any, values: Any, target: Any, add: bool = False, eviction: str | None = None) -> None:
-        """One warpgroup writes or adds a slice of a fragment, 64 rows high, to a region of the same shape."""
+        """One warpgroup writes or adds a slice of a fragment, 64 rows high, to a region of the same shape.
+
+        The region may be wider, to fill its last panel, if the columns that it has more lie beyond its tensor.
+        """
         height = self.threads // 2
         # Through a shuffle, so that ptxas keeps TMA's operands in uniform registers.
         top = T.shfl_sync(T.thread_in_role() // 32, 0) % 4 * 16 if self.threads == 32 else 0
-        for first, width in panels(values.shape[1], self.dtype):
+        for first, width in panels(target.shape[-1], self.dtype):
             panel = T.overlay(self.staging[group * self.depth + self.turn], (64, width), self.dtype)
             if self.threads == 32 and width < self.staging.shape[2]:  # in a narrow panel, warps' rows lie elsewhere
                 self._drain()
@@ -44,7 +47,8 @@ class Epilogue:
             if T.shuffle_elect(self.threads):
                 T.tma_store_wait(self.depth - 1)
             self.sync()
-            T.copy(values[:, first : first + width], panel)
+            filled = min(width, values.shape[1] - first)
+            T.copy(values[:, first : first + filled], panel[:, :filled])
             T.fence_proxy_async()
             self.sync()
             if T.shuffle_elect(self.threads):
@@ -54,7 +58,7 @@ class Epilogue:
                     else target[..., first : first + width]
                 )
                 T.tma_store(panel[top : top + height, :], part, add=add, eviction_policy=eviction)
-        if self.threads == 32 and values.shape[1] % self.staging.shape[2]:
+        if self.threads == 32 and target.shape[-1] % self.staging.shape[2]:
             self._drain()
 
     def _drain(self) -> None:

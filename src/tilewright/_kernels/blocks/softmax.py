@@ -23,28 +23,26 @@ class OnlineSoftmax:
     """
 
     @T.macro
-    def __init__(self, scale: Any, out: Any) -> None:
-        """`scale` must be positive. `out` is the fragment that will sum the weighted values, a row for each row."""
-        rows = out.shape[0]
+    def __init__(self, scale: Any, rows: int) -> None:
+        """`scale` must be positive."""
         self.rows, self.scale = rows, scale
         self.scale_log2 = scale * LOG2_E
         self.top = T.alloc_fragment(rows, T.float32)
         self.total = T.alloc_fragment(rows, T.float32)  # each thread's own share, until `settle`
         self.must_rebase = T.alloc_var(T.bool, True)
-        self.clear(out)
+        self.clear()
 
-    def clear(self, out: Any) -> None:
+    def clear(self) -> None:
         T.fill(self.top, LOWEST)
         T.clear(self.total)
-        T.clear(out)
 
     @T.macro
-    def step(self, scores: Any, weights: Any, out: Any) -> None:
+    def step(self, scores: Any, weights: Any, out: Any, is_first: Any) -> None:
         """Turns a block of `scores` into `weights`. `out`, the sum of weighted values so far, follows a new `top`."""
         if not self.must_rebase:
             self._keep_top(scores, weights)
         if self.must_rebase:
-            self._rebase(scores, weights, out)
+            self._rebase(scores, weights, out, is_first)
 
     @T.macro
     def _keep_top(self, scores: Any, weights: Any) -> None:
@@ -58,7 +56,7 @@ class OnlineSoftmax:
             self.total[i] += 0.0 if self.must_rebase else added[i]
 
     @T.macro
-    def _rebase(self, scores: Any, weights: Any, out: Any) -> None:
+    def _rebase(self, scores: Any, weights: Any, out: Any, is_first: Any) -> None:
         powers, shrink = T.alloc_fragment(scores.shape, T.float32), T.alloc_fragment(self.rows, T.float32)
         T.copy(self.top, shrink)
         T.reduce_max(scores, self.top, clear=False)
@@ -69,8 +67,9 @@ class OnlineSoftmax:
             powers[i, j] = self._weight(scores[i, j], self.top[i])
         T.reduce_sum(powers, self.total, clear=False, partial=True)
         T.copy(powers, weights)
-        for i, j in T.Parallel(*out.shape):
-            out[i, j] *= shrink[i]
+        if not is_first:
+            for i, j in T.Parallel(*out.shape):
+                out[i, j] *= shrink[i]
         self.must_rebase = self._any_beyond(self.top, _FUSABLE, self.scale_log2)
 
     def _weight(self, score: Any, top: Any) -> Any:
@@ -97,8 +96,10 @@ class OnlineSoftmax:
             ours[i], theirs[i] = self._weight(self.top[i], joint), self._weight(top[i], joint)
             self.top[i] = joint
             self.total[i] = self.total[i] * ours[i] + total[i] * theirs[i]
-        for i, j in T.Parallel(*out.shape):
-            out[i, j] = out[i, j] * ours[i] + values[i, j] * theirs[i]
+        width = out.shape[1] if self.rows < 64 else 8  # a tall tile in strips, or its loads would fill the registers
+        for first in T.static_range(0, out.shape[1], width):
+            for i, j in T.Parallel(self.rows, width):
+                out[i, first + j] = out[i, first + j] * ours[i] + values[i, first + j] * theirs[i]
 
     @T.macro
     def normaliser(self, i: Any, sink: Any = None) -> tuple[Any, Any]:

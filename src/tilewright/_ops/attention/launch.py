@@ -7,12 +7,20 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.attention.config import Source
-from tilewright._kernels.attention.forward import FOLDABLE_SCALES, attention_kernel
-from tilewright._kernels.attention.masks import OPEN
+from tilewright._kernels.attention.forward import attention_kernel
+from tilewright._kernels.attention.masks import FOLDABLE_SCALES, OPEN
 from tilewright._kernels.attention.output import STATISTICS
 from tilewright._ops import route
 from tilewright._ops.attention import tuning
-from tilewright._ops.attention.call import Call, batch_size, key_capacity, lse_shape, out_shape, result_dtype, score_scale
+from tilewright._ops.attention.call import (
+    Call,
+    batch_size,
+    key_capacity,
+    lse_shape,
+    out_shape,
+    result_dtype,
+    score_scale,
+)
 from tilewright._ops.counters import counters
 from tilewright._runtime.kernel import Plan, plan
 
@@ -103,7 +111,9 @@ class Launch:
         if self._is_empty:
             return
         source = _source(call)
-        self._config, self._schedule = tuning.choose(_shape(call, source), route.sm_count(self._device) - call.spare_sms)
+        self._config, self._schedule = tuning.choose(
+            _shape(call, source), route.sm_count(self._device) - call.spare_sms
+        )
 
         operands = ("q",) if source == "elements" else ("q", "k", "v")
         self._copied = [name for name in operands if not is_addressable(getattr(call, name))]
@@ -116,7 +126,7 @@ class Launch:
         config, schedule = self._config, self._schedule
         pieces = (schedule.shares + schedule.tiles - schedule.whole_tiles) * config.cluster
         self._partial_shape = pieces, config.rows, config.value_size + STATISTICS
-        self._needs_counters = bool(schedule.shares or schedule.draws_tickets)
+        self._needs_counters = bool(schedule.shares or schedule.look_ahead)
         names = (*_VECTORS, *_FACTORS) * config.general + ("page_table",) * (config.source != "run")
         self._optionals = [Call._fields.index(name) for name in names + ("mask",) * config.boolean_mask]
         self._plan: Plan | None = None
@@ -133,7 +143,9 @@ class Launch:
             call = self._prepared(call)
         target = out if self._scratch_shape is None else self._scratch_for(call, out)
         tallies = counters(device) if self._needs_counters else None
-        partials = torch.empty(self._partial_shape, dtype=torch.float32, device=device) if self._schedule.shares else None
+        partials = (
+            torch.empty(self._partial_shape, dtype=torch.float32, device=device) if self._schedule.shares else None
+        )
 
         if self._plan is None:
             self._plan = self._make_plan(call, target, lse, tallies, partials)

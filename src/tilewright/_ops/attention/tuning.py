@@ -41,7 +41,7 @@ class Schedule(NamedTuple):
     whole_tiles: int
     shares: int
     lanes_at_once: int
-    draws_tickets: int
+    look_ahead: int
 
 
 def choose(shape: Shape, sms: int) -> tuple[Config, Schedule]:
@@ -58,10 +58,12 @@ def _tile_shape(shape: Shape, sms: int) -> Config:
     packs_heads = shape.q_length <= ROWS
     consumers = 1 if packs_heads else 2
     keys = 128 if widest <= 128 else 96 if widest <= 192 else 64
-    if shape.k_length <= 80 and widest <= 192:
+    if halves:
+        keys = 64
+    elif shape.k_length <= 80 and widest <= 192:
         keys = 64 if shape.k_length <= 64 else 80
     config = Config(
-        shape.dtype, shape.out_dtype, size, value_size, consumers, keys, 2, 1, 1,
+        shape.dtype, shape.out_dtype, size, value_size, consumers, keys, 2, 1, 1 + halves,
         halves=halves, packs_heads=packs_heads, general=shape.general, boolean_mask=shape.boolean_mask,
     )  # fmt: skip
     return with_stages(_with_source(config, shape))
@@ -81,7 +83,7 @@ def shared_bytes(config: Config) -> int:
     key_row, value_row = row(config.depth, config.dtype), row(config.value_size, config.dtype)
     total = config.query_stages * config.rows * key_row + config.stages * config.keys * (key_row + value_row)
     total += config.widens_values * 2 * config.keys * row(config.value_size, config.weight_dtype)
-    total += config.halves * config.rows * config.keys * 4
+    total += (config.halves and config.packs_heads) * config.rows * config.keys * 4
     return total + (not config.packs_heads) * config.out_panels * config.rows * 128
 
 
@@ -111,7 +113,8 @@ def divide(shape: Shape, config: Config, sms: int) -> Schedule:
         lanes_at_once *= min(max(_L2_BYTES // max(head_bytes, 1), 1), shape.batch * shape.kv_heads)
     tickets = whole_tiles + shares
     draws_tickets = shape.is_uneven and tickets > workers and not config.halves
-    return Schedule(min(workers, tickets), tiles, whole_tiles, shares, lanes_at_once, draws_tickets)
+    look_ahead = 1 if shape.seen_keys > 6 * config.keys else 3
+    return Schedule(min(workers, tickets), tiles, whole_tiles, shares, lanes_at_once, look_ahead * draws_tickets)
 
 
 def _shares(shape: Shape, config: Config, tiles: int, workers: int) -> int:

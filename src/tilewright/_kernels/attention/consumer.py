@@ -1,0 +1,191 @@
+"""The warpgroups that multiply.
+
+Each owns 64 queries, and they take turns on the tensor cores. In its turn one starts P V for a block of keys and Q K
+for the next, which may belong to the next tile. It works out the softmax, and stores a tile, during the others' turns.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import tilewright.language as T
+from tilewright._kernels.attention.config import ROWS, Config
+from tilewright._kernels.attention.halves import Exchange
+from tilewright._kernels.attention.loading import Operands, Stream
+from tilewright._kernels.attention.masks import Scoring, apply_all
+from tilewright._kernels.attention.output import Output
+from tilewright._kernels.attention.work import Rows, WorkQueue
+from tilewright._kernels.blocks.ring import Cursor
+from tilewright._kernels.blocks.softmax import OnlineSoftmax
+
+
+class Turns:
+    """The consumers' turns on the tensor cores, in a circle. Left alone, they would fall into step and all idle at once."""
+
+    def __init__(self, consumers: int) -> None:
+        self.consumers = consumers
+        self.barriers = T.alloc_named_barrier(256, consumers) if consumers > 1 else None
+
+    @T.macro
+    def open(self, consumer: Any) -> None:
+        if self.barriers is not None and consumer == self.consumers - 1:
+            T.named_barrier_arrive(self.barriers[0])
+
+    @contextmanager
+    def take(self, consumer: Any) -> Iterator[None]:
+        if self.barriers is not None:
+            T.sync_threads(self.barriers[consumer])
+        yield
+        if self.barriers is not None:
+            T.named_barrier_arrive(self.barriers[(consumer + 1) % self.consumers])
+
+    @T.macro
+    def close(self, consumer: Any) -> None:
+        if self.barriers is not None and consumer == 0:
+            T.sync_threads(self.barriers[0])
+
+
+class Shared(NamedTuple):
+    """What a block's consumers have in common."""
+
+    queue: WorkQueue
+    operands: Operands
+    turns: Turns
+    scoring: Scoring
+    output: Output
+    exchange: Exchange | None
+    group: Any  # query heads to a key head
+
+
+@T.macro
+def _release(stream: Stream, stage: Any) -> None:
+    stream.ring.release(stage)
+    T.sync_warp()  # or ptxas takes the loops to diverge, and keeps no descriptor in a uniform register
+
+
+class Consumer:
+    @T.macro
+    def __init__(self, config: Config, index: Any, shared: Shared) -> None:
+        self.config, self.index, self.shared = config, index, shared
+        self.queries, self.keys, self.values = shared.operands.queries, shared.operands.keys, shared.operands.values
+        self.works, self.query_cursor = Cursor(shared.queue.ring), Cursor(self.queries.ring)
+        self.key_cursor, self.value_cursor = Cursor(self.keys.ring), Cursor(self.values.ring)
+        self.post, self.q_stage, self.k_stage = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
+        self.scores = T.alloc_fragment((ROWS, config.keys), T.float32)
+        self.weights = T.alloc_fragment((ROWS, config.keys), config.weight_dtype)
+        self.out = T.alloc_fragment((ROWS, config.value_size), T.float32)
+        self.held = T.alloc_fragment((ROWS, config.depth), config.dtype) if config.holds_queries else None
+        T.clear(self.scores)
+        T.clear(self.out)
+
+    @T.macro
+    def run(self) -> None:
+        turns = self.shared.turns
+        turns.open(self.index)
+        if self._take_tile():
+            with turns.take(self.index):
+                self._start_scores()
+            T.wait_wgmma(0)
+            while True:
+                if not self._attend():
+                    break
+        turns.close(self.index)
+        self.shared.output.finish()
+
+    @T.macro
+    def _attend(self) -> Any:
+        """Finishes a tile whose first scores are ready. Returns whether another follows, whose scores then are."""
+        shared, index, post = self.shared, self.index, self.post + 0
+        rows = self._rows(post)
+        changes, scale, out_scale = shared.scoring.of_tile(self.config, rows)
+        softmax = OnlineSoftmax(scale, ROWS)
+        # Keys are walked downwards: the largest scores tend to be near the diagonal, and the softmax likes them first.
+        highest, lowest = T.uniform(rows.work.last_key), T.uniform(rows.work.first_key)
+        key = T.alloc_var(T.int32, highest)
+        _release(self.keys, self.k_stage)
+        if self.held is not None:
+            _release(self.queries, self.q_stage)
+        if shared.exchange is not None:
+            shared.output.finish()
+            shared.exchange.invite(index)
+            shared.exchange.send(index, self.scores)
+
+        while True:
+            if self.held is None and not self.config.packs_heads and key == lowest:
+                _release(self.queries, self.q_stage)
+            if shared.exchange is not None:
+                shared.exchange.receive(index, self.scores)
+            apply_all(changes, self.scores, key)
+            softmax.step(self.scores, self.weights, self.out, key == highest)
+            if key == lowest:
+                break
+            self._next_block(key == highest)
+            key -= self.config.keys
+
+        v_stage, has_next = self.value_cursor.take(), self._take_tile()
+        if has_next:
+            with shared.turns.take(index):
+                self._start_values(v_stage, highest == lowest)
+                self._start_scores()
+            softmax.settle()
+            T.wait_wgmma(1)
+        else:
+            with shared.turns.take(index):
+                self._start_values(v_stage, highest == lowest)
+            softmax.settle()
+            T.wait_wgmma(0)
+        _release(self.values, v_stage)
+        shared.output.write(index, rows, softmax, self.out, out_scale)
+        shared.queue.release(post)
+        T.wait_wgmma(0)
+        return has_next
+
+    @T.macro
+    def _next_block(self, is_first: Any) -> None:
+        """One turn: adds the weighted values of this block of keys, and finds the scores of the next."""
+        shared, v_stage = self.shared, self.value_cursor.take()
+        self.k_stage = self.key_cursor.take()
+        if shared.exchange is None:
+            with shared.turns.take(self.index):
+                self._start_values(v_stage, is_first)
+                self._start_scores()
+            T.wait_wgmma(1)
+            _release(self.values, v_stage)
+            T.wait_wgmma(0)
+            _release(self.keys, self.k_stage)
+        else:  # scores first, so that they travel while the values are multiplied
+            shared.exchange.invite(self.index)
+            with shared.turns.take(self.index):
+                self._start_scores()
+                self._start_values(v_stage, is_first)
+            T.wait_wgmma(1)
+            _release(self.keys, self.k_stage)
+            shared.exchange.send(self.index, self.scores)
+            T.wait_wgmma(0)
+            _release(self.values, v_stage)
+
+    @T.macro
+    def _take_tile(self) -> Any:
+        """Waits for the next tile's queries and first keys. Returns whether there is one."""
+        self.post = self.works.take()
+        exists = T.uniform(self.shared.queue.at(self.post).pieces) != 0
+        if exists:
+            self.q_stage = self.shared.operands.take_queries(self.query_cursor, self._rows(self.post), self.index)
+            if self.held is not None:
+                T.copy(self._own_queries(), self.held)
+            self.k_stage = self.key_cursor.take()
+        return exists
+
+    def _rows(self, post: Any) -> Rows:
+        return Rows(self.config, self.shared.queue.at(post), self.shared.group, self.index * ROWS)
+
+    def _own_queries(self) -> Any:
+        return self.queries.tiles[self.q_stage, self.index * ROWS : (self.index + 1) * ROWS, : self.config.depth]
+
+    def _start_scores(self) -> None:
+        q, k = self._own_queries() if self.held is None else self.held, self.keys.tiles[self.k_stage]
+        T.wgmma_gemm(q, k[:, : self.config.depth], self.scores, transpose_B=True, clear_accum=True)
+
+    def _start_values(self, stage: Any, is_first: Any) -> None:
+        v = self.values.tiles[stage, :, : self.config.value_size]
+        T.wgmma_gemm(self.weights, v, self.out, clear_accum=is_first)
