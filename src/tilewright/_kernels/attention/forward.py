@@ -1,7 +1,5 @@
 """The attention kernel. It is persistent: a producer warpgroup schedules and loads, and the consumers multiply."""
 
-from typing import Any
-
 import tilewright.language as T
 from tilewright._ir.program import Program
 from tilewright._kernels.attention.config import Config
@@ -11,22 +9,9 @@ from tilewright._kernels.attention.loading import WIDENERS, Operands
 from tilewright._kernels.attention.masks import Band, Scoring
 from tilewright._kernels.attention.output import STATISTICS, Output, Results
 from tilewright._kernels.attention.scheduler import Division, Problem, Scheduler, Tables
+from tilewright._kernels.attention.tensors import operand, table
 from tilewright._kernels.attention.work import WorkQueue
 from tilewright._runtime.kernel import library_kernel
-
-
-def _operand(name: str, dtype: str, aligned: bool = True) -> Any:
-    """[batch, tokens, heads, size]. An aligned one is contiguous along `size`, and in whole 16-byte pieces."""
-    piece = 16 // T.dtype(dtype).bytes if aligned else 1
-    shape = *T.dynamic(f"{name}_batch, {name}_tokens, {name}_heads"), T.dynamic(f"{name}_size", multiple=piece)
-    strides = [T.dynamic(f"{name}_stride{axis}", T.int64, multiple=piece) for axis in range(4)]
-    return T.StridedTensor(shape, (*strides[:3], 1 if aligned else strides[3]), dtype, aligned=aligned)
-
-
-def _table(name: str, rank: int, dtype: Any, present: bool = True) -> Any:
-    shape = [T.dynamic(f"{name}_size{axis}") for axis in range(rank)]
-    strides = [T.dynamic(f"{name}_stride{axis}", T.int64) for axis in range(rank)]
-    return T.StridedTensor(shape, strides if rank > 1 else [1], dtype, aligned=False) if present else None
 
 
 @library_kernel
@@ -36,26 +21,26 @@ def attention_kernel(config: Config) -> Program:
 
     @T.prim_func
     def attention(
-        q: _operand("q", config.dtype),
-        k: _operand("k", config.dtype, is_aligned),
-        v: _operand("v", config.dtype, is_aligned),
-        out: _operand("out", config.out_dtype),
+        q: operand("q", config.dtype),
+        k: operand("k", config.dtype, is_aligned),
+        v: operand("v", config.dtype, is_aligned),
+        out: operand("out", config.out_dtype),
         lse: T.Tensor(T.dynamic("lse_batch, lse_heads, lse_tokens"), T.float32, aligned=False),
-        counters: _table("counters", 1, T.int32),
+        counters: table("counters", 1, T.int32),
         partials: T.Tensor(partial_shape, T.float32) if config.splits else None,
-        q_starts: _table("q_starts", 1, T.int32, general),
-        k_starts: _table("k_starts", 1, T.int32, general),
-        q_lengths: _table("q_lengths", 1, T.int32, general),
-        k_lengths: _table("k_lengths", 1, T.int32, general),
-        k_padding: _table("k_padding", 1, T.int32, general),
-        cache_rows: _table("cache_rows", 1, T.int32, general),
-        sink: _table("sink", 1, T.float32, general),
-        alibi_slopes: _table("alibi_slopes", 2, T.float32, general),
-        q_scale: _table("q_scale", 2, T.float32, general),
-        k_scale: _table("k_scale", 2, T.float32, general),
-        v_scale: _table("v_scale", 2, T.float32, general),
-        page_table: _table("page_table", 2, T.int32, config.source != "run"),
-        mask: _table("mask", 4, T.uint8, config.boolean_mask),
+        q_starts: table("q_starts", 1, T.int32, general),
+        k_starts: table("k_starts", 1, T.int32, general),
+        q_lengths: table("q_lengths", 1, T.int32, general),
+        k_lengths: table("k_lengths", 1, T.int32, general),
+        k_padding: table("k_padding", 1, T.int32, general),
+        cache_rows: table("cache_rows", 1, T.int32, general),
+        sink: table("sink", 1, T.float32, general),
+        alibi_slopes: table("alibi_slopes", 2, T.float32, general),
+        q_scale: table("q_scale", 2, T.float32, general),
+        k_scale: table("k_scale", 2, T.float32, general),
+        v_scale: table("v_scale", 2, T.float32, general),
+        page_table: table("page_table", 2, T.int32, config.source != "run"),
+        mask: table("mask", 4, T.uint8, config.boolean_mask),
         batch: T.int32,
         group: T.int32,
         k_room: T.int32,

@@ -68,8 +68,18 @@ def _addressable_copy(tensor: Tensor) -> Tensor:
     return copy
 
 
-def _dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def batched(tensor: Tensor, rank: int) -> Tensor:
+    """Packed sequences are one batch."""
+    return tensor if tensor.dim() == rank else tensor[None]
+
+
+def absent(dtype: torch.dtype, rank: int, device: torch.device) -> Tensor:
+    """What a kernel gets for a tensor that the call lacks."""
+    return torch.empty((0,) * rank, dtype=dtype, device=device)
 
 
 def _shape(call: Call, source: Source) -> tuning.Shape:
@@ -85,7 +95,7 @@ def _shape(call: Call, source: Source) -> tuning.Shape:
     is_foldable = FOLDABLE_SCALES[0] < score_scale(call) < FOLDABLE_SCALES[1]
     general = any(x is not None for x in call[_FIRST_OPTIONAL:]) or bool(call.chunk or call.softcap) or not is_foldable
     return tuning.Shape(
-        _dtype_name(call.q.dtype), _dtype_name(result_dtype(call)), call.q.shape[-1], call.v.shape[-1],
+        dtype_name(call.q.dtype), dtype_name(result_dtype(call)), call.q.shape[-1], call.v.shape[-1],
         batch, call.q.shape[-2], call.k.shape[-2], q_length, k_length, packed_rows, seen_keys,
         is_masked or has_lengths, general, call.mask is not None, source, call.k.shape[-3],
     )  # fmt: skip
@@ -117,8 +127,7 @@ class Launch:
 
         operands = ("q",) if source == "elements" else ("q", "k", "v")
         self._copied = [name for name in operands if not is_addressable(getattr(call, name))]
-        vectors = {name: vector for name in _VECTORS if (vector := getattr(call, name)) is not None}
-        self._converted = [name for name, x in vectors.items() if not x.is_contiguous() or x.itemsize != 4]
+        self._widens_sink = call.sink is not None and call.sink.dtype != torch.float32
         padded = _padded_shape(self._out_shape, self._out_dtype)
         is_direct = padded == self._out_shape if out is None else is_addressable(out)
         self._scratch_shape = None if is_direct else padded
@@ -139,7 +148,7 @@ class Launch:
         route.served["kernel"] += 1
         if self._is_empty:
             return out, lse
-        if self._copied or self._converted:
+        if self._copied or self._widens_sink:
             call = self._prepared(call)
         target = out if self._scratch_shape is None else self._scratch_for(call, out)
         tallies = counters(device) if self._needs_counters else None
@@ -161,9 +170,8 @@ class Launch:
 
     def _prepared(self, call: Call) -> Call:
         changes: dict[str, Any] = {name: _addressable_copy(getattr(call, name)) for name in self._copied}
-        for name in self._converted:
-            vector = getattr(call, name)
-            changes[name] = (vector.float() if vector.is_floating_point() else vector).contiguous()
+        if call.sink is not None:
+            changes["sink"] = call.sink.float()
         return call._replace(scale=score_scale(call), **changes)
 
     def _scratch_for(self, call: Call, out: Tensor) -> Tensor:
@@ -175,23 +183,18 @@ class Launch:
         self, call: Call, out: Tensor, lse: Tensor | None, tallies: Tensor | None, partials: Tensor | None
     ) -> Plan:
         config, batch, heads, kv_heads = self._config, batch_size(call), call.q.shape[-2], call.k.shape[-2]
-
-        def batched(tensor: Tensor, rank: int) -> Tensor:
-            return tensor if tensor.dim() == rank else tensor[None]
-
-        def absent(dtype: torch.dtype, *shape: int) -> Tensor:
-            return torch.empty(0, *shape, dtype=dtype, device=self._device)
-
         tensors = [batched(x, 4) for x in (call.q, call.k, call.v, out)]
-        tensors.append(absent(torch.float32, 0, 0) if lse is None else batched(lse, 3))
-        tensors.append(absent(torch.int32) if tallies is None else tallies)
+        tensors.append(absent(torch.float32, 3, self._device) if lse is None else batched(lse, 3))
+        tensors.append(absent(torch.int32, 1, self._device) if tallies is None else tallies)
         if config.splits:
-            tensors.append(absent(torch.float32, *self._partial_shape[1:]) if partials is None else partials)
+            tensors.append(
+                out.new_empty(0, *self._partial_shape[1:], dtype=torch.float32) if partials is None else partials
+            )
         for place in self._optionals:
             name, tensor = Call._fields[place], call[place]
             if not isinstance(tensor, Tensor):
                 dtype = torch.float32 if name in (*_FACTORS, "sink") else torch.int32
-                tensor = absent(dtype) if name in _VECTORS else absent(dtype, 0)
+                tensor = absent(dtype, 1 if name in _VECTORS else 2, self._device)
             elif name in _FACTORS:
                 tensor = tensor.expand(batch, heads if name == "alibi_slopes" else kv_heads)
             elif name == "mask":

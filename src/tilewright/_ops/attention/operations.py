@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._kernels.attention.merge import merge_kernel
 from tilewright._ops import route
 from tilewright._ops.attention import checks, reference
+from tilewright._ops.attention.appending import AppendLaunch
 from tilewright._ops.attention.call import Append, Call, empty_results
-from tilewright._ops.attention.launch import Launch, signature
+from tilewright._ops.attention.launch import Launch, dtype_name, signature
+from tilewright._runtime.kernel import plan
 
 # How to run each kind of call that has passed its checks. Nothing in here holds a caller's tensor.
 _runs: dict[Hashable, Callable[..., Any]] = {}
@@ -49,10 +52,15 @@ def _remember(key: Hashable | None, run: Callable[..., Any]) -> None:
 
 def append(call: Call, new: Append) -> tuple[Tensor, Tensor]:
     """Writes `new` into the call's cache. Returns the queries, turned if there are tables, and the new key lengths."""
-    checks.check_call(call)
-    checks.check_append(call, new)
-    with torch.no_grad():
-        return reference.append(call, new)
+    key = signature(call, None, *new[:6])
+    key = key and (key, *new[6:])
+    run = _runs.get(key)
+    if run is None:
+        checks.check_call(call)
+        checks.check_append(call, new)
+        run = AppendLaunch() if route.has_kernels(call.q.device) else torch.no_grad()(reference.append)
+        _remember(key, run)
+    return run(call, new)  # type: ignore[no-any-return]
 
 
 def append_and_attend(call: Call, new: Append | None, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -79,5 +87,12 @@ def merge(parts: Tensor, part_lse: Tensor, out: Tensor) -> Tensor:
     """Joins attentions over disjoint keys into `out`, and returns the joint log-sum-exp [batch, length, heads]."""
     checks.check_merge(parts, part_lse, out)
     lse = part_lse.new_empty(part_lse.shape[1:])
-    reference.merge(parts, part_lse, out, lse)
+    if route.has_kernels(out.device):
+        route.served["kernel"] += 1
+        tensors = parts, part_lse, out, lse
+        plan(merge_kernel(dtype_name(out.dtype)), *tensors)(*[x.data_ptr() for x in tensors])
+        torch.autograd.graph.increment_version(out)
+    else:
+        route.note_fallback(out.device)
+        reference.merge(parts, part_lse, out, lse)
     return lse

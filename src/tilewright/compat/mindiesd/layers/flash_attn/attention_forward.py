@@ -25,8 +25,10 @@ class _Refusal(ParametersInvalid, ArgumentError):
     """Upstream's type for the caller, and ours so that an installed MindIE-SD gets the call."""
 
     def __init__(self, argument: str, problem: str = "") -> None:
-        Exception.__init__(self, f"{argument} {problem}".rstrip())
-        self.argument, self.problem = argument, problem
+        Exception.__init__(self, argument, problem)
+
+    def __str__(self) -> str:
+        return str(ParametersInvalid(f"{self.argument} {self.problem}".rstrip()))
 
 
 @replaces_forward
