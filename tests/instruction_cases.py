@@ -132,6 +132,22 @@ def tma_clips_at_a_run_time_bound(end):
     return kernel, [x, torch.tensor([end], dtype=torch.int32)], [kept[8:24], kept]
 
 
+@case((1,), (2,))
+def tma_clips_a_view_of_four_axes(batch):
+    @T.prim_func
+    def kernel(x: T.Tensor((2, 2048, 64, 32)), where: T.Tensor(2, "int32"), seen: T.Tensor((16, 32))):
+        with T.Kernel(1):
+            tile, full = T.alloc_shared((16, 32), "float32"), T.alloc_barrier(128)
+            T.tma_copy(T.bounded(x, 1, where[1])[where[0], 8:24, 5, :], tile, full)
+            T.mbarrier_arrive(full)
+            T.mbarrier_wait_parity(full, 0)
+            T.copy(tile, seen)
+
+    x, kept = torch.rand(2, 2048, 64, 32), torch.zeros(16, 32)  # large, so that no allocation lies just before it
+    kept[:5] = x[batch, 8:13, 5] if batch < len(x) else 0
+    return kernel, [x, torch.tensor([batch, 13], dtype=torch.int32)], [kept]
+
+
 @case()
 def cluster_multicast_and_remote_stores():
     @T.prim_func

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from tilewright._compiler.resources import Resources
 from tilewright._compiler.scalars import Scalars
@@ -15,6 +16,9 @@ from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert, Prefetch, TmaCopy
 
 _LONGEST_BOX = 256
+_MOST_AXES = 5
+# Two axes that together reach every multiple of 16 bytes modulo 2**64.
+_SHIFT_RANGE, _SHIFT_STRIDES = 1 << 30, (1 << 34, 1 << 4)
 
 
 def is_known_to_host(resources: Resources, *values: Expr | int) -> bool:
@@ -23,12 +27,21 @@ def is_known_to_host(resources: Resources, *values: Expr | int) -> bool:
     return all(value.pure and all(isinstance(var, Size) or var in params for var in value.free) for value in expanded)
 
 
-def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swizzle: int) -> TensorMap:
-    """A bounded view gets one more axis, with the bounded one's stride, and its base moves back by that axis's length.
+def _byte_strides(tensor: Buffer) -> list[Expr]:
+    return [arith.cast(stride, dtypes.int64) * tensor.dtype.bytes for stride in tensor.strides[:-1]]
 
-    An index i below the bound e then has the coordinates (length - e + i, e): they add up to the same address,
-    and the first leaves the map exactly where i reaches e. So the copy engine clips at a run-time bound.
-    """
+
+def _folded_axes(tensor: Buffer, box: tuple[int, ...]) -> list[int]:
+    """The axes that a bounded view's map has no room for. The kernel adds their part of the address itself."""
+    strides = _byte_strides(tensor.parent or tensor)
+    excess = len(box) - _MOST_AXES + (0 if tensor.bounded_axis is None else len(_SHIFT_STRIDES))
+    foldable = [x for x, step in enumerate(strides) if x != tensor.bounded_axis and box[x] == 1 and step.multiple >= 16]
+    if excess > (0 if tensor.bounded_axis is None else len(foldable)):
+        raise KernelError(f"TMA takes 5 axes, or with a bound 3 that the box extends along; `{tensor.name}` has more")
+    return foldable[: max(excess, 0)]
+
+
+def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swizzle: int) -> TensorMap:
     axis, whole = tensor.bounded_axis, tensor.parent if tensor.bounded_axis is not None else tensor
     assert whole
     key = whole, axis, box, swizzle
@@ -38,21 +51,20 @@ def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swiz
         raise KernelError(f"TMA needs the address, sizes and strides of `{tensor.name}` to follow from the parameters")
     if constant(arith.lift(whole.strides[-1])) != 1:
         raise KernelError(f"TMA needs the last axis of `{tensor.name}` to have stride 1")
-    address, sizes = whole.address, [arith.lift(size) for size in whole.shape]
-    strides = [arith.cast(stride, dtypes.int64) * tensor.dtype.bytes for stride in whole.strides[:-1]]
-    if any((known := constant(stride)) and known % 16 for stride in strides):
+    if any((known := constant(stride)) and known % 16 for stride in _byte_strides(whole)):
         raise KernelError(f"TMA needs the strides of `{tensor.name}` to be multiples of 16 bytes")
-    if axis is not None:
-        if axis == len(sizes) - 1:
-            raise KernelError(f"TMA cannot clip `{tensor.name}` at a run-time bound on its last axis")
-        address -= strides[axis] * sizes[axis]
-        sizes, strides, box = [sizes[axis] + 1, *sizes], [strides[axis], *strides], (1, *box)
-    if len(sizes) > 5:
-        raise KernelError(f"TMA takes at most 5 axes, or 4 with a bound, and `{tensor.name}` has {len(tensor.shape)}")
+    if axis == len(box) - 1:
+        raise KernelError(f"TMA cannot clip `{tensor.name}` at a run-time bound on its last axis")
+    folded, shifts = _folded_axes(tensor, box), () if axis is None else _SHIFT_STRIDES
+    axes: list[tuple[Any, Any, int]] = [(_SHIFT_RANGE, stride, 1) for stride in shifts]
+    axes += [
+        x for at, x in enumerate(zip(whole.shape, [*_byte_strides(whole), 0], box, strict=True)) if at not in folded
+    ]
+    lengths, steps, extents = zip(*reversed(axes), strict=True)
+    sizes, strides = (tuple(expand(arith.lift(x)) for x in values) for values in (lengths, steps[1:]))
     resources.rely_on_alignment(whole, 16)
-    inward = (tuple(map(expand, reversed(values))) for values in (sizes, strides))
     var = Var(f"{whole.name}_map", dtypes.tensor_map)
-    made = TensorMap(var, whole.name, tensor.dtype, expand(address), next(inward), next(inward), box[::-1], swizzle)
+    made = TensorMap(var, whole.name, tensor.dtype, expand(whole.address), sizes, strides, extents, swizzle)
     return resources.tensor_maps.setdefault(key, made)
 
 
@@ -86,13 +98,21 @@ def _boxes(tensor: Region, tile: Region) -> Iterator[tuple[tuple[int, ...], list
             yield box, corner, address
 
 
-def _coordinates(tensor: Buffer, corner: list[Expr]) -> list[Expr]:
+def _coordinates(tensor: Buffer, box: tuple[int, ...], corner: list[Expr]) -> list[Expr]:
+    """TMA clips only at a map's end. So a bounded view slides along its axis until its bound meets that end, and two
+    more axes slide the address back, modulo 2**64. The map's base must stay put: TMA touches it for clipped rows.
+    """
     if (axis := tensor.bounded_axis) is not None:
         assert tensor.parent
         if corner[axis].lo < 0:
             builder.emit(Assert(corner[axis] >= 0, f"a TMA copy starts before the bounded view of `{tensor.name}`"))
-        length, end = tensor.parent.shape[axis], tensor.shape[axis]
-        corner = [end, *corner[:axis], length - end + arith.binary("min", corner[axis], end), *corner[axis + 1 :]]
+        shape, strides, folded = tensor.parent.shape, _byte_strides(tensor.parent), _folded_axes(tensor, box)
+        length, end = shape[axis], tensor.shape[axis]
+        inside = arith.all_of((corner[x] >= 0) & (corner[x] < shape[x]) for x in folded)
+        slid = arith.select(inside, length - end + arith.binary("min", corner[axis], end), length)
+        shift = builder.let(sum((corner[x] * strides[x] for x in folded), (end - length) * strides[axis]), "shift")
+        kept = [slid if x == axis else at for x, at in enumerate(corner) if x not in folded]
+        corner = [*(shift // stride % _SHIFT_RANGE for stride in _SHIFT_STRIDES), *kept]
     return [arith.cast(at, dtypes.int32) for at in reversed(corner)]
 
 
@@ -109,7 +129,7 @@ def lower_tma(copy: TmaCopy, scalars: Scalars) -> None:
             builder.call(MbarrierExpect(arrive=False), copy.barrier, math.prod(tile.extents) * tile.dtype.bytes)
         for box, corner, address in _boxes(tensor, tile):
             tensor_map = _tensor_map(scalars.resources, tensor.buffer, box, tile.buffer.shared_layout.swizzle)
-            at = _coordinates(tensor.buffer, corner)
+            at = _coordinates(tensor.buffer, box, corner)
             if loads:
                 mask = [] if copy.multicast is None else [arith.cast(copy.multicast, dtypes.uint16)]
                 builder.call(
@@ -133,7 +153,7 @@ def lower_prefetch(prefetch: Prefetch, scalars: Scalars) -> None:
             f"TMA prefetches a global box of up to {_LONGEST_BOX} along each axis, with rows of 16n bytes"
         )
     with builder.into([]) as issued:
-        at = _coordinates(tensor, list(prefetch.source.starts))
+        at = _coordinates(tensor, box, list(prefetch.source.starts))
         builder.call(TmaPrefetch(len(at)), _tensor_map(scalars.resources, tensor, box, 0).var, *at)
     for stmt in issued:
         scalars.statement(stmt)
