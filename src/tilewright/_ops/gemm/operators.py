@@ -94,7 +94,8 @@ def _multiply(form: Form, left: Tensor, right: Tensor, groups: Tensor | None, tr
 
 def _counted_rows(x: Tensor, counts: Tensor) -> Tensor:
     """`x[G, m, :]` with zeros past the counts, where it may hold anything."""
-    return torch.where((torch.arange(x.shape[1], device=x.device) < counts[:, None])[..., None], x, 0)
+    places = counts.new_ones(x.shape[1]).cumsum(0)  # unlike `arange`, a DTensor if the counts are one
+    return torch.where((places <= counts[:, None])[..., None], x, 0)
 
 
 def _gradient_of_a(form: Form, gradient: Tensor, b: Tensor, groups: Any, transposed: bool) -> Tensor:
@@ -108,7 +109,7 @@ def _gradient_of_b(form: Form, gradient: Tensor, a: Tensor, groups: Any, transpo
     if form == "depth_ends":
         return _multiply("ends", a.mT, gradient, groups)
     if form == "counts":
-        ends = torch.arange(1, a.shape[0] + 1, dtype=torch.int32, device=a.device) * a.shape[1]
+        ends = torch.full_like(groups, a.shape[1]).cumsum(0).int()
         a, gradient = (_counted_rows(x, groups).flatten(0, 1) for x in (a, gradient))
         groups = ends
     return _multiply("dense" if form == "dense" else "depth_ends", a.mT, gradient, groups, transposed)

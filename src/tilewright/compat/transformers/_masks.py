@@ -1,0 +1,154 @@
+"""Between Transformers' masks and ours.
+
+A model gets the same boolean mask as for `sdpa`, since it may slice it, extend it or pass it on. Where that mask is
+only a window, padding and a cache's length, it also carries those, which let the kernel skip hidden keys.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from tilewright._ops.attention.call import UNBOUNDED
+from tilewright.compat._drop_in import NotOffered
+
+
+class Visible(NamedTuple):
+    """Which keys the queries see, in the terms of `tw.attention`."""
+
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED
+    keys: int | None = None  # only so many leading keys count
+    lengths: Tensor | None = None  # the same, where only the device knows the number
+    padding: Tensor | None = None
+    mask: Tensor | None = None
+
+
+def make_mask(*, config: Any = None, **description: Any) -> Tensor | None:
+    """Transformers calls this once in a forward pass for each kind of layer."""
+    if torch.compiler.is_compiling():
+        return masking_utils.sdpa_mask(**description)
+    _check_model(config)
+    mask = masking_utils.sdpa_mask(**description)
+    if mask is None or mask.is_meta or _is_capturing(mask) or (seen := _describe(**description)) is None:
+        return mask
+    # Contiguous, or `generate` would pass on a copy; and no inference tensor, which would not count its changes.
+    with torch.inference_mode(False):
+        mask = mask.clone(memory_format=torch.contiguous_format) if mask.is_inference() else mask.contiguous()
+    vars(mask)["_tilewright"] = mask._version, seen
+    return mask
+
+
+def visible_keys(mask: Tensor, k: Tensor) -> Visible:
+    if torch.compiler.is_compiling():
+        mask = _as_booleans(mask)
+        return Visible(mask=mask, lengths=_last_visible(mask, k) if mask.dim() == 4 and mask.shape[2] == 1 else None)
+    version, seen = getattr(mask, "_tilewright", (None, None))
+    if seen is not None and version == mask._version and mask.shape[-1] == k.shape[1] and not _is_capturing(mask):
+        return seen
+    return Visible(mask=_as_booleans(mask))
+
+
+def _is_capturing(mask: Tensor) -> bool:
+    """A CUDA graph will be replayed on other contents of the mask, and cannot wait for the device."""
+    return mask.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _last_visible(mask: Tensor, k: Tensor) -> Tensor:
+    """So that a compiled decoding step reads only the filled part of a static cache."""
+    counts = torch.arange(1, k.shape[1] + 1, dtype=torch.int32, device=mask.device)
+    return (mask * counts).amax((1, 2, 3)).expand(k.shape[0]).contiguous()
+
+
+def _as_booleans(mask: Tensor) -> Tensor:
+    if not mask.is_floating_point():
+        return mask
+    kept = mask == 0
+    only_hides = (kept | (mask <= torch.finfo(torch.float16).min)).all()
+    feature = "an additive attention mask with values other than 0 and -inf"
+    if torch.compiler.is_compiling() or _is_capturing(mask):
+        torch._assert_async(only_hides, f"{feature} is not offered by Tilewright")
+    elif not only_hides:
+        raise NotOffered(feature)
+    return kept
+
+
+def _check_model(config: Any) -> None:
+    """An older model computes attention by itself, and would add a boolean mask to its scores."""
+    model = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    names = vars(model) if model is not None and not getattr(config, "sub_configs", None) else {}
+    if (
+        "create_causal_mask" in names or "create_bidirectional_mask" in names
+    ) and "ALL_ATTENTION_FUNCTIONS" not in names:
+        raise NotOffered(f"attention for {config.model_type}, which does not use Transformers' attention interface,")
+
+
+def _describe(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    **_: Any,
+) -> Visible | None:
+    window = _window(mask_function)
+    if window is None:
+        return None
+    seen, end = Visible(*window), q_offset + (q_length - kv_offset)  # one past the last query's own key
+    keys = kv_length
+    if window != (UNBOUNDED, UNBOUNDED):  # our queries are the last of the keys that count
+        if isinstance(end, Tensor):
+            if seen.right != 0:
+                return None
+            if attention_mask is None:
+                return seen._replace(lengths=end.to(torch.int32).expand(batch_size).contiguous())
+        keys = int(end)
+        if keys > kv_length or (keys < kv_length and seen.right != 0):
+            return None
+        if isinstance(end, Tensor):  # one plan then serves every step
+            seen = seen._replace(lengths=end.to(torch.int32).expand(batch_size).contiguous())
+        elif keys < kv_length:
+            seen = seen._replace(keys=keys)
+    if attention_mask is None:
+        return seen
+    real = attention_mask[:, kv_offset : kv_offset + keys]
+    if real.shape != (batch_size, keys):
+        return None
+    rises, falls = (real[:, 1:] > real[:, :-1]).any(), (real[:, 1:] < real[:, :-1]).any()
+    pads_left, pads_right, is_full = torch.stack((rises, falls, real.all())).tolist()
+    if is_full:
+        return seen
+    if not pads_right:
+        return seen._replace(padding=(~real).sum(1, dtype=torch.int32))
+    if not pads_left and window == (UNBOUNDED, UNBOUNDED):
+        return seen._replace(lengths=real.sum(1, dtype=torch.int32))
+    return seen._replace(keys=keys, lengths=None, mask=real[:, None, None])
+
+
+def _window(function: Callable[..., Any]) -> tuple[int, int] | None:
+    """How far a mask function looks left and right, if it is one of Transformers' plain ones."""
+    if function is masking_utils.causal_mask_function:
+        return UNBOUNDED, 0
+    if function is masking_utils.bidirectional_mask_function:
+        return UNBOUNDED, UNBOUNDED
+    match _captured(function, masking_utils.and_masks()):
+        case (overlay, masking_utils.causal_mask_function):
+            size = _captured(overlay, masking_utils.sliding_window_overlay(1))
+            return (size - 1, 0) if isinstance(size, int) and size > 0 else None
+        case (overlay, masking_utils.bidirectional_mask_function):
+            size = _captured(overlay, masking_utils.sliding_window_bidirectional_overlay(1))
+            return (size, size) if isinstance(size, int) and size >= 0 else None
+    return None
+
+
+def _captured(function: Any, sibling: Any) -> Any:
+    """The one value in a closure, if it was made by the same factory as `sibling`."""
+    if getattr(function, "__code__", None) is not sibling.__code__ or len(function.__closure__ or ()) != 1:
+        return None
+    return function.__closure__[0].cell_contents

@@ -1,0 +1,60 @@
+"""Whole programs: under `torchrun`, under `tilewright run`, and the example that trains."""
+
+import os
+import runpy
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from tilewright._ops.route import served
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+
+
+def python(*words):
+    paths = [str(ROOT / "src"), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
+    settings = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
+    ended = subprocess.run(
+        [sys.executable, *map(str, words)], env=settings, capture_output=True, text=True, timeout=300
+    )
+    assert ended.returncode == 0, ended.stderr
+    return ended
+
+
+def torchrun(ranks, *words):
+    return python(
+        "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *words
+    )
+
+
+def test_sharded_on_two_processes():
+    torchrun(2, HERE / "sharded_program.py", "cpu")
+
+
+@pytest.mark.gpu
+def test_sharded_on_gpus():
+    torchrun(min(torch.cuda.device_count(), 2), HERE / "sharded_program.py", "cuda")
+
+
+def test_a_sequence_split_over_two_processes():
+    assert torchrun(2, ROOT / "examples" / "split_sequence.py").stdout.count("relative error") == 2
+
+
+def test_training_follows_pytorch():
+    launched, steps = served["kernel"], 30 if torch.cuda.is_available() else 4
+    runpy.run_path(ROOT / "examples" / "train_experts.py")["main"](steps)
+    assert served["kernel"] - launched == 7 * steps  # three products, their weights' gradients, and the hidden layer's
+
+
+@pytest.mark.parametrize("library", ["transformers", "diffusers"])
+def test_flash_attention_is_found_under_run(library):
+    if not find_spec(library):
+        pytest.skip(f"needs {library}")
+    options = ["--report"] if torch.cuda.is_available() else ["--report", "--simulate"]
+    ended = python("-m", "tilewright", "run", *options, sys.executable, HERE / "flash_program.py", library)
+    assert f"calls on our kernels: {int(ended.stdout)}, on PyTorch: 0," in ended.stderr

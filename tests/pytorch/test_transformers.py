@@ -1,0 +1,185 @@
+"""`attn_implementation="tilewright"`, against `sdpa` in bfloat16 and `eager` in float32."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import tilewright as tw
+import tilewright.compat.transformers
+from tilewright._ops.route import served
+from tilewright.compat.transformers import _attention
+
+SIZES = {
+    "vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.15,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0,
+}  # fmt: skip
+MODELS = {
+    "llama": {},
+    "mistral": {"sliding_window": 6},
+    "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gpt_oss": {"sliding_window": 6, "num_local_experts": 1, "num_experts_per_tok": 1},
+}
+PROMPT, STEPS = 11, 2
+
+
+def tiny(kind, device="cpu", auto=transformers.AutoModelForCausalLM, **changes):
+    config = transformers.AutoConfig.for_model(kind, **SIZES | MODELS.get(kind, {}) | changes)
+    return auto.from_config(config, dtype=torch.bfloat16).to(device).eval()
+
+
+def batch(padding, device="cpu"):
+    tokens = torch.randint(1, SIZES["vocab_size"], (2, PROMPT + STEPS), device=device)
+    real = torch.ones_like(tokens)
+    real[1, {"none": slice(0), "left": slice(4), "right": slice(8, None), "holes": slice(2, 5)}[padding]] = 0
+    return tokens, real
+
+
+def in_steps(model, tokens, real, cache_kind):
+    """The logits of a prompt in two pieces, and then of single tokens."""
+    static = cache_kind == "static"
+    cache = transformers.StaticCache(model.config, 20) if static else transformers.DynamicCache(config=model.config)
+    ends = [7, *range(PROMPT, tokens.shape[1] + 1)]
+    pieces = [
+        model(tokens[:, first:end], attention_mask=real[:, :end], past_key_values=cache).logits
+        for first, end in zip([0, *ends], ends, strict=False)
+    ]
+    return torch.cat(pieces, 1)[real.bool()]
+
+
+@torch.no_grad()
+def assert_as_accurate(model, run, peer="sdpa", on_kernels=True):
+    """Against float32, our error is at most twice the peer's."""
+
+    def result(implementation, dtype):
+        changed = copy.deepcopy(model).float() if dtype == torch.float32 else model
+        changed.set_attn_implementation(implementation)
+        return run(changed).float()
+
+    exact, theirs = result("eager", torch.float32), result(peer, torch.bfloat16)
+    before = served.copy()
+    ours = result("tilewright", torch.bfloat16)
+    assert (served - before).keys() == {"kernel" if on_kernels else "pytorch"}
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """What reaches our attention."""
+    seen, attend = [], _attention.attend
+    monkeypatch.setattr(_attention, "attend", lambda call: seen.append(call) or attend(call))
+    return seen
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_masks_are_translated(kind, padding, cache, calls):
+    tokens, real = batch(padding)
+    peer = "sdpa" if kind in ("llama", "mistral") else "eager"  # it has no soft cap and no sinks
+    assert_as_accurate(tiny(kind), lambda model: in_steps(model, tokens, real, cache), peer, on_kernels=False)
+    assert padding in ("right", "holes") or all(call.mask is None for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("kind", "padding", "cache"),
+    [("llama", "left", "static"), ("mistral", "left", "dynamic"), ("llama", "holes", "dynamic")],
+)
+def test_on_our_kernels(device, kind, padding, cache):
+    tokens, real = batch(padding, device)
+    assert_as_accurate(tiny(kind, device, num_hidden_layers=1), lambda model: in_steps(model, tokens, real, cache))
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+@pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
+def test_encoders(kind, padding):
+    tokens, real = batch(padding)
+    model = tiny(kind, auto=transformers.AutoModel, local_attention=6, head_dim=16)
+    assert_as_accurate(model, lambda model: model(tokens, attention_mask=real)[0][real.bool()], on_kernels=False)
+
+
+def test_packed_sequences_do_not_see_each_other():
+    tokens, positions = batch("none")[0], torch.cat((torch.arange(5), torch.arange(8))).expand(2, -1)
+    assert_as_accurate(
+        tiny("llama"), lambda model: model(tokens, position_ids=positions, use_cache=False).logits, on_kernels=False
+    )
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate(device, cache):
+    model, (tokens, real) = tiny("llama", device, num_hidden_layers=1), batch("left", device)
+    model.set_attn_implementation("tilewright")
+    launched = served["kernel"]
+    with torch.inference_mode():
+        made = model.generate(
+            tokens, attention_mask=real, max_new_tokens=4, min_new_tokens=4, do_sample=False,
+            cache_implementation=cache, output_logits=True, return_dict_in_generate=True,
+        )  # fmt: skip
+        assert served["kernel"] > launched
+        model.set_attn_implementation("eager")
+        alone = model.float()(made.sequences[1:, 4:-1]).logits[0, -4:]
+    assert (torch.stack(made.logits)[:, 1] - alone).norm() < 0.03 * alone.norm()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_compiled_whole(cache):
+    def run(model):
+        if model.config._attn_implementation == "tilewright":
+            model.compile(fullgraph=True, backend="eager")
+        return in_steps(model, tokens[:, : PROMPT + 1], real[:, : PROMPT + 1], cache)
+
+    torch.compiler.reset()
+    tokens, real = batch("left")
+    assert_as_accurate(tiny("llama", num_hidden_layers=1), run, on_kernels=False)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_mask_that_the_caller_changed(additive):
+    def run(model):
+        embeddings = model.get_input_embeddings()(tokens)
+        mask = transformers.masking_utils.create_causal_mask(model.config, embeddings, real, None)
+        mask[..., 6] = False if mask.dtype == torch.bool else -torch.inf
+        if additive and mask.dtype == torch.bool:
+            mask = torch.where(mask, 0, torch.finfo(model.dtype).min).to(model.dtype)
+        return model(tokens, attention_mask=mask).logits[real.bool()]
+
+    tokens, real = batch("left")
+    assert_as_accurate(tiny("llama"), run, on_kernels=False)
+
+
+def test_what_is_not_offered_raises():
+    def run(model, **options):
+        model.config._attn_implementation = "tilewright"
+        return model(batch("none")[0], **options)
+
+    with pytest.raises(NotImplementedError, match="float32"):
+        run(tiny("llama").float())
+    with pytest.raises(NotImplementedError, match="dropout"):
+        run(tiny("llama", attention_dropout=0.1).train())
+    with pytest.raises(NotImplementedError, match="additive"):
+        run(tiny("llama"), attention_mask=torch.randn(2, 1, PROMPT + STEPS, PROMPT + STEPS))
+    with pytest.raises(NotImplementedError, match="attention interface"):
+        run(tiny("bloom"))
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        run(tiny("llama")).logits.sum().backward()
+
+
+def test_a_pretrained_model_in_the_simulator():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.bfloat16, attn_implementation="tilewright"
+    )
+    prompts = ["The capital of France is", "Water is made of two elements, which are called hydrogen and"]
+    inputs, ours = tokenizer(prompts, padding=True, return_tensors="pt"), []
+
+    def run(model):
+        ours[:] = model(**inputs).logits
+        return torch.stack(ours)[inputs.attention_mask.bool()]
+
+    with tw.simulate() as simulation:
+        assert_as_accurate(model, run)
+    assert len(simulation.launches) == model.config.num_hidden_layers
+    assert [tokenizer.decode(logits[-1].argmax()) for logits in ours] == [" Paris", " oxygen"]
