@@ -92,8 +92,6 @@ def tma_swizzles_and_clips(swizzle, eviction):
     ):
         with T.Kernel(1):
             tile, full = T.alloc_shared((32, 64), "float16", swizzle=swizzle), T.alloc_barrier(128)
-            if T.elect():
-                T.tma_prefetch(x[0:32, 0:64])
             T.tma_copy(x[0, 0], tile, full, eviction_policy=eviction)
             T.mbarrier_arrive(full)
             T.mbarrier_wait_parity(full, 0)
@@ -169,6 +167,25 @@ def cluster_multicast_and_remote_stores():
 
     x = whole(16, 32, high=999)
     return kernel, [x], [torch.stack([x + 1, x])]
+
+
+@case()
+def asynchronous_remote_stores():
+    @T.prim_func
+    def kernel(x: T.Tensor((2, 16, 32)), out: T.Tensor((2, 16, 32))):
+        with T.ClusterKernel(2, cluster_dims=2):
+            held, inbox = T.alloc_fragment((16, 32), "float32"), T.alloc_shared((16, 32), "float32")
+            full, rank = T.alloc_barrier(1), T.block_rank_in_cluster()
+            if T.elect():
+                T.mbarrier_arrive_expect_tx(full, T.size_in_bytes(inbox))
+            T.copy(x[rank, :, :], held)
+            T.copy(held, T.remote(inbox, 1 - rank, barrier=full))
+            T.mbarrier_wait_parity(full, 0)
+            T.copy(inbox, out[rank, :, :])
+            T.cluster_sync()
+
+    x = torch.randn(2, 16, 32)
+    return kernel, [x], [x.flip(0)]
 
 
 @case((32,), (2,), (1,))

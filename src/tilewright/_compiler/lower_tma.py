@@ -10,10 +10,10 @@ from tilewright._ir import arith, builder, dtypes
 from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.expr import Expr, Var, constant, expand
 from tilewright._ir.instructions.sync import MbarrierExpect
-from tilewright._ir.instructions.tma import TmaLoad, TmaPrefetch, TmaStore, TmaStoreCommit
+from tilewright._ir.instructions.tma import TmaLoad, TmaStore, TmaStoreCommit
 from tilewright._ir.program import Size, TensorMap
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Assert, Prefetch, TmaCopy
+from tilewright._ir.statements import Assert, TmaCopy
 
 _LONGEST_BOX = 256
 _MOST_AXES = 5
@@ -143,17 +143,3 @@ def lower_tma(copy: TmaCopy, scalars: Scalars) -> None:
     with builder.when(copy.team.rank == 0 if copy.elect else True):
         for stmt in issued:
             scalars.statement(stmt)
-
-
-def lower_prefetch(prefetch: Prefetch, scalars: Scalars) -> None:
-    tensor, box = prefetch.source.buffer, prefetch.source.extents
-    fits = all(isinstance(extent, int) and extent <= _LONGEST_BOX for extent in box)
-    if tensor.scope is not Scope.GLOBAL or not fits or box[-1] * tensor.dtype.bytes % 16:
-        raise KernelError(
-            f"TMA prefetches a global box of up to {_LONGEST_BOX} along each axis, with rows of 16n bytes"
-        )
-    with builder.into([]) as issued:
-        at = _coordinates(tensor, box, list(prefetch.source.starts))
-        builder.call(TmaPrefetch(len(at)), _tensor_map(scalars.resources, tensor, box, 0).var, *at)
-    for stmt in issued:
-        scalars.statement(stmt)

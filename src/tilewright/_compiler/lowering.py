@@ -6,7 +6,7 @@ from tilewright._compiler.inference import Layouts
 from tilewright._compiler.loops import lower_parallel
 from tilewright._compiler.lower_gemm import lower_gemm, lower_wait
 from tilewright._compiler.lower_reduce import lower_merge, lower_reduce
-from tilewright._compiler.lower_tma import lower_prefetch, lower_tma
+from tilewright._compiler.lower_tma import lower_tma
 from tilewright._compiler.resources import Resources
 from tilewright._compiler.scalars import Scalars
 from tilewright._ir import arith, builder
@@ -25,7 +25,6 @@ from tilewright._ir.statements import (
     Let,
     MergePartials,
     Parallel,
-    Prefetch,
     Reduce,
     Role,
     Stmt,
@@ -59,8 +58,6 @@ class _Tiles(Scalars):
                 lower_wait(stmt, self)
             case TmaCopy():
                 lower_tma(stmt, self)
-            case Prefetch():
-                lower_prefetch(stmt, self)
             case Reduce():
                 self.claim(stmt.team, stmt.source, stmt.target)
                 lower_reduce(stmt, self.resources)

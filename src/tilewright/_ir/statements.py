@@ -238,13 +238,6 @@ class TmaCopy(Stmt):
 
 
 @dataclass(eq=False)
-class Prefetch(Stmt):
-    """Each thread that runs it asks TMA to bring a global region into the L2 cache."""
-
-    source: Region
-
-
-@dataclass(eq=False)
 class Gemm(Stmt):
     """Starts `c += a @ b` on the tensor cores as one group, or `c = a @ b` where `accumulate` is false."""
 

@@ -124,7 +124,6 @@ from tilewright.language._tiles import (
     size_in_bytes,
     tma_copy,
     tma_load,
-    tma_prefetch,
     tma_store,
     tma_store_wait,
     wait_wgmma,

@@ -9,7 +9,7 @@ from tilewright._ir.dtypes import boolean
 from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, LinePrefetch
 from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Copy, Gemm, MergePartials, Prefetch, Reduce, TmaCopy, WaitGemm
+from tilewright._ir.statements import Copy, Gemm, MergePartials, Reduce, TmaCopy, WaitGemm
 from tilewright.language._allocation import alloc_fragment
 from tilewright.language._barriers import mbarrier_address
 
@@ -105,11 +105,6 @@ def tma_copy(src: Any, dst: Any, barrier: Any = None, *, eviction_policy: str | 
     source, target = regions(src, dst)
     address = None if barrier is None else mbarrier_address(barrier)
     builder.emit(TmaCopy(source, target, address, elect=True, eviction=_eviction(eviction_policy)))
-
-
-def tma_prefetch(src: Tile) -> None:
-    """Each thread that runs this asks for a global region to be brought into the L2 cache."""
-    builder.emit(Prefetch(region(src)))
 
 
 def prefetch(element: Any) -> None:

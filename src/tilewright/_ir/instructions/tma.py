@@ -101,17 +101,6 @@ class TmaStore(Instruction):
 
 
 @dataclass(frozen=True)
-class TmaPrefetch(Instruction):
-    """(map, corner...). A hint that brings a box into the L2 cache."""
-
-    rank: int
-    architecture = 90
-
-    def ptx(self) -> str:
-        return f"cp.async.bulk.prefetch.tensor.{self.rank}d.L2.global [$0, {_coordinates(1, self.rank)}];"
-
-
-@dataclass(frozen=True)
 class TensorMapPrefetch(Instruction):
     """(map). A hint that fetches the map itself."""
 

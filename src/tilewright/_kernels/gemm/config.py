@@ -24,12 +24,7 @@ class Tiling(NamedTuple):
     alternate: bool = False  # each consumer has whole tiles, and stores one while the other multiplies
     short: bool = False  # at most 8 rows: the ring holds only those of a, and so more of b
     spread: bool = False  # the parts of k go to the blocks of a cluster, and not one after the other
-    streams_b: bool = False  # b is read once, so it should not push anything out of L2
-    panels: int = 2
-    by_warp: bool = True
-    prefetch: bool = False
-    evict_out: bool = False
-    band: int = 2048
+    panels: int = 2  # of the output's staging, for each consumer
 
     @property
     def rows(self) -> int:

@@ -46,10 +46,13 @@ def gemm(config: Config) -> Any:
         groups: group_sizes,
         alignment: T.int32,
         blocks: T.int32,
+        band_rows: T.int32,
+        streams_a: T.bool,
+        streams_b: T.bool,
     ) -> None:
         with T.ClusterKernel(blocks, cluster_dims=config.cluster, threads=128 * (1 + tiling.consumers)):
-            schedule = Schedule(config, m, n, k, groups, alignment, b.shape[0])
-            loop = MainLoop(config)
+            schedule = Schedule(config, m, n, k, groups, alignment, b.shape[0], band_rows)
+            loop = MainLoop(config, streams_a, streams_b)
             output: Any = (MergedOutput if tiling.spread else StagedOutput)(config, out, add)
             T.wait_for_prior_grid()
             T.allow_next_grid()
@@ -60,14 +63,6 @@ def gemm(config: Config) -> Any:
                 if T.elect():
                     cursor = Cursor(loop.ring)
                     for tile in schedule.tiles():
-                        if tiling.prefetch:
-                            T.tma_prefetch(
-                                out[
-                                    output.matrix(tile),
-                                    tile.row : tile.row + tiling.rows,
-                                    tile.column : tile.column + tiling.columns,
-                                ]
-                            )
                         loop.load(cursor, tile, a, b)
                     cursor.outlive_readers()
 
@@ -102,8 +97,9 @@ class MainLoop:
     """The ring of operand tiles, with its producer's and its consumers' side."""
 
     @T.macro
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, streams_a: Any, streams_b: Any) -> None:
         tiling, stages, dtype = config.tiling, config.stages, config.dtype
+        self.streams_a, self.streams_b = streams_a, streams_b
         self.config, self.tiling = config, tiling
         self.a = Operand(dtype, config.a_k_major, stages, tiling.loaded_rows, tiling.depth, tiling.pair == "columns")
         self.b = Operand(dtype, config.b_k_major, stages, config.loaded_columns, tiling.depth, tiling.pair == "rows")
@@ -131,13 +127,12 @@ class MainLoop:
             a, b = T.bounded(a, 1, tile.k_end), T.bounded(b, 1, tile.k_end)
         elif form in ("ends", "counts"):  # rows past the end would only cost bandwidth
             a = T.bounded(a, 1, tile.row_end if tile.k_end > 0 else 0)
-        eviction = "evict_first" if self.tiling.streams_b else None
         begin, end = self._own_range(tile)
         for step in T.serial(self.steps(begin, end), unroll=False):
             k = begin + step * self.tiling.depth
             slot = cursor.acquire(self.a.stage_bytes + self.b.stage_bytes)
-            self.b.load(b, 0 if by_depth else tile.group, tile.column, k, slot, eviction)
-            self.a.load(a, tile.group if form == "counts" else 0, tile.row, k, slot)
+            self.b.load(b, 0 if by_depth else tile.group, tile.column, k, slot, self.streams_b)
+            self.a.load(a, tile.group if form == "counts" else 0, tile.row, k, slot, self.streams_a)
 
     @T.macro
     def sit_out(self, cursor: Cursor, tile: Tile) -> None:
@@ -197,9 +192,7 @@ class StagedOutput(_Output):
 
     def __init__(self, config: Config, out: Any, add: Any) -> None:
         super().__init__(config, out, add)
-        self.epilogue = Epilogue(
-            config.tiling.consumers, config.tiling.panels, config.out_dtype, by_warp=config.tiling.by_warp
-        )
+        self.epilogue = Epilogue(config.tiling.consumers, config.tiling.panels, config.out_dtype)
 
     @T.macro
     def store(self, consumer: Any, tile: Tile, first_row: Any, sums: Any) -> None:
@@ -207,7 +200,6 @@ class StagedOutput(_Output):
         clipped = self.config.form in ("ends", "aligned_ends", "counts")
         out = T.bounded(self.out, 1, tile.row_end) if clipped else self.out
         piece = columns if self.add is None else 64  # a whole tile of addends would not fit the registers
-        eviction = "evict_first" if self.config.tiling.evict_out else None
         for top in T.static_range(0, rows, 64):
             for left in T.static_range(0, columns, piece):
                 width, y, x = min(piece, columns - left), row + top, tile.column + left
@@ -215,7 +207,7 @@ class StagedOutput(_Output):
                     for i, j in T.Parallel(64, width):
                         sums[top + i, left + j] += self.add[matrix, y + i, x + j]
                 values, target = sums[top : top + 64, left : left + width], out[matrix, y : y + 64, x : x + width]
-                self.epilogue.store(consumer, values, target, self.config.add == "in place", eviction)
+                self.epilogue.store(consumer, values, target, self.config.add == "in place")
 
     def finish(self) -> None:
         self.epilogue.finish()

@@ -17,14 +17,20 @@ class Operand:
         self.tiles.name = self.tiles.address.name = name  # type: ignore[attr-defined]
         return self
 
-    def load(self, tensor: Any, matrix: Any, first: Any, k: Any, slot: Any, eviction: str | None = None) -> None:
-        """Each block of a pair loads half the tile, for both."""
+    @T.macro
+    def load(self, tensor: Any, matrix: Any, first: Any, k: Any, slot: Any, streams: Any) -> None:
+        """Each block of a pair loads half the tile, for both. What `streams` pushes nothing else out of L2."""
         row, column = (first, k) if self.k_major else (k, first)
         height = self.tiles.shape[1] // (2 if self.shared else 1)
         top = T.block_rank_in_cluster() * height if self.shared else 0
         part = self.tiles[slot.stage, top : top + height, :]
         mask = 0b11 if self.shared else None
-        T.tma_load(tensor[matrix, row + top, column], part, slot.full, multicast=mask, eviction_policy=eviction)
+        if streams:
+            T.tma_load(
+                tensor[matrix, row + top, column], part, slot.full, multicast=mask, eviction_policy="evict_first"
+            )
+        else:
+            T.tma_load(tensor[matrix, row + top, column], part, slot.full, multicast=mask)
 
     def part(self, stage: Any, first: Any, extent: int) -> Any:
         span = slice(first, first + extent)

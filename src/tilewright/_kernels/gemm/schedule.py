@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 import tilewright.language as T
 from tilewright._kernels.gemm.config import Config
 
-# A wave of blocks then covers about as many rows as columns, which makes the most of L2.
-BAND_ROWS = 2048
-
 
 class Tile(NamedTuple):
     """Rows from `row` and below `row_end`, columns from `column`, summed from `k_begin` to `k_end`."""
@@ -24,9 +21,11 @@ class Tile(NamedTuple):
 class Schedule:
     """Persistent: a block, or a cluster, takes every so-manieth tile, through all groups."""
 
-    def __init__(self, config: Config, m: Any, n: Any, k: Any, groups: Any, alignment: Any, matrices: Any) -> None:
+    def __init__(
+        self, config: Config, m: Any, n: Any, k: Any, groups: Any, alignment: Any, matrices: Any, band_rows: Any
+    ) -> None:
         self.config, self.groups, self.matrices = config, groups, matrices
-        self.m, self.n, self.k = m, n, k
+        self.m, self.n, self.k, self.band_rows = m, n, k, band_rows
         self.alignment = T.max(alignment, 1)
 
     @T.macro
@@ -35,11 +34,12 @@ class Schedule:
         height = tiling.rows * (2 if tiling.pair == "rows" else 1)
         width = tiling.columns * (2 if tiling.pair == "columns" else 1)
         across = T.ceildiv(self.n, width)
+        band = T.max(self.band_rows // height, 1)
         index = T.alloc_var("int32", T.get_block_binding() // self.config.cluster)
         for whole in self._groups():
             down = T.ceildiv(T.assume_within(whole.row_end - whole.row, 0), height)
             while index < down * across:
-                y, x = _in_bands(T.assume_within(index, 0), down, across, tiling.band // height)
+                y, x = _in_bands(T.assume_within(index, 0), down, across, band)
                 row = whole.row + y * height + (rank * tiling.rows if tiling.pair == "rows" else 0)
                 column = x * width + (rank * tiling.columns if tiling.pair == "columns" else 0)
                 index += T.get_grid_extent() // self.config.cluster
@@ -78,7 +78,7 @@ class Schedule:
 
 
 @T.macro
-def _in_bands(index: Any, down: Any, across: Any, band: int) -> tuple[Any, Any]:
+def _in_bands(index: Any, down: Any, across: Any, band: Any) -> tuple[Any, Any]:
     """Walks down a band of rows, then across it, then to the next band."""
     first, inside = index // (band * across) * band, index % (band * across)
     height = T.assume_within(T.min(band, down - first), 1)

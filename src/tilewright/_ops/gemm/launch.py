@@ -12,7 +12,7 @@ from tilewright._kernels.gemm.kernel import gemm
 from tilewright._ops import route
 from tilewright._ops.gemm.checks import check_hints, check_product
 from tilewright._ops.gemm.reference import plain_product
-from tilewright._ops.gemm.tuning import Shape, choose, clusters_needed
+from tilewright._ops.gemm.tuning import Shape, cache_hints, choose, clusters_needed
 from tilewright._runtime.kernel import Plan, plan, resident_clusters
 from tilewright._runtime.simulation import active_simulation
 
@@ -240,4 +240,5 @@ def _plan(
     if not config.tiling.spread:
         at_once = resident_clusters(kernel, a.device) if config.cluster > 1 else None
         clusters = min(clusters, sms // config.cluster, at_once or sms)
-    return plan(kernel, a, b, out, add, groups, alignment, clusters * config.cluster, overlap=settings.pdl)
+    numbers = alignment, clusters * config.cluster, *cache_hints(config, shape)
+    return plan(kernel, a, b, out, add, groups, *numbers, overlap=settings.pdl)

@@ -10,6 +10,8 @@ import numpy as np
 from tilewright._kernels.gemm.config import SHORT_ROWS, SPLIT_UNIT, Config, Form, Tiling
 from tilewright._ops.gemm.cost import Candidates
 
+BAND_ROWS = 2048
+STREAM_BYTES = 160 << 20
 MENU = 8  # configurations for all the row counts of one (n, k)
 _ROW_COUNTS = np.unique(np.r_[1, 8, 16, 32, np.arange(64, 1025, 64), np.arange(1024, 4097, 256), 6144, 8192, 16384])
 # The menu serves round counts first: they are what models use.
@@ -37,16 +39,18 @@ def splits(n: int, k: int) -> int:
 
 def _tilings(form: Form, split: bool) -> Iterator[Tiling]:
     pairs: Any = ("", "rows", "columns") if form == "dense" or form.startswith("depth") else ("", "columns")
-    widths = range(16, 257, 16) if form == "dense" else (64, 128, 192, 256)
+    widths = range(16, 257, 16) if form == "dense" else (64, 96, 128, 160, 192, 208, 256)
     for (consumers, own_rows), columns, pair in product(((1, 64), (2, 64), (3, 64), (2, 128)), widths, pairs):
         depth = 64 if consumers * own_rows + columns > 160 else 128
         yield Tiling(consumers, own_rows, columns, depth, pair)
-        if consumers == 2 and not split and own_rows * columns >= 128 * 96:
+        if consumers == 2 and not split and own_rows == 128 and columns >= 96:
             yield Tiling(consumers, own_rows, columns, 64, pair, alternate=True)
+            if columns > 160:
+                yield Tiling(consumers, own_rows, columns, 64, pair, alternate=True, panels=1)
         if split and not pair and own_rows == 64 and consumers < 3:
             yield Tiling(consumers, own_rows, columns, depth, spread=True)
-    for columns in range(8, 257, 8) if form == "dense" else ():
-        yield Tiling(1, 64, columns, 128 if split or columns > 64 else 256, short=True, spread=split)
+    for columns in range(8, 65, 8) if form == "dense" else ():
+        yield Tiling(1, 64, columns, 128, short=True, spread=split)
 
 
 def _is_legal(config: Config, alignment: int) -> bool:
@@ -56,6 +60,7 @@ def _is_legal(config: Config, alignment: int) -> bool:
         config.accumulator_registers
         <= (min(most_registers, 128) if config.add not in ("", "in place") else most_registers)
         and config.stages >= 3
+        and (config.b_k_major or tiling.columns % 32 == 0 or tiling.columns < 176)
         and (config.a_k_major or not tiling.short)
         and tiling.columns % 16 * (not tiling.spread) == 0
         and (config.form != "labels" or alignment % tiling.rows == 0)
@@ -117,3 +122,12 @@ def clusters_needed(config: Config, shape: Shape) -> int:
     if config.form in ("ends", "aligned_ends"):
         return (down + shape.groups) * across
     return down * across * (1 if config.form in ("dense", "labels") else shape.groups)
+
+
+def cache_hints(config: Config, shape: Shape) -> tuple[int, bool, bool]:
+    """How many rows a band of tiles has, and whether a and b stream through L2."""
+    rows, depth = _typical_group(config.form, shape)
+    a_bytes, b_bytes = (2 * shape.groups * extent * depth for extent in (rows, shape.n))
+    streams_a = shape.n <= 4 * config.tiling.columns and b_bytes < a_bytes < STREAM_BYTES
+    streams_b = rows <= 4 * config.tiling.rows and a_bytes <= b_bytes < STREAM_BYTES
+    return BAND_ROWS, streams_a, streams_b
