@@ -3,6 +3,7 @@
 from typing import Any
 
 import tilewright.language as T
+from tilewright.language._staging import capture
 
 
 class Operand:
@@ -14,7 +15,7 @@ class Operand:
         self.stage_bytes = T.size_in_bytes(self.tiles[0])
 
     def captured(self, name: str) -> "Operand":
-        self.tiles.name = self.tiles.address.name = name  # type: ignore[attr-defined]
+        capture(self.tiles, name)
         return self
 
     @T.macro
