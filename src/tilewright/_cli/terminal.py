@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import typer
 from rich.console import Console, RenderableType
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +30,11 @@ def fail(message: str, status: int = 2) -> NoReturn:
     """End the command. The status is 2 for a bad request, and 1 for work that failed."""
     print(f"tilewright: {message}", file=sys.stderr)
     raise typer.Exit(status)
+
+
+def progress_bar(*texts: str) -> Progress:
+    """A bar followed by `texts`, which are formats of Rich's `task`. It is disabled unless the output is a terminal."""
+    return Progress(BarColumn(), *texts, console=_console, transient=True, disable=not _console.is_terminal)
 
 
 def progress(items: Iterable[Item], doing: str, total: int | None = None) -> Iterable[Item]:

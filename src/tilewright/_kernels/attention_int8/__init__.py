@@ -1,0 +1,1 @@
+"""Attention in int8, on the integer tensor cores."""
