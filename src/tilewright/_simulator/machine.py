@@ -134,7 +134,7 @@ class _Run:
         if step.action:
             step.action(strand)
         _go_on(strand, step)
-        return int(step.obstacle is not None)
+        return int(step.obstacle is not None or step.gives_way)
 
     def _exit(self, strand: Strand) -> None:
         group, block = strand.group, strand.block

@@ -26,21 +26,23 @@ class Span(NamedTuple):
 class Segment:
     """One tensor or tile. `data` starts at `base`, the 16-byte boundary at or before `start`."""
 
-    def __init__(self, name: str, start: int, end: int, data: Array, names: Names, watched: bool) -> None:
+    def __init__(self, name: str, start: int, end: int, data: Array, names: Names, is_global: bool) -> None:
         self.name, self.start, self.end, self.base, self.names = name, start, end, start & -16, names
         self.views = {width: data.view(carrier) for width, carrier in _CARRIERS.items()}
-        self.shadow: Shadow | None = None
-        if watched:
-            self.watch()
+        self.shadow: Shadow | None = None if is_global else Shadow(name, end - self.base, names, False)
 
     @staticmethod
     def over(span: Span, names: Names) -> "Segment":
         base = span.start & -16
         data = np.frombuffer(memoryview((ctypes.c_uint8 * (span.end - base + 15 & -16)).from_address(base)), np.uint8)
-        return Segment(span.name, span.start, span.end, data, names, span.written)
+        segment = Segment(span.name, span.start, span.end, data, names, is_global=True)
+        if span.written:
+            segment.watch()
+        return segment
 
     def watch(self) -> Shadow:
-        self.shadow = self.shadow or Shadow(self.name, self.end - self.base, self.names)
+        """A tensor that is only read needs no history."""
+        self.shadow = self.shadow or Shadow(self.name, self.end - self.base, self.names, True)
         return self.shadow
 
     def get(self, addresses: Array, width: int) -> Array:

@@ -3,9 +3,12 @@
 An *agent* is whatever acts in order: a warp, one of its asynchronous queues, or the copies that land on one mbarrier.
 A warp's clock holds, for each agent, the latest of its times that the warp is known to come after. The clock has a
 second row for what TMA and `wgmma` may see, which ordinary stores join only through a proxy fence.
+
+A block takes over the agents of the one whose place it gets, so that clocks stay short. That must not order the two:
+only atomics can, so a clock's last entry says whether it has acquired anything from one.
 """
 
-from dataclasses import dataclass, field
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +17,7 @@ from tilewright._ir.instructions.base import Array
 from tilewright._ir.source import SimulationError, Site
 
 SEEN, FENCED = 0, 1
+ACQUIRED = -1
 _AGENT_SHIFT, _TIME_SHIFT = 16, 36
 
 
@@ -29,18 +33,28 @@ def time_of(stamps: Any) -> Any:
     return stamps >> _TIME_SHIFT
 
 
-@dataclass
 class Names:
-    """Turns stamps back into words."""
+    """Says whose a stamp is."""
 
-    sites: list[Site | None]
-    agents: dict[int, str] = field(default_factory=dict)
+    def __init__(self, sites: list[Site | None], agents: int) -> None:
+        self.sites = sites
+        self.since = np.zeros(agents, np.int32)  # the time at which each agent passed to its present block
+        self.have_changed = False
+        self._names: dict[int, list[tuple[int, str]]] = defaultdict(list)
+
+    def give(self, agent: int, time: int, name: str) -> None:
+        if self._names[agent]:
+            self.since[agent], self.have_changed = time, True
+        self._names[agent].append((time, name))
+
+    def is_of_a_former_block(self, stamps: Any) -> Any:
+        return (stamps != 0) & (time_of(stamps) < self.since[agent_of(stamps)])
 
     def site(self, of: Any) -> Site | None:
         return self.sites[int(of) & (1 << _AGENT_SHIFT) - 1]
 
     def agent(self, of: Any) -> str:
-        return self.agents[int(agent_of(of))]
+        return next(name for time, name in reversed(self._names[int(agent_of(of))]) if time <= time_of(of))
 
 
 class Actor(NamedTuple):
@@ -55,8 +69,8 @@ class Actor(NamedTuple):
 class Shadow:
     """The history of one buffer, in granules as fine as its narrowest access so far."""
 
-    def __init__(self, name: str, size: int, names: Names) -> None:
-        self.name, self.names = name, names
+    def __init__(self, name: str, size: int, names: Names, outlives_blocks: bool) -> None:
+        self.name, self.names, self.outlives_blocks = name, names, outlives_blocks
         self.shift = 4
         self.writes = np.zeros(-(-size // 16), np.int64)
         self.reads: dict[int, Array] = {}
@@ -73,17 +87,27 @@ class Shadow:
         warp = actor.warp.repeat(parts) if np.ndim(actor.warp) else actor.warp
         return ((offsets >> self.shift)[:, None] + np.arange(parts)).ravel(), warp
 
+    @property
+    def _may_hold_former_blocks(self) -> bool:
+        return self.outlives_blocks and self.names.have_changed
+
+    def _unordered(self, earlier: Any, actor: Actor, warp: Any, row: int) -> Any:
+        unordered = time_of(earlier) > actor.clocks[warp, row, agent_of(earlier)]
+        if self._may_hold_former_blocks:
+            unordered |= self.names.is_of_a_former_block(earlier) & (actor.clocks[warp, SEEN, ACQUIRED] == 0)
+        return unordered
+
     def _check(
         self, earlier: Array, actor: Actor, warp: Any, row: int, verbs: tuple[str, str], matters: Any = True
     ) -> None:
-        unordered = (time_of(earlier) > actor.clocks[warp, row, agent_of(earlier)]) & matters
+        unordered = self._unordered(earlier, actor, warp, row) & matters
         if not unordered.any():
             return
         first = int(unordered.argmax())
         theirs, warp = earlier[first], warp[first] if np.ndim(warp) else warp
         ours, names = actor.stamps[warp], self.names
         story = f"{names.agent(ours)} {verbs[0]} `{self.name}`, which {names.agent(theirs)} {verbs[1]}"
-        if time_of(theirs) <= actor.clocks[warp, SEEN, agent_of(theirs)]:
+        if not self._unordered(theirs, actor, warp, SEEN):
             kind, advice = "missing proxy fence", "the writer needs T.fence_proxy_async() before its barrier"
         else:
             kind, advice = "race", "no barrier or wait orders the two"
@@ -109,6 +133,6 @@ class Shadow:
         self._check(self.writes[granules], actor, warp, actor.sees, ("writes", "also writes"), changes)
         for agent, row in self.reads.items():
             earlier = row[granules]
-            if time_of(earlier.max()) > actor.clocks[:, SEEN, agent][warp].min():
+            if self._may_hold_former_blocks or time_of(earlier.max()) > actor.clocks[:, SEEN, agent][warp].min():
                 self._check(earlier, actor, warp, SEEN, ("writes", "reads"))
         self.writes[granules] = actor.stamps[warp]

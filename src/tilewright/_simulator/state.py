@@ -41,10 +41,11 @@ class Gpu:
         resident_blocks: int,
         filler: int,
     ) -> None:
-        self.kernel, self.filler, self.names = kernel, filler, Names(sites)
+        self.kernel, self.filler = kernel, filler
         self.warps = -(-kernel.program.threads // 128) * 4
         self.agents_per_block = self.warps * AGENTS_PER_WARP + sum(len(b.counts) for b in kernel.program.barriers)
-        self.now = np.ones(resident_blocks * self.agents_per_block, np.int32)  # each agent's time
+        self.now = np.ones(resident_blocks * self.agents_per_block + 1, np.int32)  # each agent's time, and ACQUIRED
+        self.names = Names(sites, self.now.size)
 
         def discover(address: int) -> Segment | None:
             return Segment.over(span, self.names) if (span := find_span(address)) else None
@@ -100,7 +101,7 @@ class Block:
         self.segments = []
         for piece in gpu.kernel.allocations:
             start, data = self.base + piece.offset, np.full(piece.size + 15 & -16, gpu.filler, np.uint8)
-            self.segments.append(Segment(piece.name, start, start + piece.size, data, gpu.names, True))
+            self.segments.append(Segment(piece.name, start, start + piece.size, data, gpu.names, is_global=False))
         self.groups = [Warpgroup(self, number) for number in range(gpu.warps // 4)]
         self.mbarriers: dict[int, Mbarrier] = {}
         self.rounds: dict[int, Round] = {}
@@ -117,7 +118,7 @@ class Block:
         segment = self.cluster.memory.segment_at(address)
         agent = self.first_agent + self.gpu.warps * AGENTS_PER_WARP + len(self.mbarriers)
         name = f"`{segment.name}[{(address - segment.start) // 8}]` of {self}"
-        self.gpu.names.agents[agent] = f"a TMA load on {name}"
+        self.gpu.names.give(agent, int(self.gpu.now[agent]), f"a TMA load on {name}")
         self.mbarriers[address] = Mbarrier(name, count, agent, int(self.gpu.now[agent]), self.gpu.now.size)
 
     def exit(self) -> None:
@@ -151,8 +152,8 @@ class Warpgroup:
         self.clocks = np.zeros((4, 2, gpu.now.size), np.int32)
         self.clocks[np.arange(4), SEEN, self.agents] = gpu.now[self.agents]
         for warp, first in zip(warps, self.agents.tolist(), strict=True):
-            for offset, name in enumerate(_AGENT_NAMES):
-                gpu.names.agents[first + offset] = name.format(f"warp {warp} of {self.block}")
+            for agent, name in enumerate(_AGENT_NAMES, first):
+                gpu.names.give(agent, int(gpu.now[agent]), name.format(f"warp {warp} of {self.block}"))
 
     def array(self, registers: Registers) -> RegisterArray:
         if registers not in self.arrays:

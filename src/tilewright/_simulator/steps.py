@@ -22,6 +22,7 @@ class Step:
     together: int = 1
     stays: Value | None = None
     target: int | None = None
+    gives_way: bool = False  # others get a turn after it, as they do after a wait
 
 
 class _Exits(NamedTuple):
@@ -103,5 +104,5 @@ class Steps:
         self._lay_out(stmt.body, exits)
         self._land(*exits.continues)
         advance = self._actions.statement(Let(stmt.var, stmt.var + stmt.step)) if isinstance(stmt, For) else None
-        self._add(stmt, action=advance, target=top)
+        self._add(stmt, action=advance, target=top, gives_way=isinstance(stmt, Loop))
         self._land(*exits.breaks)

@@ -15,7 +15,7 @@ from tilewright._ir.source import SimulationError, Site
 from tilewright._simulator.barriers import Mbarrier, Round
 from tilewright._simulator.ports import Port
 from tilewright._simulator.registers import THREADS, Loan, RegisterArray
-from tilewright._simulator.shadow import FENCED, SEEN, Actor, stamp
+from tilewright._simulator.shadow import ACQUIRED, FENCED, SEEN, Actor, stamp
 from tilewright._simulator.state import COPIES, PRODUCTS, STORE_READS, STORE_WRITES, WARP, Warpgroup
 
 _WARP_OF = THREADS // 32
@@ -113,6 +113,7 @@ class Strand:
                 self._acquire(warps, released[where])
             if order != "acquire":
                 self._release(warps, released.setdefault(where, np.zeros_like(self.group.clocks[0])))
+                released[where][SEEN, ACQUIRED] = 1
         before[mask] = self._port(threads, False).update(space, addresses, values, combine)
         return before
 
