@@ -1,6 +1,9 @@
 import os
+import sys
+from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the simulator's products are tiny, and tests run side by side
+os.environ.setdefault("TILEWRIGHT_CACHE", str(Path(__file__).parents[1] / "build" / "kernels"))
 
 import pytest
 import torch
@@ -19,12 +22,15 @@ torch.set_num_threads(1)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a Hopper GPU")
+    config.addinivalue_line("markers", "nvrtc: compiles for a GPU, which needs Linux")
     config.addinivalue_line("markers", "slow: runs under `make test-all`, and not under `make test`")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HOPPER:
         pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("nvrtc") and sys.platform != "linux":
+        pytest.skip("needs NVRTC")
 
 
 @pytest.fixture(autouse=True)

@@ -1,29 +1,17 @@
 """Whole programs: under `torchrun`, under `tilewright run`, and the example that trains."""
 
-import os
 import runpy
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+from programs import ROOT, python
 
 from tilewright._ops.route import served
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
-
-
-def python(*words):
-    paths = [str(ROOT / "src"), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
-    settings = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
-    ended = subprocess.run(
-        [sys.executable, *map(str, words)], env=settings, capture_output=True, text=True, timeout=300
-    )
-    assert ended.returncode == 0, ended.stderr
-    return ended
 
 
 def torchrun(ranks, *words):
