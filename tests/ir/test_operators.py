@@ -27,6 +27,7 @@ ARITIES = {
     "float64": FLOATS,
     "int32": INTEGERS | {"uniform": 1, "within": 3},
     "int64": INTEGERS | {"opaque": 1},
+    "uint32": {"pick_bytes": 3},
     "bool": {"and": 2, "or": 2, "not": 1, "select": 3},
     **{name: {f"from_{name}": 1} for name in NARROW},
 }
@@ -34,7 +35,7 @@ ARITIES = {
 
 def arguments(name, dtype, rng):
     kind = T.dtype(dtype).numpy
-    if dtype in NARROW:
+    if dtype in (*NARROW, "uint32"):
         return rng.integers(0, 256, (3, COUNT * kind.itemsize), np.uint8).view(kind)
     if dtype == "bool":
         return rng.integers(0, 2, (3, COUNT)).astype(kind)

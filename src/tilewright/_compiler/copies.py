@@ -1,5 +1,6 @@
 """Turns copies and fills into parallel loops, so that one lowering serves all three."""
 
+from tilewright._compiler.transposing import expand_transposition
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Gather, Region, Scope
 from tilewright._ir.dtypes import int32
@@ -12,7 +13,9 @@ def expand_copies(block: list[Stmt]) -> None:
     statements, block[:] = list(block), []
     for stmt in statements:
         with builder.into(block), builder.standing_for(stmt):
-            if isinstance(stmt, Copy):
+            if isinstance(stmt, Copy) and stmt.transposes:
+                expand_transposition(stmt)
+            elif isinstance(stmt, Copy):
                 _copy(stmt)
             elif isinstance(stmt, Fill):
                 loop = _loop([stmt.target.extents[axis] for axis in stmt.target.long_axes], stmt.target)

@@ -132,6 +132,15 @@ def matrix_layout(rows: int, columns: int, run: int = 2, row_groups: int = 1, co
     return Layout((rows, columns), threads + groups, (*registers, Digit(0, 64, own_rows // 64)))
 
 
+def row_in_slot(slot: Any) -> Any:
+    """The order in which `T.transpose_bytes` lists rows.
+
+    Of 16 columns, a thread holds 2t, 2t + 1, 2t + 8 and 2t + 9 of an accumulator, but 4t to 4t + 3 of an 8-bit
+    operand. A product may sum in any order, and in this one an accumulator becomes an operand within each thread.
+    """
+    return slot // 16 * 16 + slot % 16 // 4 * 2 + slot % 4 // 2 * 8 + slot % 2
+
+
 def replicated_layout(shape: tuple[int, ...], threads: int) -> Layout:
     """Every thread holds every element."""
     registers = tuple(Digit(axis, 1, shape[axis]) for axis in reversed(range(len(shape))))

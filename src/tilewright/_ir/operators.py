@@ -56,6 +56,11 @@ def _packed(dtype: DType, low: Any, high: Any) -> Any:
     return low | high << dtype.bits
 
 
+def _picked_bytes(low: Any, high: Any, selector: Any) -> Any:
+    both = np.uint64(high) << np.uint64(32) | low
+    return np.uint32(sum((both >> 8 * (selector >> 4 * place & 7) & 255) << 8 * place for place in range(4)))
+
+
 def _widened(x: Any) -> Any:
     return x.astype(np.float32)
 
@@ -87,6 +92,8 @@ OPERATORS: dict[str, Operator] = {
     "bitor": Operator(np.bitwise_or, "({0} | {1})"),
     "bitxor": Operator(np.bitwise_xor, "({0} ^ {1})"),
     "invert": Operator(np.invert, "(~{0})"),
+    # Of two words' eight bytes, the four that the selector's hexadecimal digits name.
+    "pick_bytes": Operator(_picked_bytes, "__byte_perm({0}, {1}, {2})"),
     "lt": Operator(np.less, "({0} < {1})", result=_TEST),
     "le": Operator(np.less_equal, "({0} <= {1})", result=_TEST),
     "eq": Operator(np.equal, "({0} == {1})", result=_TEST),

@@ -213,6 +213,7 @@ class Copy(Stmt):
     source: Region | Gather
     target: Region
     asynchronous: bool = False
+    transposes: bool = False
 
 
 @dataclass(eq=False)

@@ -20,6 +20,7 @@ from tilewright._ir.dtypes import (
     uint64,
 )
 from tilewright._ir.dtypes import boolean as bool
+from tilewright._ir.layouts import row_in_slot
 from tilewright.language._allocation import (
     alloc_fragment,
     alloc_local,
@@ -126,6 +127,7 @@ from tilewright.language._tiles import (
     tma_load,
     tma_store,
     tma_store_wait,
+    transpose_bytes,
     wait_wgmma,
     wgmma_gemm,
 )

@@ -63,6 +63,14 @@ def async_copy(src: Any, dst: Any, *, commit: bool = True) -> None:
         builder.call(AsyncCopyCommit())
 
 
+def transpose_bytes(src: Tile, dst: Tile) -> None:
+    """`dst[column, slot] = src[T.row_in_slot(slot), column]`, between shared matrices of an 8-bit type.
+
+    `wgmma` transposes only 16-bit operands by itself. Whole warps run this, and `src` is [32m, 16n].
+    """
+    builder.emit(Copy(region(src), region(dst), transposes=True))
+
+
 def ptx_wait_group(pending: int) -> None:
     """Waits until at most `pending` of this thread's groups of asynchronous copies are still under way."""
     builder.call(AsyncCopyWait(pending))
