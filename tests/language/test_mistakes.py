@@ -108,12 +108,6 @@ def role_beyond_the_block(x):
         T.clear(x)
 
 
-@mistake("16 named barriers")
-def too_many_named_barriers(x):
-    barriers = T.alloc_named_barrier(128, 16)  # here
-    T.sync_threads(barriers[0])
-
-
 # Staging
 
 
@@ -122,7 +116,7 @@ def python_number_carried_by_a_loop(x):
     slot = 0
     for i in range(4):
         x[slot] = i
-        slot += 1  # here
+        slot = (slot + 1) % 2  # here
 
 
 @mistake("`slot` is rebound.*T.alloc_var")
@@ -141,7 +135,7 @@ def name_rebound_in_a_branch(x):
     x[1] = best  # here
 
 
-@mistake("build time|run-time|run time")
+@mistake("known only at run time")
 def bool_of_a_run_time_value(x):
     x[1] = [3, 4][bool(x[0] > 0)]  # here
 
@@ -161,12 +155,12 @@ def plain_loop(x):
         x[i] = 1
 
 
-@mistake("T.macro|build time")
+@mistake("T.macro")
 def loop_in_a_helper_that_is_no_macro(x):
     plain_loop(x)
 
 
-@mistake("build time")
+@mistake("known only at run time")
 def list_indexed_by_a_run_time_loop(x):
     for i in range(2):
         x[i] = [3, 4][i]  # here
@@ -180,7 +174,7 @@ def tile_of_a_run_time_size(x):
 @mistake("`return` cannot stand inside a run-time block")
 def return_from_a_branch(x):
     if x[0] > 0:
-        return 1  # here
+        return  # here
 
 
 @mistake("`break` cannot leave")

@@ -29,7 +29,10 @@ class Binary(NamedTuple):
 def folder() -> Path:
     if chosen := os.environ.get(CACHE_VARIABLE):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tilewright"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tilewright"
+    except RuntimeError:  # a user without a home: container runtimes take that to be the root folder
+        return Path("/.cache/tilewright")
 
 
 def entries() -> list[Path]:
