@@ -1,0 +1,171 @@
+"""The library's kernels compile for Hopper with no spill and no serialised `wgmma`. This needs no GPU.
+
+Calls on meta tensors choose the configurations, so these are the kernels that users get.
+"""
+
+import dataclasses
+import re
+from functools import cache, partial
+from itertools import combinations, product
+
+import pytest
+import torch
+from programs import ROOT
+
+import tilewright as tw
+import tilewright.language as T
+from tilewright._cli import warm
+from tilewright._ops.attention_int8 import Int8Attention
+from tilewright._runtime.kernel import collecting
+from tilewright.compat import deep_gemm, flash_attn_interface
+
+pytestmark = pytest.mark.nvrtc
+
+IN_CI, SHARDS = 96, 8
+BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+empty = partial(torch.empty, device="meta", dtype=BF16)
+ints = partial(empty, dtype=torch.int32)
+
+
+def products():
+    sizes = (256, 7168), (2112, 7168), (4096, 512), (7168, 2048), (32768, 4096)
+    for m, (n, k) in product((1, 64, 128, 512, 1536, 4096), sizes):
+        for layout in "nt", "nn", "tn", "tt":
+            warm.matmul(m, n, k, layout)
+        warm.matmul(m, n, k, dtype=FP16)
+        for fp32_out, add in (True, False), (True, True), (False, True):
+            warm.matmul(m, n, k, fp32_out=fp32_out, add=add)
+        for bias in empty(n, dtype=FP32), empty(m, 1):
+            tw.matmul(empty(m, k), empty(n, k).T, add=bias)
+    for rows, (n, k) in product((16, 128, 1024, 8192), sizes[1:4]):
+        for layout in "nt", "nn":
+            warm.grouped_matmul(8, 8 * rows, n, k, layout)
+        warm.masked_matmul(8, 8192, rows, n, k)
+        for accumulates in False, True:
+            warm.k_grouped_matmul(8, n, k, 8 * rows, fp32_out=accumulates, add=accumulates)
+        operands = empty(8 * rows, k), empty(8, n, k), empty(8 * rows, n)
+        deep_gemm.m_grouped_bf16_gemm_nt_contiguous(*operands, ints(8 * rows))
+        deep_gemm.m_grouped_bf16_gemm_nt_contiguous(*operands, ints(8), use_psum_layout=True)
+    sums = empty(2, 4096, 4096, dtype=FP32)
+    deep_gemm.k_grouped_bf16_gemm_tn_contiguous(empty(8192, 4096), empty(8192, 4096), sums, [4096] * 2, ints(2), sums)
+
+
+def attentions():
+    sizes = [(size, size) for size in (16, 32, 40, 64, 80, 96, 128, 160, 192, 256, 384, 512)] + [(192, 128)]
+    for (size, value_size), queries in product(sizes, (1, 4096)):
+
+        def attend(keys=4096, rows=4, dtype=BF16, pitch=0, shape=(queries, size, value_size), **options):
+            k, v = (empty(rows, keys, 4, width + pitch, dtype=dtype)[..., :width] for width in shape[1:])
+            tw.attention(empty(4, shape[0], 16, shape[1], dtype=dtype), k, v, **options)
+
+        for keys, causal in (4096, False), (4096, True), (77, False), (64, False):
+            attend(keys, causal=causal)
+        attend(dtype=FP16)
+        for out_dtype in BF16, E4M3:
+            attend(dtype=E4M3, out_dtype=out_dtype)
+        attend(softcap=30.0)
+        attend(mask=empty(queries, 4096, dtype=torch.bool))
+        attend(pitch=1, k_lengths=ints(4))
+        for page in 1, 16, 256:
+            attend(page, 4096, page_table=ints(4, 4096 // page), k_lengths=ints(4))
+    for dtype, table in product((BF16, FP16, E4M3), (None, empty(99, 32, dtype=FP32))):
+        new, kv = empty(4, 1, 4, 128, dtype=dtype), empty(4, 99, 4, 128, dtype=dtype)
+        tw.attention(new, kv, kv, new_k=new, new_v=new, k_lengths=ints(4), rotary_cos=table, rotary_sin=table)
+    flash_attn_interface.flash_attn_combine(empty(3, 2, 9, 4, 64, dtype=FP32), empty(3, 2, 9, 4, dtype=FP32))
+    changes = {}, {"softcap": 30.0}, {"alibi_slopes": empty(4, dtype=FP32)}
+    for size, change in product((32, 64, 128, 256), changes):
+        x = empty(2, 512, 4, size, dtype=torch.int8)
+        Int8Attention(x, x, x, x, longest=512, scale=0.01, weight_scale=127.0, out_scale=0.01, **change)
+    for queries, heads, size in product((1, 4, 16, 32, 64, 4096), (8, 16, 32, 64, 128), (512, 576)):
+        warm.sparse_attention(queries, heads, size)
+
+
+def settings(value, name=""):
+    """A configuration, flattened to its named values."""
+    if dataclasses.is_dataclass(value):
+        fields = vars(value).items()
+    elif isinstance(value, tuple):
+        fields = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    else:
+        return [f"{name}={value}"]
+    return [setting for field, part in fields for setting in settings(part, f"{name}.{field}")]
+
+
+def features(kernel):
+    function, arguments = kernel._recipe
+    return set(settings(arguments, function.__name__))
+
+
+def covering(wanted):
+    """Few of the keys, whose sets together hold all that any of them does."""
+    missing = set().union(*wanted.values())
+    while missing:
+        yield (best := max(wanted, key=lambda key: len(wanted[key] & missing)))
+        missing -= wanted[best]
+
+
+@cache
+def kernels():
+    """First those that cover every value of every setting, then every pair of values, then the rest."""
+    with collecting() as found:
+        products()
+        attentions()
+    single = {kernel: features(kernel) for kernel in found}
+    pairs = {kernel: set(combinations(sorted(values), 2)) for kernel, values in single.items()}
+    return list(dict.fromkeys([*covering(single), *covering(pairs), *found]))
+
+
+def faults(kernel):
+    resources = kernel.get_resources()
+    return resources["slowdowns"] + [f"spills {resources['spilled_bytes']} bytes"] * (resources["spilled_bytes"] > 0)
+
+
+def assert_clean(chosen):
+    report = [f"{kernel}: {fault}" for kernel in chosen for fault in faults(kernel)]
+    assert not report, "\n".join(report)
+
+
+def test_the_set_covers_every_kernel_and_setting():
+    sources = "".join(path.read_text() for path in (ROOT / "src/tilewright/_kernels").rglob("*.py"))
+    chosen = kernels()[:IN_CI]
+    assert {x._recipe[0].__name__ for x in chosen} == set(re.findall(r"@library_kernel\ndef (\w+)", sources))
+    assert set().union(*map(features, chosen)) == set().union(*map(features, kernels()))
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_the_covering_set(shard):
+    assert_clean(kernels()[shard:IN_CI:SHARDS])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_the_rest(shard):
+    assert_clean(kernels()[IN_CI + shard :: SHARDS])
+
+
+def test_a_spill_is_noticed():
+    @T.prim_func
+    def hoard(x: T.Tensor((1024, 128)), turns: T.int32):
+        with T.Kernel(1, threads=1024):
+            held = T.alloc_fragment((1024, 128), "float32")
+            T.copy(x, held)
+            for _ in range(turns):
+                for i, j in T.Parallel(1024, 128):
+                    held[i, j] *= held[i, j]
+            T.copy(held, x)
+
+    assert "spills" in faults(tw.compile(hoard))[0]
+
+
+def test_a_wait_that_ptxas_adds_is_noticed():
+    @T.prim_func
+    def impatient(x: T.Tensor((64, 64), "float16"), turns: T.int32):
+        with T.Kernel(1):
+            tile, sums = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(x, tile)
+            for _ in range(turns):
+                T.wgmma_gemm(tile, tile, sums)
+                T.copy(sums, x)
+            T.wait_wgmma(0)
+
+    assert "(C75" in "".join(faults(tw.compile(impatient)))
