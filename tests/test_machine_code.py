@@ -121,8 +121,8 @@ def faults(kernel):
 
 
 def assert_clean(chosen):
-    report = [f"{kernel}: {fault}" for kernel in chosen for fault in faults(kernel)]
-    assert not report, "\n".join(report)
+    if report := [f"{fault}: {kernel}" for kernel in chosen for fault in faults(kernel)]:
+        pytest.fail("\n".join(report), pytrace=False)
 
 
 def test_the_set_covers_every_kernel_and_setting():
