@@ -1,28 +1,44 @@
 """Attention in int8, as TensorRT-LLM defines it. It serves `fmha -int8`, and is no part of `tw.attention`."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from tilewright._kernels.attention.config import ROWS
+from tilewright._kernels.attention.masks import OPEN
 from tilewright._kernels.attention_int8.kernel import Config, int8_attention_kernel
-from tilewright._kernels.attention_int8.tiles import GROUP, ROWS
+from tilewright._ops import route
+from tilewright._ops.attention.launch import absent, batched, is_addressable
+from tilewright._ops.counters import counters
 from tilewright._runtime.kernel import plan
 
 _SIZES = 32, 64, 128, 256, 512  # those that are compiled; others take the next
-_VALUE_SIZES = 32, 64, 128
-_OPEN = 1 << 29  # a side of a window that hides nothing
+_WIDEST_VALUES = 128  # wider ones take several launches
 _EXACT_SCALES = [2.0**-n for n in range(32)]  # none so large that rounding a row's top could overflow its weights
 _PIECE = 16  # bytes
 
 
+def _tiling(size: int, value_size: int, q_length: int, is_plain: bool) -> Config:
+    """Narrow heads with plain scores leave registers for more consumers: take the most that waste the fewest rows."""
+    size, value_size = (next(n for n in _SIZES if n >= wanted) for wanted in (size, min(value_size, _WIDEST_VALUES)))
+    choices = (4, 3, 2) if max(size, value_size) <= 64 and is_plain else (2,)
+    consumers = min(choices, key=lambda count: -(-q_length // (count * ROWS)) * (count + 0.5))
+    stages, query_stages = min(512 // size, 4), 2 if size <= 128 else 1
+    return Config(
+        "int8", "int8", size, value_size, consumers, keys=128, stages=stages, query_stages=query_stages, out_panels=1
+    )
+
+
 class Int8Attention:
-    """A launch on fixed tensors. With sat() rounding to even and clamping to int8:
+    """A launch on fixed tensors, for one stream. With sat() rounding to even and clamping to int8:
 
         P = sat(softmax(scale * q @ k.T) * weight_scale)
         out = sat(P @ v * out_scale)
 
     `q`, `k`, `v` and `out` are [batch, tokens, heads, size], or [total, heads, size] with prefix sums. `interleaved`
-    tensors have two axes [size / 32, 32] in place of `size`. No sequence has more than `longest` queries.
-    The other options mean what they do in `tw.attention`, and `alibi_slopes` is [heads].
+    tensors have two axes [size / 32, 32] in place of `size`, which is then 32, 64 or 128. The other options mean
+    what they do in `tw.attention`, and `alibi_slopes` is [heads].
     """
 
     def __init__(
@@ -32,13 +48,12 @@ class Int8Attention:
         v: Tensor,
         out: Tensor,
         *,
-        longest: int,
         scale: float,
         weight_scale: float,
         out_scale: float,
         interleaved: bool = False,
         causal: bool = False,
-        window: tuple[int, int] = (_OPEN, _OPEN),
+        window: tuple[int, int] = (OPEN, OPEN),
         chunk: int = 0,
         softcap: float | None = None,
         alibi_slopes: Tensor | None = None,
@@ -50,45 +65,45 @@ class Int8Attention:
         self._inputs: list[tuple[Tensor, Tensor]] = []  # (a padded stand-in's columns, the tensor that it stands for)
         self._outputs: list[tuple[Tensor, Tensor]] = []
         q, k, v, out = (
-            _batched(tensor if interleaved else _grouped(tensor, copies))
+            batched(tensor if interleaved else _addressable(tensor, copies).unsqueeze(-2), 5)
             for tensor, copies in ((q, self._inputs), (k, self._inputs), (v, self._inputs), (out, self._outputs))
         )
-        size, value_size = q.shape[3] * GROUP, v.shape[3] * GROUP
-        config = Config(
-            size=next(n for n in _SIZES if n >= size),
-            value_size=next((n for n in _VALUE_SIZES if n >= value_size), _VALUE_SIZES[-1]),
+        batch, tokens, heads = len(q) if q_starts is None else len(q_starts) - 1, *q.shape[1:3]
+        is_plain = softcap is None and alibi_slopes is None
+        config = replace(
+            _tiling(q.shape[3:].numel(), v.shape[3:].numel(), -(-len(q) * tokens // batch), is_plain),
+            interleaved=interleaved,
             softcap=softcap is not None,
             alibi=alibi_slopes is not None,
-            folds_scale=scale in _EXACT_SCALES and softcap is None and alibi_slopes is None,
+            folds_scale=is_plain and scale in _EXACT_SCALES,
         )
-        absent = torch.empty(0, dtype=torch.int32, device=q.device)
-        tables = [absent if table is None else table for table in (q_starts, k_starts, q_lengths, k_lengths)]
-        self._tensors = [q, k, v.view(torch.uint32), out, *tables, *([] if alibi_slopes is None else [alibi_slopes])]
-        batch = len(q) if q_starts is None else len(q_starts) - 1
-        grid = batch, -(-longest // ROWS), -(-value_size // config.value_size)
-        band = min(window[0], _OPEN), 0 if causal else min(window[1], _OPEN), min(chunk, _OPEN)
-        scales = scale, weight_scale, out_scale
-        self._plan = plan(int8_attention_kernel(config), *self._tensors, softcap, *grid, *band, *scales)
+        tiles = heads * (batch * -(-tokens // config.rows) if q_starts is None else tokens // config.rows + batch)
+        sizes = min(route.sm_count(q.device), tiles), tiles, batch, heads // k.shape[2]
+        band = min(window[0], OPEN), 0 if causal else min(window[1], OPEN), min(chunk, OPEN)
+        numbers = softcap, *sizes, *band, scale, weight_scale, out_scale
+
+        empty = absent(torch.int32, 1, q.device)
+        tables = [empty if table is None else table for table in (q_starts, k_starts, q_lengths, k_lengths)]
+        tables = [counters(q.device), *tables, empty, *([] if alibi_slopes is None else [alibi_slopes])]
+        self._launches = []
+        for v_part, out_part in zip(v.split(_WIDEST_VALUES, -1), out.split(_WIDEST_VALUES, -1), strict=True):
+            tensors = q, k, v_part, out_part, *tables
+            self._launches.append((plan(int8_attention_kernel(config), *tensors, *numbers), tensors))
 
     def __call__(self) -> None:
         for stand_in, tensor in self._inputs + self._outputs:  # rows of no sequence keep what they hold
             stand_in.copy_(tensor)
-        self._plan(*[tensor.data_ptr() for tensor in self._tensors])
+        for launch, tensors in self._launches:
+            launch(*[tensor.data_ptr() for tensor in tensors])
         for stand_in, tensor in self._outputs:
             tensor.copy_(stand_in)
 
 
-def _batched(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 5 else tensor[None]
-
-
-def _grouped(tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """With its columns in groups. A tensor that 16-byte accesses cannot reach gets a stand-in, listed in `copies`."""
+def _addressable(tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """A tensor that TMA cannot reach gets a stand-in, which is listed in `copies`."""
+    if is_addressable(tensor):
+        return tensor
     size = tensor.shape[-1]
-    padded = _PIECE if size <= _PIECE else -(-size // GROUP) * GROUP
-    steps = tensor.data_ptr(), *tensor.stride()[:-1]
-    if size != padded or tensor.stride(-1) != 1 or any(step % _PIECE for step in steps):
-        stand_in = tensor.new_zeros(*tensor.shape[:-1], padded)
-        copies.append((stand_in[..., :size], tensor))
-        tensor = stand_in
-    return tensor.unflatten(-1, (-1, min(padded, GROUP)))
+    stand_in = tensor.new_zeros(*tensor.shape[:-1], -(-size // _PIECE) * _PIECE)
+    copies.append((stand_in[..., :size], tensor))
+    return stand_in

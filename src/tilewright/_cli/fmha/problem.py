@@ -131,7 +131,7 @@ class Problem:
     def _int8_call(self) -> Int8Attention:
         case = self.case
         return Int8Attention(
-            self.q, self.k, self.v, self.out, longest=case.s_q, interleaved=case.buffers == "interleaved",
+            self.q, self.k, self.v, self.out, interleaved=case.buffers == "interleaved",
             weight_scale=case.scale_softmax, out_scale=case.scale_bmm2, **self._options,
         )  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""The results file. Every later release must read it: columns are only ever added, and only at the end."""
+"""The results file. Each row ends with the version of its format, and later releases must read every version."""
 
 import csv
 import fcntl
@@ -14,6 +14,7 @@ from tilewright._cli.sweep.cases import Case
 OK, MISMATCH = "ok", "mismatch"  # the case was measured
 ERROR, OUT_OF_MEMORY, CRASHED, TIMEOUT = "error", "out_of_memory", "crashed", "timeout"
 
+_VERSION = "1"
 _MOST_REASON = 300
 _MOST_LINE = 1 << 16
 
@@ -40,7 +41,7 @@ class Result(NamedTuple):
         return self._replace(status=MISMATCH, reason=reason)
 
 
-COLUMNS = (*Case._fields, *Result._fields)
+COLUMNS = (*Case._fields, *Result._fields, "format_version")
 _FORMATS = "", ".6g", ".6g", "", "", ".1f", ".1f"
 
 
@@ -72,7 +73,7 @@ class ResultsFile:
             raise Refusal(f"another sweep is writing to {path}") from None
         except OSError:  # some network file systems have no locks
             pass
-        self._end = self._later_columns = 0
+        self._end = 0
 
     def close(self) -> None:
         """A sweep that never began leaves no file."""
@@ -90,9 +91,9 @@ class ResultsFile:
         if not header.endswith(b"\n") and _line(COLUMNS).startswith(header):
             return
         names = header.decode("utf-8-sig", errors="replace").rstrip("\r\n").split(",")
-        if tuple(names[: len(COLUMNS)]) != COLUMNS or not header.endswith(b"\n"):
-            raise self._foreign("is not a results file of this sweep")
-        self._end, self._later_columns = len(header), len(names) - len(COLUMNS)
+        if tuple(names) != COLUMNS or not header.endswith(b"\n"):
+            raise self._foreign("is not a results file that this release writes")
+        self._end = len(header)
 
         cases, number = iter(self._cases), 1
         while line := self._file.readline(_MOST_LINE):
@@ -108,14 +109,14 @@ class ResultsFile:
             try:
                 result = _parse(text[len(start) :])
             except (ValueError, csv.Error):
-                raise self._foreign(f"is damaged on line {number}") from None
+                raise self._foreign(f"is damaged on line {number}, or in a later format than {_VERSION}") from None
             self._end = self._file.tell()
             yield case, result
 
     def append(self, case: Case, result: Result) -> None:
         result = result._replace(reason=_as_text(result.reason))
         cells = ["" if value is None else format(value, spec) for value, spec in zip(result, _FORMATS, strict=True)]
-        data = (b"" if self._end else _line(COLUMNS)) + _line([*case, *cells, *[""] * self._later_columns])
+        data = (b"" if self._end else _line(COLUMNS)) + _line([*case, *cells, _VERSION])
         if self._file.seek(0, os.SEEK_END) != self._end:
             self._file.truncate(self._end)
         self._file.write(data)
@@ -125,8 +126,8 @@ class ResultsFile:
 
 def _parse(text: str) -> Result:
     cells = next(csv.reader([text])) if '"' in text else text.rstrip("\r\n").split(",")
-    cosine, largest, mean, status, reason, ours, theirs = cells[: len(Result._fields)]
-    if not status or (status in (OK, MISMATCH) and not cosine):
+    cosine, largest, mean, status, reason, ours, theirs, version = cells
+    if version != _VERSION or not status or (status in (OK, MISMATCH) and not cosine):
         raise ValueError(text)
     numbers = [float(cell) if cell else None for cell in (cosine, largest, mean, ours, theirs)]
     return Result(numbers[0], numbers[1], numbers[2], status, reason, numbers[3], numbers[4])

@@ -1,8 +1,8 @@
-"""The int8 attention kernel.
+"""The int8 attention kernel. It shares the float kernel's scheduler and masks.
 
-Weights are rounded to int8 after they are normalised, so a block walks its keys twice: first for each row's maximum
-and sum, then for the weights and their product with the values. Both walks are bound by the exponentials, and two
-blocks share a multiprocessor, so that some warps compute them while others wait for a product or a load.
+Weights are rounded to int8 after they are normalised, so a tile walks its keys twice: first for each row's maximum
+and sum, then for the weights and their product with the values. Both walks are bound by the exponentials. So a block
+has up to four consumers, and some compute those while others wait for a product.
 """
 
 from dataclasses import dataclass
@@ -10,69 +10,105 @@ from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright._ir.program import Program
-from tilewright._kernels.attention_int8.tiles import GROUP, KEYS, ROWS, Head, Values, key_in_slot, start_load
-from tilewright._kernels.blocks.softmax import LOG2_E, LOWEST
+from tilewright._kernels.attention import config as floats
+from tilewright._kernels.attention.config import ROWS
+from tilewright._kernels.attention.masks import Band, BandMask
+from tilewright._kernels.attention.scheduler import Division, Problem, Scheduler, Tables
+from tilewright._kernels.attention.tensors import table
+from tilewright._kernels.attention.work import Rows, WorkQueue
+from tilewright._kernels.attention_int8.softmax import ROUNDER, ExactSoftmax
+from tilewright._kernels.blocks.epilogue import Epilogue
+from tilewright._kernels.blocks.ring import Cursor, Ring
 from tilewright._runtime.kernel import library_kernel
 
-_HALF = KEYS // 2  # the second walk also holds the output, and has registers for only so many scores
-_ROUNDER = 1.5 * 2**23  # in a sum with this, a small number is rounded to even, and its integer is the low bits
+GROUP = 32  # the columns that lie together in an interleaved tensor
+
+_TRANSPOSERS = 2  # warps
+_VALUE_STAGES = 2
+_REGISTERS = {2: (40, 232), 3: (56, 152), 4: (64, 104)}  # of the producer and of a consumer, by the count of consumers
 
 
 @dataclass(frozen=True)
-class Config:
-    size: int  # smaller heads are filled with zeros
-    value_size: int  # of one block; wider values take several
-    softcap: bool
-    alibi: bool
-    folds_scale: bool  # a product times the scale needs no rounding, so the scale can wait for the exponent
+class Config(floats.Config):
+    interleaved: bool = False
+    softcap: bool = False
+    alibi: bool = False
+    folds_scale: bool = False  # a product times the scale needs no rounding, so the scale can wait for the exponent
+
+    def groups(self, columns: int) -> list[slice]:
+        width = GROUP if self.interleaved else columns
+        return [slice(first, first + width) for first in range(0, columns, width)]
 
 
-class Sequence(NamedTuple):
-    batch: Any
-    start: Any
-    length: Any  # its tokens that count
-    span: Any  # its tokens in the tensor
+class Stream:
+    """A ring of shared tiles, filled from a tensor [batch, tokens, heads, groups, columns].
 
-
-@T.macro
-def _sequence(index: Any, starts: Any, lengths: Any, room: Any) -> Sequence:
-    """A table is empty if the call has none."""
-    is_packed = starts.shape[0] > 0
-    start = T.assume_within(T.clamp(starts[index], 0, room), 0)
-    span = T.assume_within(T.clamp(starts[index + 1], start, room) - start if is_packed else room, 0)
-    length = T.assume_within(T.clamp(lengths[index], 0, span) if lengths.shape[0] > 0 else span, 0)
-    return Sequence(0 if is_packed else index, start, length, span)
-
-
-class Band(NamedTuple):
-    """The keys that the query at a position sees: from `first` up to `end`. Neither falls as the position rises."""
-
-    left: Any
-    right: Any
-    chunk: Any  # 0: none
-    keys: Any
-
-    def first(self, position: Any) -> Any:
-        in_chunk = T.if_then_else(self.chunk > 0, position - position % T.max(self.chunk, 1), 0)
-        return T.max(T.max(position - self.left, in_chunk), 0)
-
-    def end(self, position: Any) -> Any:
-        in_chunk = T.if_then_else(self.chunk > 0, position - position % T.max(self.chunk, 1) + self.chunk, self.keys)
-        return T.min(T.min(position + self.right + 1, in_chunk), self.keys)
-
-
-class Scores:
-    """Turns a tile's products into scores, with the roundings that define them: no product is fused with a sum."""
+    A tile may reach into the next sequence. That does no harm, as an integer times a weight of zero is zero.
+    """
 
     @T.macro
-    def __init__(self, band: Band, position: Any, last_position: Any, scale: Any, softcap: Any, slope: Any) -> None:
-        self.band, self.position, self.last_position = band, position, last_position
-        self.scale, self.softcap, self.slope = scale, softcap, slope
-        self.common_first, self.common_end = band.first(last_position), band.end(position)  # keys that all rows see
+    def __init__(self, config: Config, tensor: Any, shape: tuple[int, int, int], readers: int) -> None:
+        self.tensor, self.groups = tensor, config.groups(shape[2])
+        self.tiles = T.alloc_shared(shape, T.int8, swizzle=GROUP if config.interleaved else None)
+        self.ring = Ring(shape[0], readers)
 
     @T.macro
-    def of(self, products: Any, first_key: Any) -> Any:
+    def load(self, cursor: Cursor, batch: Any, token: Any, head: Any) -> None:
+        if T.elect():
+            slot, rows = cursor.acquire(T.size_in_bytes(self.tiles[0])), self.tiles.shape[1]
+            for group, columns in enumerate(self.groups):
+                box = self.tensor[batch, token : token + rows, head, group, 0 : columns.stop - columns.start]
+                T.tma_load(box, self.tiles[slot.stage, :, columns], slot.full)
+
+
+class Operands:
+    @T.macro
+    def __init__(self, config: Config, q: Any, k: Any, v: Any) -> None:
+        self.step, consumers = config.keys, config.consumers
+        self.queries = Stream(config, q, (config.query_stages, config.rows, config.size), consumers)
+        self.keys = Stream(config, k, (config.stages, config.keys, config.size), consumers)
+        self.values = Stream(config, v, (_VALUE_STAGES, config.keys, config.value_size), 32 * _TRANSPOSERS)
+        self.transposed = T.alloc_shared((_VALUE_STAGES, config.value_size, config.keys), T.int8)
+        self.transposed_ring = Ring(_VALUE_STAGES, consumers, writers=32 * _TRANSPOSERS)
+
+    def walk(self, work: Any) -> Any:
+        return T.serial(T.uniform(work.first_key), T.uniform(work.last_key) + 1, self.step, unroll=False)
+
+    @T.macro
+    def load(self, queue: WorkQueue) -> None:
+        queries, keys, values = [Cursor(stream.ring) for stream in (self.queries, self.keys, self.values)]
+        for work in queue.follow():
+            self.queries.load(queries, work.q_batch, work.q_start + work.first_row, work.head)
+            for key in self.walk(work):
+                self.keys.load(keys, work.k_batch, work.k_start + key, work.kv_head)
+            for key in self.walk(work):
+                self.values.load(values, work.k_batch, work.k_start + key, work.kv_head)
+                self.keys.load(keys, work.k_batch, work.k_start + key, work.kv_head)
+
+    @T.macro
+    def transpose(self, queue: WorkQueue) -> None:
+        loaded, transposed = Cursor(self.values.ring), Cursor(self.transposed_ring)
+        for work in queue.follow():
+            for _ in self.walk(work):
+                stage, slot = loaded.take(), transposed.acquire()
+                T.transpose_bytes(self.values.tiles[stage], self.transposed[slot.stage])
+                T.fence_proxy_async()
+                T.mbarrier_arrive(slot.full)
+                T.mbarrier_arrive(self.values.ring.empty[stage])
+
+
+class Scoring(NamedTuple):
+    """Turns products into scores, with the roundings that define them: no product is fused with a sum."""
+
+    rows: Rows
+    scale: Any  # this and the next two are None where they do not apply
+    softcap: Any
+    slope: Any
+
+    @T.macro
+    def scores(self, products: Any, first_key: Any, mask: BandMask) -> Any:
         scores = T.alloc_fragment(products.shape, T.float32)
+        first_position = self.rows.position(0) - first_key
         for i, j in T.Parallel(*products.shape):
             score = T.float32(products[i, j])
             if self.scale is not None:
@@ -80,164 +116,107 @@ class Scores:
             if self.softcap is not None:
                 score = T.rounded_mul(self.softcap, T.tanh(score / self.softcap))
             if self.slope is not None:
-                score = score - T.rounded_mul(self.slope, T.float32(T.abs(self.position + i - first_key - j)))
+                score = score - T.rounded_mul(self.slope, T.float32(T.abs(first_position + i - j)))
             scores[i, j] = score
-        if first_key < self.common_first or first_key + products.shape[1] > self.common_end:
-            first, end = T.alloc_fragment(ROWS, T.int32), T.alloc_fragment(ROWS, T.int32)
-            for i in T.Parallel(ROWS):
-                position = T.min(self.position + i, self.last_position)
-                first[i], end[i] = self.band.first(position) - first_key, self.band.end(position) - first_key
-            for i, j in T.Parallel(*products.shape):
-                scores[i, j] = scores[i, j] if first[i] <= j < end[i] else -T.infinity(T.float32)
+        if mask.is_needed(first_key):
+            mask.apply(scores, first_key)
         return scores
 
 
-def _low_byte(rounded: Any) -> Any:
-    return T.int8(T.reinterpret(rounded, T.int32))
-
-
-class Softmax:
-    """Until `settle`, each thread keeps the maximum and the sum of its own share of a row."""
+class Consumer:
+    """One warpgroup, with 64 of each tile's queries."""
 
     @T.macro
-    def __init__(self, scale: Any, weight_scale: Any, rows: Any) -> None:
-        """Only the first `rows` get weights. With a `scale`, which the scores then lack, `top` is an exponent of 2."""
-        self.weight_scale, self.rows = weight_scale, rows
-        self.to_exponent = None if scale is None else scale * LOG2_E
-        self.top, self.total = T.alloc_fragment(ROWS, T.float32), T.alloc_fragment(ROWS, T.float32)
-        self.factor, self.ceiling = T.alloc_fragment(ROWS, T.float32), T.alloc_fragment(ROWS, T.float32)
-        T.fill(self.top, LOWEST)
-        T.clear(self.total)
-
-    def _power(self, score: Any, top: Any) -> Any:
-        return self._shrink(score, top) if self.to_exponent is None else T.exp2(T.fma(score, self.to_exponent, -top))
-
-    def _shrink(self, old_top: Any, top: Any) -> Any:
-        return T.exp2((old_top - top) * LOG2_E if self.to_exponent is None else old_top - top)
+    def __init__(self, config: Config, index: Any, operands: Operands, band: Band) -> None:
+        self.config, self.index, self.operands, self.band = config, index, operands, band
+        self.queries, self.keys = Cursor(operands.queries.ring), Cursor(operands.keys.ring)
+        self.values = Cursor(operands.transposed_ring)
 
     @T.macro
-    def observe(self, scores: Any) -> None:
-        before, added = T.alloc_fragment(ROWS, T.float32), T.alloc_fragment(ROWS, T.float32)
-        T.copy(self.top, before)
-        T.reduce_max(scores, self.top, partial=True)
-        for i in T.Parallel(ROWS):
-            top = self.top[i] if self.to_exponent is None else T.rounded_mul(self.top[i], self.to_exponent)
-            self.top[i] = T.max(top, before[i])
-        for i, j in T.Parallel(*scores.shape):
-            scores[i, j] = self._power(scores[i, j], self.top[i])
-        T.reduce_sum(scores, added, partial=True)
-        for i in T.Parallel(ROWS):
-            self.total[i] = self.total[i] * self._shrink(before[i], self.top[i]) + added[i]
+    def attend(self, work: Any, scoring: Scoring, softmax: ExactSoftmax) -> Any:
+        """The sums of weighted values."""
+        stage, top = self.queries.take(), self.index * ROWS
+        queries = self.operands.queries.tiles[stage, top : top + ROWS, :]
+        self._observe(work, queries, scoring, softmax)
+        softmax.settle()
+        sums = self._weigh(work, queries, scoring, softmax)
+        self.queries.ring.release(stage)
+        return sums
 
     @T.macro
-    def settle(self) -> None:
-        own = T.alloc_fragment(ROWS, T.float32)
-        T.copy(self.top, own)
-        T.merge_partials(self.top, "max")
-        for i in T.Parallel(ROWS):
-            self.total[i] *= self._shrink(own[i], self.top[i])
-        T.merge_partials(self.total)
-        for i in T.Parallel(ROWS):
-            counts = i < self.rows and self.total[i] > 0
-            self.factor[i] = self.weight_scale * T.fast_rcp(self.total[i]) if counts else 0.0
-            self.ceiling[i] = 127 * T.fast_rcp(self.factor[i])
-
-    @T.macro
-    def weigh(self, scores: Any, weights: Any) -> None:
-        for i, slot in T.Parallel(*weights.shape):
-            power = T.min(self._power(scores[i, key_in_slot(slot)], self.top[i]), self.ceiling[i])
-            weights[i, slot] = _low_byte(T.fma(power, self.factor[i], _ROUNDER))
-
-
-def _await_stage() -> None:
-    """Past this, the last loads can be multiplied, and nobody still reads the other stage."""
-    T.ptx_wait_group(0)
-    T.fence_proxy_async()
-    T.sync_threads()
-
-
-@T.macro
-def _attend(config: Config, q: Head, k: Head, v: Head, keys: tuple[Any, Any], scoring: Scores, softmax: Softmax) -> Any:
-    """The sums of weighted values, for the keys from `keys[0]` up to `keys[1]`."""
-    first_key, end = keys
-    queries, key_tiles = T.alloc_shared((1, ROWS, config.size), T.int8), T.alloc_shared((2, KEYS, config.size), T.int8)
-    values, stage = Values(config.value_size), T.alloc_var(T.int32)
-    start_load(q, 0, queries, 0)
-    start_load(k, first_key, key_tiles, 0)
-    values.store(values.fetch(v, first_key), T.ceildiv(end - first_key, KEYS) % 2)
-
-    products = T.alloc_fragment((ROWS, KEYS), T.int32)
-    T.clear(products)
-    for key in T.serial(first_key, end, KEYS, unroll=False):
-        _await_stage()
-        T.wgmma_gemm(queries[0], key_tiles[stage], products, transpose_B=True, clear_accum=True)
-        stage ^= 1
-        start_load(k, T.assume_within(key + KEYS if key + KEYS < end else first_key, 0), key_tiles, stage)
-        T.wait_wgmma(0)
-        softmax.observe(scoring.of(products, key))
-    softmax.settle()
-
-    half, sums = T.alloc_fragment((ROWS, _HALF), T.int32), T.alloc_fragment((ROWS, config.value_size), T.int32)
-    weights = T.alloc_fragment((ROWS, _HALF), T.int8)
-    T.clear(half)
-    T.clear(sums)
-    for key in T.serial(first_key, end, KEYS, unroll=False):
-        _await_stage()
-        for offset in 0, _HALF:
-            part = slice(offset, offset + _HALF)
-            T.wgmma_gemm(queries[0], key_tiles[stage, part, :], half, transpose_B=True, clear_accum=True)
-            if offset == 0:
-                start_load(k, T.assume_within(key + KEYS, 0), key_tiles, stage ^ 1)
-                next_values = values.fetch(v, T.assume_within(key + KEYS, 0))
+    def _observe(self, work: Any, queries: Any, scoring: Scoring, softmax: ExactSoftmax) -> None:
+        products = T.alloc_fragment((ROWS, self.config.keys), T.int32)
+        mask = BandMask(self.band, scoring.rows, work.k_length, self.config.keys)
+        T.clear(products)
+        for key in self.operands.walk(work):
+            stage = self.keys.take()
+            T.wgmma_gemm(queries, self.operands.keys.tiles[stage], products, transpose_B=True, clear_accum=True)
             T.wait_wgmma(0)
-            softmax.weigh(scoring.of(half, key + offset), weights)
-            T.wgmma_gemm(weights, values.tiles[stage, :, part], sums, transpose_B=True)
-        stage ^= 1
-        values.store(next_values, stage)
-        T.wait_wgmma(0)
-    T.ptx_wait_group(0)
-    return sums
+            self.keys.ring.release(stage)
+            softmax.observe(scoring.scores(products, key, mask))
+
+    @T.macro
+    def _weigh(self, work: Any, queries: Any, scoring: Scoring, softmax: ExactSoftmax) -> Any:
+        """Beside the sums there are registers for only half of a stage's scores."""
+        half, keys, values = self.config.keys // 2, self.operands.keys.tiles, self.operands.transposed
+        products, weights = T.alloc_fragment((ROWS, half), T.int32), T.alloc_fragment((ROWS, half), T.int8)
+        sums = T.alloc_fragment((ROWS, self.config.value_size), T.int32)
+        mask = BandMask(self.band, scoring.rows, work.k_length, half)
+        T.clear(products)
+        T.clear(sums)
+        for key in self.operands.walk(work):
+            key_stage, value_stage = self.keys.take(), self.values.take()
+            for first in 0, half:
+                part = slice(first, first + half)
+                T.wgmma_gemm(queries, keys[key_stage, part, :], products, transpose_B=True, clear_accum=True)
+                T.wait_wgmma(0)
+                if first:
+                    self.keys.ring.release(key_stage)
+                softmax.weigh(scoring.scores(products, key + first, mask), weights)
+                T.wgmma_gemm(weights, values[value_stage, :, part], sums, transpose_B=True)
+            T.wait_wgmma(0)
+            self.values.ring.release(value_stage)
+        return sums
+
+    @T.macro
+    def store(self, work: Any, sums: Any, scale: Any, epilogue: Epilogue, out: Any) -> None:
+        rounded = T.alloc_fragment(sums.shape, T.int32)  # the copy to int8 keeps their low bytes
+        for i, j in T.Parallel(*sums.shape):
+            scaled = T.clamp(T.rounded_mul(T.float32(sums[i, j]), scale), -128.0, 127.0)
+            rounded[i, j] = T.reinterpret(scaled + ROUNDER, T.int32)
+        own, token = T.bounded(out, 1, work.q_start + work.q_span), work.q_start + work.first_row + self.index * ROWS
+        for group, columns in enumerate(self.config.groups(self.config.value_size)):
+            box = own[work.q_batch, token : token + ROWS, work.head, group, 0 : columns.stop - columns.start]
+            epilogue.store(self.index, rounded[:, columns], box)
 
 
-@T.macro
-def _store(sums: Any, scale: Any, out: Head) -> None:
-    staging = T.alloc_shared(sums.shape, T.int8)
-    for i, j in T.Parallel(*sums.shape):
-        staging[i, j] = _low_byte(T.clamp(T.rounded_mul(T.float32(sums[i, j]), scale), -128.0, 127.0) + _ROUNDER)
-    T.sync_threads()
-    for group in T.static_range(sums.shape[1] // GROUP):
-        T.copy(staging[:, group * GROUP : (group + 1) * GROUP], out.region(0, ROWS, group))
-
-
-def _operand(name: str, dtype: Any) -> Any:
+def _operand(name: str) -> Any:
     """Its rows are contiguous, and in whole 16-byte pieces."""
-    piece = 16 // T.dtype(dtype).bytes
     outer = [T.dynamic(f"{name}_{axis}") for axis in ("batch", "tokens", "heads", "groups")]
-    strides = [T.dynamic(f"{name}_stride{axis}", T.int64, multiple=piece) for axis in range(4)]
-    return T.StridedTensor((*outer, T.dynamic(f"{name}_width", multiple=piece)), (*strides, 1), dtype)
-
-
-def _vector(name: str, dtype: Any = T.int32) -> Any:
-    return T.Tensor((T.dynamic(f"{name}_size"),), dtype, aligned=False)
+    strides = [T.dynamic(f"{name}_stride{axis}", T.int64, multiple=16) for axis in range(4)]
+    return T.StridedTensor((*outer, T.dynamic(f"{name}_width", multiple=16)), (*strides, 1), T.int8)
 
 
 @library_kernel
 def int8_attention_kernel(config: Config) -> Program:
     @T.prim_func
     def int8_attention(
-        q: _operand("q", T.int8),
-        k: _operand("k", T.int8),
-        v: _operand("v", T.uint32),
-        out: _operand("out", T.int8),
-        q_starts: _vector("q_starts"),
-        k_starts: _vector("k_starts"),
-        q_lengths: _vector("q_lengths"),
-        k_lengths: _vector("k_lengths"),
-        slopes: _vector("slopes", T.float32) if config.alibi else None,
+        q: _operand("q"),
+        k: _operand("k"),
+        v: _operand("v"),
+        out: _operand("out"),
+        counters: table("counters", 1, T.int32),
+        q_starts: table("q_starts", 1, T.int32),
+        k_starts: table("k_starts", 1, T.int32),
+        q_lengths: table("q_lengths", 1, T.int32),
+        k_lengths: table("k_lengths", 1, T.int32),
+        empty: table("empty", 1, T.int32),  # for the scheduler's other tables
+        slopes: table("slopes", 1, T.float32, config.alibi),
         softcap: T.float32 if config.softcap else None,
+        workers: T.int32,
+        tiles: T.int32,
         batch: T.int32,
-        tiles: T.int32,  # of the longest sequence
-        slices: T.int32,  # of the values' columns
+        group: T.int32,
         left: T.int32,
         right: T.int32,
         chunk: T.int32,
@@ -245,31 +224,33 @@ def int8_attention_kernel(config: Config) -> Program:
         weight_scale: T.float32,
         out_scale: T.float32,
     ) -> None:
-        heads = T.assume_within(q.shape[2], 1)
-        with T.Kernel(batch * heads * slices * tiles, threads=2 * 128) as block, T.ws(0, 1, auto_sync=False):
-            if max(config.size, config.value_size) <= 64 and not (config.softcap or config.alibi):
-                T.annotate_min_blocks_per_sm(2)
-            lane, tile = block // T.assume_within(tiles, 1), block % T.assume_within(tiles, 1)
-            owner, part = lane // T.assume_within(slices, 1), lane % T.assume_within(slices, 1)
-            index, head = owner // heads, owner % heads
-            kv_head = head // T.assume_within(heads // T.assume_within(k.shape[2], 1), 1)
-            queries = _sequence(index, q_starts, q_lengths, q.shape[1])
-            keys = _sequence(index, k_starts, k_lengths, k.shape[1])
-            row, group = tile * ROWS, part * (config.value_size // GROUP)
-            if row < queries.span:
-                # The queries are a sequence's last tokens.
-                rows, position = queries.length - row, row + keys.length - queries.length
-                band, last_position = Band(left, right, chunk, keys.length), position + T.min(rows, ROWS) - 1
-                first_key = T.assume_within(band.first(position), 0)
-                end = T.max(band.end(last_position), first_key) if rows > 0 else first_key
-                slope = slopes[head] if config.alibi else None
-                scoring = Scores(band, position, last_position, None if config.folds_scale else scale, softcap, slope)
-                softmax = Softmax(scale if config.folds_scale else None, weight_scale, rows)
-                q_end, k_end = queries.start + queries.span, keys.start + keys.length
-                q_head = Head(T.bounded(q, 1, q_end), queries.batch, queries.start + row, head)
-                k_head = Head(T.bounded(k, 1, k_end), keys.batch, keys.start, kv_head)
-                v_head = Head(T.bounded(v, 1, k_end), keys.batch, keys.start, kv_head, group)
-                sums = _attend(config, q_head, k_head, v_head, (first_key, end), scoring, softmax)
-                _store(sums, out_scale, Head(T.bounded(out, 1, q_end), queries.batch, queries.start + row, head, group))
+        consumers = config.consumers
+        with T.Kernel(workers, threads=128 * (1 + consumers)):
+            band, operands = Band(left, right, chunk), Operands(config, q, k, v)
+            queue = WorkQueue(readers=4 * consumers + 1 + _TRANSPOSERS)
+            epilogue = Epilogue(consumers, config.out_panels, T.int8)
+
+            with T.ws(0, auto_sync=False):
+                T.dec_max_nreg(_REGISTERS[consumers][0])
+                if T.thread_in_role() < 32:
+                    operands.load(queue)
+                elif T.thread_in_role() == 32:
+                    tables = Tables(q_starts, k_starts, q_lengths, k_lengths, empty, empty)
+                    problem = Problem(batch, q.shape[2], group, q.shape[1], k.shape[1], band, tables)
+                    division = Division(tiles, tiles, shares=0, lanes_at_once=group, counters=counters, look_ahead=2)
+                    Scheduler(config, problem, division, queue).run()
+                elif T.thread_in_role() >= 128 - 32 * _TRANSPOSERS:
+                    operands.transpose(queue)
+
+            with T.replicated(*range(1, 1 + consumers), auto_sync=False) as index:
+                T.inc_max_nreg(_REGISTERS[consumers][1])
+                consumer = Consumer(config, index, operands, band)
+                for work in queue.follow():
+                    rows, slope = Rows(config, work, group, index * ROWS), slopes[work.head] if config.alibi else None
+                    scoring = Scoring(rows, None if config.folds_scale else scale, softcap, slope)
+                    live_rows = work.q_length - rows.token(0)
+                    softmax = ExactSoftmax(scale if config.folds_scale else None, weight_scale, live_rows)
+                    consumer.store(work, consumer.attend(work, scoring, softmax), out_scale, epilogue, out)
+                epilogue.finish()
 
     return int8_attention
