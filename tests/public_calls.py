@@ -95,6 +95,7 @@ CALLS = {
     "masked_matmul": (lambda a, b, out, n: tw.masked_matmul(a, b, n, expected_rows=a.shape[1], out=out), by_counts),
     "attention": (lambda q, k, v: tw.attention(q, k, v, causal=True, window=(9, None), return_lse=True), heads),
     "attention into out": (lambda q, k, v, out: tw.attention(q, k, v, scale=0.2, out=out), heads_and_out),
+    "attention by length": (lambda q, k, v: tw.attention(q, k, v, window=(len(q[0]) // 2, 3), chunk=len(k[0])), heads),
     "attention appending": (appending, cached),
     "sparse_attention": (lambda q, kv, indices: tw.sparse_attention(q, kv, indices, scale=0.05), sparse),
     "flash_mla": (lambda q, kv, rows, out: flash_mla.flash_mla_sparse_fwd(q, kv, rows, 0.05, out=out), sparse_and_out),

@@ -205,15 +205,19 @@ def check_merge(parts: Tensor, part_lse: Tensor, out: Tensor) -> None:
 
 def as_integer(name: str, value: object) -> int:
     """An int, from a number or from a tensor of one element."""
+    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):  # a traced size stays symbolic
+        return value  # type: ignore[return-value]
     if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "is_floating_point", bool)():
         raise ArgumentError(name, f"must be an integer, not {type(value).__name__}")
-    return value if isinstance(value, int) else int(value)
+    return int(value)
 
 
 def as_real(name: str, value: object) -> float:
     """A float, from a number or from a tensor of one element."""
     if isinstance(value, float):
         return value
+    if type(value) is int:
+        return float(value)
     if isinstance(value, bool) or not hasattr(value, "__float__") or (isinstance(value, Tensor) and value.numel() != 1):
         raise ArgumentError(name, f"must be a number, not {type(value).__name__}")
     return float(value)

@@ -98,7 +98,10 @@ def _merge_shapes(out: Tensor, parts: Tensor, part_lse: Tensor) -> Tensor:
 
 def _parameters(record: Any, written: tuple[str, ...] = ()) -> str:
     """A record's fields, as the parameters of a schema."""
-    types = {Tensor: "Tensor", Tensor | None: "Tensor?", torch.dtype | None: "ScalarType?", float | None: "float?"}
+    types = {
+        Tensor: "Tensor", Tensor | None: "Tensor?", torch.dtype | None: "ScalarType?",
+        int: "SymInt", float | None: "float?",
+    }  # fmt: skip
     return ", ".join(
         f"Tensor({name}!) {name}" if name in written else f"{types.get(kind) or kind.__name__} {name}"
         for name, kind in record.__annotations__.items()
