@@ -1,15 +1,16 @@
 """The CUDA driver: loading cubins and encoding tensor maps."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import torch
 
 from tilewright._compiler.printer import entry_name
 from tilewright._runtime.cache import Binary
+from tilewright._runtime.interface import MapRecipe
 
 _ELEMENT_TYPES = {
     "float16": "FLOAT16",
@@ -105,17 +106,13 @@ def resident_clusters(function: Any, binary: Binary, device: int) -> int:
         return checked(library().cuOccupancyMaxActiveClusters(function, settings))
 
 
-@lru_cache(maxsize=4096)
-def _map_description(
-    dtype: str, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int
-) -> Any:
+@cache
+def _map_settings(dtype: str, box: tuple[int, ...], swizzle: int) -> tuple[Any, ...]:
     cuda = library()
-    kind = getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENT_TYPES.get(dtype, 'UINT8')}")
-    return (kind, len(sizes)), (
-        [cuda.cuuint64_t(size) for size in sizes],
-        [cuda.cuuint64_t(stride) for stride in strides or (16,)],
+    return (
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENT_TYPES.get(dtype, 'UINT8')}"),
         [cuda.cuuint32_t(extent) for extent in box],
-        [cuda.cuuint32_t(1)] * len(sizes),
+        [cuda.cuuint32_t(1)] * len(box),
         cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"),
         cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -123,14 +120,14 @@ def _map_description(
     )
 
 
-@lru_cache(maxsize=8192)
-def tensor_map(device: int, address: int, *description: Any) -> bytes:
-    """The 128 bytes that describe a tensor to the copy engine. Encoding them costs half a launch, so they are kept."""
-    before, after = _map_description(*description)
-    result = library().cuTensorMapEncodeTiled(*before, address, *after)
+def tensor_map(device: int, address: int, sizes: Sequence[int], strides: Sequence[int], recipe: MapRecipe) -> bytes:
+    """The 128 bytes that describe a tensor to the copy engine."""
+    cuda, (kind, *settings) = library(), _map_settings(recipe.dtype, tuple(recipe.box), recipe.swizzle)
+    arguments = kind, len(sizes), address, [*map(cuda.cuuint64_t, sizes)], [*map(cuda.cuuint64_t, strides or (16,))]
+    result = cuda.cuTensorMapEncodeTiled(*arguments, *settings)
     if result[0] != 0:  # perhaps this thread has no context yet
         with context(device):
-            result = library().cuTensorMapEncodeTiled(*before, address, *after)
+            result = cuda.cuTensorMapEncodeTiled(*arguments, *settings)
     return ctypes.string_at(checked(result).getPtr(), 128)
 
 
