@@ -41,10 +41,10 @@ def _folded_axes(tensor: Buffer, box: tuple[int, ...]) -> list[int]:
     return foldable[: max(excess, 0)]
 
 
-def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swizzle: int) -> TensorMap:
+def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swizzle: int, stores: bool) -> TensorMap:
     axis, whole = tensor.bounded_axis, tensor.parent if tensor.bounded_axis is not None else tensor
     assert whole
-    key = whole, axis, box, swizzle
+    key = whole, axis, box, swizzle, stores
     if key in resources.tensor_maps:
         return resources.tensor_maps[key]
     if not is_known_to_host(resources, whole.address, *whole.shape, *whole.strides):
@@ -53,6 +53,8 @@ def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swiz
         raise KernelError(f"TMA needs the last axis of `{tensor.name}` to have stride 1")
     if any((known := constant(stride)) and known % 16 for stride in _byte_strides(whole)):
         raise KernelError(f"TMA needs the strides of `{tensor.name}` to be multiples of 16 bytes")
+    if stores and (constant(arith.lift(whole.shape[-1])) or 0) * tensor.dtype.bytes % 16:
+        raise KernelError(f"TMA stores whole pieces of 16 bytes, so it would write past the rows of `{tensor.name}`")
     if axis == len(box) - 1:
         raise KernelError(f"TMA cannot clip `{tensor.name}` at a run-time bound on its last axis")
     folded, shifts = _folded_axes(tensor, box), () if axis is None else _SHIFT_STRIDES
@@ -64,7 +66,7 @@ def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swiz
     sizes, strides = (tuple(expand(arith.lift(x)) for x in values) for values in (lengths, steps[1:]))
     resources.rely_on_alignment(whole, 16)
     var = Var(f"{whole.name}_map", dtypes.tensor_map)
-    made = TensorMap(var, whole.name, tensor.dtype, expand(whole.address), sizes, strides, extents, swizzle)
+    made = TensorMap(var, whole.name, tensor.dtype, expand(whole.address), sizes, strides, extents, swizzle, stores)
     return resources.tensor_maps.setdefault(key, made)
 
 
@@ -128,7 +130,8 @@ def lower_tma(copy: TmaCopy, scalars: Scalars) -> None:
         if loads and copy.elect:
             builder.call(MbarrierExpect(arrive=False), copy.barrier, math.prod(tile.extents) * tile.dtype.bytes)
         for box, corner, address in _boxes(tensor, tile):
-            tensor_map = _tensor_map(scalars.resources, tensor.buffer, box, tile.buffer.shared_layout.swizzle)
+            swizzle = tile.buffer.shared_layout.swizzle
+            tensor_map = _tensor_map(scalars.resources, tensor.buffer, box, swizzle, stores=not loads)
             at = _coordinates(tensor.buffer, box, corner)
             if loads:
                 mask = [] if copy.multicast is None else [arith.cast(copy.multicast, dtypes.uint16)]

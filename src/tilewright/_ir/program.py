@@ -69,6 +69,7 @@ class TensorMap:
     strides: tuple[Expr, ...]  # of all axes but the first
     box: tuple[int, ...]
     swizzle: int
+    stores: bool
 
 
 @dataclass(frozen=True, eq=False)

@@ -93,6 +93,10 @@ def _map_shape(recipe: MapRecipe, pointer: int, values: dict[str, Any]) -> MapSh
         raise ValueError(
             f"TMA needs the strides of `{recipe.tensor}` to be multiples of 16 bytes, not {strides[::-1]} bytes"
         )
+    if recipe.stores and min(sizes) > 0 and sizes[0] * as_dtype(recipe.dtype).bytes % 16:
+        raise ValueError(
+            f"TMA stores whole pieces of 16 bytes, so it would write past the {sizes[0]} columns of `{recipe.tensor}`"
+        )
     return MapShape(recipe, pointer, offset, sizes, strides)
 
 

@@ -37,6 +37,7 @@ class MapRecipe(NamedTuple):
     strides: list[Formula]
     box: list[int]
     swizzle: int
+    stores: bool
 
 
 class Interface(NamedTuple):
@@ -128,9 +129,8 @@ def describe(kernel: Lowered) -> Interface:
             map(formula, made.sizes),
             map(formula, made.strides),
         )
-        maps.append(
-            MapRecipe(made.name, made.dtype, pointers[0].name, offset, [*lengths], [*steps], [*made.box], made.swizzle)
-        )
+        geometry = [*lengths], [*steps], [*made.box], made.swizzle
+        maps.append(MapRecipe(made.name, made.dtype, pointers[0].name, offset, *geometry, made.stores))
     arguments = [(formula(var), str(var.dtype)) for var in kernel.arguments[len(maps) :]]
     grid = [*map(formula, program.grid), 1, 1][:3]
     if unread := set(sizes) - {x for p in parameters for x in p.shape + p.strides if type(x) is str}:

@@ -51,9 +51,10 @@ def test_any_sizes_strides_and_types(device, data):
     out.check(right)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(5, 21, 64), (70, 45, 40), (3, 20, 2056)])
+@pytest.mark.parametrize(("m", "n", "k"), [(5, 21, 61), (70, 45, 40), (3, 20, 2056)])
 def test_rows_that_end_between_16_byte_boundaries(device, m, n, k):
-    a, b = integers(m, k, device=device), integers(k, n, device=device, transposed=True)
+    a = integers(m, k, device=device, padding=-k % 8)
+    b = integers(k, n, device=device, padding=-n % 8)
     out = Guarded((m, n + -n % 8), BF16, device)
     tw.matmul(a, b, out=out.view[:, :n])
     right = torch.full_like(out.view, torch.nan)

@@ -41,7 +41,7 @@ def gemm(config: Config) -> Any:
     def program(
         a: _matrices("a", *((m, k) if config.a_k_major else (k, m)), config.dtype),
         b: _matrices("b", *((n, k) if config.b_k_major else (k, n)), config.dtype),
-        out: _matrices("out", m, n, config.out_dtype),
+        out: _matrices("out", m, T.dynamic("padded_n"), config.out_dtype),
         add: _addend(config, m),
         groups: group_sizes,
         alignment: T.int32,

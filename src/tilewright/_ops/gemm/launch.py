@@ -134,9 +134,9 @@ def _has_tma_rows(tensor: Tensor) -> bool:
     return aligned and (step == 1 or width == 1) and tensor.data_ptr() % 16 == 0
 
 
-def _with_tma_rows(like: Tensor) -> Tensor:
-    """An unwritten tensor of the same shape."""
-    return like.new_empty((*like.shape[:-1], -(-like.shape[-1] // 8) * 8))[..., : like.shape[-1]]
+def _padded_like(like: Tensor) -> Tensor:
+    """An unwritten tensor of the same shape, but for rows that fill whole pieces of 16 bytes."""
+    return like.new_empty((*like.shape[:-1], -(-like.shape[-1] // 8) * 8))
 
 
 def _operand(tensor: Tensor, orders: tuple[bool, ...]) -> tuple[Tensor, bool]:
@@ -146,7 +146,7 @@ def _operand(tensor: Tensor, orders: tuple[bool, ...]) -> tuple[Tensor, bool]:
         if _has_tma_rows(view):
             return view, k_major
     view, k_major = min(views, key=lambda pair: pair[0].stride(-1))
-    return _with_tma_rows(view).copy_(view), k_major
+    return _padded_like(view)[..., : view.shape[-1]].copy_(view), k_major
 
 
 @torch.no_grad()
@@ -181,9 +181,10 @@ def _carefully(
     a, a_k_major = _operand(a, either if form == "dense" else (not by_depth,))
     b, b_k_major = _operand(b.mT, (False,) if by_depth else either)
     groups = None if groups is None else groups.contiguous()
-    target = out if _has_tma_rows(out) else _with_tma_rows(out)
+    n = out.shape[-1]
+    target = out if _has_tma_rows(out) and n * out.itemsize % 16 == 0 else _padded_like(out)  # TMA stores 16 at a time
     if target is not out and form in ("counts", "labels", "aligned_ends"):  # these leave some rows as they are
-        target.copy_(out)
+        target[..., :n] = out
     reduces = in_place and target is out and out.dtype == torch.float32
     if add is not None and not reduces and add.data_ptr() % 16:
         add = add.clone()
@@ -193,7 +194,7 @@ def _carefully(
     route.served["kernel"] += 1
     torch._C._increment_version((out,))
     if target is not out:
-        out.copy_(target)
+        out.copy_(target[..., :n])
     elif not a.is_meta and given == _addresses(a, b, groups, add):
         if len(_known) >= _REMEMBERED:
             _known.clear()
@@ -229,7 +230,7 @@ def _plan(
 ) -> Plan:
     a, b, out = (x if x.dim() == 3 else x[None] for x in (a, b, out))
     add = add if add is None or add.dim() == 3 else add[None]
-    (_, m, n), k = out.shape, a.shape[2 if a_k_major else 1]
+    m, n, k = out.shape[1], b.shape[1 if b_k_major else 2], a.shape[2 if a_k_major else 1]
     in_pairs = add is not None and add.stride(2) == 1 and math.gcd(2, n, add.stride(0), add.stride(1)) == 2
     kind = "in place" if reduces else "" if add is None else _name(add.dtype)
     sms = route.sm_count(a.device)
