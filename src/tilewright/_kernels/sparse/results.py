@@ -24,23 +24,29 @@ class Results:
     log_unit: Any  # the logarithm of 2, in the base that the caller wants
 
     @T.macro
-    def conclude(self, query: Any, head: Any, top: Any, offset: Any, total: Any, writes: Any = True) -> Any:
+    def read_sinks(self, first: Any, heads: int) -> Any:
+        sinks = T.alloc_fragment(heads, T.float32)
+        for head in T.Parallel(heads):
+            sinks[head] = self.sink[first + head] if first + head < self.sink.shape[0] else -math.inf
+        return sinks
+
+    @T.macro
+    def conclude(self, query: Any, head: Any, top: Any, offset: Any, total: Any, sink: Any, writes: Any = True) -> Any:
         """Writes one head's statistics, and returns the factor that turns its weighted sum into `out`."""
         base = offset * self.scale_log2
         if writes:
             self.max_logits[query, head] = top * self.scale_log2 * self.log_unit
-            self.lse[query, head] = math.inf if total == 0 else (base + T.log2(total)) * self.log_unit
-        sunk = T.exp2(self.sink[head] * LOG2_E - base) if head < self.sink.shape[0] else 0.0
-        return 0.0 if total == 0 else T.fast_rcp(total + sunk)
+            self.lse[query, head] = math.inf if total == 0 else (base + T.fast_log2(total)) * self.log_unit
+        return 0.0 if total == 0 else T.fast_rcp(total + T.exp2(sink * LOG2_E - base))
 
     @T.macro
-    def finish(self, tile: Tile, softmax: Softmax, factors: Any, summary: Any) -> None:
+    def finish(self, tile: Tile, softmax: Softmax, sinks: Any, factors: Any, summary: Any) -> None:
         """Sets the output's last `factors`. A block that has only a part leaves a `summary` for `merge` instead."""
         softmax.merge()
         for head in T.Parallel(self.schedule.heads):
             top, offset, total = softmax.top[head], softmax.offset[head], softmax.total[head]
             if self.schedule.splits == 1:
-                factors[head] = self.conclude(tile.query, tile.head + head, top, offset, total)
+                factors[head] = self.conclude(tile.query, tile.head + head, top, offset, total, sinks[head])
             else:
                 factors[head] = 1.0
                 summary[TOP, head], summary[OFFSET, head], summary[TOTAL, head] = top, offset, total
@@ -55,6 +61,7 @@ class Results:
         first = T.block_rank_in_cluster() * share
         summaries, sums = [T.remote(summary, rank) for rank in ranks], [parts(rank) for rank in ranks]
         weights = [T.alloc_fragment(share, T.float32) for _ in ranks]
+        sinks = self.read_sinks(tile.head + first, share)
         T.cluster_sync()
         for head in T.Parallel(share):
             tops, offsets, totals = ([part[row, first + head] for part in summaries] for row in (TOP, OFFSET, TOTAL))
@@ -62,7 +69,7 @@ class Results:
             shrinks = [T.exp2((own - offset) * self.scale_log2) for own in offsets]
             total = sum(own * shrink for own, shrink in zip(totals, shrinks, strict=True))
             top = reduce(T.max, tops)
-            factor = self.conclude(tile.query, tile.head + first + head, top, offset, total, first_column == 0)
+            factor = self.conclude(tile.query, tile.head + first + head, top, offset, total, sinks[head], first_column == 0)
             for weight, shrink in zip(weights, shrinks, strict=True):
                 weight[head] = shrink * factor
         for head, column in T.Parallel(share, columns):

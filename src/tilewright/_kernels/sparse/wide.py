@@ -28,11 +28,17 @@ class Shared:
         self.slots = T.alloc_shared((SLOTS, STEP, ROTARY.stop), T.bfloat16)
         self.q_rest = T.alloc_shared((HEADS, size - HELD), T.bfloat16)
         self.factors = T.alloc_shared((SLOTS, HEADS), T.float32)  # multiply the output before a slot is used
-        self.halves = Ring(2 * SLOTS, readers=4, writers=128)  # the scorer's four warps read a half, and a summer fills it
+        self.rows = (T.overlay if size > VALUES else _apart)(self.factors, (SLOTS, STEP), T.int32)
+        self.halves = Ring(2 * SLOTS, readers=4, writers=128)  # the scorer's warps read a half, and a summer fills it
+        self.stagger = T.alloc_named_barrier(256, SLOTS)
         self.weights_read = T.alloc_named_barrier(256, SLOTS)
 
     def summary(self) -> Any:
         return T.overlay(self.q_rest, (3, HEADS), T.float32)
+
+
+def _apart(_: Any, shape: Any, dtype: Any) -> Any:
+    return T.alloc_shared(shape, dtype)
 
 
 def slot_of(half: Any) -> Any:
@@ -63,7 +69,6 @@ class Scorer:
     @T.macro
     def run(self) -> None:
         T.clear(self.factors)
-        self.work.prefetch_indices(self.work.first_tile)
         for number in self.work.own_tiles():
             tile = self.work.tile(number)
             self.turn_over(takes_q=True)
@@ -71,7 +76,8 @@ class Scorer:
             for step in T.serial(tile.steps, unroll=False):
                 self.weigh(self.score(tile, step))
             self.publish(self.weighed)
-            self.results.finish(tile, self.softmax, self.factors, self.shared.summary())
+            sinks = self.results.read_sinks(tile.head, HEADS)
+            self.results.finish(tile, self.softmax, sinks, self.factors, self.shared.summary())
         self.turn_over(takes_q=False)
 
     @T.macro
@@ -96,7 +102,6 @@ class Scorer:
     @T.macro
     def score(self, tile: Tile, step: Any) -> Any:
         work, q, scores, lane = self.work, self.q, self.scores, T.thread_in_role() % 32
-        rows = work.row(tile, step, lane), work.row(tile, step, lane + 32)
         slot = slot_of(self.cursor.take())
         keys = self.shared.slots[slot]
         T.wgmma_gemm(q[:, :HALF], keys[:, :HALF], scores, transpose_B=True, clear_accum=True)
@@ -105,8 +110,9 @@ class Scorer:
         T.wgmma_gemm(q[:, HALF:], keys[:, HALF:HELD], scores, transpose_B=True)
         if step > 0:  # only now, so that the last step's sums run under this step's softmax
             self.publish(self.weighed)
+        live = (work.is_live(tile, step, key, self.shared.rows[slot, key]) for key in (lane, lane + 32))
+        low, high = [T.ballot(~test).astype(T.uint64) for test in live]
         T.wait_wgmma(0)
-        low, high = (T.ballot(~work.is_live(row)).astype(T.uint64) for row in rows)
         dead = high << 32 | low
         if dead != 0:
             for head, key in T.Parallel(HEADS, STEP):
@@ -118,10 +124,10 @@ class Scorer:
     def weigh(self, slot: Any) -> None:
         self.softmax.observe(self.scores)
         self.softmax.catch_up()
-        T.copy(self.softmax.shrink, self.shared.factors[slot])
         self.softmax.weigh(self.scores)
         if self.work.size > VALUES:
-            T.sync_threads()  # every warp has read the columns that the weights replace
+            T.sync_threads()  # every warp has read what the weights and factors replace
+        T.copy(self.softmax.shrink, self.shared.factors[slot])
         T.copy(self.scores, self.shared.slots[slot, :, ROTARY])
         T.fence_proxy_async()
         self.weighed = slot
@@ -137,7 +143,6 @@ class Feed:
         self.step = T.alloc_var(T.int32, -1)  # -1 stands for q
         self.tile = [T.alloc_var(T.int32) for _ in Tile._fields]
         self.rows = T.alloc_fragment(STEP, T.int32)
-        self.ahead = T.alloc_var(T.int32, -1)
 
     @T.macro
     def refill(self, half: Slot) -> None:
@@ -148,7 +153,7 @@ class Feed:
             if "cp" in work.schedule.variant:
                 T.async_copy(source, target, commit=False)
             else:
-                T.tma_copy(source, target, half.full, eviction_policy=None if "noef" in work.schedule.variant else "evict_first")
+                T.tma_copy(source, target, half.full, eviction_policy="evict_first" if "efq" in work.schedule.variant else None)
 
         def gather(columns: slice, target: Any) -> None:
             T.async_copy(T.gather(work.kv[:, columns], self.rows), target, commit=False)
@@ -163,26 +168,16 @@ class Feed:
                     self.tile[field] = value
             else:
                 self.fill(slot_of(half.stage), gather)
+                if self.side == 1:
+                    work.copy_rows(Tile(*self.tile), self.step, self.shared.rows[slot_of(half.stage)])
             T.mbarrier_arrive_after_copies(half.full)
             self.step += 1
             tile = Tile(*self.tile)
             if self.step < tile.steps:
                 work.read_rows(tile, self.step, self.rows)
-                if "pf" in work.schedule.variant:
-                    self.ahead = work.row(tile, self.step + int("far" in work.schedule.variant), T.thread_in_role() // 2)
             else:
                 self.step = -1
                 self.number += work.clusters
-
-    @T.macro
-    def prefetch(self) -> None:
-        work = self.work
-        if "pf" in work.schedule.variant:
-            first = self.side * HALF + T.thread_in_role() % 2 * 64
-            for offset in [0, 32, 128, 160] if "pfs" in work.schedule.variant else [0, 128]:
-                T.prefetch(work.kv[self.ahead, first + offset])
-            if work.size > VALUES and first == HALF:
-                T.prefetch(work.kv[self.ahead, VALUES])
 
     @T.macro
     def fill(self, slot: Any, load: Callable[[slice, Any], None]) -> None:
@@ -223,11 +218,13 @@ def sum_values(work: Work, results: Results, shared: Shared, side: Any) -> None:
             if T.warp_any(shrinks & (step > 0)):
                 for head, column in T.Parallel(HEADS, HALF):
                     out[head, column] *= factors[head]
+            if "stag" in work.schedule.variant and side == 1:
+                T.sync_threads(shared.stagger[slot])
             T.wgmma_gemm(shared.slots[slot, :, ROTARY], shared.slots[slot, :, own], out, clear_accum=step == 0)
-            feed.prefetch()
+            if "stag" in work.schedule.variant and side == 0:
+                T.named_barrier_arrive(shared.stagger[slot])
             T.wait_wgmma(0)
-            if "nosync" not in work.schedule.variant:
-                T.sync_threads()
+            T.sync_threads()
             feed.refill(half)
 
         half = take_half()
@@ -243,7 +240,7 @@ def sum_values(work: Work, results: Results, shared: Shared, side: Any) -> None:
             T.sync_threads()
             if T.elect():
                 target = results.out[tile.query, tile.head : tile.head + HEADS, own]
-                T.tma_store(staged, target, eviction_policy=None if "noef" in work.schedule.variant else "evict_first")
+                T.tma_store(staged, target, eviction_policy="evict_first" if "efo" in work.schedule.variant else None)
                 T.tma_store_wait()
             T.sync_threads()
             feed.refill(half)

@@ -73,22 +73,18 @@ class Work:
         steps = T.max(T.ceildiv(end, STEP * splits), 1)  # a tile with no slots takes one step of dead ones
         return Tile(query, head, T.block_rank_in_cluster() * steps * STEP, end, steps)
 
-    def row(self, tile: Tile, step: Any, key: Any) -> Any:
-        """The index in one of a step's slots, or -1 past the query's length."""
-        slot = T.assume_within(tile.start + step * STEP + key, 0)
-        return T.if_then_else(slot < tile.end, self.indices[T.assume_within(tile.query, 0), slot], -1)
+    def copy_rows(self, tile: Tile, step: Any, rows: Any) -> None:
+        """Brings a step's indices to the role that computes. A load of its own would queue behind the gathers."""
+        first = T.assume_within(tile.start + step * STEP, 0)
+        T.async_copy(self.indices[T.assume_within(tile.query, 0), first : first + STEP], rows, commit=False)
 
-    @T.macro
-    def prefetch_indices(self, number: Any) -> None:
-        """Without this, each step's rows would wait for its indices to come from the GPU's memory."""
-        if "noip" not in self.schedule.variant:
-            query, _ = self.place(number)
-            T.prefetch(self.indices[query, T.thread_in_role() * 16])
-
-    def is_live(self, row: Any) -> Any:
-        return row.astype(T.uint32) < self.kv.shape[0].astype(T.uint32)
+    def is_live(self, tile: Tile, step: Any, key: Any, row: Any) -> Any:
+        exists = row.astype(T.uint32) < self.kv.shape[0].astype(T.uint32)
+        return exists & (tile.start + step * STEP + key < tile.end)
 
     @T.macro
     def read_rows(self, tile: Tile, step: Any, rows: Any) -> None:
+        """The indices in a step's slots, and -1 past the query's length."""
         for key in T.Parallel(STEP):
-            rows[key] = self.row(tile, step, key)
+            slot = T.assume_within(tile.start + step * STEP + key, 0)
+            rows[key] = self.indices[T.assume_within(tile.query, 0), slot] if slot < tile.end else -1
