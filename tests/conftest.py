@@ -24,6 +24,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a Hopper GPU")
     config.addinivalue_line("markers", "nvrtc: compiles for a GPU, which needs Linux")
     config.addinivalue_line("markers", "slow: runs under `make test-all`, and not under `make test`")
+    config.addinivalue_line("markers", "small: the GPU side of a test that also runs in the simulator")
 
 
 def pytest_runtest_setup(item):
@@ -38,7 +39,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["simulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["simulator", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.small])])
 def device(request):
     """Runs a test in the simulator, and again on the GPU where there is one."""
     if request.param == "gpu":

@@ -25,7 +25,7 @@ class Pieces:
         width = 64 if "w64" in work.schedule.variant else 192 if size % 192 == 0 else 128
         self.columns = [slice(start, start + width) for start in T.static_range(0, size, width)][::-1]
         room = 104 * 1024 if "two" in work.schedule.variant else ROOM
-        count = (room - 2 * heads * (size + STEP)) // (2 * STEP * width)
+        count = (room - 2 * heads * (size + STEP)) // (2 * STEP * width + 4 * STEP)
         self.slots = T.alloc_shared((count, STEP, width), T.bfloat16)
         self.rows = T.alloc_shared((count, STEP), T.int32)  # a step's indices come with its last piece
         self.ring = Ring(count, readers=1, writers=128)

@@ -57,22 +57,25 @@ class Results:
 
         `parts(tile)` is where these columns of the weighted sums lie in any block's copy of a shared tile.
         """
-        ranks, share = T.static_range(self.schedule.splits), self.schedule.heads // self.schedule.splits
+        heads, splits = self.schedule.heads, self.schedule.splits
+        ranks, share = T.static_range(splits), T.ceildiv(heads, splits)
         first = T.block_rank_in_cluster() * share
         summaries, sums = [T.remote(summary, rank) for rank in ranks], [parts(rank) for rank in ranks]
         weights = [T.alloc_fragment(share, T.float32) for _ in ranks]
         sinks = self.read_sinks(tile.head + first, share)
         T.cluster_sync()
-        for head in T.Parallel(share):
-            tops, offsets, totals = ([part[row, first + head] for part in summaries] for row in (TOP, OFFSET, TOTAL))
-            offset = reduce(T.max, offsets)
+        for turn in T.Parallel(share):
+            head, writes = T.min(first + turn, heads - 1), (first + turn < heads) & (first_column == 0)
+            tops, offsets, totals = ([part[row, head] for part in summaries] for row in (TOP, OFFSET, TOTAL))
+            top, offset = reduce(T.max, tops), reduce(T.max, offsets)
             shrinks = [T.exp2((own - offset) * self.scale_log2) for own in offsets]
             total = sum(own * shrink for own, shrink in zip(totals, shrinks, strict=True))
-            top = reduce(T.max, tops)
-            factor = self.conclude(tile.query, tile.head + first + head, top, offset, total, sinks[head], first_column == 0)
+            factor = self.conclude(tile.query, tile.head + head, top, offset, total, sinks[turn], writes)
             for weight, shrink in zip(weights, shrinks, strict=True):
-                weight[head] = shrink * factor
-        for head, column in T.Parallel(share, columns):
-            terms = (weight[head] * part[first + head, column] for weight, part in zip(weights, sums, strict=True))
-            self.out[tile.query, tile.head + first + head, first_column + column] = sum(terms)
+                weight[turn] = shrink * factor
+        out = T.bounded(self.out, 1, tile.head + heads)
+        for turn, column in T.Parallel(share, columns):
+            head = T.min(first + turn, heads - 1)
+            terms = (weight[turn] * part[head, column] for weight, part in zip(weights, sums, strict=True))
+            out[tile.query, tile.head + first + turn, first_column + column] = sum(terms)
         T.cluster_sync()  # no block may exit while another reads its memory
