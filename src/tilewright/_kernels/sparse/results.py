@@ -6,6 +6,8 @@ from functools import reduce
 from typing import Any
 
 import tilewright.language as T
+from tilewright._ir import builder
+from tilewright._ir.instructions.sync import ClusterArrive
 from tilewright._kernels.sparse.softmax import Softmax
 from tilewright._kernels.sparse.work import Schedule, Tile
 
@@ -62,8 +64,9 @@ class Results:
         first = T.block_rank_in_cluster() * share
         summaries, sums = [T.remote(summary, rank) for rank in ranks], [parts(rank) for rank in ranks]
         weights = [T.alloc_fragment(share, T.float32) for _ in ranks]
+        T.cluster_arrive()
         sinks = self.read_sinks(tile.head + first, share)
-        T.cluster_sync()
+        T.cluster_wait()
         for turn in T.Parallel(share):
             head, writes = T.min(first + turn, heads - 1), (first + turn < heads) & (first_column == 0)
             tops, offsets, totals = ([part[row, head] for part in summaries] for row in (TOP, OFFSET, TOTAL))
@@ -78,4 +81,8 @@ class Results:
             head = T.min(first + turn, heads - 1)
             terms = (weight[turn] * part[head, column] for weight, part in zip(weights, sums, strict=True))
             out[tile.query, tile.head + first + turn, first_column + column] = sum(terms)
-        T.cluster_sync()  # no block may exit while another reads its memory
+        if "rlx" in self.schedule.variant:
+            builder.call(ClusterArrive(relaxed=True))
+            T.cluster_wait()
+        else:
+            T.cluster_sync()  # no block may exit while another reads its memory
