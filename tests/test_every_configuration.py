@@ -1,0 +1,93 @@
+"""Every tiling and schedule that the library can choose, in the simulator, under several orders of its warps.
+
+Options that leave the schedule alone, such as dtypes and memory orders, are drawn for each case, not crossed with it.
+"""
+
+import random
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+from attention_oracle import E4M3, check_attention
+from attention_problems import LAYOUTS, random_problem
+from gemm_problems import BF16, FP16, FP32, Guarded, expected, integers, tiled
+from sparse_problems import assert_same_bits, problem
+
+import tilewright as tw
+from tilewright._kernels.gemm.config import Config
+from tilewright._ops.attention.tuning import HEAD_SIZES
+from tilewright._ops.gemm import launch, tuning
+from tilewright._ops.sparse import plan, schedules
+
+pytestmark = pytest.mark.slow
+
+ORDERS = range(3)
+SPLIT_K = 2056
+FORMS = {"dense": ["dense"], "ends": ["ends", "aligned_ends", "counts"], "depth_ends": ["depth_ends", "depth_sizes"]}
+
+
+def under_every_order(run, sms):
+    results = []
+    for order in ORDERS:
+        with tw.simulate(sms=sms, seed=order) as simulation:
+            results.append(run())
+        assert simulation.launches
+    for other in results[1:]:
+        assert_same_bits(results[0], other)
+
+
+def gemm_configs():
+    """Each tiling once, for one of the kinds of product that may use it."""
+    rng = random.Random(0)
+    for family, splits in ("dense", 1), ("dense", tuning.splits(64, SPLIT_K)), ("ends", 1), ("depth_ends", 1):
+        orders = {"dense": product((True, False), repeat=2), "ends": [(True, True), (True, False)]}
+        kinds = list(product(FORMS[family], ("bfloat16", "float32"), orders.get(family, [(False, False)])))
+        for tiling in tuning._tilings(family, splits > 1):
+            configs = [Config(form, "bfloat16", out, *order, "", False, splits, tiling) for form, out, order in kinds]
+            if legal := [config for config in configs if tuning._is_legal(config, 1)]:
+                yield rng.choice(legal)
+
+
+@pytest.mark.parametrize("config", list(gemm_configs()), ids=lambda c: "-".join(map(str, (c.form, c.splits, *c.tiling))))
+def test_gemm(config):
+    """Ragged edges, more tiles than blocks, and a ring that wraps."""
+    form, tiling, turned = config.form, config.tiling, not config.a_k_major
+    m, n = 5 if tiling.short else tiling.rows + 8, tiling.columns + 24
+    k = SPLIT_K if config.splits > 1 else tiling.depth * (config.stages // 2 + 1) + 8
+    a = integers(*[2] * (form == "counts"), m, k, transposed=turned)
+    b = integers(*[2] * (form in FORMS["ends"]), k, n, transposed=config.b_k_major)
+    length = k if form in FORMS["depth_ends"] else m
+    groups = None if form == "dense" else torch.tensor([21, length - 3], dtype=torch.int32)
+    shape = (m, n) if form in ("dense", "ends", "aligned_ends") else (2, m, n)
+
+    def run():
+        out = Guarded(shape, FP32 if config.out_dtype == "float32" else BF16, "cpu")
+        with tiled(tiling):
+            launch.product(form, a, b, groups, None, out.view, None)
+        out.check(expected(form, a, b, groups, None, out.view))
+        return []
+
+    under_every_order(run, sms=config.cluster)
+
+
+@pytest.mark.parametrize("longest", [60, 330])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("size", [*HEAD_SIZES, 384, 512])
+def test_attention(size, bits, layout, longest):
+    seed = random.Random(f"{size} {bits} {layout} {longest}").getrandbits(31)
+    dtypes = [BF16, FP16] if bits == 16 else [E4M3]
+    kind = {"sizes": [(size, size)], "dtypes": dtypes, "layouts": [layout], "longest": longest}
+    operands, options = random_problem(seed, "cpu", extras=layout != "dense", **kind)
+    if operands[0].numel():
+        under_every_order(lambda: [check_attention(*operands, **options)], sms=4)
+
+
+@pytest.mark.parametrize("size", [512, 576])
+@pytest.mark.parametrize("schedule", schedules.SCHEDULES, ids=str)
+def test_sparse_attention(schedule, size):
+    queries, topk = (3, 300) if schedule.splits == 1 else (1, 140 * schedule.splits)
+    inputs = problem("cpu", queries=queries, heads=schedule.heads + 3, size=size, topk=topk, dead=0.1, sink=True)
+    with mock.patch.object(plan, "choose_schedule", lambda *sizes: schedule):
+        under_every_order(inputs.check, sms=2)
