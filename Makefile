@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all lint format
+.PHONY: demo test test-all sanitize lint format
 
 demo: $(READY)
 	$(BIN)/tilewright demo
@@ -13,6 +13,11 @@ test: lint
 
 test-all: lint
 	$(BIN)/pytest -n auto
+
+# Needs a Hopper GPU and the CUDA toolkit. Without its caching allocator, PyTorch gives each tensor exact bounds.
+sanitize: $(READY)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+		--kernel-name-exclude kns=at6native $(BIN)/pytest -m "small and not slow" $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check

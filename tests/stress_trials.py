@@ -57,7 +57,9 @@ def products(form):
         def operand(*shape, dtype=dtype, transposed=False):
             padding, offset = rng.choice([(0, 0)] * 4 + [(8, 0)] * 4 + [(3, 0), (7, 1)])
             with torch.device(device):
-                view = integers(*shape, dtype=dtype, device=device, transposed=transposed, padding=padding, offset=offset)
+                view = integers(
+                    *shape, dtype=dtype, device=device, transposed=transposed, padding=padding, offset=offset
+                )
             return view.normal_()  # so that the order of a sum shows in its bits
 
         def draw():
@@ -126,7 +128,9 @@ def sparse_attention(rng, device):
             inputs = problem(device, topk=rng.randint(most_slots // 2, most_slots), **sizes, **options)
         for name, padding, filler in ("q", 8, math.nan), ("kv", 24, math.nan), ("indices", 1, 0):
             if rng.random() < 0.3:
-                setattr(inputs, name, inside_padding(getattr(inputs, name), padding, filler, swap=rng.random() < 0.5)[0])
+                setattr(
+                    inputs, name, inside_padding(getattr(inputs, name), padding, filler, swap=rng.random() < 0.5)[0]
+                )
         return Trial(
             lambda: Guarded((queries, heads, 512), BF16, device),
             lambda out: inputs.run(out=out),

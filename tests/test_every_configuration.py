@@ -49,7 +49,9 @@ def gemm_configs():
                 yield rng.choice(legal)
 
 
-@pytest.mark.parametrize("config", list(gemm_configs()), ids=lambda c: "-".join(map(str, (c.form, c.splits, *c.tiling))))
+@pytest.mark.parametrize(
+    "config", list(gemm_configs()), ids=lambda c: "-".join(map(str, (c.form, c.splits, *c.tiling)))
+)
 def test_gemm(config):
     """Ragged edges, more tiles than blocks, and a ring that wraps."""
     form, tiling, turned = config.form, config.tiling, not config.a_k_major

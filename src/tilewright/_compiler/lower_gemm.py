@@ -1,10 +1,12 @@
 """Lowers a product to `wgmma` steps and their matrix descriptors."""
 
+from typing import Any
+
 from tilewright._compiler.products import instruction_width, product_shape, warpgroup_split
 from tilewright._compiler.scalars import Scalars
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Region, Scope
-from tilewright._ir.dtypes import int32
+from tilewright._ir.dtypes import int32, int64
 from tilewright._ir.expr import Expr, Var, constant
 from tilewright._ir.instructions.wgmma import STEP_BYTES, Descriptor, Pin, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
 from tilewright._ir.source import KernelError
@@ -68,20 +70,30 @@ def lower_gemm(gemm: Gemm, scalars: Scalars) -> None:
         _pin(buffer, scalars)
     builder.call(WgmmaFence())
     step = Var("step", int32, (0, k // depth - 1))
+
+    def in_shared(region: Region, k_major: bool, first: Expr, offset: int, extent: int) -> tuple[Descriptor, Any, Expr]:
+        """An operand's descriptor, the word of this warpgroup's first instruction, and the advance to this one."""
+        descriptor, word = _descriptor(region, k_major, first + offset, extent, step * depth)
+        _, start = _descriptor(region, k_major, first, extent, arith.lift(0))
+        return descriptor, scalars.value(start), scalars.value(arith.cast(word - start, int64))
+
     with builder.inside(For(step, arith.lift(0), arith.lift(k // depth), arith.lift(1), unroll=True)):
         for row in range(0, m // down, 64):
-            a_descriptor, a_operand = None, _run(a, scalars, row, step * depth, 4, depth) if in_registers else None
-            if a_operand is None:
-                outer = group % down * (m // down) + row
-                a_descriptor, a_word = _descriptor(a, not gemm.transpose_a, outer, 64, step * depth)
+            a_descriptor, a_operand, a_advance = (
+                (None, _run(a, scalars, row, step * depth, 4, depth), arith.cast(0, int64))
+                if in_registers
+                else in_shared(a, not gemm.transpose_a, group % down * (m // down), row, 64)
+            )
             for column in range(0, n // across, width):
-                outer = group // down * (n // across) + column
-                b_descriptor, b_word = _descriptor(b, gemm.transpose_b, outer, width, step * depth)
+                first = group // down * (n // across)
+                b_descriptor, b_word, b_advance = in_shared(b, gemm.transpose_b, first, column, width)
                 builder.call(
                     Wgmma(width, a.dtype, b.dtype, a_descriptor, b_descriptor),
                     _run(c, scalars, row, column, width // 2, 8),
-                    a_operand or scalars.value(a_word),
-                    scalars.value(b_word),
+                    a_operand,
+                    b_word,
                     accumulate | (step > 0),
+                    a_advance,
+                    b_advance,
                 )
     builder.call(WgmmaCommit())

@@ -64,7 +64,7 @@ def _across_threads(
         return
     if team.divergent:
         raise KernelError("this reduction needs a barrier, but its condition differs among the threads")
-    scratch = resources.scratch("partials", values.dtype, (team.copies, values.count, team.count), stmt.site)
+    scratch = resources.scratch("partials", team, values.dtype, (team.copies, values.count, team.count), stmt.site)
     copy = team.copy
     with builder.each(values.count) as i:
         builder.emit(Write(scratch.scope, scratch.locate([copy, i, team.rank]), Read(values, i, values.dtype)))

@@ -23,6 +23,7 @@ class Resources:
         self.alignment: dict[Var, int] = {}
         self.written: set[Var] = set()
         self._registers: dict[Buffer, Registers] = {}
+        self._scratch: dict[tuple[object, ...], Buffer] = {}
         self._team_barriers: dict[Team, int] = {Team(0, program.threads): 0}
         self._free_barriers = set(range(1, NAMED_BARRIERS))
         unnumbered = {var for var, _ in program.named_barriers}
@@ -58,9 +59,12 @@ class Resources:
             self._team_barriers[team] = self.named_barriers(team.copies)
         builder.call(NamedBarrier(), team.copy + self._team_barriers[team], -(-team.count // 32) * 32)
 
-    def scratch(self, name: str, dtype: DType, shape: tuple[int, ...], site: Site | None) -> Buffer:
-        self.program.tiles.append(shared_tile(name, dtype, SharedLayout(shape, dtype.bytes, 0), site))
-        return self.program.tiles[-1]
+    def scratch(self, name: str, team: Team, dtype: DType, shape: tuple[int, ...], site: Site | None) -> Buffer:
+        """A team's uses share one tile, so each must end with the team's barrier."""
+        if (key := (name, team, dtype, shape)) not in self._scratch:
+            self._scratch[key] = shared_tile(name, dtype, SharedLayout(shape, dtype.bytes, 0), site)
+            self.program.tiles.append(self._scratch[key])
+        return self._scratch[key]
 
     def rely_on_alignment(self, buffer: Buffer, size: int) -> None:
         for var in _pointers(buffer.address):

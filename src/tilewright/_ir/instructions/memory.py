@@ -135,7 +135,7 @@ class AsyncCopy(Instruction):
 
     def ptx(self) -> str:
         # No .L2::cache_hint: NVRTC 13.0 turns that form into an illegal instruction.
-        level = "cg.shared.global.L2::256B" if self.size == 16 else "ca.shared.global"
+        level = "cg.shared.global.L2::128B" if self.size == 16 else "ca.shared.global"
         return f"cp.async.{level} [$0], [$1], {self.size}, $2;"
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:

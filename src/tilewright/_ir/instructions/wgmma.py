@@ -80,7 +80,10 @@ def _numbers(data: Array, dtype: DType) -> Array:
 
 @dataclass(frozen=True)
 class Wgmma(Instruction):
-    """(accumulator, a, b, whether to add). One step of 64 x n x 32 bytes. `a` is in registers if it is None here."""
+    """(accumulator, a, b, whether to add, a's advance, b's). One step of 64 x n x 32 bytes.
+
+    `a` is in registers if it is None here. An advance is added to a whole descriptor, which takes one instruction.
+    """
 
     n: int
     a_type: DType
@@ -95,8 +98,11 @@ class Wgmma(Instruction):
     def ptx(self) -> str:
         kind = OPERAND_TYPES[self.a_type]
         types = f"{'f32' if kind.accumulator.is_float else 's32'}.{kind.name}.{OPERAND_TYPES[self.b_type].name}"
-        shared = {"a": (self.a, "$1"), "b": (self.b, "$2")}
-        setup = "".join(f"mov.b64 {x}, {{{word}, {d.high_word:#x}}}; " for x, (d, word) in shared.items() if d)
+        setup = "".join(
+            f"mov.b64 {x}, {{{word}, {d.high_word:#x}}}; add.s64 {x}, {x}, {advance}; "
+            for x, d, word, advance in (("a", self.a, "$1", "$4"), ("b", self.b, "$2", "$5"))
+            if d
+        )
         flags = ", 1, 1" * kind.accumulator.is_float
         if kind.transposable:
             flags += "".join(f", {int(not d.k_major)}" for d in (self.a, self.b) if d)
@@ -109,18 +115,17 @@ class Wgmma(Instruction):
     def simulate(self, hardware: Hardware, *args: Any) -> None:
         if not hardware.active().all():
             raise SimulationError("divergence", "wgmma needs all 128 threads of a warpgroup")
-        accumulator, a_operand, b_operand, add = args
+        accumulator, a_operand, b_operand, add, a_advance, b_advance = args
         if self.a:
-            a = self._from_shared(hardware, self.a, a_operand, 64, self.a_type)
+            a = self._from_shared(hardware, self.a, a_operand + a_advance, 64, self.a_type)
         else:
             run = 4 // self.a_type.bytes
             held = _numbers(a_operand.lend(False).view(np.uint8), self.a_type).reshape(4, 128, run)
             a = np.empty((64, 8 * run))
             a.ravel()[_positions(8 * run, run)] = held.swapaxes(1, 2).reshape(-1, 128)
+        b = self._from_shared(hardware, self.b, b_operand + b_advance, self.n, self.b_type)
         # In float64 a step's sum is all but exact, so BLAS's order of addition does not reach the result's bits.
-        product = (a @ self._from_shared(hardware, self.b, b_operand, self.n, self.b_type).T).take(
-            _positions(self.n, 2)
-        )
+        product = (a @ b.T).take(_positions(self.n, 2))
         sums = accumulator.lend(True).view(OPERAND_TYPES[self.a_type].accumulator.numpy)
         sums[...] = product + sums if hardware.uniform(add) else product
 

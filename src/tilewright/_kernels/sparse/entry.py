@@ -32,8 +32,10 @@ def sparse_kernel(size: int, schedule: Schedule) -> Program:
         head_blocks: T.int32,
         clusters: T.int32,
     ):
-        with T.ClusterKernel(clusters * schedule.splits, cluster_dims=2 if "pair" in schedule.variant else 4 if "quad" in schedule.variant else schedule.splits, threads=body.THREADS):
-            work = Work(schedule, q, kv, indices, lengths, T.assume_within(head_blocks, 1), T.assume_within(clusters, 1))
+        with T.ClusterKernel(clusters * schedule.splits, cluster_dims=schedule.splits, threads=body.THREADS):
+            work = Work(
+                schedule, q, kv, indices, lengths, T.assume_within(head_blocks, 1), T.assume_within(clusters, 1)
+            )
             body.attend(work, Results(schedule, out, max_logits, lse, sink, scale_log2, log_unit))
 
     return sparse_attn_fwd

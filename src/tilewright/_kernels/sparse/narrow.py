@@ -2,7 +2,7 @@
 
 A `wgmma` has 64 rows but any multiple of 8 columns, so both products are transposed, and heads are their columns.
 One warpgroup gathers and one computes. They share a ring of pieces, each some columns of a step's rows, so that
-memory goes back to the gather as soon as a part of a step is done.
+memory goes back to the gather as soon as a part of a step is done. A tile's output leaves through the same ring.
 """
 
 import math
@@ -15,35 +15,28 @@ from tilewright._kernels.sparse.softmax import Softmax
 from tilewright._kernels.sparse.work import STEP, VALUES, Tile, Work
 
 THREADS = 256
-ROOM = 222 * 1024  # shared memory, less barriers, indices and the scratch of reductions
+ROOM = 222 * 1024  # shared memory, less barriers and the scratch of reductions
 
 
 class Pieces:
     @T.macro
     def __init__(self, work: Work) -> None:
         size, heads = work.size, work.schedule.heads
-        width = 64 if "w64" in work.schedule.variant else 192 if size % 192 == 0 else 128
+        width = 192 if size % 192 == 0 else 128
         self.columns = [slice(start, start + width) for start in T.static_range(0, size, width)][::-1]
-        room = 104 * 1024 if "two" in work.schedule.variant else ROOM
-        count = (room - 2 * heads * (size + STEP)) // (2 * STEP * width + 4 * STEP)
+        count = (ROOM - 2 * heads * (size + STEP)) // (2 * STEP * width + 4 * STEP)
         self.slots = T.alloc_shared((count, STEP, width), T.bfloat16)
         self.rows = T.alloc_shared((count, STEP), T.int32)  # a step's indices come with its last piece
         self.ring = Ring(count, readers=1, writers=128)
-        self.out_width = min(VALUES, 2 ** (STEP * width // heads).bit_length() // 2)  # what a piece can hold of a tile
+        self.out_width = VALUES if heads * VALUES <= STEP * width else VALUES // 2  # of the output, in one piece
 
 
 @T.macro
 def attend(work: Work, results: Results) -> None:
     pieces = Pieces(work)
-    if "two" in work.schedule.variant:
-        T.annotate_min_blocks_per_sm(2)
     with T.ws(0, auto_sync=False):
-        if "two" in work.schedule.variant:
-            T.inc_max_nreg(200)
         Attender(work, results, pieces).run()
     with T.ws(1, auto_sync=False):
-        if "two" in work.schedule.variant:
-            T.dec_max_nreg(56)
         gather(work, pieces)
 
 
@@ -59,8 +52,7 @@ def gather(work: Work, pieces: Pieces) -> None:
             work.read_rows(tile, step + 1, next_rows)
             for columns in pieces.columns:
                 slot = cursor.acquire()
-                if "noload" not in work.schedule.variant:
-                    T.async_copy(T.gather(work.kv[:, columns], rows), pieces.slots[slot.stage], commit=False)
+                T.async_copy(T.gather(work.kv[:, columns], rows), pieces.slots[slot.stage], commit=False)
                 if columns is pieces.columns[-1]:
                     work.copy_rows(tile, step, pieces.rows[slot.stage])
                 T.mbarrier_arrive_after_copies(slot.full)
@@ -77,85 +69,64 @@ class Attender:
         self.work, self.results, self.pieces, self.cursor = work, results, pieces, Cursor(pieces.ring)
         self.heads = heads = work.schedule.heads
         self.q = T.alloc_shared((heads, work.size), T.bfloat16)
+        self.q_full = T.alloc_barrier(1)
         self.weights = T.alloc_shared((heads, STEP), T.bfloat16)
         self.votes = T.alloc_shared(4, T.int32)
         self.summary = T.alloc_shared((3, heads), T.float32)
-        self.products = T.alloc_fragment((STEP, heads), T.float32)
         self.scores = T.alloc_fragment((STEP, heads), T.float32)
         self.out = T.alloc_fragment((VALUES, heads), T.float32)
         self.softmax = Softmax(heads, 0, results.scale_log2)
 
     @T.macro
     def run(self) -> None:
-        work, columns = self.work, self.pieces.columns
-        early = next((n for n in (1, 2, 3) if f"a{n}" in work.schedule.variant), 0)
+        work, phase = self.work, T.alloc_var(T.int32)
         self.load_q(work.first_tile)
-        T.clear(self.products)
+        T.clear(self.scores)
         for number in work.own_tiles():
             tile = work.tile(number)
+            sinks = self.results.read_sinks(tile.head, self.heads)
             T.clear(self.out)
             self.softmax.reset()
-            T.ptx_wait_group(0)
-            T.fence_proxy_async()
-            T.sync_threads()
-            sinks = self.results.read_sinks(tile.head, self.heads)
-            if early:
-                held = [T.alloc_var(T.int32, slot) for slot in self.multiply(columns)]
-                for step in T.serial(tile.steps - 1, unroll=False):
-                    self.mask(tile, step, held[-1])
-                    coming = self.multiply(columns[:early])
-                    self.weigh()
-                    self.sum_values(held)
-                    for index, slot in enumerate(coming + self.multiply(columns[early:])):
-                        held[index] = slot
-                self.mask(tile, tile.steps - 1, held[-1])
+            T.mbarrier_wait_parity(self.q_full, phase)
+            phase ^= 1
+            for step in T.serial(tile.steps, unroll=False):
+                held = self.score(tile, step)
                 self.weigh()
+                if work.schedule.splits == 1 and step == tile.steps - 1 and number + work.clusters < work.tile_count:
+                    self.load_q(number + work.clusters)
                 self.sum_values(held)
-            else:
-                for step in T.serial(tile.steps, unroll=False):
-                    slots = self.multiply(columns)
-                    self.mask(tile, step, slots[-1])
-                    self.weigh()
-                    self.sum_values(slots)
-            if work.schedule.splits == 1 and number + work.clusters < work.tile_count:
-                self.load_q(number + work.clusters)
             self.results.finish(tile, self.softmax, sinks, self.softmax.shrink, self.summary)
             self.write(tile)
 
     @T.macro
     def load_q(self, number: Any) -> None:
         query, head = self.work.place(number)
-        T.async_copy(self.work.q[query, head : head + self.heads, :], self.q)
+        if T.elect():
+            T.mbarrier_arrive_expect_tx(self.q_full, T.size_in_bytes(self.q))
+            T.tma_load(
+                self.work.q[query, head : head + self.heads, :], self.q, self.q_full, eviction_policy="evict_first"
+            )
 
     @T.macro
-    def multiply(self, parts: list[slice]) -> list[Any]:
-        """Starts to multiply these columns of a step's keys by q, and returns the pieces that hold them."""
-        held = []
-        for columns in parts:
-            slot, is_first = self.cursor.take(), columns is self.pieces.columns[0]
-            if "nomath" not in self.work.schedule.variant or is_first:
-                keys = self.pieces.slots[slot]
-                T.wgmma_gemm(keys, self.q[:, columns], self.products, transpose_B=True, clear_accum=is_first)
+    def score(self, tile: Tile, step: Any) -> list[Any]:
+        """Returns the pieces that hold this step's rows."""
+        pieces, scores, live, held = self.pieces, self.scores, T.alloc_fragment(STEP, T.bool), []
+        for columns in pieces.columns:
+            slot = self.cursor.take()
+            T.wgmma_gemm(pieces.slots[slot], self.q[:, columns], scores, transpose_B=True, clear_accum=not held)
             held.append(slot)
-        return held
-
-    @T.macro
-    def mask(self, tile: Tile, step: Any, slot: Any) -> None:
-        live = T.alloc_fragment(STEP, T.bool)
         for key in T.Parallel(STEP):
-            live[key] = self.work.is_live(tile, step, key, self.pieces.rows[slot, key])
+            live[key] = self.work.is_live(tile, step, key, pieces.rows[held[-1], key])
         T.wait_wgmma(0)
         for key, head in T.Parallel(STEP, self.heads):
-            self.scores[key, head] = self.products[key, head] if live[key] else -math.inf
+            scores[key, head] = scores[key, head] if live[key] else -math.inf
+        return held
 
     @T.macro
     def weigh(self) -> None:
         softmax = self.softmax
         softmax.observe(self.scores)
-        lags = T.alloc_var(T.bool)
-        for head in T.Parallel(self.heads):
-            lags |= softmax.lags(head)
-        if self.any_in_role(lags):
+        if self.any_in_role(softmax.any_lags()):
             softmax.catch_up()
             for column, head in T.Parallel(VALUES, self.heads):
                 self.out[column, head] *= softmax.shrink[head]
@@ -176,15 +147,15 @@ class Attender:
 
     @T.macro
     def sum_values(self, held: list[Any]) -> None:
-        parts = [slice(columns.start, min(columns.stop, VALUES)) for columns in self.pieces.columns]
-        for slot, columns in zip(held, parts, strict=True):
-            if columns.stop > columns.start and ("nomath" not in self.work.schedule.variant or columns is parts[0]):
-                values = self.pieces.slots[slot, :, : columns.stop - columns.start]
-                T.wgmma_gemm(values, self.weights, self.out[columns, :], transpose_A=True, transpose_B=True)
-        for done, (slot, columns) in enumerate(zip(held, parts, strict=True), 1):
-            if columns.stop > columns.start:
-                T.wait_wgmma(0 if "nomath" in self.work.schedule.variant else min(len(held) - done, 7))
-            self.pieces.ring.release(slot)
+        for index, (slot, columns) in enumerate(zip(held, self.pieces.columns, strict=True)):
+            part = slice(columns.start, min(columns.stop, VALUES))
+            values = self.pieces.slots[slot, :, : part.stop - part.start]
+            T.wgmma_gemm(values, self.weights, self.out[part, :], transpose_A=True, transpose_B=True)
+            if index:
+                T.wait_wgmma(1)
+                self.pieces.ring.release(held[index - 1])
+        T.wait_wgmma(0)
+        self.pieces.ring.release(held[-1])
 
     @T.macro
     def write(self, tile: Tile) -> None:
@@ -194,12 +165,19 @@ class Attender:
                 self.q[head, column] = self.out[column, head]
             self.results.merge(tile, self.summary, lambda rank: T.remote(self.q, rank), 0, VALUES)
         else:
+            held = []
             for first in T.static_range(0, VALUES, width):
-                slot = self.cursor.take()
-                staged = T.overlay(self.pieces.slots[slot], (heads, width), T.bfloat16)
+                held.append(self.cursor.take())
+                staged = T.overlay(self.pieces.slots[held[-1]], (heads, width), T.bfloat16)
                 for column, head in T.Parallel(width, heads):
                     staged[head, column] = self.out[first + column, head] * self.softmax.shrink[head]
+                T.fence_proxy_async()
                 T.sync_threads()
-                T.copy(staged, self.results.out[tile.query, tile.head : tile.head + heads, first : first + width])
-                T.sync_threads()
+                if T.elect():
+                    T.tma_store(
+                        staged, self.results.out[tile.query, tile.head : tile.head + heads, first : first + width]
+                    )
+            if T.elect():
+                T.tma_store_wait()
+            for slot in held:
                 self.pieces.ring.release(slot)

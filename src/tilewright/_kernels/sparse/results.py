@@ -6,8 +6,6 @@ from functools import reduce
 from typing import Any
 
 import tilewright.language as T
-from tilewright._ir import builder
-from tilewright._ir.instructions.sync import ClusterArrive
 from tilewright._kernels.sparse.softmax import Softmax
 from tilewright._kernels.sparse.work import Schedule, Tile
 
@@ -81,8 +79,4 @@ class Results:
             head = T.min(first + turn, heads - 1)
             terms = (weight[turn] * part[head, column] for weight, part in zip(weights, sums, strict=True))
             out[tile.query, tile.head + first + turn, first_column + column] = sum(terms)
-        if "rlx" in self.schedule.variant:
-            builder.call(ClusterArrive(relaxed=True))
-            T.cluster_wait()
-        else:
-            T.cluster_sync()  # no block may exit while another reads its memory
+        T.cluster_sync()  # no block may exit while another reads its memory

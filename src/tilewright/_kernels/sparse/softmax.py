@@ -35,6 +35,13 @@ class Softmax:
         return (self.top[head] - self.offset[head]) * self.scale_log2 > SLACK
 
     @T.macro
+    def any_lags(self) -> Any:
+        lags = T.alloc_var(T.bool)
+        for head in T.Parallel(self.heads):
+            lags |= self.lags(head)
+        return lags
+
+    @T.macro
     def catch_up(self) -> None:
         """Moves the offsets that lag. What has been summed under the old ones must be multiplied by `shrink`."""
         T.merge_partials(self.top, "max")

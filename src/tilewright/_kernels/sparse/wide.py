@@ -28,17 +28,15 @@ class Shared:
         self.slots = T.alloc_shared((SLOTS, STEP, ROTARY.stop), T.bfloat16)
         self.q_rest = T.alloc_shared((HEADS, size - HELD), T.bfloat16)
         self.factors = T.alloc_shared((SLOTS, HEADS), T.float32)  # multiply the output before a slot is used
-        self.rows = (T.overlay if size > VALUES else _apart)(self.factors, (SLOTS, STEP), T.int32)
+        if size > VALUES:  # memory is full, so a step's indices wait where its factors will be
+            self.rows = T.overlay(self.factors, (SLOTS, STEP), T.int32)
+        else:
+            self.rows = T.alloc_shared((SLOTS, STEP), T.int32)
         self.halves = Ring(2 * SLOTS, readers=4, writers=128)  # the scorer's warps read a half, and a summer fills it
-        self.stagger = T.alloc_named_barrier(256, SLOTS)
         self.weights_read = T.alloc_named_barrier(256, SLOTS)
 
     def summary(self) -> Any:
         return T.overlay(self.q_rest, (3, HEADS), T.float32)
-
-
-def _apart(_: Any, shape: Any, dtype: Any) -> Any:
-    return T.alloc_shared(shape, dtype)
 
 
 def slot_of(half: Any) -> Any:
@@ -150,10 +148,7 @@ class Feed:
 
         def load_q(columns: slice, target: Any) -> None:
             source = work.q[query, head : head + HEADS, columns]
-            if "cp" in work.schedule.variant:
-                T.async_copy(source, target, commit=False)
-            else:
-                T.tma_copy(source, target, half.full, eviction_policy="evict_first" if "efq" in work.schedule.variant else None)
+            T.tma_copy(source, target, half.full, eviction_policy="evict_first")
 
         def gather(columns: slice, target: Any) -> None:
             T.async_copy(T.gather(work.kv[:, columns], self.rows), target, commit=False)
@@ -208,7 +203,7 @@ def sum_values(work: Work, results: Results, shared: Shared, side: Any) -> None:
         feed.refill(take_half())
     for number in work.own_tiles():
         tile = work.tile(number)
-        for step in T.serial(tile.steps, unroll=False):
+        for step in T.serial(tile.steps, unroll=False, hoist=work.schedule.splits == 1):
             half = take_half()
             slot = slot_of(half.stage)
             T.copy(shared.factors[slot], factors)
@@ -218,11 +213,7 @@ def sum_values(work: Work, results: Results, shared: Shared, side: Any) -> None:
             if T.warp_any(shrinks & (step > 0)):
                 for head, column in T.Parallel(HEADS, HALF):
                     out[head, column] *= factors[head]
-            if "stag" in work.schedule.variant and side == 1:
-                T.sync_threads(shared.stagger[slot])
             T.wgmma_gemm(shared.slots[slot, :, ROTARY], shared.slots[slot, :, own], out, clear_accum=step == 0)
-            if "stag" in work.schedule.variant and side == 0:
-                T.named_barrier_arrive(shared.stagger[slot])
             T.wait_wgmma(0)
             T.sync_threads()
             feed.refill(half)
@@ -234,13 +225,15 @@ def sum_values(work: Work, results: Results, shared: Shared, side: Any) -> None:
         for head, column in T.Parallel(HEADS, HALF):
             staged[head, column] = out[head, column] * factors[head]
         if work.schedule.splits > 1:
-            results.merge(tile, shared.summary(), lambda rank: T.remote(shared.slots, rank)[slot, :, own], own.start, HALF)
+            results.merge(
+                tile, shared.summary(), lambda rank: T.remote(shared.slots, rank)[slot, :, own], own.start, HALF
+            )
         else:
             T.fence_proxy_async()
             T.sync_threads()
             if T.elect():
                 target = results.out[tile.query, tile.head : tile.head + HEADS, own]
-                T.tma_store(staged, target, eviction_policy="evict_first" if "efo" in work.schedule.variant else None)
+                T.tma_store(staged, target)
                 T.tma_store_wait()
             T.sync_threads()
             feed.refill(half)

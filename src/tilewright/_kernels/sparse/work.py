@@ -14,7 +14,6 @@ class Schedule(NamedTuple):
 
     heads: int
     splits: int
-    variant: str = ""
 
 
 class Tile(NamedTuple):
@@ -71,7 +70,7 @@ class Work:
         length = T.uniform(self.lengths[query] if query < self.lengths.shape[0] else topk)
         end = T.clamp(length, 0, topk)
         steps = T.max(T.ceildiv(end, STEP * splits), 1)  # a tile with no slots takes one step of dead ones
-        return Tile(query, head, T.block_rank_in_cluster() % splits * steps * STEP, end, steps)
+        return Tile(query, head, T.get_block_binding() % splits * steps * STEP, end, steps)
 
     def copy_rows(self, tile: Tile, step: Any, rows: Any) -> None:
         """Brings a step's indices to the role that computes. A load of its own would queue behind the gathers."""

@@ -3,13 +3,13 @@
 from tilewright._kernels.sparse import STEP, Schedule
 
 # Microseconds on an H100, by the heads of a block: one step of a block that runs alone, and the end of a tile.
-STEP_TIME = {8: 1.0, 16: 1.05, 32: 1.25, 64: 1.3}
+STEP_TIME = {8: 1.05, 16: 1.17, 32: 1.37, 64: 1.5}
 TILE_TIME = {8: 1.0, 16: 1.2, 32: 1.8, 64: 2.2}
 MERGE_TIME = {8: 1.0, 16: 1.2, 32: 1.6, 64: 2.4}
 START_TIME = 3.0  # until a new block's first rows arrive
-GATHER_TIME = 0.011  # of one step, when the whole GPU gathers
+GATHER_TIME = 0.0098  # of one step, when the whole GPU gathers
 
-SCHEDULES = [Schedule(heads, splits) for splits in (1, 2, 4, 8) for heads in STEP_TIME]
+SCHEDULES = [Schedule(heads, splits) for splits in (1, 2, 4, 8) for heads in STEP_TIME] + [Schedule(64, 3)]
 
 
 def resident_clusters(splits: int, sms: int) -> int:
