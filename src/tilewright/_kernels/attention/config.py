@@ -6,6 +6,7 @@ from typing import Literal
 import tilewright.language as T
 
 ROWS = 64  # the queries of one consumer warpgroup, which is the height of a wgmma
+STRETCH = 16384  # the most keys whose 8-bit products one accumulator sums, before it is set aside in true float32
 
 # How keys and values reach shared memory: by TMA from one run of tokens or from pages; or row by row, with
 # `cp.async` or, where nothing is aligned, with single loads.
@@ -24,6 +25,9 @@ class Config:
     query_stages: int
     out_panels: int  # for each consumer, on the output's way through shared memory
     holds_queries: bool = False
+    emulated: int = 0
+    streams: bool = False
+    late_queries: bool = False
     async_exchange: bool = True
     halves: bool = False  # two blocks of a cluster each take `size` and `value_size` columns of a wide head
     packs_heads: bool = False  # a tile's rows are the query heads that share a key head, token after token
@@ -53,13 +57,9 @@ class Config:
         return 32 if self.consumers == 3 else 504 - 2 * self.consumer_registers
 
     @property
-    def widens_values(self) -> bool:
-        """8-bit wgmma cannot read values as they lie in memory, with their columns contiguous. 16-bit wgmma can."""
+    def is_narrow(self) -> bool:
+        """8-bit wgmma needs its values transposed, and keeps too few bits of a long sum."""
         return T.dtype(self.dtype).bits == 8
-
-    @property
-    def weight_dtype(self) -> str:
-        return "float16" if self.widens_values else self.dtype
 
     @property
     def depth(self) -> int:

@@ -72,7 +72,7 @@ class Consumer:
         self.key_cursor, self.value_cursor = Cursor(self.keys.ring), Cursor(self.values.ring)
         self.post, self.q_stage, self.k_stage = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
         self.scores = T.alloc_fragment((ROWS, config.keys), T.float32)
-        self.weights = T.alloc_fragment((ROWS, config.keys), config.weight_dtype)
+        self.weights = T.alloc_fragment((ROWS, config.keys), config.dtype)
         self.out = T.alloc_fragment((ROWS, config.value_size), T.float32)
         self.held = T.alloc_fragment((ROWS, config.depth), config.dtype) if config.holds_queries else None
         T.clear(self.scores)
@@ -98,7 +98,7 @@ class Consumer:
         shared, index, post = self.shared, self.index, self.post + 0
         rows = self._rows(post)
         changes, scale, out_scale = shared.scoring.of_tile(self.config, rows)
-        softmax = OnlineSoftmax(scale, ROWS)
+        softmax = OnlineSoftmax(scale, ROWS, self.config.is_narrow, self.config.emulated)
         # Keys are walked downwards: the largest scores tend to be near the diagonal, and the softmax likes them first.
         highest, lowest = T.uniform(rows.work.last_key), T.uniform(rows.work.first_key)
         key = T.alloc_var(T.int32, highest)
@@ -187,5 +187,6 @@ class Consumer:
         T.wgmma_gemm(q, k[:, : self.config.depth], self.scores, transpose_B=True, clear_accum=True)
 
     def _start_values(self, stage: Any, is_first: Any) -> None:
-        v = self.values.tiles[stage, :, : self.config.value_size]
-        T.wgmma_gemm(self.weights, v, self.out, clear_accum=is_first)
+        config, tile = self.config, self.values.tiles[stage]
+        v = tile[: config.value_size, :] if config.is_narrow else tile[:, : config.value_size]
+        T.wgmma_gemm(self.weights, v, self.out, transpose_B=config.is_narrow, clear_accum=is_first)

@@ -5,7 +5,7 @@ from tilewright._ir.program import Program
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.consumer import Consumer, Shared, Turns
 from tilewright._kernels.attention.halves import Exchange
-from tilewright._kernels.attention.loading import WIDENERS, Operands
+from tilewright._kernels.attention.loading import TRANSPOSERS, Operands
 from tilewright._kernels.attention.masks import Band, Scoring
 from tilewright._kernels.attention.output import STATISTICS, Output, Results
 from tilewright._kernels.attention.scheduler import Division, Problem, Scheduler, Tables
@@ -61,7 +61,7 @@ def attention_kernel(config: Config) -> Program:
         consumers = config.consumers
         with T.ClusterKernel(workers * config.cluster, cluster_dims=config.cluster, threads=128 * (1 + consumers)):
             band = Band(left, right, chunk)
-            queue = WorkQueue(readers=4 * consumers + 1 + WIDENERS // 32 * config.widens_values)
+            queue = WorkQueue(readers=4 * consumers + 1 + TRANSPOSERS * config.is_narrow)
             operands = Operands(config, q, k, v, page_table)
             output = Output(config, Results(out, lse, empty_lse, sink, partials, counters))
             exchange = Exchange(config, output.epilogue and output.epilogue.staging) if config.halves else None
@@ -79,8 +79,8 @@ def attention_kernel(config: Config) -> Program:
                     problem = Problem(batch, q.shape[2], group, q.shape[1], k_room, band, tables)
                     division = Division(tiles, whole_tiles, shares, lanes_at_once, counters, look_ahead)
                     Scheduler(config, problem, division, queue).run()
-                elif config.widens_values and T.thread_in_role() >= 128 - WIDENERS:
-                    operands.widen_values(queue)
+                elif config.is_narrow and T.thread_in_role() >= 128 - 32 * TRANSPOSERS:
+                    operands.transpose(queue)
 
             with T.replicated(*range(1, 1 + consumers), auto_sync=False) as consumer:
                 if consumers > 1:

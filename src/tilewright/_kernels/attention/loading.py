@@ -6,8 +6,9 @@ import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config, tile_width
 from tilewright._kernels.attention.work import Rows, WorkQueue
 from tilewright._kernels.blocks.ring import Cursor, Ring, Slot
+from tilewright._kernels.blocks.transpose import transpose_values
 
-WIDENERS = 64  # the threads that turn 8-bit values into 16-bit ones: the producer's last two warps
+TRANSPOSERS = 2  # the last warps of the producer, for 8-bit values
 
 
 class Stream:
@@ -18,7 +19,8 @@ class Stream:
         stages, rows, self.columns = shape
         self.whole_columns = T.ceildiv(self.columns * T.dtype(dtype).bytes, 16) * 16 // T.dtype(dtype).bytes
         self.tensor, self.ring = tensor, Ring(stages, readers, writers)
-        self.tiles = T.alloc_shared((stages, rows, tile_width(self.columns, dtype)), dtype)
+        width = self.columns if tensor is None else tile_width(self.columns, dtype)
+        self.tiles = T.alloc_shared((stages, rows, width), dtype)
 
     @T.macro
     def acquire_for_boxes(self, cursor: Cursor) -> Slot:
@@ -41,9 +43,10 @@ class Operands:
         self.queries = Stream(q, (config.query_stages, config.rows, config.depth), dtype, consumers)
         self.keys = Stream(k, (config.stages, config.keys, config.depth), dtype, consumers, writers)
         shape = config.stages, config.keys, config.value_size
-        if config.widens_values:
-            self.stored_values = Stream(v, shape, dtype, WIDENERS, writers)
-            self.values = Stream(None, (2, *shape[1:]), config.weight_dtype, consumers, WIDENERS)
+        if config.is_narrow:
+            self.stored_values = Stream(v, shape, dtype, 32 * TRANSPOSERS, writers)
+            shape = 2, self.stored_values.whole_columns, config.keys
+            self.values = Stream(None, shape, dtype, consumers, 32 * TRANSPOSERS)
         else:
             self.values = Stream(v, shape, dtype, consumers, writers)
             self.stored_values = self.values
@@ -55,12 +58,24 @@ class Operands:
         source = (_Gather if config.source in ("rows", "elements") else _Boxes)(config, self.page_table)
         queries, keys, values = [Cursor(stream.ring) for stream in (self.queries, self.keys, self.stored_values)]
         for work in queue.follow():
-            if not config.packs_heads:
+            if config.late_queries:
+                self._prefetch_queries(work)
+            elif not config.packs_heads:
                 self._load_queries(work, queries)
             for first_key in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False):
                 source.locate(self.keys.tensor, work, T.assume_within(first_key, 0))
                 source.load(self.keys, keys, work, T.assume_within(first_key, 0))
+                if config.late_queries and first_key == work.last_key:
+                    self._load_queries(work, queries)
                 source.load(self.stored_values, values, work, T.assume_within(first_key, 0))
+
+    @T.macro
+    def _prefetch_queries(self, work: Any) -> None:
+        stream, line = self.queries, 128 // self.queries.tiles.dtype.bytes
+        for part in T.serial(self.config.rows // 32, unroll=False):
+            token = work.q_start + work.first_row + 32 * part + T.thread_in_role()
+            for column in T.static_range(0, stream.columns, line):
+                T.prefetch(stream.tensor[work.q_batch, token, work.head, _first_column(stream) + column])
 
     @T.macro
     def _load_queries(self, work: Any, cursor: Cursor) -> None:
@@ -89,15 +104,15 @@ class Operands:
         return 0
 
     @T.macro
-    def widen_values(self, queue: WorkQueue) -> None:
-        """Run by the producer's last two warps."""
-        stored, wide, keys = self.stored_values, self.values, self.config.keys
-        stored_cursor, wide_cursor = Cursor(stored.ring), Cursor(wide.ring)
-        columns = stored.whole_columns
+    def transpose(self, queue: WorkQueue) -> None:
+        """Run by the transposers."""
+        stored, turned, config = self.stored_values, self.values, self.config
+        stored_cursor, turned_cursor = Cursor(stored.ring), Cursor(turned.ring)
+        at_once = 128 if config.producer_registers >= 40 else 64
         for work in queue.follow():
-            for _ in T.serial(work.last_key, work.first_key - 1, -keys, unroll=False):
-                stage, slot = stored_cursor.take(), wide_cursor.acquire()
-                T.copy(stored.tiles[stage, :, :columns], wide.tiles[slot.stage, :, :columns])
+            for _ in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False):
+                stage, slot = stored_cursor.take(), turned_cursor.acquire()
+                transpose_values(stored.tiles[stage], turned.tiles[slot.stage], TRANSPOSERS, at_once)
                 T.fence_proxy_async()
                 T.mbarrier_arrive(slot.full)
                 T.mbarrier_arrive(stored.ring.empty[stage])
@@ -129,7 +144,7 @@ class _Boxes:
             box = _box(run, (work.k_batch, work.k_start + first_key, work.kv_head), config.keys, stream)
             slot = stream.acquire_for_boxes(cursor)
             if T.elect():
-                T.tma_load(box, stream.tiles[slot.stage], slot.full)
+                T.tma_load(box, stream.tiles[slot.stage], slot.full, eviction_policy="evict_first" if config.streams else None)
         else:  # a lane for each box, so that all read the page table at once
             page_size, rows = T.assume_within(tensor.shape[1], 1), config.page_rows
             part = T.thread_in_role() % (config.keys // rows)

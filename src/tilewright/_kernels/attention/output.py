@@ -29,7 +29,7 @@ class Output:
     def __init__(self, config: Config, results: Results) -> None:
         self.config, self.results = config, results
         self.epilogue = None
-        if not config.packs_heads:
+        if not config.packs_heads and config.out_panels:
             self.epilogue = Epilogue(config.consumers, config.out_panels, config.out_dtype, by_warp=True)
         self.arrivals = T.alloc_shared(config.consumers, T.int32) if config.splits else None
 
@@ -38,7 +38,14 @@ class Output:
         """`values` are the sums that the settled `softmax` has weighted. `factor` scales the output."""
         config = self.config
         is_whole = T.alloc_var(T.bool, True)
-        if config.splits and T.uniform(rows.work.pieces) > 1:
+        has_stretches = config.splits and config.is_narrow
+        if has_stretches and T.uniform(rows.work.resumes) != 0:
+            self._absorb(consumer, rows, 0, self._own_piece(), True, softmax, values)
+        if has_stretches and T.uniform(rows.work.pauses) != 0:
+            is_whole = False
+            T.sync_threads()
+            self._set_aside(consumer, rows, self._own_piece(), softmax, values)
+        elif config.splits and T.uniform(rows.work.pieces) > 1:
             is_whole = False
             if self._leave_piece(consumer, rows, softmax, values):
                 if config.packs_heads:
@@ -60,15 +67,35 @@ class Output:
         partials = T.bounded(self.results.partials, 1, start + rows.moved(first_row).count())
         return partials, piece * self.config.cluster + T.block_rank_in_cluster(), start
 
+    def _own_piece(self) -> Any:
+        """Each worker has one for the stretches of its keys, counted from the end."""
+        return (self.results.partials.shape[0] - 1 - T.get_block_binding()) // self.config.cluster
+
+    @T.macro
+    def _set_aside(self, consumer: Any, rows: Rows, piece: Any, softmax: OnlineSoftmax, values: Any) -> None:
+        (partials, index, start), size = self._partials(consumer, rows, 0, piece), self.config.value_size
+        T.copy(values, partials[index, start : start + ROWS, :size])
+        for i in T.Parallel(ROWS):
+            partials[index, start + i, size], partials[index, start + i, size + 1] = softmax.top[i], softmax.total[i]
+        T.sync_threads()
+
+    @T.macro
+    def _absorb(
+        self, consumer: Any, rows: Rows, first_row: Any, piece: Any, exists: Any, softmax: OnlineSoftmax, values: Any
+    ) -> None:
+        (count, size), (partials, place, start) = values.shape, self._partials(consumer, rows, first_row, piece)
+        index = place if exists else -1
+        top, total = T.alloc_fragment(count, T.float32), T.alloc_fragment(count, T.float32)
+        for i in T.Parallel(count):
+            top[i] = partials[index, start + i, size] if exists else LOWEST
+            total[i] = partials[index, start + i, size + 1]
+        softmax.absorb(top, total, partials[index, start : start + count, :size], values)
+
     @T.macro
     def _leave_piece(self, consumer: Any, rows: Rows, softmax: OnlineSoftmax, values: Any) -> Any:
         """Returns whether this was the tile's last piece to arrive. Nobody waits: the last one joins them all."""
-        config, work, size = self.config, rows.work, self.config.value_size
-        partials, piece, start = self._partials(consumer, rows, 0, work.piece)
-        T.copy(values, partials[piece, start : start + ROWS, :size])
-        for i in T.Parallel(ROWS):
-            partials[piece, start + i, size], partials[piece, start + i, size + 1] = softmax.top[i], softmax.total[i]
-        T.sync_threads()
+        config, work = self.config, rows.work
+        self._set_aside(consumer, rows, work.piece, softmax, values)
         if T.elect():
             counter = 1 + (work.shared_tile * config.cluster + T.block_rank_in_cluster()) * config.consumers + consumer
             arrived = T.atomic_add(self.results.counters[counter], 1, "acq_rel", return_prev=True) + 1
@@ -83,25 +110,18 @@ class Output:
         self, consumer: Any, rows: Rows, first_row: Any, softmax: OnlineSoftmax, values: Any, at_once: int
     ) -> None:
         """In the order of the keys, whoever came last, so that the result's bits never vary."""
-        count, size = values.shape
         pieces, first_piece = T.uniform(rows.work.pieces), rows.work.first_piece
         T.clear(values)
         for first in T.serial(0, pieces, at_once, unroll=False):
             for step in T.static_range(at_once):
-                exists = first + step < pieces
-                partials, piece, start = self._partials(consumer, rows, first_row, first_piece + first + step)
-                index = piece if exists else -1
-                top, total = T.alloc_fragment(count, T.float32), T.alloc_fragment(count, T.float32)
-                for i in T.Parallel(count):
-                    top[i] = partials[index, start + i, size] if exists else LOWEST
-                    total[i] = partials[index, start + i, size + 1]
-                softmax.absorb(top, total, partials[index, start : start + count, :size], values)
+                piece = first + step
+                self._absorb(consumer, rows, first_row, first_piece + piece, piece < pieces, softmax, values)
 
     @T.macro
     def _join_by_few_rows(self, consumer: Any, rows: Rows, scale: Any, factor: Any) -> None:
         values = T.alloc_fragment((_FEW_ROWS, self.config.value_size), T.float32)
         for first_row in T.serial(0, T.uniform(T.min(rows.count(), ROWS)), _FEW_ROWS, unroll=False):
-            softmax = OnlineSoftmax(scale, _FEW_ROWS)
+            softmax = OnlineSoftmax(scale, _FEW_ROWS, self.config.is_narrow)
             self._join(consumer, rows, first_row, softmax, values, _MANY_PIECES)
             self._store(consumer, rows.moved(first_row), softmax, values, factor)
 

@@ -7,7 +7,7 @@ the last wave half empty, so their keys are laid end to end and cut into equal *
 from typing import Any, NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.config import STRETCH, Config
 from tilewright._kernels.attention.masks import Band
 from tilewright._kernels.attention.work import Work, WorkQueue
 from tilewright._kernels.blocks.ring import Cursor
@@ -116,11 +116,21 @@ class Scheduler:
             if part is not None:
                 each, rest = _natural(high - low) // part[2], _natural(high - low) % part[2]
                 low, high = [low + each * at + _natural(rest * at) // part[2] for at in part[:2]]
-            # A tile that sees no key meets one block of an empty sequence, which spares all roles a special case.
-            blocks = (k_length if high > low else 0), low * keys, T.max(high - 1, low) * keys
             heads = lane * self.packed, lane if config.packs_heads else lane // _positive(problem.group)
             queries = q_batch, q_start, q_length, q_span, first_row
-            self.queue.post(self.cursor, Work(sequence, *heads, *queries, k_batch, k_start, *blocks, *pieces))
+            # A tile that sees no key meets one block of an empty sequence, which spares all roles a special case.
+            place = sequence, *heads, *queries, k_batch, k_start, k_length if high > low else 0
+            self._post_stretches(place, low, T.max(high - 1, low), pieces)
+
+    @T.macro
+    def _post_stretches(self, place: tuple[Any, ...], lowest: Any, highest: Any, pieces: tuple[Any, ...]) -> None:
+        keys, block = self.config.keys, T.alloc_var(T.int32, highest)
+        if self.config.is_narrow and self.config.splits:
+            while block - lowest >= STRETCH // keys:
+                bounds = (block - STRETCH // keys + 1) * keys, block * keys
+                self.queue.post(self.cursor, Work(*place, *bounds, *pieces, T.int32(block < highest), 1))
+                block -= STRETCH // keys
+        self.queue.post(self.cursor, Work(*place, lowest * keys, block * keys, *pieces, T.int32(block < highest), 0))
 
     @T.macro
     def _locate(self, tile: Any) -> tuple[Any, Any, Any]:

@@ -28,6 +28,8 @@ class Work(NamedTuple):
     first_piece: Any  # where that tile's partial results start
     pieces: Any  # how many it has; 1 if the tile is whole, and 0 if this is the end of all work
     piece: Any  # where this one goes
+    resumes: Any  # whether the last work was an earlier stretch of the same keys
+    pauses: Any  # whether the next is a later one
 
 
 class _Posted:

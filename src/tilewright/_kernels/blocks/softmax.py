@@ -4,14 +4,25 @@ import math
 from typing import Any
 
 import tilewright.language as T
+from tilewright._kernels.blocks.transpose import key_in_slot
 
 LOG2_E = math.log2(math.e)
 LOWEST = -3.4028234663852886e38  # the least finite float32
 
 # A weight may grow to this before its row needs a new reference. float16 still holds it.
 _HEADROOM = 32768.0
+# e4m3 has room for 448, and little below 1. So there `top` weighs 2**6, and a weight may grow to seven times that.
+_NARROW_BIAS, _NARROW_HEADROOM = 6, 448.0
 # Up to here `score * scale - top * scale`, as one fused instruction, is off by less than 2**-14.
 _FUSABLE = 1024.0
+
+
+def _cubic_exp2(score: Any, scale: Any, offset: Any) -> Any:
+    x = T.clamp(T.fma(score, scale, offset), -127.0, 128.0)
+    rounded = x + 12582912.0
+    f = x - (rounded - 12582912.0)
+    cubic = T.fma(T.fma(T.fma(f, 0.05500893, 0.24221096), f, 0.69328293), f, 1.0)
+    return T.reinterpret(T.reinterpret(cubic, T.int32) + (T.reinterpret(rounded, T.int32) << 23), T.float32)
 
 
 class OnlineSoftmax:
@@ -23,9 +34,10 @@ class OnlineSoftmax:
     """
 
     @T.macro
-    def __init__(self, scale: Any, rows: int) -> None:
-        """`scale` must be positive."""
-        self.rows, self.scale = rows, scale
+    def __init__(self, scale: Any, rows: int, is_narrow: bool = False, emulated: int = 0) -> None:
+        """`scale` must be positive. Narrow weights are e4m3: they and `total` are larger, and keys lie in slots."""
+        self.rows, self.scale, self.is_narrow, self.emulated = rows, scale, is_narrow, emulated
+        self.bias = _NARROW_BIAS * is_narrow
         self.scale_log2 = scale * LOG2_E
         self.top = T.alloc_fragment(rows, T.float32)
         self.total = T.alloc_fragment(rows, T.float32)  # each thread's own share, until `settle`
@@ -48,10 +60,20 @@ class OnlineSoftmax:
     def _keep_top(self, scores: Any, weights: Any) -> None:
         powers, added = T.alloc_fragment(scores.shape, T.float32), T.alloc_fragment(self.rows, T.float32)
         for i, j in T.Parallel(*scores.shape):
-            powers[i, j] = T.exp2(T.fma(scores[i, j], self.scale_log2, -self.top[i] * self.scale_log2))
+            offset = self.bias - self.top[i] * self.scale_log2
+            power = T.exp2(T.fma(scores[i, j], self.scale_log2, offset))
+            if self.emulated:
+                powers[i, j] = _cubic_exp2(scores[i, j], self.scale_log2, offset) if j // 8 % self.emulated == 0 else power
+            else:
+                powers[i, j] = power
         T.reduce_sum(powers, added, partial=True)
-        T.copy(powers, weights)
-        self.must_rebase = self._any_beyond(added, _HEADROOM)
+        self._round(powers, weights)
+        if self.is_narrow:  # a sum of these would be too large too often
+            largest = T.alloc_fragment(self.rows, T.float32)
+            T.reduce_max(powers, largest, partial=True)
+            self.must_rebase = self._any_beyond(largest, _NARROW_HEADROOM)
+        else:
+            self.must_rebase = self._any_beyond(added, _HEADROOM)
         for i in T.Parallel(self.rows):
             self.total[i] += 0.0 if self.must_rebase else added[i]
 
@@ -64,23 +86,28 @@ class OnlineSoftmax:
             shrink[i] = self._weight(shrink[i], self.top[i])
             self.total[i] *= shrink[i]
         for i, j in T.Parallel(*scores.shape):
-            powers[i, j] = self._weight(scores[i, j], self.top[i])
+            powers[i, j] = self._weight(scores[i, j], self.top[i], self.bias)
         T.reduce_sum(powers, self.total, clear=False, partial=True)
-        T.copy(powers, weights)
+        self._round(powers, weights)
         if not is_first:
             for i, j in T.Parallel(*out.shape):
                 out[i, j] *= shrink[i]
         self.must_rebase = self._any_beyond(self.top, _FUSABLE, self.scale_log2)
 
-    def _weight(self, score: Any, top: Any) -> Any:
-        return T.exp2((score - top) * self.scale_log2)
+    def _weight(self, score: Any, top: Any, bias: int = 0) -> Any:
+        return T.exp2(T.fma(score - top, self.scale_log2, bias) if bias else (score - top) * self.scale_log2)
+
+    @T.macro
+    def _round(self, powers: Any, weights: Any) -> None:
+        for i, slot in T.Parallel(*weights.shape):
+            weights[i, slot] = powers[i, key_in_slot(slot) if self.is_narrow else slot]
 
     @T.macro
     def _any_beyond(self, values: Any, limit: float, factor: Any = 1.0) -> Any:
-        """Whether any row of this warp reaches `limit` in size, or is NaN."""
+        """Whether any row of this warp reaches `limit` in size."""
         size = T.alloc_var(T.float32)
         for i in T.Parallel(self.rows):
-            size += T.abs(values[i])
+            size = T.max(size, T.abs(values[i]))
         return T.warp_any(not size * factor < limit)
 
     def settle(self) -> None:
@@ -112,5 +139,5 @@ class OnlineSoftmax:
         if sink is not None:
             joint = T.max(peak, sink)
             shrink = T.exp2((peak - joint) * LOG2_E)
-            peak, total = joint, total * shrink + T.exp2((sink - joint) * LOG2_E)
-        return 0.0 if total == 0 else shrink * T.fast_rcp(total), peak + T.fast_log2(total) * (1 / LOG2_E)
+            peak, total = joint, total * shrink + T.exp2((sink - joint) * LOG2_E) * 2**self.bias
+        return 0.0 if total == 0 else shrink * T.fast_rcp(total), peak + (T.fast_log2(total) - self.bias) * (1 / LOG2_E)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.attention.config import Source
+from tilewright._kernels.attention.config import STRETCH, Source
 from tilewright._kernels.attention.forward import attention_kernel
 from tilewright._kernels.attention.masks import FOLDABLE_SCALES, OPEN
 from tilewright._kernels.attention.output import STATISTICS
@@ -98,6 +98,7 @@ def _shape(call: Call, source: Source) -> tuning.Shape:
         dtype_name(call.q.dtype), dtype_name(result_dtype(call)), call.q.shape[-1], call.v.shape[-1],
         batch, call.q.shape[-2], call.k.shape[-2], q_length, k_length, packed_rows, seen_keys,
         is_masked or has_lengths, general, call.mask is not None, source, call.k.shape[-3],
+        call.q.itemsize == 1 and k_room > STRETCH,
     )  # fmt: skip
 
 
@@ -121,9 +122,8 @@ class Launch:
         if self._is_empty:
             return
         source = _source(call)
-        self._config, self._schedule = tuning.choose(
-            _shape(call, source), route.sm_count(self._device) - call.spare_sms
-        )
+        shape = _shape(call, source)
+        self._config, self._schedule = tuning.choose(shape, route.sm_count(self._device) - call.spare_sms)
 
         operands = ("q",) if source == "elements" else ("q", "k", "v")
         self._copied = [name for name in operands if not is_addressable(getattr(call, name))]
@@ -133,8 +133,8 @@ class Launch:
         self._scratch_shape = None if is_direct else padded
 
         config, schedule = self._config, self._schedule
-        pieces = (schedule.shares + schedule.tiles - schedule.whole_tiles) * config.cluster
-        self._partial_shape = pieces, config.rows, config.value_size + STATISTICS
+        pieces = schedule.shares + schedule.tiles - schedule.whole_tiles + schedule.workers * shape.has_stretches
+        self._partial_shape = pieces * config.cluster, config.rows, config.value_size + STATISTICS
         self._needs_counters = bool(schedule.shares or schedule.look_ahead)
         names = (*_VECTORS, *_FACTORS) * config.general + ("page_table",) * (config.source != "run")
         self._optionals = [Call._fields.index(name) for name in names + ("mask",) * config.boolean_mask]
@@ -152,9 +152,9 @@ class Launch:
             call = self._prepared(call)
         target = out if self._scratch_shape is None else self._scratch_for(call, out)
         tallies = counters(device) if self._needs_counters else None
-        partials = (
-            torch.empty(self._partial_shape, dtype=torch.float32, device=device) if self._schedule.shares else None
-        )
+        partials = None
+        if self._partial_shape[0]:
+            partials = torch.empty(self._partial_shape, dtype=torch.float32, device=device)
 
         if self._plan is None:
             self._plan = self._make_plan(call, target, lse, tallies, partials)

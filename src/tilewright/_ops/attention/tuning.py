@@ -31,6 +31,7 @@ class Shape(NamedTuple):
     boolean_mask: bool
     source: Source
     page_size: int
+    has_stretches: bool  # a sequence may have more 8-bit keys than one accumulator should sum
 
 
 class Schedule(NamedTuple):
@@ -47,7 +48,7 @@ class Schedule(NamedTuple):
 def choose(shape: Shape, sms: int) -> tuple[Config, Schedule]:
     config = _tile_shape(shape, sms)
     schedule = divide(shape, config, sms)
-    return replace(config, splits=shape.general or schedule.shares > 0), schedule
+    return replace(config, splits=shape.general or shape.has_stretches or schedule.shares > 0), schedule
 
 
 def _tile_shape(shape: Shape, sms: int) -> Config:
@@ -58,8 +59,11 @@ def _tile_shape(shape: Shape, sms: int) -> Config:
     packs_heads = shape.q_length <= ROWS
     consumers = 1 if packs_heads else 2
     keys = 128 if widest <= 128 else 96 if widest <= 192 else 64
+    is_narrow = T.dtype(shape.dtype).bits == 8
     if halves:
         keys = 64
+    elif is_narrow:
+        keys = 128
     elif shape.k_length <= 80 and widest <= 192:
         keys = 64 if shape.k_length <= 64 else 80
     config = Config(
@@ -82,7 +86,7 @@ def shared_bytes(config: Config) -> int:
 
     key_row, value_row = row(config.depth, config.dtype), row(config.value_size, config.dtype)
     total = config.query_stages * config.rows * key_row + config.stages * config.keys * (key_row + value_row)
-    total += config.widens_values * 2 * config.keys * row(config.value_size, config.weight_dtype)
+    total += config.is_narrow * 2 * config.keys * -(-config.value_size // 16) * 16
     total += (config.halves and config.packs_heads) * config.rows * config.keys * 4
     return total + (not config.packs_heads) * config.out_panels * config.rows * 128
 
