@@ -148,18 +148,20 @@ class CudaText:
             return f"{self._function(ptx, 'store_remote', ptx, (where, value), [])}({place}, {text});"
         return f"{self._read(Read(space, where, value.dtype))} = {text};"
 
-    def call(self, call: Call) -> str:
-        instruction = call.instruction
+    def call(self, call: Call, guard: Expr | None = None) -> str:
+        """With a `guard`, the instruction is predicated, and leaves its registers as they are where that is false."""
+        instruction, operands = call.instruction, call.args
         hint = re.sub(r"(?<!^)(?=[A-Z])", "_", type(instruction).__name__).lower()
-        results = [result.dtype for result in call.results]
-        function = self._function(
-            instruction, hint, instruction.ptx(), call.args, results, instruction.outputs, instruction.touches_memory
-        )
+        results, ptx, outputs = [result.dtype for result in call.results], instruction.ptx(), instruction.outputs
+        if guard is not None:
+            ptx = f"{{.reg .pred p; setp.ne.b32 p, ${len(operands)}, 0; @p {ptx}}}"
+            operands, outputs, hint = (*operands, guard), dict.fromkeys(outputs, "+"), f"{hint}_if"
+        function = self._function(instruction, hint, ptx, operands, results, outputs, instruction.touches_memory)
         args = [
             f"{self.name(arg.registers, arg.registers.name)} + {self.expr(arg.start)}"
             if isinstance(arg, Run)
             else self.expr(arg)
-            for arg in call.args
+            for arg in operands
         ]
         assignment = "".join(f"const {result.dtype.cuda} {self.expr(result)} = " for result in call.results)
         return f"{assignment}{function}({', '.join(args)});"

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from tilewright._compiler.cuda_text import BUILTINS, PRELUDE, CudaText
 from tilewright._ir import arith
+from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import tensor_map
 from tilewright._ir.expr import Const, Var
 from tilewright._ir.expr import walk as walk_expr
+from tilewright._ir.instructions.memory import LoadWords, StoreWords
 from tilewright._ir.program import Lowered
 from tilewright._ir.statements import (
     THREAD,
@@ -84,6 +86,14 @@ def _declarations(body: list[Stmt]) -> dict[Stmt, list[Registers]]:
     return before
 
 
+def _is_plain_access(call: Call) -> bool:
+    """Whether it is better predicated. Behind a branch, each of a tile's accesses would work out its whole address."""
+    if not isinstance(call.instruction, LoadWords | StoreWords) or call.instruction.space is not Scope.GLOBAL:
+        return False
+    nodes = (node for value in call.expressions() for node in walk_expr(value))
+    return not any(isinstance(node, Read) and isinstance(node.space, Scope) for node in nodes)
+
+
 class _Printer:
     def __init__(self, text: CudaText, body: list[Stmt]) -> None:
         self.text = text
@@ -118,6 +128,8 @@ class _Printer:
                 yield self.text.call(stmt)
             case If(condition=Const(value=taken)):
                 yield from self.braces("", stmt.body if taken else stmt.otherwise)
+            case If(body=[Call() as access], otherwise=[]) if _is_plain_access(access):
+                yield self.text.call(access, stmt.condition)
             case If():
                 yield from self.braces(f"if ({expr(stmt.condition)})", stmt.body)
                 if stmt.otherwise:

@@ -50,6 +50,8 @@ class Config:
         """Two consumers leave the producer what they can spare, and three take all there is."""
         if self.consumers == 3:
             return 160
+        if self.value_size + self.keys > 352:
+            return 240
         return 232 if (self.value_size + self.keys) // 2 + self.keys // 4 > 160 else 224
 
     @property

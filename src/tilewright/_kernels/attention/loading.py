@@ -6,7 +6,6 @@ import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config, tile_width
 from tilewright._kernels.attention.work import Rows, WorkQueue
 from tilewright._kernels.blocks.ring import Cursor, Ring, Slot
-from tilewright._kernels.blocks.transpose import transpose_values
 
 TRANSPOSERS = 2  # the last warps of the producer, for 8-bit values
 
@@ -108,11 +107,10 @@ class Operands:
         """Run by the transposers."""
         stored, turned, config = self.stored_values, self.values, self.config
         stored_cursor, turned_cursor = Cursor(stored.ring), Cursor(turned.ring)
-        at_once = 128 if config.producer_registers >= 40 else 64
         for work in queue.follow():
-            for _ in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False):
+            for _ in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False, hoist=False):
                 stage, slot = stored_cursor.take(), turned_cursor.acquire()
-                transpose_values(stored.tiles[stage], turned.tiles[slot.stage], TRANSPOSERS, at_once)
+                T.transpose_bytes(stored.tiles[stage, :, : stored.whole_columns], turned.tiles[slot.stage])
                 T.fence_proxy_async()
                 T.mbarrier_arrive(slot.full)
                 T.mbarrier_arrive(stored.ring.empty[stage])

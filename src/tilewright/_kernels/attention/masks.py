@@ -65,12 +65,17 @@ class BandMask:
             for i in T.Parallel(*bound.shape):
                 bound[i] = self.band.end(self.rows.position(i), self.length) - first_key
             for i, j in T.Parallel(*scores.shape):
-                scores[i, j] = scores[i, j] if j < bound[i] else -T.infinity(T.float32)
+                scores[i, j] = scores[i, j] if _is_below(j, bound[i]) else -T.infinity(T.float32)
         if first_key < self.first_open:
             for i in T.Parallel(*bound.shape):
                 bound[i] = self.band.first(self.rows.position(i)) - first_key
             for i, j in T.Parallel(*scores.shape):
-                scores[i, j] = scores[i, j] if j >= bound[i] else -T.infinity(T.float32)
+                scores[i, j] = -T.infinity(T.float32) if _is_below(j, bound[i]) else scores[i, j]
+
+
+def _is_below(column: Any, bound: Any) -> Any:
+    """With the thread's part of the column moved over to the bound, each comparison is with a constant."""
+    return column // 8 * 8 + column % 2 < T.opaque(bound - column % 8 // 2 * 2)
 
 
 class BooleanMask(NamedTuple):

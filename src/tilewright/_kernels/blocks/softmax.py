@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import tilewright.language as T
-from tilewright._kernels.blocks.transpose import key_in_slot
+from tilewright._ir.layouts import matrix_layout
 
 LOG2_E = math.log2(math.e)
 LOWEST = -3.4028234663852886e38  # the least finite float32
@@ -12,7 +12,7 @@ LOWEST = -3.4028234663852886e38  # the least finite float32
 # A weight may grow to this before its row needs a new reference. float16 still holds it.
 _HEADROOM = 32768.0
 # e4m3 has room for 448, and little below 1. So there `top` weighs 2**6, and a weight may grow to seven times that.
-_NARROW_BIAS, _NARROW_HEADROOM = 6, 448.0
+_NARROW_BIAS = 6
 # Up to here `score * scale - top * scale`, as one fused instruction, is off by less than 2**-14.
 _FUSABLE = 1024.0
 
@@ -23,6 +23,19 @@ def _cubic_exp2(score: Any, scale: Any, offset: Any) -> Any:
     f = x - (rounded - 12582912.0)
     cubic = T.fma(T.fma(T.fma(f, 0.05500893, 0.24221096), f, 0.69328293), f, 1.0)
     return T.reinterpret(T.reinterpret(cubic, T.int32) + (T.reinterpret(rounded, T.int32) << 23), T.float32)
+
+
+@T.macro
+def _has_saturated(weights: Any) -> Any:
+    """Whether one of this thread's e4m3 weights is 448, which is 0x7E. It tests them four at a time."""
+    rows, keys = weights.shape
+    carries, found = T.alloc_fragment((rows, keys // 4), T.uint32), T.alloc_var(T.uint32)
+    carries.layout = matrix_layout(rows, keys // 4, run=1)
+    for i, word in T.Parallel(*carries.shape):
+        a, b, c, d = [T.uint32(T.reinterpret(weights[i, 4 * word + byte], T.uint8)) for byte in T.static_range(4)]
+        carries[i, word] = (a | b << 8 | c << 16 | d << 24) + 0x02020202
+        found |= carries[i, word]
+    return found & T.uint32(0x80808080) != 0
 
 
 class OnlineSoftmax:
@@ -51,64 +64,64 @@ class OnlineSoftmax:
     @T.macro
     def step(self, scores: Any, weights: Any, out: Any, is_first: Any) -> None:
         """Turns a block of `scores` into `weights`. `out`, the sum of weighted values so far, follows a new `top`."""
-        if not self.must_rebase:
-            self._keep_top(scores, weights)
-        if self.must_rebase:
-            self._rebase(scores, weights, out, is_first)
+        offsets, added = T.alloc_fragment(self.rows, T.float32), T.alloc_fragment(self.rows, T.float32)
+        for i in T.Parallel(self.rows):
+            offsets[i] = self.bias - self.top[i] * self.scale_log2
+        while True:
+            is_rebased = self.must_rebase
+            if is_rebased:
+                self._rebase(scores, offsets, out, is_first)
+            overflows = self._weigh(scores, offsets, weights, added)
+            if is_rebased or not overflows:
+                break
+            self.must_rebase = True
+        for i in T.Parallel(self.rows):
+            self.total[i] += added[i]
 
     @T.macro
-    def _keep_top(self, scores: Any, weights: Any) -> None:
-        powers, added = T.alloc_fragment(scores.shape, T.float32), T.alloc_fragment(self.rows, T.float32)
+    def _weigh(self, scores: Any, offsets: Any, weights: Any, added: Any) -> Any:
+        """Returns whether a weight of this warp may have overflowed."""
+        powers = T.alloc_fragment(scores.shape, T.float32)
         for i, j in T.Parallel(*scores.shape):
-            offset = self.bias - self.top[i] * self.scale_log2
-            power = T.exp2(T.fma(scores[i, j], self.scale_log2, offset))
+            power = T.exp2(T.fma(scores[i, j], self.scale_log2, offsets[i]))
             if self.emulated:
-                powers[i, j] = _cubic_exp2(scores[i, j], self.scale_log2, offset) if j // 8 % self.emulated == 0 else power
+                powers[i, j] = _cubic_exp2(scores[i, j], self.scale_log2, offsets[i]) if j // 8 % self.emulated == 0 else power
             else:
                 powers[i, j] = power
         T.reduce_sum(powers, added, partial=True)
-        self._round(powers, weights)
-        if self.is_narrow:  # a sum of these would be too large too often
-            largest = T.alloc_fragment(self.rows, T.float32)
-            T.reduce_max(powers, largest, partial=True)
-            self.must_rebase = self._any_beyond(largest, _NARROW_HEADROOM)
-        else:
-            self.must_rebase = self._any_beyond(added, _HEADROOM)
-        for i in T.Parallel(self.rows):
-            self.total[i] += 0.0 if self.must_rebase else added[i]
+        for i, slot in T.Parallel(*weights.shape):
+            weights[i, slot] = powers[i, T.row_in_slot(slot) if self.is_narrow else slot]
+        overflows = self._largest(added) >= _HEADROOM
+        return T.warp_any(overflows | _has_saturated(weights) if self.is_narrow else overflows)
 
     @T.macro
-    def _rebase(self, scores: Any, weights: Any, out: Any, is_first: Any) -> None:
-        powers, shrink = T.alloc_fragment(scores.shape, T.float32), T.alloc_fragment(self.rows, T.float32)
+    def _rebase(self, scores: Any, offsets: Any, out: Any, is_first: Any) -> None:
+        shrink = T.alloc_fragment(self.rows, T.float32)
         T.copy(self.top, shrink)
         T.reduce_max(scores, self.top, clear=False)
         for i in T.Parallel(self.rows):
             shrink[i] = self._weight(shrink[i], self.top[i])
             self.total[i] *= shrink[i]
-        for i, j in T.Parallel(*scores.shape):
-            powers[i, j] = self._weight(scores[i, j], self.top[i], self.bias)
-        T.reduce_sum(powers, self.total, clear=False, partial=True)
-        self._round(powers, weights)
+            offsets[i] = self.bias - self.top[i] * self.scale_log2
         if not is_first:
             for i, j in T.Parallel(*out.shape):
                 out[i, j] *= shrink[i]
-        self.must_rebase = self._any_beyond(self.top, _FUSABLE, self.scale_log2)
+        self.must_rebase = T.warp_any(self._largest(offsets) >= _FUSABLE)
+        if self.must_rebase:
+            for i, j in T.Parallel(*scores.shape):
+                scores[i, j] -= self.top[i]
+            T.fill(offsets, self.bias)
 
-    def _weight(self, score: Any, top: Any, bias: int = 0) -> Any:
-        return T.exp2(T.fma(score - top, self.scale_log2, bias) if bias else (score - top) * self.scale_log2)
+    def _weight(self, score: Any, top: Any) -> Any:
+        return T.exp2((score - top) * self.scale_log2)
 
     @T.macro
-    def _round(self, powers: Any, weights: Any) -> None:
-        for i, slot in T.Parallel(*weights.shape):
-            weights[i, slot] = powers[i, key_in_slot(slot) if self.is_narrow else slot]
-
-    @T.macro
-    def _any_beyond(self, values: Any, limit: float, factor: Any = 1.0) -> Any:
-        """Whether any row of this warp reaches `limit` in size."""
+    def _largest(self, values: Any) -> Any:
+        """The largest size among this thread's rows."""
         size = T.alloc_var(T.float32)
         for i in T.Parallel(self.rows):
             size = T.max(size, T.abs(values[i]))
-        return T.warp_any(not size * factor < limit)
+        return size + 0
 
     def settle(self) -> None:
         """Ends the steps: `total` becomes the whole row's."""

@@ -63,11 +63,11 @@ def _tile_shape(shape: Shape, sms: int) -> Config:
     if halves:
         keys = 64
     elif is_narrow:
-        keys = 128
+        keys = 128 if value_size <= 192 else 96
     elif shape.k_length <= 80 and widest <= 192:
         keys = 64 if shape.k_length <= 64 else 80
     config = Config(
-        shape.dtype, shape.out_dtype, size, value_size, consumers, keys, 2, 1, 1 + halves,
+        shape.dtype, shape.out_dtype, size, value_size, consumers, keys, 2, 1, 2 * halves,
         halves=halves, packs_heads=packs_heads, general=shape.general, boolean_mask=shape.boolean_mask,
     )  # fmt: skip
     return with_stages(_with_source(config, shape))
@@ -93,7 +93,7 @@ def shared_bytes(config: Config) -> int:
 
 def with_stages(config: Config) -> Config:
     """Spends the shared memory that is left, on what helps most first."""
-    wishes = [{"query_stages": 2}, {"out_panels": 2}] if not config.packs_heads else []
+    wishes = [{"out_panels": max(config.out_panels, 1)}, {"query_stages": 2}, {"out_panels": 2}] if not config.packs_heads else []
     for wish in *wishes, {"stages": 3}, {"stages": 4}:
         if shared_bytes(richer := replace(config, **wish)) <= _SHARED_BYTES:  # type: ignore[arg-type]
             config = richer

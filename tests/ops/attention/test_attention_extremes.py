@@ -1,0 +1,115 @@
+"""Inputs at the edges: huge and moving scores, long and many sequences, and tables that hold anything."""
+
+import pytest
+import torch
+from attention_oracle import E4M3, assert_accurate, check_attention, ints, randn
+
+import tilewright as tw
+from tilewright._kernels.attention.config import STRETCH
+from tilewright._runtime.kernel import collecting
+from tilewright.compat.flash_attn import flash_attn_varlen_func
+
+CUDA = torch.device("cuda")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("keys", [1, 300])
+def test_equal_scores_of_any_size_average_the_values(device, sign, keys):
+    q, k = (torch.full((1, n, 1, 64), 133120.0, dtype=torch.bfloat16, device=device) for n in (70, keys))
+    assert torch.equal(tw.attention(q, sign * k, k), q)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, E4M3])
+@pytest.mark.parametrize("slope", [-0.3, -0.02, 0.3])
+def test_scores_that_rise_or_fall_along_the_keys(device, dtype, slope):
+    q, k, v = (randn(1, n, 1, 64, dtype=torch.float32, device=device) for n in (70, 600, 600))
+    q[..., 0], k[..., 0] = 8, slope * torch.arange(600, device=device)[:, None]
+    check_attention(q.to(dtype), k.to(dtype), v.to(dtype))
+
+
+def test_a_masked_key_has_no_weight_however_large_its_value(device):
+    q, k, v = randn(3, 1, 400, 1, 64, device=device)
+    expected = tw.attention(q, k, v, window=(150, 0))
+    v[:, 0] = 3e38
+    assert torch.equal(tw.attention(q, k, v, window=(150, 0))[:, 151:], expected[:, 151:])
+
+
+@pytest.mark.parametrize(("queries", "heads", "size"), [(1, 20, 64), (100, 1, 64), (100, 1, 512)])
+def test_few_tiles_share_their_keys_and_repeat_their_bits(device, queries, heads, size):
+    q, (k, v) = randn(1, queries, heads, size, device=device), randn(2, 1, 1500, 1, size, device=device)
+    assert torch.equal(check_attention(q, k, v), tw.attention(q, k, v))
+
+
+def test_long_float8_sums_go_in_stretches():
+    q, (k, v) = randn(1, 2, 1, 32, dtype=E4M3), randn(2, 1, 2 * STRETCH + 50, 1, 32, dtype=E4M3)
+    with tw.simulate(sms=1):
+        check_attention(q, k, v)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [STRETCH, 8 * STRETCH])
+def test_long_float8_sums_do_not_drift(keys):
+    q, k = randn(1, 132 * 128, 1, 128, dtype=E4M3, device=CUDA), randn(1, keys, 1, 128, dtype=E4M3, device=CUDA)
+    v = (1 + torch.rand(k.shape, device=CUDA)).to(E4M3)
+    assert_accurate(tw.attention(q, k, v)[:, ::200], q[:, ::200], k, v)
+
+
+def test_empty_sequences_around_one_token(device):
+    q, (k, v) = randn(1, 4, 64, device=device), randn(2, 1, 2, 64, device=device)
+    starts = ints([0, 0, 0, 0, 1], device)
+    out = flash_attn_varlen_func(q, k, v, starts, starts, torch.tensor(1), torch.tensor(1))
+    assert torch.equal(out, v.repeat_interleave(2, 1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("layout", ["packed", "cache", "paged"])
+def test_tables_may_hold_anything(device, layout, seed):
+    """NaN lies around the operands, so a finite result has read nothing else. The simulator also checks each access."""
+    torch.manual_seed(seed)
+
+    def anything(*shape):
+        choices = ints([-(2**31), -5, 0, 1, 2, 3, 40, 64, 100, 150, 2**31 - 1])
+        return choices[torch.randint(len(choices), shape)].to(device)
+
+    def fenced(*shape):
+        memory = torch.full((3, *shape), torch.nan, dtype=torch.bfloat16, device=device)
+        return memory[1].copy_(randn(*shape))
+
+    if layout == "packed":
+        q, k, options = fenced(150, 2, 64), fenced(150, 1, 64), {"q_starts": anything(4), "k_starts": anything(4)}
+    else:
+        q, k, options = fenced(3, 2, 2, 64), fenced(4, 64, 1, 64), {"cache_rows": anything(3)}
+        options |= {"page_table": anything(3, 2)} if layout == "paged" else {"k_padding": anything(3)}
+    memory = torch.zeros(3, *q.shape, dtype=q.dtype, device=device)
+    tw.attention(q, k, k, causal=True, q_lengths=anything(3), k_lengths=anything(3), out=memory[1], **options)
+    assert memory[1].isfinite().all()
+    assert not memory[::2].any()
+
+
+def test_new_lengths_choose_among_few_kernels():
+    with collecting() as kernels:
+        for length in range(1000, 9000, 37):
+            x = torch.empty(2, length, 8, 128, dtype=torch.bfloat16, device="meta")
+            tw.attention(x, x, x)
+    assert len(set(kernels)) <= 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "heads", "is_packed"), [(80000, 1, False), (80000, 1, True), (1, 70000, False)])
+def test_very_many_sequences_or_heads(batch, heads, is_packed):
+    q, k, v = torch.randn(3, batch, 16, heads, 64, dtype=torch.bfloat16, device=CUDA)
+    if is_packed:
+        starts = 16 * torch.arange(batch + 1, dtype=torch.int32, device=CUDA)
+        out = tw.attention(*(x.flatten(0, 1) for x in (q, k, v)), q_starts=starts, k_starts=starts).view_as(q)
+    else:
+        out = tw.attention(q, k, v)
+    assert_accurate(*(x.transpose(0, 1).reshape(1, 16, -1, 64) for x in (out, q, k, v)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_more_than_two_billion_elements(has_lengths):
+    x = torch.randn(4100, 128, 64, 64, dtype=torch.bfloat16, device=CUDA)
+    out = tw.attention(x, x, x, scale=0.02, k_lengths=ints([128] * 4100, CUDA) if has_lengths else None)
+    assert x.numel() > 2**31
+    assert_accurate(out[-2:], x[-2:], x[-2:], x[-2:], scale=0.02)
