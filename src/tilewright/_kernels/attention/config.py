@@ -28,6 +28,7 @@ class Config:
     emulated: int = 0
     streams: bool = False
     late_queries: bool = False
+    multicasts: bool = False
     async_exchange: bool = True
     halves: bool = False  # two blocks of a cluster each take `size` and `value_size` columns of a wide head
     packs_heads: bool = False  # a tile's rows are the query heads that share a key head, token after token
@@ -43,7 +44,12 @@ class Config:
 
     @property
     def cluster(self) -> int:
-        return 2 if self.halves else 1
+        return 2 if self.halves or self.multicasts else 1
+
+    @property
+    def sharers(self) -> int:
+        """The blocks that meet the same keys, each with queries of its own."""
+        return 2 if self.multicasts else 1
 
     @property
     def consumer_registers(self) -> int:
@@ -68,6 +74,10 @@ class Config:
         """`size` in whole wgmma steps of 32 bytes."""
         step = 32 // T.dtype(self.dtype).bytes
         return int(T.ceildiv(self.size, step) * step)
+
+
+def first_column(config: Config, columns: int) -> int:
+    return T.block_rank_in_cluster() * columns if config.halves else 0
 
 
 def tile_width(columns: int, dtype: str) -> int:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import tilewright.language as T
-from tilewright._kernels.attention.config import ROWS, Config, tile_width
+from tilewright._kernels.attention.config import ROWS, Config, first_column, tile_width
 from tilewright._kernels.attention.work import Rows, WorkQueue
 from tilewright._kernels.blocks.ring import Cursor, Ring, Slot
 
@@ -14,10 +14,14 @@ class Stream:
     """Tiles of a tensor [batch, tokens, heads, size] on their way through a ring."""
 
     @T.macro
-    def __init__(self, tensor: Any, shape: tuple[int, int, int], dtype: str, readers: int, writers: int = 1) -> None:
+    def __init__(
+        self, config: Config, tensor: Any, shape: tuple[int, int, int], readers: int, writers: int = 1, sharers: int = 1
+    ) -> None:
+        dtype = config.dtype
         stages, rows, self.columns = shape
         self.whole_columns = T.ceildiv(self.columns * T.dtype(dtype).bytes, 16) * 16 // T.dtype(dtype).bytes
-        self.tensor, self.ring = tensor, Ring(stages, readers, writers)
+        self.tensor, self.ring = tensor, Ring(stages, readers, writers, sharers)
+        self.first_column = first_column(config, self.columns)
         width = self.columns if tensor is None else tile_width(self.columns, dtype)
         self.tiles = T.alloc_shared((stages, rows, width), dtype)
 
@@ -37,17 +41,17 @@ class Operands:
     @T.macro
     def __init__(self, config: Config, q: Any, k: Any, v: Any, page_table: Any) -> None:
         self.config, self.page_table = config, page_table
-        consumers, dtype = config.consumers, config.dtype
+        consumers, sharers = config.consumers, config.sharers
         writers = 32 if config.source in ("rows", "elements") else 1
-        self.queries = Stream(q, (config.query_stages, config.rows, config.depth), dtype, consumers)
-        self.keys = Stream(k, (config.stages, config.keys, config.depth), dtype, consumers, writers)
+        self.queries = Stream(config, q, (config.query_stages, config.rows, config.depth), consumers)
+        self.keys = Stream(config, k, (config.stages, config.keys, config.depth), consumers, writers, sharers)
         shape = config.stages, config.keys, config.value_size
         if config.is_narrow:
-            self.stored_values = Stream(v, shape, dtype, 32 * TRANSPOSERS, writers)
+            self.stored_values = Stream(config, v, shape, 32 * TRANSPOSERS, writers)
             shape = 2, self.stored_values.whole_columns, config.keys
-            self.values = Stream(None, shape, dtype, consumers, 32 * TRANSPOSERS)
+            self.values = Stream(config, None, shape, consumers, 32 * TRANSPOSERS)
         else:
-            self.values = Stream(v, shape, dtype, consumers, writers)
+            self.values = Stream(config, v, shape, consumers, writers, sharers)
             self.stored_values = self.values
 
     @T.macro
@@ -67,6 +71,8 @@ class Operands:
                 if config.late_queries and first_key == work.last_key:
                     self._load_queries(work, queries)
                 source.load(self.stored_values, values, work, T.assume_within(first_key, 0))
+        keys.outlive_readers()
+        values.outlive_readers()
 
     @T.macro
     def _prefetch_queries(self, work: Any) -> None:
@@ -74,7 +80,7 @@ class Operands:
         for part in T.serial(self.config.rows // 32, unroll=False):
             token = work.q_start + work.first_row + 32 * part + T.thread_in_role()
             for column in T.static_range(0, stream.columns, line):
-                T.prefetch(stream.tensor[work.q_batch, token, work.head, _first_column(stream) + column])
+                T.prefetch(stream.tensor[work.q_batch, token, work.head, stream.first_column + column])
 
     @T.macro
     def _load_queries(self, work: Any, cursor: Cursor) -> None:
@@ -92,7 +98,7 @@ class Operands:
             return cursor.take()
         stream, work = self.queries, rows.work
         q = T.bounded(stream.tensor, 1, work.q_start + work.q_length)
-        batch, start, column = work.q_batch, work.q_start, _first_column(stream)
+        batch, start, column = work.q_batch, work.q_start, stream.first_column
         tokens, heads = T.alloc_fragment(ROWS, T.int32), T.alloc_fragment(ROWS, T.int32)
         for i in T.Parallel(ROWS):
             tokens[i], heads[i] = start + rows.token(i), rows.head(i)
@@ -116,12 +122,8 @@ class Operands:
                 T.mbarrier_arrive(stored.ring.empty[stage])
 
 
-def _first_column(stream: Stream) -> Any:
-    return T.block_rank_in_cluster() * stream.columns
-
-
 def _box(tensor: Any, corner: tuple[Any, Any, Any], rows: int, stream: Stream) -> Any:
-    (batch, token, head), column = corner, _first_column(stream)
+    (batch, token, head), column = corner, stream.first_column
     return tensor[batch, token : token + rows, head, column : column + stream.tiles.shape[-1]]
 
 
@@ -139,10 +141,18 @@ class _Boxes:
         config, tensor = self.config, stream.tensor
         if config.source == "run":
             run = T.bounded(tensor, 1, work.k_start + work.k_length) if config.general else tensor
-            box = _box(run, (work.k_batch, work.k_start + first_key, work.kv_head), config.keys, stream)
+            rows = config.keys // config.sharers
+            part = T.block_rank_in_cluster() * rows if config.multicasts else 0
+            box = _box(run, (work.k_batch, work.k_start + first_key + part, work.kv_head), rows, stream)
             slot = stream.acquire_for_boxes(cursor)
             if T.elect():
-                T.tma_load(box, stream.tiles[slot.stage], slot.full, eviction_policy="evict_first" if config.streams else None)
+                T.tma_load(
+                    box,
+                    stream.tiles[slot.stage, part : part + rows, :],
+                    slot.full,
+                    multicast=3 if config.multicasts else None,
+                    eviction_policy="evict_first" if config.streams else None,
+                )
         else:  # a lane for each box, so that all read the page table at once
             page_size, rows = T.assume_within(tensor.shape[1], 1), config.page_rows
             part = T.thread_in_role() % (config.keys // rows)
@@ -179,7 +189,7 @@ class _Gather:
 
     @T.macro
     def load(self, stream: Stream, cursor: Cursor, work: Any, first_key: Any) -> None:
-        slot, column, columns = cursor.acquire(), _first_column(stream), stream.whole_columns
+        slot, column, columns = cursor.acquire(), stream.first_column, stream.whole_columns
         cache, rows = stream.tensor[:, :, work.kv_head, column : column + columns], 4 if columns > 64 else 8
         for part in T.serial(self.config.keys // rows, unroll=False):
             at = slice(part * rows, (part + 1) * rows)

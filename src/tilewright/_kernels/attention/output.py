@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.config import ROWS, Config
+from tilewright._kernels.attention.config import ROWS, Config, first_column
 from tilewright._kernels.attention.work import Rows
 from tilewright._kernels.blocks.epilogue import PANEL_BYTES, Epilogue
 from tilewright._kernels.blocks.softmax import LOWEST, OnlineSoftmax
@@ -141,7 +141,7 @@ class Output:
             factors[i] = normaliser * factor if counts else 0.0
             totals[i] = lse if counts and lse != -T.infinity(T.float32) else results.empty_lse
             tokens[i], heads[i] = start + token, head
-        if results.lse.shape[0] > 0 and T.block_rank_in_cluster() == 0:
+        if results.lse.shape[0] > 0 and first_column(config, size) == 0:
             lse_view = T.bounded(results.lse, 2, end)
             for i in T.Parallel(count):
                 lse_view[batch, heads[i], tokens[i]] = totals[i]
@@ -149,7 +149,7 @@ class Output:
             values[i, j] *= factors[i]
 
         out = T.bounded(results.out, 1, end) if config.general or config.packs_heads else results.out
-        column = T.block_rank_in_cluster() * size
+        column = first_column(config, size)
         if self.epilogue is None:
             for i, j in T.Parallel(count, size):
                 out[batch, tokens[i], heads[i], column + j] = values[i, j]

@@ -57,6 +57,7 @@ class Scheduler:
     def __init__(self, config: Config, problem: Problem, division: Division, queue: WorkQueue) -> None:
         self.config, self.problem, self.division, self.queue = config, problem, division, queue
         self.packed = _positive(problem.group) if config.packs_heads else 1
+        self.rows = config.rows * config.sharers
         self.cursor = Cursor(queue.ring)
 
     @T.macro
@@ -105,10 +106,10 @@ class Scheduler:
         config, problem, keys = self.config, self.problem, self.config.keys
         sequence, lane, block = self._locate(tile)
         q_batch, q_start, q_span, q_length = self._queries(sequence)
-        first_row = _natural(block * config.rows)
+        first_row = _natural(block * self.rows)
         if first_row < q_span * self.packed:
             k_batch, k_start, k_length = self._keys(sequence)
-            tokens = first_row // self.packed, (first_row + config.rows - 1) // self.packed
+            tokens = first_row // self.packed, (first_row + self.rows - 1) // self.packed
             first, last = [T.min(token - q_length, -1) + k_length for token in tokens]
             low = _natural(problem.band.first(first)) // keys
             end = problem.band.end(last, k_length) if tokens[0] < q_length else 0
@@ -117,7 +118,8 @@ class Scheduler:
                 each, rest = _natural(high - low) // part[2], _natural(high - low) % part[2]
                 low, high = [low + each * at + _natural(rest * at) // part[2] for at in part[:2]]
             heads = lane * self.packed, lane if config.packs_heads else lane // _positive(problem.group)
-            queries = q_batch, q_start, q_length, q_span, first_row
+            own_row = first_row + T.block_rank_in_cluster() % config.sharers * config.rows
+            queries = q_batch, q_start, q_length, q_span, own_row
             # A tile that sees no key meets one block of an empty sequence, which spares all roles a special case.
             place = sequence, *heads, *queries, k_batch, k_start, k_length if high > low else 0
             self._post_stretches(place, low, T.max(high - 1, low), pieces)
@@ -139,7 +141,7 @@ class Scheduler:
         lanes = _positive(problem.heads // self.packed)
         sequence, index = T.alloc_var(T.int32), T.alloc_var(T.int32, tile)
         all_lanes = T.alloc_var(T.int32, problem.batch * lanes)
-        blocks = T.alloc_var(T.int32, T.ceildiv(_natural(problem.q_room * self.packed), self.config.rows))
+        blocks = T.alloc_var(T.int32, T.ceildiv(_natural(problem.q_room * self.packed), self.rows))
         if problem.tables is not None and problem.tables.q_starts.shape[0] > 0:
             beyond = T.alloc_var(T.int32, problem.batch)
             while beyond - sequence > 1:
@@ -161,7 +163,7 @@ class Scheduler:
         """Packed sequences number their blocks of rows without a scan: each gets one spare block, which may be empty."""
         assert self.problem.tables is not None
         start = _natural(T.clamp(self.problem.tables.q_starts[sequence], 0, self.problem.q_room))
-        return _natural(start * self.packed) // self.config.rows + sequence
+        return _natural(start * self.packed) // self.rows + sequence
 
     @T.macro
     def _in_order(self, index: Any, lanes: Any, blocks: Any) -> tuple[Any, Any]:

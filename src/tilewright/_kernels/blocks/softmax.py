@@ -85,7 +85,9 @@ class OnlineSoftmax:
         for i, j in T.Parallel(*scores.shape):
             power = T.exp2(T.fma(scores[i, j], self.scale_log2, offsets[i]))
             if self.emulated:
-                powers[i, j] = _cubic_exp2(scores[i, j], self.scale_log2, offsets[i]) if j // 8 % self.emulated == 0 else power
+                powers[i, j] = (
+                    _cubic_exp2(scores[i, j], self.scale_log2, offsets[i]) if j // 8 % self.emulated == 0 else power
+                )
             else:
                 powers[i, j] = power
         T.reduce_sum(powers, added, partial=True)

@@ -93,7 +93,11 @@ def shared_bytes(config: Config) -> int:
 
 def with_stages(config: Config) -> Config:
     """Spends the shared memory that is left, on what helps most first."""
-    wishes = [{"out_panels": max(config.out_panels, 1)}, {"query_stages": 2}, {"out_panels": 2}] if not config.packs_heads else []
+    wishes = (
+        [{"out_panels": max(config.out_panels, 1)}, {"query_stages": 2}, {"out_panels": 2}]
+        if not config.packs_heads
+        else []
+    )
     for wish in *wishes, {"stages": 3}, {"stages": 4}:
         if shared_bytes(richer := replace(config, **wish)) <= _SHARED_BYTES:  # type: ignore[arg-type]
             config = richer
@@ -104,9 +108,9 @@ def divide(shape: Shape, config: Config, sms: int) -> Schedule:
     group = shape.heads // shape.kv_heads
     packed = group if config.packs_heads else 1
     if shape.packed_rows is None:
-        blocks = shape.batch * -(-shape.q_length * packed // config.rows)
+        blocks = shape.batch * -(-shape.q_length * packed // (config.rows * config.sharers))
     else:
-        blocks = shape.packed_rows * packed // config.rows + shape.batch
+        blocks = shape.packed_rows * packed // (config.rows * config.sharers) + shape.batch
     tiles, workers = blocks * shape.heads // packed, max(sms // config.cluster, 1)
     shares = _shares(shape, config, tiles, workers)
     whole_tiles = tiles - tiles % workers if shares else tiles
@@ -116,7 +120,7 @@ def divide(shape: Shape, config: Config, sms: int) -> Schedule:
         head_bytes = shape.k_length * (shape.size + shape.value_size) * T.dtype(shape.dtype).bytes
         lanes_at_once *= min(max(_L2_BYTES // max(head_bytes, 1), 1), shape.batch * shape.kv_heads)
     tickets = whole_tiles + shares
-    draws_tickets = shape.is_uneven and tickets > workers and not config.halves
+    draws_tickets = shape.is_uneven and tickets > workers and config.cluster == 1
     look_ahead = 1 if shape.seen_keys > 6 * config.keys else 3
     return Schedule(min(workers, tickets), tiles, whole_tiles, shares, lanes_at_once, look_ahead * draws_tickets)
 
