@@ -20,7 +20,7 @@ from tilewright._kernels.blocks.softmax import OnlineSoftmax
 
 
 class Turns:
-    """The consumers' turns on the tensor cores, in a circle. Left alone, they would fall into step and all idle at once."""
+    """Turns on the tensor cores, in a circle. Left alone, the consumers would fall into step and all idle at once."""
 
     def __init__(self, consumers: int) -> None:
         self.consumers = consumers

@@ -160,7 +160,7 @@ class Scheduler:
         return sequence + lane // lanes, lane % lanes, blocks if is_stray else block
 
     def _first_block(self, sequence: Any) -> Any:
-        """Packed sequences number their blocks of rows without a scan: each gets one spare block, which may be empty."""
+        """Packed sequences number their blocks of rows without a scan: each gets a spare block, which may be empty."""
         assert self.problem.tables is not None
         start = _natural(T.clamp(self.problem.tables.q_starts[sequence], 0, self.problem.q_room))
         return _natural(start * self.packed) // self.rows + sequence

@@ -30,7 +30,7 @@ _FACTORS = "alibi_slopes", "q_scale", "k_scale", "v_scale"
 
 
 def signature(call: Call, *others: Tensor | None) -> Hashable | None:
-    """All that checks and plans depend on, which is all but the addresses. None if the call should not be remembered."""
+    """What checks and plans depend on, which is all but the addresses. None if the call is not to be remembered."""
     q, k, v = call[:3]
     try:
         key: tuple[Any, ...] = (
@@ -38,7 +38,8 @@ def signature(call: Call, *others: Tensor | None) -> Hashable | None:
             v.shape, v.stride(), v.dtype, v.device, q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
             call[3:_FIRST_OPTIONAL],
         )  # fmt: skip
-        for place, x in enumerate(call[_FIRST_OPTIONAL:] + others):
+        optionals: tuple[Any, ...] = call[_FIRST_OPTIONAL:] + others
+        for place, x in enumerate(optionals):
             if x is not None:
                 key += (place, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
     except (AttributeError, RuntimeError, TypeError):  # no plain tensor: the checks will say which
@@ -158,7 +159,7 @@ class Launch:
 
         if self._plan is None:
             self._plan = self._make_plan(call, target, lse, tallies, partials)
-        tensors = [call[0], call[1], call[2], target, lse, tallies]
+        tensors: list[Any] = [call[0], call[1], call[2], target, lse, tallies]
         if self._config.splits:
             tensors.append(partials)
         for place in self._optionals:

@@ -32,7 +32,7 @@ def attend(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor | None
     if out is not None:
         checks.check_apart(out, call)
         torch.autograd.graph.increment_version(out)
-    return run(call, out)  # type: ignore[no-any-return]
+    return run(call, out)
 
 
 def _attend_in_pytorch(call: Call, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -60,7 +60,7 @@ def append(call: Call, new: Append) -> tuple[Tensor, Tensor]:
         checks.check_append(call, new)
         run = AppendLaunch() if route.has_kernels(call.q.device) else torch.no_grad()(reference.append)
         _remember(key, run)
-    return run(call, new)  # type: ignore[no-any-return]
+    return run(call, new)
 
 
 def append_and_attend(call: Call, new: Append | None, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
