@@ -73,9 +73,11 @@ def attentions():
         tw.attention(new, kv, kv, new_k=new, new_v=new, k_lengths=ints(4), rotary_cos=table, rotary_sin=table)
     flash_attn_interface.flash_attn_combine(empty(3, 2, 9, 4, 64, dtype=FP32), empty(3, 2, 9, 4, dtype=FP32))
     changes = {}, {"softcap": 30.0}, {"alibi_slopes": empty(4, dtype=FP32)}
-    for size, change in product((32, 64, 128, 256), changes):
-        x = empty(2, 512, 4, size, dtype=torch.int8)
-        Int8Attention(x, x, x, x, longest=512, scale=0.01, weight_scale=127.0, out_scale=0.01, **change)
+    int8_calls = [(512, (size,), change) for size, change in product((32, 64, 128, 256, 512), changes)]
+    int8_calls += [(length, (2, 32), {"interleaved": True, "scale": 0.125}) for length in (128, 384, 512)]
+    for length, columns, change in int8_calls:
+        x = empty(2, length, 4, *columns, dtype=torch.int8)
+        Int8Attention(x, x, x, x, weight_scale=127.0, out_scale=0.01, **({"scale": 0.01} | change))
     for queries, heads, size in product((1, 4, 16, 32, 64, 4096), (8, 16, 32, 64, 128), (512, 576)):
         warm.sparse_attention(queries, heads, size)
 

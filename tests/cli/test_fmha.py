@@ -75,7 +75,7 @@ def test_the_output_of_verbosity_zero(simulated, tilewright):
     with tw.simulate() as simulation:
         Problem(case_of("-int8 -b 1 -h 1 -s 8"), CPU).launcher()()
     assert simulation.launches == ["int8_attention"]
-    note, settings, checks, elapsed = tilewright("fmha", *["-int8", "-b", "1", "-h", "1", "-s", "8", "-v", "0"]).out.splitlines()
+    note, settings, checks, elapsed = tilewright("fmha", "-int8", "-b", 1, "-h", 1, "-s", 8, "-v", 0).out.splitlines()
     assert "simulator" in note and "s=8" in settings and checks == "Checks........: SUCCESS"
     assert re.fullmatch(r"Elapsed \.{6}: [\d.]+ us \([\d.]+x\), [\d.]+ Tflop/s, [\d.]+ GB/s", elapsed)
 

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from tilewright._ops.attention_int8 import Int8Attention
-from tilewright._runtime.kernel import collecting
 
 GUARD = 77
 SCALES = {"scale": 2.0**-10, "weight_scale": 300.0, "out_scale": 0.004}
@@ -92,13 +91,3 @@ def test_weights_and_outputs_saturate(device):
 @pytest.mark.parametrize("scale", [0.0, -0.002, 1.0, 1e20])
 def test_any_finite_scale(device, scale):
     check(device, [20], [150], scale=scale)
-
-
-@pytest.mark.parametrize(("length", "size"), [(512, 64), (384, 64), (128, 128)])
-def test_it_compiles_without_spills(length, size):
-    pytest.importorskip("cuda.bindings")
-    x = torch.empty(4, length, 2, size, dtype=torch.int8, device="meta")
-    with collecting() as kernels:
-        Int8Attention(x, x, x, x, **SCALES)
-    resources = kernels[0].get_resources()
-    assert (resources["spilled_bytes"], resources["slowdowns"]) == (0, [])
