@@ -12,7 +12,10 @@ __all__ = [
     "attention",
     "compat",
     "compile",
-    "grouped_matmul", "jit", "masked_matmul", "matmul",
+    "grouped_matmul",
+    "jit",
+    "masked_matmul",
+    "matmul",
     "simulate",
     "sparse_attention",
 ]  # each is imported in _api.py

@@ -163,7 +163,8 @@ class Attender:
         if self.work.schedule.splits > 1:
             for column, head in T.Parallel(VALUES, heads):
                 self.q[head, column] = self.out[column, head]
-            self.results.merge(tile, self.summary, lambda rank: T.remote(self.q, rank), 0, VALUES)
+            parts = [T.remote(self.q, rank) for rank in T.static_range(self.work.schedule.splits)]
+            self.results.merge(tile, self.summary, parts, 0, VALUES)
         else:
             held = []
             for first in T.static_range(0, VALUES, width):

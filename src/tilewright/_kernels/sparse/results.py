@@ -52,15 +52,15 @@ class Results:
                 summary[TOP, head], summary[OFFSET, head], summary[TOTAL, head] = top, offset, total
 
     @T.macro
-    def merge(self, tile: Tile, summary: Any, parts: Any, first_column: Any, columns: int) -> None:
+    def merge(self, tile: Tile, summary: Any, parts: list[Any], first_column: Any, columns: int) -> None:
         """Sums the cluster's `parts` into `out`, always in the order of their ranks. Each block takes some heads.
 
-        `parts(tile)` is where these columns of the weighted sums lie in any block's copy of a shared tile.
+        A part is where these columns of the weighted sums lie in one block's shared memory.
         """
         heads, splits = self.schedule.heads, self.schedule.splits
         ranks, share = T.static_range(splits), T.ceildiv(heads, splits)
         first = T.block_rank_in_cluster() * share
-        summaries, sums = [T.remote(summary, rank) for rank in ranks], [parts(rank) for rank in ranks]
+        summaries = [T.remote(summary, rank) for rank in ranks]
         weights = [T.alloc_fragment(share, T.float32) for _ in ranks]
         T.cluster_arrive()
         sinks = self.read_sinks(tile.head + first, share)
@@ -77,6 +77,6 @@ class Results:
         out = T.bounded(self.out, 1, tile.head + heads)
         for turn, column in T.Parallel(share, columns):
             head = T.min(first + turn, heads - 1)
-            terms = (weight[turn] * part[head, column] for weight, part in zip(weights, sums, strict=True))
+            terms = (weight[turn] * part[head, column] for weight, part in zip(weights, parts, strict=True))
             out[tile.query, tile.head + first + turn, first_column + column] = sum(terms)
         T.cluster_sync()  # no block may exit while another reads its memory

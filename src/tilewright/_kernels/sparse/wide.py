@@ -225,9 +225,8 @@ def sum_values(work: Work, results: Results, shared: Shared, side: Any) -> None:
         for head, column in T.Parallel(HEADS, HALF):
             staged[head, column] = out[head, column] * factors[head]
         if work.schedule.splits > 1:
-            results.merge(
-                tile, shared.summary(), lambda rank: T.remote(shared.slots, rank)[slot, :, own], own.start, HALF
-            )
+            parts = [T.remote(shared.slots, rank)[slot, :, own] for rank in T.static_range(work.schedule.splits)]
+            results.merge(tile, shared.summary(), parts, own.start, HALF)
         else:
             T.fence_proxy_async()
             T.sync_threads()
