@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright._kernels.gemm.config import Tiling
+from tilewright._ops.gemm.api import aligned_grouped_matmul
 
 ANY_INT32 = st.one_of(st.integers(0, 150), st.sampled_from([-1, -(2**31), 2**31 - 1, 64, 128]))
 TILINGS = [Tiling(1, 64, 64, 128), Tiling(2, 64, 64, 64, "columns"), Tiling(2, 128, 128, 64, alternate=True)]
@@ -61,6 +62,16 @@ def test_masked_rows_whatever_the_counts(device, tiling, counts):
     with tiled(tiling):
         tw.masked_matmul(a, b, counts, out=out.view)
     out.check(expected("counts", a, b, counts, None, out.view))
+
+
+@pytest.mark.parametrize("tiling", [Tiling(2, 64, 64, 64, "rows"), Tiling(2, 128, 128, 64, "rows", True)], ids=str)
+def test_a_pair_of_blocks_with_any_two_labels(device, tiling):
+    labels = ints([1, 1, 0, 2, -1, 2, 1, 7, -1, -1, 2], device).repeat_interleave(128)
+    a, b = integers(len(labels), 72, device=device), integers(3, 72, 40, device=device, transposed=True)
+    out = Guarded((len(a), 40), BF16, device)
+    with tiled(tiling):
+        aligned_grouped_matmul(a, b, labels, out.view, alignment=128, labels=True)
+    out.check(expected("labels", a, b, labels, None, out.view, alignment=128))
 
 
 @pytest.mark.parametrize(("groups", "m", "n", "k"), [(2, 37, 13, 21), (2, 0, 8, 8), (2, 9, 8, 0), (0, 5, 8, 8)])

@@ -131,7 +131,7 @@ class MainLoop:
         for step in T.serial(self.steps(begin, end), unroll=False):
             k = begin + step * self.tiling.depth
             slot = cursor.acquire(self.a.stage_bytes + self.b.stage_bytes)
-            self.b.load(b, 0 if by_depth else tile.group, tile.column, k, slot, self.streams_b)
+            self.b.load(b, 0 if by_depth else tile.group, tile.column, k, slot, self.streams_b, tile.shares_b)
             self.a.load(a, tile.group if form == "counts" else 0, tile.row, k, slot, self.streams_a)
 
     @T.macro
@@ -197,7 +197,7 @@ class StagedOutput(_Output):
     @T.macro
     def store(self, consumer: Any, tile: Tile, first_row: Any, sums: Any) -> None:
         (rows, columns), matrix, row = sums.shape, self.matrix(tile), tile.row + first_row
-        clipped = self.config.form in ("ends", "aligned_ends", "counts")
+        clipped = self.config.form in ("ends", "aligned_ends", "labels", "counts")
         out = T.bounded(self.out, 1, tile.row_end) if clipped else self.out
         piece = columns if self.add is None else 64  # a whole tile of addends would not fit the registers
         for top in T.static_range(0, rows, 64):

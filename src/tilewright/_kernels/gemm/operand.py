@@ -19,20 +19,33 @@ class Operand:
         return self
 
     @T.macro
-    def load(self, tensor: Any, matrix: Any, first: Any, k: Any, slot: Any, streams: Any) -> None:
-        """Each block of a pair loads half the tile, for both. What `streams` pushes nothing else out of L2."""
+    def load(self, tensor: Any, matrix: Any, first: Any, k: Any, slot: Any, streams: Any, agree: Any = True) -> None:
+        """Each block of a pair loads half the tile for both, if they `agree` on the matrix."""
         row, column = (first, k) if self.k_major else (k, first)
         height = self.tiles.shape[1] // (2 if self.shared else 1)
-        top = T.block_rank_in_cluster() * height if self.shared else 0
-        part = self.tiles[slot.stage, top : top + height, :]
-        mask = 0b11 if self.shared else None
-        if streams:
-            T.tma_load(
-                tensor[matrix, row + top, column], part, slot.full, multicast=mask, eviction_policy="evict_first"
-            )
+
+        def load_part(top: Any, multicast: int | None) -> None:
+            part = self.tiles[slot.stage, top : top + height, :]
+            source = tensor[matrix, row + top : row + top + height, column : column + self.tiles.shape[2]]
+            _load(source, part, slot.full, multicast, streams)
+
+        if not self.shared:
+            load_part(0, None)
+        elif agree:
+            load_part(T.block_rank_in_cluster() * height, 0b11)
         else:
-            T.tma_load(tensor[matrix, row + top, column], part, slot.full, multicast=mask)
+            load_part(0, None)
+            load_part(height, None)
 
     def part(self, stage: Any, first: Any, extent: int) -> Any:
         span = slice(first, first + extent)
         return self.tiles[stage, span, :] if self.k_major else self.tiles[stage, :, span]
+
+
+@T.macro
+def _load(source: Any, tile: Any, barrier: Any, multicast: int | None, streams: Any) -> None:
+    """What `streams` pushes nothing else out of L2."""
+    if streams:
+        T.tma_load(source, tile, barrier, multicast=multicast, eviction_policy="evict_first")
+    else:
+        T.tma_load(source, tile, barrier, multicast=multicast)

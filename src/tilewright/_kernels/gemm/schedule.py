@@ -16,6 +16,7 @@ class Tile(NamedTuple):
     column: Any
     k_begin: Any
     k_end: Any
+    shares_b: Any = True  # with the other block of a pair along the rows
 
 
 class Schedule:
@@ -43,11 +44,24 @@ class Schedule:
                 row = whole.row + y * height + (rank * tiling.rows if tiling.pair == "rows" else 0)
                 column = x * width + (rank * tiling.columns if tiling.pair == "columns" else 0)
                 index += T.get_grid_extent() // self.config.cluster
-                labelled = self.config.form == "labels"
-                group = self.groups[row] if labelled else whole.group
-                if not labelled or 0 <= group < self.matrices:
-                    yield whole._replace(group=group, row=row, column=column)
+                tile = whole._replace(row=row, column=column)
+                if self.config.form != "labels":
+                    yield tile
+                else:
+                    yield from self._labelled(tile)
             index -= down * across
+
+    @T.macro
+    def _labelled(self, tile: Tile) -> Iterator[Tile]:
+        """A tile of padding is skipped, unless the other block of its pair needs its half of b. Then it has no rows."""
+        tiling, own = self.config.tiling, self.groups[tile.row]
+        other = own
+        if tiling.pair == "rows":
+            other = self.groups[tile.row + tiling.rows * (1 - 2 * T.block_rank_in_cluster())]
+        counts, other_counts = 0 <= own < self.matrices, 0 <= other < self.matrices
+        if counts or other_counts:
+            agree = own == other or not (counts and other_counts)
+            yield tile._replace(group=own if counts else other, row_end=self.m if counts else 0, shares_b=agree)
 
     @T.macro
     def _groups(self) -> Iterator[Tile]:
