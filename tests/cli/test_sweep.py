@@ -14,7 +14,7 @@ import torch
 from scripted_bench import CRASHES, DIFFERS, GIVES_NAN, HANGS, PASSES, SPOILS_THE_GPU
 
 import tilewright as tw
-from tilewright._cli import testbed
+from tilewright._cli import app, testbed
 from tilewright._cli.sweep import measure, worker
 from tilewright._cli.sweep.cases import Case
 from tilewright._cli.sweep.results import Result, ResultsFile
@@ -131,7 +131,7 @@ def test_every_case_keeps_its_row_whatever_befalls_it(sweep):
 
 
 def test_a_kill_loses_no_row_and_leaves_no_worker(sweep, results):
-    program = f"import {worker.__name__} as worker; worker.BENCH = {SCRIPTED!r}; import tilewright.__main__"
+    program = f"import {worker.__name__} as w, {app.__name__} as app; w.BENCH = {SCRIPTED!r}; app.main()"
     words = [sys.executable, "-c", program, "sweep", write_cases(PASSES, PASSES, HANGS, PASSES)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen(words, env=environment, stdout=subprocess.PIPE) as process:

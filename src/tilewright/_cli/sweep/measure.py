@@ -38,7 +38,7 @@ def compare(ours: Tensor, theirs: Tensor) -> Result:
     norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
     parts = []
     for a, b in zip(*(x.reshape(-1).split(_ELEMENTS_AT_ONCE) for x in (ours, theirs)), strict=True):
-        difference = a.float().sub_(b)
+        difference = a.float() - b
         parts += [norm(a), norm(b), norm(difference), norm(difference, 1), norm(difference, math.inf)]
     norms = torch.stack(parts).view(-1, 5).cpu().double()
     size, other_size, distance = norms[:, :3].norm(dim=0).tolist()

@@ -241,5 +241,5 @@ def _plan(
     if not config.tiling.spread:
         at_once = resident_clusters(kernel, a.device) if config.cluster > 1 else None
         clusters = min(clusters, sms // config.cluster, at_once or sms)
-    numbers = alignment, clusters * config.cluster, *cache_hints(config, shape)
+    numbers = alignment, clusters * config.cluster, *cache_hints(config, shape, sms)
     return plan(kernel, a, b, out, add, groups, *numbers, overlap=settings.pdl)

@@ -11,7 +11,8 @@ from tilewright._kernels.gemm.config import SHORT_ROWS, SPLIT_UNIT, Config, Form
 from tilewright._ops.gemm.cost import Candidates
 
 BAND_ROWS = 2048
-STREAM_BYTES = 160 << 20
+STREAM_BYTES = 144_000_000  # beyond this, an H100 streams an operand no faster than it caches it
+KEPT_BYTES = 18_000_000
 MENU = 8  # configurations for all the row counts of one (n, k)
 _ROW_COUNTS = np.unique(np.r_[1, 8, 16, 32, np.arange(64, 1025, 64), np.arange(1024, 4097, 256), 6144, 8192, 16384])
 # The menu serves round counts first: they are what models use.
@@ -38,31 +39,37 @@ def splits(n: int, k: int) -> int:
 
 
 def _tilings(form: Form, split: bool) -> Iterator[Tiling]:
-    pairs: Any = ("", "rows", "columns") if form == "dense" or form.startswith("depth") else ("", "columns")
-    widths = range(16, 257, 16) if form == "dense" else (64, 96, 128, 160, 192, 208, 256)
-    for (consumers, own_rows), columns, pair in product(((1, 64), (2, 64), (3, 64), (2, 128)), widths, pairs):
-        depth = 64 if consumers * own_rows + columns > 160 else 128
-        yield Tiling(consumers, own_rows, columns, depth, pair)
-        if consumers == 2 and not split and own_rows == 128 and columns >= 96:
-            yield Tiling(consumers, own_rows, columns, 64, pair, alternate=True)
-            if columns > 160:
-                yield Tiling(consumers, own_rows, columns, 64, pair, alternate=True, panels=1)
-        if split and not pair and own_rows == 64 and consumers < 3:
-            yield Tiling(consumers, own_rows, columns, depth, spread=True)
-    for columns in range(8, 65, 8) if form == "dense" else ():
-        yield Tiling(1, 64, columns, 128, short=True, spread=split)
+    """The kinds that won on some shape on an H100."""
+    uneven = form in ("ends", "aligned_ends", "counts")  # a pair along the rows would double a group's overhang
+    row_pairs: Any = ("",) if uneven else ("", "rows")
+    for columns in (16, 24, 32, 48, 56, 64, 96, 128, 192, 256) if form == "dense" else (64, 96, 128, 192, 256):
+        depth = 128 if columns <= 96 else 64
+        yield Tiling(1, 64, columns, depth)
+        if form == "dense" and columns <= 64:
+            yield Tiling(1, 64, columns, depth, short=True, spread=split)
+        if split and columns <= 128:
+            yield Tiling(1, 64, columns, depth, spread=True)
+            yield Tiling(2, 64, columns, spread=True)
+    for columns in range(32, 257, 16) if form == "dense" else (128, 160, 192, 208, 224, 256):
+        yield from (Tiling(2, 64, columns, pair=pair) for pair in row_pairs)
+    for columns, pair in product((128, 160, 192, 208), (*row_pairs, "columns")):
+        yield Tiling(2, 128, columns, pair=pair)
+        yield Tiling(3, 64, columns, pair=pair)
+        if not split and (uneven or pair != "columns"):
+            panels = {128: 4, 208: 1}.get(columns, 2)
+            yield Tiling(2, 128, columns, pair=pair, alternate=True, panels=panels)
 
 
 def _is_legal(config: Config, alignment: int) -> bool:
     tiling = config.tiling
     most_registers = 128 if tiling.spread else {1: 208, 2: 208 if config.splits == 1 else 192, 3: 96}[tiling.consumers]
+    if config.add not in ("", "in place"):
+        most_registers = min(most_registers, 128)
     return (
-        config.accumulator_registers
-        <= (min(most_registers, 128) if config.add not in ("", "in place") else most_registers)
+        config.accumulator_registers <= most_registers
         and config.stages >= 3
-        and (config.b_k_major or tiling.columns % 32 == 0 or tiling.columns < 176)
+        and (config.b_k_major or tiling.columns % 32 == 0 or tiling.columns in (144, 176))
         and (config.a_k_major or not tiling.short)
-        and tiling.columns % 16 * (not tiling.spread) == 0
         and (config.form != "labels" or alignment % tiling.rows == 0)
     )
 
@@ -124,10 +131,14 @@ def clusters_needed(config: Config, shape: Shape) -> int:
     return down * across * (1 if config.form in ("dense", "labels") else shape.groups)
 
 
-def cache_hints(config: Config, shape: Shape) -> tuple[int, bool, bool]:
+def cache_hints(config: Config, shape: Shape, sms: int) -> tuple[int, bool, bool]:
     """How many rows a band of tiles has, and whether a and b stream through L2."""
     rows, depth = _typical_group(config.form, shape)
     a_bytes, b_bytes = (2 * shape.groups * extent * depth for extent in (rows, shape.n))
-    streams_a = shape.n <= 4 * config.tiling.columns and b_bytes < a_bytes < STREAM_BYTES
-    streams_b = rows <= 4 * config.tiling.rows and a_bytes <= b_bytes < STREAM_BYTES
-    return BAND_ROWS, streams_a, streams_b
+    down, across = -(-rows // config.tiling.rows), -(-shape.n // config.tiling.columns)
+    one_wave = shape.groups * down * across * (config.splits if config.tiling.spread else 1) <= sms
+    streams_a = across <= 4 and a_bytes < STREAM_BYTES and (one_wave or a_bytes > b_bytes)
+    streams_b = down <= 4 and b_bytes < STREAM_BYTES and (one_wave or b_bytes >= a_bytes)
+    # A float32 output pushes much through L2, and a low band lets a small b stay there.
+    keeps_b = config.out_dtype == "float32" and b_bytes <= shape.groups * KEPT_BYTES
+    return BAND_ROWS // (4 if keeps_b else 1), streams_a, streams_b
