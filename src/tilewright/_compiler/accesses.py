@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tilewright._ir.buffers import Buffer, Load
+from tilewright._ir.buffers import Buffer, Gather, Load, Region
 from tilewright._ir.expr import Expr
 from tilewright._ir.statements import Stmt, Store, loads, walk
 
@@ -30,3 +30,21 @@ def accesses(block: Iterable[Stmt]) -> Iterator[Access]:
     """In the order in which they happen."""
     for stmt in walk(block):
         yield from own_accesses(stmt)
+
+
+def own_footprint(stmt: Stmt) -> Iterator[tuple[Buffer, bool]]:
+    """Each buffer that a statement of tile IR itself touches, and whether it may change it."""
+    yield from ((access.buffer.root, access.writes) for access in own_accesses(stmt))
+    for name, value in vars(stmt).items():
+        parts = (value.matrix, *value.rows) if isinstance(value, Gather) else value
+        for part in parts if isinstance(parts, tuple) else (parts,):
+            if isinstance(part, Buffer | Region) and not isinstance(stmt, Store):
+                yield (part if isinstance(part, Buffer) else part.buffer).root, name in ("target", "c", "writes")
+
+
+def touched_by(block: Iterable[Stmt]) -> set[Buffer]:
+    return {buffer for stmt in walk(block) for buffer, _ in own_footprint(stmt)}
+
+
+def changed_by(block: Iterable[Stmt]) -> set[Buffer]:
+    return {buffer for stmt in walk(block) for buffer, changes in own_footprint(stmt) if changes}

@@ -85,6 +85,12 @@ def _effects(statements: list[Stmt]) -> _Effects:
     return total
 
 
+def _opens_with_barrier(loop: For | Loop) -> bool:
+    """Whether each turn meets a barrier before it touches anything."""
+    first = next((stmt for stmt in loop.body if isinstance(stmt, Sync) or _effects([stmt]) != _Effects()), None)
+    return isinstance(first, Sync)
+
+
 def insert_barriers(body: list[Stmt], team: Team) -> None:
     _Ordering(body, team).visit(body, _Effects())
 
@@ -113,9 +119,11 @@ class _Ordering:
                     break
                 unit.append(block[position + len(unit)])
             effects = _own_effects(stmt) if self.is_ours(stmt) else _effects(unit)
-            needs_fence = bool(pending.unfenced & effects.by_engines)
-            if needs_fence or pending.conflicts(effects):
-                everywhere = any(buffer.shared_layout is None for buffer in pending.unfenced & effects.by_engines)
+            # One barrier before a loop is cheaper than one in each turn.
+            coming = _effects(unit) if isinstance(stmt, For | Loop) and not _opens_with_barrier(stmt) else effects
+            needs_fence = bool(pending.unfenced & coming.by_engines)
+            if needs_fence or pending.conflicts(coming):
+                everywhere = any(buffer.shared_layout is None for buffer in pending.unfenced & coming.by_engines)
                 fence = [Call(ProxyFence(everywhere), site=stmt.site, team=self.team)] * needs_fence
                 block[position:position] = [*fence, Sync(site=stmt.site, team=self.team)]
                 continue
@@ -134,6 +142,8 @@ class _Ordering:
         for inner in unit:
             self.order_inside(inner)
         loaded = _roots(*(s.target.buffer for s in walk(unit) if isinstance(s, TmaCopy)))
+        if isinstance(stmt, Parallel) and stmt.asynchronous:  # its wait brings its stores
+            effects = _Effects(effects.reads)
         pending |= replace(effects, writes=effects.writes - (loaded - effects.unfenced))  # an mbarrier orders those
         for inner in walk(unit):
             if isinstance(inner, WaitGemm):

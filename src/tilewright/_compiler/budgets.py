@@ -15,9 +15,13 @@ def _warpgroups(team: Team) -> range:
     return range(team.first // 128, team.first // 128 + -(-team.count // 128) * team.copies)
 
 
+def registers_at_entry(threads: int, blocks_per_sm: int) -> int:
+    return min(REGISTER_FILE // (128 * -(-threads // 128) * blocks_per_sm) // 8 * 8, 255)
+
+
 def check_register_budgets(program: Program) -> None:
     groups = -(-program.threads // 128)
-    at_entry = min(REGISTER_FILE // (128 * groups * program.blocks_per_sm) // 8 * 8, 255)
+    at_entry = registers_at_entry(program.threads, program.blocks_per_sm)
     budgets = [at_entry] * groups
     last_change = None
     for stmt in walk(program.body):

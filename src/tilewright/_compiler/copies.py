@@ -1,5 +1,8 @@
 """Turns copies and fills into parallel loops, so that one lowering serves all three."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from tilewright._compiler.transposing import expand_transposition
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Gather, Region, Scope
@@ -9,36 +12,28 @@ from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Copy, Fill, Parallel, Stmt
 
 
-def expand_copies(block: list[Stmt]) -> None:
-    statements, block[:] = list(block), []
-    for stmt in statements:
-        with builder.into(block), builder.standing_for(stmt):
-            if isinstance(stmt, Copy) and stmt.transposes:
-                expand_transposition(stmt)
-            elif isinstance(stmt, Copy):
-                _copy(stmt)
-            elif isinstance(stmt, Fill):
-                loop = _loop([stmt.target.extents[axis] for axis in stmt.target.long_axes], stmt.target)
-                with builder.inside(loop):
-                    builder.store(stmt.target.element(stmt.target.long_axes, _indices(loop, stmt.target)), stmt.value)
-            else:
-                for inner in builder.emit(stmt).blocks:
-                    expand_copies(inner)
+def expand_copies(block: list[Stmt]) -> list[Stmt]:
+    return builder.expanded(builder.expanded(block, Copy, expand_copy), Fill, _fill)
 
 
-def _loop(extents: list[int], region: Region, asynchronous: bool = False) -> Parallel:
-    if not all(isinstance(extent, int) for extent in extents):
-        raise KernelError(f"the extents of this region of `{region.buffer.name}` must be known at build time")
-    extents = extents or [1]
-    names = (Var(f"i{axis}", int32, (0, extent - 1)) for axis, extent in enumerate(extents))
-    return Parallel(tuple(names), tuple(extents), asynchronous)
+def parallel_loop(extents: Sequence[Any], asynchronous: bool = False) -> Parallel:
+    extents = tuple(extents) or (1,)
+    names = (Var(f"i{axis}", int32, (0, max(arith.lift(extent).hi - 1, 0))) for axis, extent in enumerate(extents))
+    return Parallel(tuple(names), extents, asynchronous)
+
+
+def _fill(fill: Fill) -> None:
+    target = fill.target
+    value = fill.value if fill.value.pure else builder.let(fill.value, "filler")
+    with builder.inside(parallel_loop([target.extents[axis] for axis in target.long_axes])) as loop:
+        builder.store(target.element(target.long_axes, _indices(loop, target)), value)
 
 
 def _indices(loop: Parallel, region: Region) -> tuple[Var, ...]:
     return loop.vars[: len(region.long_axes)]
 
 
-def paired_extents(source: Region, target: Region) -> list[int]:
+def paired_extents(source: Region, target: Region) -> list[Any]:
     """The extents of a copy, which pairs the axes that are not 1 long and takes the on-chip side's where in doubt."""
     sides = [[side.extents[axis] for axis in side.long_axes] for side in (source, target)]
     if len(sides[0]) != len(sides[1]) or any(
@@ -47,10 +42,14 @@ def paired_extents(source: Region, target: Region) -> list[int]:
         raise KernelError(
             f"cannot copy {sides[0]} elements of `{source.buffer.name}` to {sides[1]} of `{target.buffer.name}`"
         )
-    return [a if isinstance(a, int) else b for a, b in zip(*sides, strict=True)]
+    first, second = sides if target.buffer.scope is Scope.GLOBAL else sides[::-1]
+    return [b if isinstance(b, int) else a for a, b in zip(first, second, strict=True)]
 
 
-def _copy(copy: Copy) -> None:
+def expand_copy(copy: Copy) -> None:
+    if copy.transposes:
+        expand_transposition(copy)
+        return
     source, target = copy.source, copy.target
     value: Expr
     if isinstance(source, Gather):
@@ -59,12 +58,12 @@ def _copy(copy: Copy) -> None:
         for axis in matrix.axes[:-1]:
             extents[axis] = rows[0].shape[0] if axis == matrix.axes[0] else 1
         picked = Region(matrix.buffer, matrix.starts, tuple(extents), matrix.axes)
-        loop = _loop(paired_extents(picked, target), target, copy.asynchronous)
+        loop = parallel_loop(paired_extents(picked, target), copy.asynchronous)
         turns = iter(loop.vars)  # an axis of one element has no variable
         row, column = (next(turns) if extent != 1 else arith.lift(0) for extent in (rows[0].shape[0], extents[-1]))
         value = matrix.element(matrix.axes, (*(listed[row] for listed in rows), column))
     else:
-        loop = _loop(paired_extents(source, target), target, copy.asynchronous)
+        loop = parallel_loop(paired_extents(source, target), copy.asynchronous)
         value = source.element(source.long_axes, _indices(loop, source))
     if copy.asynchronous and (target.buffer.scope is not Scope.SHARED or value.dtype is not target.dtype):
         raise KernelError("an asynchronous copy goes from global to shared memory, and cannot convert")

@@ -9,7 +9,7 @@ from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import DType, boolean, float32, float64, int32, int64, tensor_map, uint32, uint64
 from tilewright._ir.expr import Const, Expr, Op, Sum, Var
 from tilewright._ir.operators import OPERATORS
-from tilewright._ir.statements import BLOCK, CLUSTER_RANK, SHARED_BASE, THREAD, Call, Read, Registers, Run
+from tilewright._ir.statements import BLOCK, CLUSTER_RANK, SHARED_BASE, THREAD, Call, Print, Read, Registers, Run
 
 PRELUDE = """\
 typedef signed char i8;
@@ -147,6 +147,14 @@ class CudaText:
             ptx = f"st.shared::cluster.b{value.dtype.bits} [$0], $1;"
             return f"{self._function(ptx, 'store_remote', ptx, (where, value), [])}({place}, {text});"
         return f"{self._read(Read(space, where, value.dtype))} = {text};"
+
+    def print(self, line: Print) -> str:
+        kinds = [("%g", "double") if x.dtype.is_float else ("%llu", "u64") if x.dtype is uint64 else ("%lld", "i64") for x in line.values]
+        texts = [text.replace("%", "%%") for text in line.texts]
+        form = "".join(text + code for text, (code, _) in zip(texts, [*kinds, ("\n", "")], strict=True))
+        letters = "".join(chr(x) if 32 <= x < 127 and chr(x) not in '"\\?' else f"\\{x:03o}" for x in form.encode())
+        values = (f", ({kind}){self.expr(value)}" for (_, kind), value in zip(kinds, line.values, strict=True))
+        return f'printf("{letters}"{"".join(values)});'
 
     def call(self, call: Call, guard: Expr | None = None) -> str:
         """With a `guard`, the instruction is predicated, and leaves its registers as they are where that is false."""

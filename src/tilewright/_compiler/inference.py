@@ -5,18 +5,20 @@ a coalesced layout. Lowering then proves that each access stays within its threa
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tilewright._compiler.accesses import Access, accesses, own_accesses
 from tilewright._compiler.fragments import LayoutConflict
 from tilewright._compiler.products import operand_layouts
 from tilewright._ir import builder
 from tilewright._ir.buffers import Buffer, Scope
-from tilewright._ir.expr import constant, expand
+from tilewright._ir.expr import Expr, constant, expand
 from tilewright._ir.layouts import Layout, coalesced_layout, replicated_layout
-from tilewright._ir.statements import Gemm, Parallel, Reduce, Stmt
+from tilewright._ir.statements import Gemm, Parallel, Reduce, Stmt, WarpGemm
 
 Layouts = dict[Buffer, Layout]
+
+_MOST_REPLICATED = 64  # elements of a fragment that every thread may hold in full
 
 
 def reduced_layout(reduction: Reduce, source: Layout) -> Layout:
@@ -26,7 +28,7 @@ def reduced_layout(reduction: Reduce, source: Layout) -> Layout:
     return source.rearranged(kept)
 
 
-def infer_layouts(body: list[Stmt]) -> Layouts:
+def infer_layouts(body: list[Stmt], varies: Callable[[Expr], bool]) -> Layouts:
     """Sets each loop's layout, and returns those of the fragments."""
     layouts: Layouts = {}
     statements = list(_outside_loops(body))
@@ -41,6 +43,7 @@ def infer_layouts(body: list[Stmt]) -> Layouts:
             for buffer, layout in _demands(stmt, loops.get(stmt, [])):  # type: ignore[call-overload]
                 if layouts.setdefault(buffer, layout) != layout:
                     raise LayoutConflict(buffer, "is needed in two layouts; copy it through shared memory")
+    _replicate_scalars(statements, loops, layouts, varies)
     while True:
         while _spread(loops, reductions, layouts):
             pass
@@ -59,12 +62,25 @@ def _outside_loops(block: list[Stmt]) -> Iterator[Stmt]:
 def _demands(stmt: Stmt, inner: list[Access]) -> Iterator[tuple[Buffer, Layout]]:
     if isinstance(stmt, Gemm):
         yield from operand_layouts(stmt)
+    if isinstance(stmt, WarpGemm):
+        yield from zip((stmt.a, stmt.b, stmt.c), stmt.layouts, strict=True)
     for access in inner:
         if access.buffer.layout:
             yield access.buffer, access.buffer.layout
-    for access in own_accesses(stmt):
-        if access.buffer.scope is Scope.FRAGMENT:
-            yield access.buffer, replicated_layout(access.buffer.shape, stmt.team.count)
+
+
+def _replicate_scalars(
+    statements: list[Stmt], loops: dict[Parallel, list[Access]], layouts: Layouts, varies: Callable[[Expr], bool]
+) -> None:
+    """Every thread holds all of a fragment that is indexed outside loops, if it is small or is used nowhere else."""
+    in_loops = {access.buffer for touched in loops.values() for access in touched}
+    in_loops |= {buffer for stmt in statements if isinstance(stmt, Reduce) for buffer in (stmt.source, stmt.target)}
+    scalar = [access for stmt in statements for access in own_accesses(stmt) if access.buffer.scope is Scope.FRAGMENT]
+    by_thread = {access.buffer for access in scalar if access.writes and any(map(varies, access.indices))}
+    for access in sorted(scalar, key=lambda access: -access.stmt.team.count):
+        buffer = access.buffer
+        if buffer not in in_loops or (math.prod(buffer.shape) <= _MOST_REPLICATED and buffer not in by_thread):
+            layouts.setdefault(buffer, replicated_layout(buffer.shape, access.stmt.team.count))
 
 
 def _pattern(loop: Parallel, access: Access) -> list[tuple[int | None, int]] | None:
@@ -112,7 +128,7 @@ def _spread(loops: dict[Parallel, list[Access]], reductions: list[Reduce], layou
             layouts.setdefault(reduction.target, reduced_layout(reduction, layouts[reduction.source]))
     for loop, touched in loops.items():
         for access in sorted(touched, key=lambda access: not access.writes):  # every copy of a target must be written
-            if loop.layout is None and access.buffer in layouts:
+            if loop.layout is None and access.buffer in layouts and layouts[access.buffer].threads == loop.team.count:
                 loop.layout = _layout_from(loop, access, layouts[access.buffer])
         for access in touched:
             if access.buffer not in layouts and (layout := _layout_for(loop, access)):
@@ -124,21 +140,31 @@ def _choose_one(loops: dict[Parallel, list[Access]], reductions: list[Reduce], l
     """Settle the largest thing that nothing else decides."""
     for loop, touched in loops.items():
         for access in touched:
-            if loop.layout and access.buffer not in layouts:
+            if loop.layout and access.buffer not in layouts and math.prod(access.buffer.shape) <= _MOST_REPLICATED:
                 layouts[access.buffer] = replicated_layout(access.buffer.shape, loop.team.count)
                 return True
     if open_loops := [loop for loop in loops if loop.layout is None]:
-        loop = max(open_loops, key=lambda loop: (bool(loops[loop]), len(loop.extents), math.prod(loop.extents)))
-        loop.layout = _coalesced(loop)
+        loop = max(open_loops, key=lambda loop: (bool(loops[loop]), *_weight(loop)))
+        loop.layout = coalesced_for(loop)
         return True
     for reduction in reductions:
         if reduction.source not in layouts:
             layouts[reduction.source] = coalesced_layout(reduction.source.shape, reduction.team.count, 1)
             return True
+    for loop, touched in loops.items():
+        for buffer in (access.buffer for access in touched if access.buffer not in layouts):
+            layouts[buffer] = coalesced_layout(buffer.shape, loop.team.count, 1)
+            return True
     return False
 
 
-def _coalesced(loop: Parallel) -> Layout:
+def _weight(loop: Parallel) -> tuple[int, int, int]:
+    """Among loops of one size, the one that moves the narrowest elements needs the longest runs."""
+    sizes = (access.buffer.dtype.bytes for access in accesses(loop.body) if access.buffer.in_memory)
+    return sum(extent > 1 for extent in loop.extents), math.prod(loop.extents), -min(sizes, default=16)
+
+
+def coalesced_for(loop: Parallel) -> Layout:
     in_memory = [access.buffer for access in accesses(loop.body) if access.buffer.in_memory]
     run = 16 // min((buffer.dtype.bytes for buffer in in_memory), default=4)
     panels = [buffer.shared_layout.swizzle for buffer in in_memory if buffer.shared_layout]

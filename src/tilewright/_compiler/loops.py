@@ -14,6 +14,7 @@ from tilewright._ir.dtypes import UNSIGNED, float32, int32, int64, uint32
 from tilewright._ir.expr import Expr, Op, Var, constant, expand, substitute
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.instructions.memory import AsyncCopy, AsyncStoreWords
+from tilewright._ir.program import HOPPER
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import (
     Assign,
@@ -45,6 +46,15 @@ class _Deferred(NamedTuple):
 
 def _key(load: Load) -> tuple[int, ...]:
     return id(load.buffer), *map(id, load.args)
+
+
+def _may_be_skipped(access: Access) -> bool:
+    """Whether a condition may be all that keeps a read within its tile."""
+    sizes = zip(access.indices, access.buffer.shape, strict=True)
+    if access.buffer.scope is Scope.GLOBAL or all(0 <= index.lo and index.hi < size for index, size in sizes):
+        return False
+    nodes = (node for value in access.stmt.expressions() for node in walk_expr(value))
+    return any(isinstance(node, Op) and node.op in ("select", "and", "or") for node in nodes)
 
 
 def lower_parallel(loop: Parallel, outer: Scalars) -> None:
@@ -169,6 +179,8 @@ class _LoopBody(Scalars):
             return None
         indirect = any(isinstance(node, Load) for index in element.args for node in walk_expr(index))
         mover = choose_mover(self.loop, element, stores, indirect)
+        if mover and stores and mover.kind != "vector" and self.resources.architecture != HOPPER:
+            mover = choose_mover(self.loop, element, stores, True)  # no stmatrix there
         if mover is None or self.count % mover.elements:
             return None
         self.resources.rely_on_alignment(element.buffer, 4 * mover.words)
@@ -186,7 +198,8 @@ class _LoopBody(Scalars):
                 if not any(later.buffer.root is root for later in touched[position + 1 :]):
                     self._defer(access.stmt)
             elif access.buffer.in_memory and not any(a.writes and a.buffer.root is root for a in touched[:position]):
-                self._stage(access.element)
+                if not _may_be_skipped(access):
+                    self._stage(access.element)
 
     def _stage(self, element: Load) -> None:
         if _key(element) in self.staged or (mover := self._mover(element, False)) is None:

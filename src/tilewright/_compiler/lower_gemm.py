@@ -1,4 +1,4 @@
-"""Lowers a product to `wgmma` steps and their matrix descriptors."""
+"""Lowers a product to `wgmma` steps and their matrix descriptors, or to `mma.sync` steps."""
 
 from typing import Any
 
@@ -10,7 +10,8 @@ from tilewright._ir.dtypes import int32, int64
 from tilewright._ir.expr import Expr, Var, constant
 from tilewright._ir.instructions.wgmma import STEP_BYTES, Descriptor, Pin, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import WARPGROUP, For, Gemm, Run, WaitGemm
+from tilewright._ir.statements import WARPGROUP, For, Gemm, Run, WaitGemm, WarpGemm
+from tilewright._ir.instructions.mma import Mma
 
 
 def _pin(buffer: Buffer, scalars: Scalars) -> None:
@@ -27,8 +28,7 @@ def lower_wait(wait: WaitGemm, scalars: Scalars) -> None:
 def _descriptor(region: Region, k_major: bool, outer: Expr, extent: int, depth: Expr) -> tuple[Descriptor, Expr]:
     """For the `extent` rows (of m or n) from `outer`, and the step from `depth`."""
     buffer, layout = region.buffer, region.buffer.shared_layout
-    assert layout
-    if not layout.swizzle:
+    if not layout or not layout.swizzle:
         raise KernelError(
             f"wgmma cannot read `{buffer.name}`: it needs rows of 32n bytes, in groups of 8, and a swizzle"
         )
@@ -45,6 +45,26 @@ def _descriptor(region: Region, k_major: bool, outer: Expr, extent: int, depth: 
     offset = layout.offset([*stage, row, column], swizzle=False)
     word = (buffer.address & 0x3FFFF) // 16 + offset // 16 + ((1 if k_major else layout.panel_bytes // 16) << 16)
     return Descriptor(layout.swizzle, 0 if repeats else 8 * layout.swizzle, k_major), word
+
+
+def check_operands(gemm: Gemm) -> None:
+    """Raises unless descriptors can name the operands that lie in shared memory."""
+    (m, n, k), (down, across), width = product_shape(gemm), warpgroup_split(gemm), instruction_width(gemm)
+    depth = Var("step", int32, (0, k)) * (STEP_BYTES // gemm.a.dtype.bytes)
+    if gemm.a.buffer.scope is Scope.SHARED:
+        _descriptor(gemm.a, not gemm.transpose_a, Var("row", int32, (0, m)) * 64, 64, depth)
+    for column in range(0, n // across, width):
+        outer = WARPGROUP % (down * across) // down * (n // across) + column
+        _descriptor(gemm.b, gemm.transpose_b, outer, width, depth)
+
+
+def lower_warp_gemm(gemm: WarpGemm, scalars: Scalars) -> None:
+    a, b, c = map(scalars.resources.registers, (gemm.a, gemm.b, gemm.c))
+    columns = b.words // 2
+    rows = c.count // (4 * columns)
+    with builder.each(rows * columns) as tile:
+        left = tile // columns * (a.words // rows) + scalars.value(gemm.column) * a.dtype.bytes // STEP_BYTES * 4
+        builder.call(Mma(a.dtype, b.dtype), Run(c, tile * 4, 4), Run(a, left, 4), Run(b, tile % columns * 2, 2))
 
 
 def _run(region: Region, scalars: Scalars, row: int, column: int | Expr, words: int, columns_multiple: int) -> Run:

@@ -11,7 +11,7 @@ from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.expr import Expr, Var, constant, expand
 from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import TmaLoad, TmaStore, TmaStoreCommit
-from tilewright._ir.program import Size, TensorMap
+from tilewright._ir.program import Pointer, Program, Size, TensorMap
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert, TmaCopy
 
@@ -98,6 +98,26 @@ def _boxes(tensor: Region, tile: Region) -> Iterator[tuple[tuple[int, ...], list
             if address.multiple % 128 or (layout.swizzle and place[-1].multiple % width):
                 raise KernelError(f"a TMA box in `{name}` must be known to start a panel, on a 128-byte boundary")
             yield box, corner, address
+
+
+def fits_tma(program: Program, tensor: Region, tile: Region) -> bool:
+    """Whether TMA can make this copy, whatever the sizes of a call."""
+    whole, item, layout = tensor.buffer, tensor.dtype.bytes, tile.buffer.shared_layout
+    assert layout
+    pointers = [var for var in expand(whole.address).free if isinstance(var, Pointer)]
+    if len(pointers) != 1 or pointers[0] in (expand(whole.address) - pointers[0]).free or layout.bytes % 128:
+        return False
+    steps = (arith.lift(step) for step in (*whole.strides[:-1], tensor.starts[-1]))
+    if expand(whole.address).multiple % 16 or any(expand(step).multiple * item % 16 for step in steps):
+        return False
+    if any(arith.lift(stride).hi <= 0 for stride in whole.strides) or any(at.dtype.bits > 32 for at in tensor.starts):
+        return False
+    try:
+        for box, _, _ in _boxes(tensor, tile):
+            _tensor_map(Resources(program, {}), whole, box, layout.swizzle)
+    except KernelError:
+        return False
+    return True
 
 
 def _coordinates(tensor: Buffer, box: tuple[int, ...], corner: list[Expr]) -> list[Expr]:

@@ -4,7 +4,7 @@ from tilewright._compiler.accesses import accesses
 from tilewright._compiler.fragments import LayoutConflict, distributed_axes
 from tilewright._compiler.inference import Layouts
 from tilewright._compiler.loops import lower_parallel
-from tilewright._compiler.lower_gemm import lower_gemm, lower_wait
+from tilewright._compiler.lower_gemm import lower_gemm, lower_wait, lower_warp_gemm
 from tilewright._compiler.lower_reduce import lower_merge, lower_reduce
 from tilewright._compiler.lower_tma import lower_tma
 from tilewright._compiler.resources import Resources
@@ -32,6 +32,7 @@ from tilewright._ir.statements import (
     Team,
     TmaCopy,
     WaitGemm,
+    WarpGemm,
     walk,
 )
 
@@ -54,6 +55,9 @@ class _Tiles(Scalars):
             case Gemm():
                 self.claim(stmt.team, stmt.a.buffer, stmt.c.buffer)
                 lower_gemm(stmt, self)
+            case WarpGemm():
+                self.claim(stmt.team, stmt.a, stmt.c)
+                lower_warp_gemm(stmt, self)
             case WaitGemm():
                 lower_wait(stmt, self)
             case TmaCopy():
@@ -83,7 +87,7 @@ class _Tiles(Scalars):
     def role(self, role: Role, previous: tuple[If, int] | None) -> None:
         """Neighbouring roles become one chain of branches, without which ptxas ignores register budgets."""
         first = role.members.first // 128
-        end = first + role.members.count * role.members.copies // 128
+        end = first - (-role.members.count * role.members.copies // 128)
         chained = previous is not None and previous[1] <= first
         last = 128 * end >= self.resources.program.threads
         # The last role of a chain that covers the block needs no test, so ptxas sees every thread take a budget.
@@ -116,8 +120,8 @@ def _start_barriers(resources: Resources) -> None:
         resources.sync(Team(0, program.threads))
 
 
-def lower_to_threads(program: Program, layouts: Layouts) -> Lowered:
-    resources = Resources(program, layouts)
+def lower_to_threads(program: Program, layouts: Layouts, architecture: str) -> Lowered:
+    resources = Resources(program, layouts, architecture)
     with builder.into([]) as opening, builder.standing_for(Stmt(site=program.site)):
         for var, count in program.named_barriers:
             builder.emit(Let(var, arith.lift(resources.named_barriers(count))))

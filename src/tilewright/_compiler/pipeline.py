@@ -4,13 +4,22 @@ from dataclasses import replace
 
 from tilewright._compiler.auto_sync import insert_barriers
 from tilewright._compiler.budgets import check_register_budgets
+from tilewright._compiler.choose_products import choose_products
 from tilewright._compiler.copies import expand_copies
+from tilewright._compiler.exchanges import insert_exchanges
 from tilewright._compiler.inference import infer_layouts
 from tilewright._compiler.lowering import lower_to_threads
+from tilewright._compiler.nests import tidy_loops
+from tilewright._compiler.prefetching import prefetch_in_loops
+from tilewright._compiler.producer import add_producer
 from tilewright._compiler.products import mark_finished_products
+from tilewright._compiler.rastering import order_blocks
+from tilewright._compiler.refills import find_refills
+from tilewright._compiler.resources import OutOfSharedMemory
+from tilewright._compiler.sharing import share_memory, tiles_of_the_author
 from tilewright._compiler.teams import assign_teams
-from tilewright._ir.program import Lowered, Program
-from tilewright._ir.statements import Compound, If, Stmt, Team
+from tilewright._ir.program import HOPPER, Lowered, Program
+from tilewright._ir.statements import Compound, For, If, Stmt, Team, walk
 
 
 def _cloned(block: list[Stmt]) -> list[Stmt]:
@@ -23,14 +32,33 @@ def _cloned(block: list[Stmt]) -> list[Stmt]:
     return clones
 
 
-def lower(traced: Program) -> Lowered:
-    """Thread IR for a traced program, which stays as it is."""
-    program = replace(traced, body=_cloned(traced.body), tiles=list(traced.tiles))
-    everyone = Team(0, program.threads)
-    assign_teams(program.body, everyone)
-    expand_copies(program.body)
-    layouts = infer_layouts(program.body)
-    insert_barriers(program.body, everyone)
+def lower(traced: Program, architecture: str = HOPPER) -> Lowered:
+    """Thread IR for a traced program, which stays as it is. Loops get as many of their stages as fit."""
+    for stages in range(max((stmt.stages for stmt in walk(traced.body) if isinstance(stmt, For)), default=0), 0, -1):
+        try:
+            return _lower(traced, architecture, stages)
+        except OutOfSharedMemory:
+            continue
+    return _lower(traced, architecture, 0)
+
+
+def _lower(traced: Program, architecture: str, most_stages: int) -> Lowered:
+    program = replace(
+        traced, body=_cloned(traced.body), tiles=list(traced.tiles), barriers=list(traced.barriers), temporaries=set()
+    )
+    left_alone = tiles_of_the_author(program)
+    order_blocks(program)
+    varies = assign_teams(program.body, Team(0, program.threads))
+    choose_products(program, use_wgmma=architecture == HOPPER)
+    if most_stages:
+        refills = find_refills(program, left_alone)
+        if not (architecture == HOPPER and program.may_specialize and add_producer(program, refills, most_stages)):
+            prefetch_in_loops(program, refills, most_stages)
+    program.body = tidy_loops(expand_copies(program.body))
+    layouts = infer_layouts(program.body, varies)
+    insert_exchanges(program, layouts, varies)
+    share_memory(program, left_alone)
+    insert_barriers(program.body, Team(0, program.threads))
     mark_finished_products(program.body)
     check_register_budgets(program)
-    return lower_to_threads(program, layouts)
+    return lower_to_threads(program, layouts, architecture)

@@ -24,6 +24,7 @@ from tilewright._ir.statements import (
     If,
     Let,
     Loop,
+    Print,
     Read,
     Registers,
     Run,
@@ -155,5 +156,7 @@ class _Printer:
                 yield "continue;"
             case Assert():
                 yield f"if (!{expr(stmt.condition)}) __trap();  // {' '.join(stmt.message.split())}."
+            case Print():
+                yield self.text.print(stmt)
             case _:
                 raise TypeError(f"{type(stmt).__name__} is not thread IR")

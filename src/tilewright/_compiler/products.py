@@ -21,10 +21,10 @@ def _matrix_shape(region: Region, transposed: bool) -> tuple[int, int]:
     return (columns, rows) if transposed else (rows, columns)
 
 
-def product_shape(gemm: Gemm) -> tuple[int, int, int]:
+def product_shape(gemm: Gemm, may_repeat: bool = True) -> tuple[int, int, int]:
     """m, n and k. A shared `a` of 8 rows is repeated down an accumulator of 64."""
     (m, n), (rows, k) = _matrix_shape(gemm.c, False), _matrix_shape(gemm.a, gemm.transpose_a)
-    repeats = (rows, m) == (8, 64) and gemm.a.buffer.scope is Scope.SHARED and not gemm.transpose_a
+    repeats = may_repeat and (rows, m) == (8, 64) and gemm.a.buffer.scope is Scope.SHARED and not gemm.transpose_a
     if (rows != m and not repeats) or _matrix_shape(gemm.b, gemm.transpose_b) != (k, n):
         raise KernelError(f"cannot multiply {(rows, k)} by {_matrix_shape(gemm.b, gemm.transpose_b)} into {(m, n)}")
     return m, n, k

@@ -7,16 +7,23 @@ from tilewright._ir.dtypes import DType
 from tilewright._ir.expr import Expr, Var, expand
 from tilewright._ir.instructions.sync import NamedBarrier, WarpSync
 from tilewright._ir.layouts import SharedLayout, replicated_layout
-from tilewright._ir.program import Allocation, Pointer, Program, TensorMap, shared_tile
+from tilewright._ir.program import HOPPER, Allocation, Pointer, Program, TensorMap, shared_tile
 from tilewright._ir.source import KernelError, Site
 from tilewright._ir.statements import Call, Registers, Team, walk
 
 SHARED_LIMIT = 232448
+_SHARED_LIMITS = {"sm_80": 166912, "sm_87": 166912, HOPPER: SHARED_LIMIT, "sm_100": SHARED_LIMIT, "sm_103": SHARED_LIMIT}
+_LEAST_SHARED = 101376  # of any GPU from sm_80 on
 NAMED_BARRIERS = 16
 
 
+class OutOfSharedMemory(KernelError):
+    """A block's tiles do not fit."""
+
+
 class Resources:
-    def __init__(self, program: Program, layouts: Layouts) -> None:
+    def __init__(self, program: Program, layouts: Layouts, architecture: str = HOPPER) -> None:
+        self.architecture = architecture
         self.program = program
         self.layouts = layouts
         self.tensor_maps: dict[tuple[object, ...], TensorMap] = {}
@@ -81,11 +88,11 @@ class Resources:
             offset = -(-end // tile.address.multiple) * tile.address.multiple
             allocations.append(Allocation(tile.name, tile.address, offset, tile.shared_layout.bytes))
             end = offset + tile.shared_layout.bytes
-        if end > SHARED_LIMIT:
+        if end > (limit := _SHARED_LIMITS.get(self.architecture, _LEAST_SHARED)):
             sizes = ", ".join(f"`{piece.name}` {piece.size}" for piece in allocations)
             largest = max(self.program.tiles, key=lambda tile: tile.shared_layout.bytes if tile.shared_layout else 0)
-            raise KernelError(
-                f"the kernel needs {end} bytes of shared memory, of {SHARED_LIMIT}: {sizes}", largest.site
+            raise OutOfSharedMemory(
+                f"the kernel needs {end} bytes of shared memory, of {limit}: {sizes}", largest.site
             )
         return allocations
 

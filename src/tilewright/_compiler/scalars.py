@@ -7,7 +7,7 @@ from tilewright._compiler.accesses import Access
 from tilewright._compiler.fragments import LayoutConflict, distributed_axes
 from tilewright._compiler.resources import Resources
 from tilewright._ir import arith, builder
-from tilewright._ir.buffers import Buffer, Load, Scope
+from tilewright._ir.buffers import Buffer, Load, Scope, flattened
 from tilewright._ir.expr import Expr, Var, rewrite
 from tilewright._ir.layouts import replicated_layout
 from tilewright._ir.source import KernelError
@@ -21,6 +21,7 @@ from tilewright._ir.statements import (
     If,
     Let,
     Loop,
+    Print,
     Read,
     Stmt,
     Store,
@@ -54,10 +55,9 @@ class Scalars:
         layout = self.resources.layouts.get(access.buffer) or replicated_layout(access.buffer.shape, 1)
         if distributed_axes(layout):
             raise LayoutConflict(access.buffer, "is spread over threads, so it can be indexed only in T.Parallel")
-        flat = arith.lift(0)
-        for index, extent in zip(access.indices, layout.shape, strict=True):
-            flat = flat * extent + self.value(index)
-        return flat
+        indices = [self.value(index) for index in access.indices]
+        row_major = layout == replicated_layout(layout.shape, layout.threads)
+        return flattened(indices, layout.shape) if row_major else layout.register_of(indices)
 
     def load(self, load: Load) -> Expr:
         buffer = load.buffer
@@ -105,6 +105,9 @@ class Scalars:
                 builder.emit(replace(stmt, body=self.block(stmt.body)))
             case Assert():
                 builder.emit(replace(stmt, condition=self.value(stmt.condition)))
+            case Print():
+                with builder.when(self.sole_writer):
+                    builder.emit(replace(stmt, values=tuple(map(self.value, stmt.values))))
             case Break() | Continue():
                 builder.emit(stmt)
             case Call():

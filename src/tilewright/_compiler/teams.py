@@ -1,12 +1,12 @@
 """Gives every statement the threads that run it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from tilewright._ir.buffers import Load, Scope
+from tilewright._ir.buffers import Buffer, Load, Scope
 from tilewright._ir.expr import Expr, Op, Var, evaluate, expand
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.source import KernelError
@@ -17,6 +17,9 @@ from tilewright._ir.statements import (
     Break,
     Call,
     Continue,
+    Copy,
+    Fill,
+    Store,
     For,
     If,
     Let,
@@ -31,11 +34,13 @@ from tilewright._ir.statements import (
 _BLOCK, _WARPGROUP, _THREAD = range(3)
 
 
-def assign_teams(body: list[Stmt], everyone: Team) -> None:
+def assign_teams(body: list[Stmt], everyone: Team) -> Callable[[Expr], bool]:
+    """Returns a test of whether a value may differ among the threads of a block."""
     analysis = _Teams()
     while analysis.changed:  # a variable may turn out to vary only after its first use, in a loop
         analysis.changed = False
         analysis.visit(body, everyone, _BLOCK, None)
+    return lambda value: analysis.spread_of(value) != _BLOCK
 
 
 def _conjuncts(test: Expr) -> Iterator[Expr]:
@@ -61,17 +66,17 @@ def _selected(team: Team, test: Expr) -> Team:
 
 class _Teams:
     def __init__(self) -> None:
-        self.spread: dict[Var | Stmt, int] = defaultdict(int, {THREAD: _THREAD, WARPGROUP: _WARPGROUP})
+        self.spread: dict[Var | Stmt | Buffer, int] = defaultdict(int, {THREAD: _THREAD, WARPGROUP: _WARPGROUP})
         self.owners: dict[Var, Team] = {}  # the threads that declared a variable, and so can see it
         self.changed = True
 
     def spread_of(self, *values: Expr) -> int:
         nodes = (node for value in values if not value.pure for node in walk_expr(value))
-        if any(isinstance(node, Load) and node.buffer.scope is Scope.LOCAL for node in nodes):
-            return _THREAD
-        return max((self.spread[var] for value in values for var in value.free), default=_BLOCK)
+        arrays = [node.buffer.root for node in nodes if isinstance(node, Load) and node.buffer.scope is Scope.LOCAL]
+        subjects = (*arrays, *(var for value in values for var in value.free))
+        return max((self.spread[subject] for subject in subjects), default=_BLOCK)
 
-    def widen(self, subject: Var | Stmt, spread: int) -> None:
+    def widen(self, subject: Var | Stmt | Buffer, spread: int) -> None:
         if spread > self.spread[subject]:
             self.spread[subject], self.changed = spread, True
 
@@ -104,6 +109,12 @@ class _Teams:
                 case Assign():
                     by_all_owners = team == self.owners.get(stmt.var) and not team.divergent
                     self.widen(stmt.var, max(spread, min(control, _WARPGROUP) if by_all_owners else control))
+                case Store() if stmt.buffer.scope is Scope.LOCAL:
+                    self.widen(stmt.buffer.root, max(spread, control))
+                case Fill() if stmt.target.buffer.scope is Scope.LOCAL:
+                    self.widen(stmt.target.buffer.root, max(spread, control))
+                case Copy() if stmt.target.buffer.scope is Scope.LOCAL:
+                    self.widen(stmt.target.buffer.root, _THREAD)
                 case Call():
                     for result in stmt.results:
                         self.widen(result, _THREAD if stmt.instruction.touches_memory else spread)

@@ -79,6 +79,10 @@ class Buffer(_Indexable):
         """The byte address of an element in global or shared memory."""
         if self.shared_layout:
             return self.address + self.shared_layout.offset([arith.cast(index, int32) for index in indices])
+        if self.scope is not Scope.GLOBAL:  # another shape or type for a tile's bytes, which keep their swizzle
+            assert self.parent
+            byte, size = flattened(indices, self.shape) * self.dtype.bytes, self.parent.dtype.bytes
+            return self.parent.locate(unflattened(byte // size, self.parent.shape)) + byte % size
         offset = sum(_widened(index) * stride for index, stride in zip(indices, self.strides, strict=True))
         return self.address + offset * self.dtype.bytes
 
@@ -87,6 +91,22 @@ class Buffer(_Indexable):
         if self.scope is not Scope.GLOBAL:
             return arith.lift(True)
         return arith.all_of(_within(index, arith.lift(size)) for index, size in zip(indices, self.shape, strict=True))
+
+
+def flattened(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    """An element's place in row-major order."""
+    flat = arith.lift(0)
+    for index, extent in zip(indices, shape, strict=True):
+        flat = flat * extent + index
+    return flat
+
+
+def unflattened(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
+    inner = []
+    for extent in reversed(shape[1:]):
+        inner.append(flat % extent)
+        flat //= extent
+    return flat, *reversed(inner)
 
 
 def _widened(index: Expr) -> Expr:

@@ -65,6 +65,20 @@ def standing_for(origin: Stmt) -> Iterator[None]:
         raise
 
 
+def expanded(block: list[Stmt], kind: Any, expand: Callable[[Any], object]) -> list[Stmt]:
+    """The block with each statement of this kind, at any depth, replaced by what `expand` emits for it."""
+    with into([]) as result:
+        for stmt in block:
+            if isinstance(stmt, kind):
+                with standing_for(stmt):
+                    expand(stmt)
+            else:
+                result.append(stmt)
+                for inner in stmt.blocks:
+                    inner[:] = expanded(inner, kind, expand)
+    return result
+
+
 def emit(stmt: S) -> S:
     if not _state.blocks:
         raise KernelError("this works only while a kernel is traced, inside a @T.prim_func")

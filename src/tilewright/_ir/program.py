@@ -8,8 +8,10 @@ from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.dtypes import DType, int32
 from tilewright._ir.expr import Expr, Var
 from tilewright._ir.layouts import SharedLayout
-from tilewright._ir.source import Site
-from tilewright._ir.statements import Stmt
+from tilewright._ir.source import KernelError, Site
+from tilewright._ir.statements import Role, Stmt, walk
+
+HOPPER = "sm_90a"
 
 
 class Pointer(Var):
@@ -50,6 +52,25 @@ class Program:
     barriers: list[Barriers] = field(default_factory=list)
     named_barriers: list[tuple[Var, int]] = field(default_factory=list)  # first id, still to be chosen; how many
     body: list[Stmt] = field(default_factory=list)
+    raster: tuple[int, int] | None = None  # blocks start in panels: across which axis of the grid, and how wide
+    may_specialize: bool = True  # the compiler may add a producer role
+    viewed: set[Buffer] = field(default_factory=set)  # tiles that have another name and shape too
+    prefilled: set[Buffer] = field(default_factory=set)  # rings, which a producer fills from the kernel's start
+    temporaries: set[Buffer] = field(default_factory=set)  # tiles that hold nothing between their neighbouring uses
+
+    def scratch(self, name: str, dtype: DType, layout: SharedLayout, user: Stmt) -> Buffer:
+        """A tile of the compiler's own."""
+        if user.team.copies > 1:
+            raise KernelError(f"`{name}` would have to pass through shared memory; in T.replicated, copy it yourself")
+        self.tiles.append(shared_tile(name, dtype, layout, user.site))
+        self.temporaries.add(self.tiles[-1])
+        return self.tiles[-1]
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether its author has set up roles, barriers or a cluster."""
+        roles = any(isinstance(stmt, Role) for stmt in walk(self.body))
+        return bool(self.barriers or self.named_barriers) or self.cluster > 1 or roles
 
     @property
     def threads(self) -> int:

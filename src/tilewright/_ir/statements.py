@@ -171,6 +171,14 @@ class Assert(Stmt):
 
 
 @dataclass(eq=False)
+class Print(Stmt):
+    """A line of output: `texts`, with one of `values` between each two."""
+
+    texts: tuple[str, ...]
+    values: tuple[Expr, ...]
+
+
+@dataclass(eq=False)
 class Call(Stmt):
     """An entry of the instruction table. `writes` names the buffers that it changes through raw addresses."""
 
@@ -203,7 +211,7 @@ class Parallel(Compound):
     """Runs its body once for each index tuple. An `asynchronous` one is a single copy, by `cp.async`."""
 
     vars: tuple[Var, ...]
-    extents: tuple[int, ...]
+    extents: tuple[Any, ...]  # integers, or expressions until the compiler has bounded them
     asynchronous: bool = False
     layout: Layout | None = None
 
@@ -248,6 +256,30 @@ class Gemm(Stmt):
     transpose_a: bool
     transpose_b: bool
     accumulate: Expr
+
+
+@dataclass(eq=False)
+class Product(Stmt):
+    """A `Gemm` and its wait, by whichever instructions fit. `whole_rows` asks that a warp hold whole rows of `c`."""
+
+    a: Region
+    b: Region
+    c: Region
+    transpose_a: bool
+    transpose_b: bool
+    accumulate: Expr
+    whole_rows: bool = False
+
+
+@dataclass(eq=False)
+class WarpGemm(Stmt):
+    """One step of `c += a @ b.T` by `mma.sync`, from a `column` of `a`. The three are fragments in these `layouts`."""
+
+    a: Buffer
+    b: Buffer
+    c: Buffer
+    column: Expr
+    layouts: tuple[Layout, Layout, Layout]
 
 
 @dataclass(eq=False)

@@ -18,6 +18,7 @@ from tilewright._ir.statements import (
     For,
     If,
     Let,
+    Print,
     Read,
     Registers,
     Run,
@@ -158,6 +159,8 @@ class Actions:
                 return self._array_operation(stmt)
             case Fold():
                 return self._fold(stmt)
+            case Print():
+                return self._print(stmt)
         assert isinstance(stmt, Assert)
         condition = compile_value(stmt.condition)
 
@@ -198,6 +201,19 @@ class Actions:
 
         return call
 
+    @staticmethod
+    def _print(stmt: Print) -> Action:
+        values = [compile_value(value) for value in stmt.values]
+        forms = [*("g" if value.dtype.is_float else "d" for value in stmt.values), ""]
+
+        def show(strand: Strand) -> None:
+            running, *numbers = np.broadcast_arrays(strand.active(), *(value(strand) for value in values))
+            for place in zip(*np.nonzero(running), strict=True) if strand.gpu.prints else ():
+                items = [*(x[place].item() for x in numbers), ""]
+                print("".join(f"{text}{x:{form}}" for text, x, form in zip(stmt.texts, items, forms, strict=True)))
+
+        return show
+
     def _branch(self, stmt: If) -> Action:
         condition, body = compile_value(stmt.condition), self.block(stmt.body)
         otherwise = self.block(stmt.otherwise) if stmt.otherwise else None
@@ -228,7 +244,7 @@ class Actions:
     def _array_operation(self, stmt: Each) -> Action:
         body, turns = self.block(stmt.body), np.arange(stmt.count, dtype=np.int32)[:, None]
         # An atomic acts once a turn even where its operands are the same in all turns.
-        counts_turns = any(isinstance(inner, Call) and inner.writes for inner in walk(stmt.body))
+        counts_turns = any(isinstance(x, Print) or (isinstance(x, Call) and x.writes) for x in walk(stmt.body))
 
         def run(strand: Strand) -> None:
             strand.values[stmt.var], outer = turns, strand.mask

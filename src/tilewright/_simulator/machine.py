@@ -66,6 +66,7 @@ class _Run:
         self.slots = min(self.slots, int(np.prod(launch.grid)) // self.size)
         sites = simulator.code.sites
         self.gpu = Gpu(simulator.kernel, launch.spans, launch.find_span, sites, self.slots * self.size, filler)
+        self.gpu.prints = filler == _FILLERS[0]
         self.random = random.Random(launch.seed)
         self.waiting = self._clusters()
         self.groups: list[Warpgroup] = []

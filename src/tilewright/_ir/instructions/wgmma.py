@@ -70,7 +70,7 @@ def _positions(columns: int, run: int) -> Array:
     return row * columns + column
 
 
-def _numbers(data: Array, dtype: DType) -> Array:
+def operand_values(data: Array, dtype: DType) -> Array:
     if dtype is dtypes.bfloat16:
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
     if dtype is dtypes.float32:  # TF32 ignores the low 13 bits
@@ -120,7 +120,7 @@ class Wgmma(Instruction):
             a = self._from_shared(hardware, self.a, a_operand + a_advance, 64, self.a_type)
         else:
             run = 4 // self.a_type.bytes
-            held = _numbers(a_operand.lend(False).view(np.uint8), self.a_type).reshape(4, 128, run)
+            held = operand_values(a_operand.lend(False).view(np.uint8), self.a_type).reshape(4, 128, run)
             a = np.empty((64, 8 * run))
             a.ravel()[_positions(8 * run, run)] = held.swapaxes(1, 2).reshape(-1, 128)
         b = self._from_shared(hardware, self.b, b_operand + b_advance, self.n, self.b_type)
@@ -132,7 +132,7 @@ class Wgmma(Instruction):
     @staticmethod
     def _from_shared(hardware: Hardware, descriptor: Descriptor, word: Any, rows: int, dtype: DType) -> Array:
         addresses = _chunks(descriptor, hardware.uniform(word), rows) + (hardware.rank << RANK_SHIFT)
-        values = _numbers(hardware.engine("product").read(Scope.SHARED, addresses, 16), dtype)
+        values = operand_values(hardware.engine("product").read(Scope.SHARED, addresses, 16), dtype)
         return values.reshape(rows, -1) if descriptor.k_major else values.reshape(-1, rows).T
 
 

@@ -1,0 +1,122 @@
+"""Gives parallel loops one form: not nested, with extents that are known, and on fragments and not their views."""
+
+import math
+from dataclasses import replace
+
+from tilewright._compiler.accesses import accesses
+from tilewright._compiler.copies import parallel_loop
+from tilewright._compiler.rewriting import Rewriter
+from tilewright._ir import arith, builder
+from tilewright._ir.buffers import Buffer, Load, Scope, flattened, unflattened
+from tilewright._ir.dtypes import UNSIGNED
+from tilewright._ir.expr import Expr, Var
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import For, Let, Parallel, Stmt, Store
+
+_LONGEST_GUARDED = 1024  # a run-time extent that cannot exceed this needs only a guard
+
+
+def tidy_loops(block: list[Stmt]) -> list[Stmt]:
+    return builder.expanded(_Views().block(block), Parallel, lambda loop: _bound(_merged(loop)))
+
+
+def _merged(loop: Parallel) -> Parallel:
+    """Directly nested loops become one. A thread runs any other inner loop by itself."""
+    while loop.body and isinstance(inner := loop.body[-1], Parallel):
+        names = [stmt.var for stmt in loop.body[:-1] if isinstance(stmt, Let) and stmt.var.definition is not None]
+        if len(names) < len(loop.body) - 1 or not all(isinstance(extent, int) for extent in inner.extents):
+            break
+        body = loop.body[:-1] + inner.body
+        loop = replace(loop, vars=loop.vars + inner.vars, extents=loop.extents + inner.extents, body=body)
+    return replace(loop, body=builder.expanded(loop.body, Parallel, _serialise))
+
+
+def _serialise(loop: Parallel) -> None:
+    body = builder.expanded(loop.body, Parallel, _serialise)
+    for var, extent in reversed(list(zip(loop.vars, loop.extents, strict=True))):
+        start, stop, step = (arith.cast(bound, var.dtype) for bound in (0, extent, 1))
+        body = [For(var, start, stop, step, body=body, site=loop.site, team=loop.team)]
+    builder.emit(body[0])
+
+
+def _limit(loop: Parallel, var: Var, extent: Expr) -> int | None:
+    """The most turns that a run-time extent can have: a fragment's axis that the variable walks sets one."""
+    held = [access for access in accesses(loop.body) if access.buffer.scope is Scope.FRAGMENT]
+    unguarded = [access for access in held if any(access.stmt is stmt for stmt in loop.body)]
+    sizes = [size for x in unguarded for at, size in zip(x.indices, x.buffer.shape, strict=True) if at is var]
+    return max(sizes) if sizes else max(extent.hi, 1) if extent.hi <= _LONGEST_GUARDED else None
+
+
+def _bound(loop: Parallel) -> None:
+    """A run-time extent becomes a guard, in a serial loop over pieces if it has no limit."""
+    axis = next((axis for axis, extent in enumerate(loop.extents) if not isinstance(extent, int)), None)
+    if axis is None:
+        builder.emit(loop)
+        return
+    var, extent = loop.vars[axis], builder.let(loop.extents[axis], "extent")
+    size, piece = _limit(loop, var, extent), None
+    if size is None:
+        later = math.prod(x if isinstance(x, int) else 4 * loop.team.count for x in loop.extents[axis + 1 :])
+        size = max(4 * loop.team.count // later, 1)
+        piece = Var("piece", extent.dtype, (0, extent.hi), size)
+    (inner,) = parallel_loop([size]).vars
+    index = arith.cast(inner if piece is None else piece + inner, var.dtype)
+    with builder.into([]) as body, builder.when(index < extent):
+        for stmt in Rewriter({var: index}).block(loop.body):
+            builder.emit(stmt)
+    variables, extents = list(loop.vars), list(loop.extents)
+    variables[axis], extents[axis] = inner, size
+    bounded = replace(loop, vars=tuple(variables), extents=tuple(extents), body=body)
+    if piece is None:
+        _bound(bounded)
+    else:
+        with builder.inside(For(piece, arith.cast(0, extent.dtype), extent, arith.cast(size, extent.dtype))):
+            _bound(bounded)
+
+
+class _Views(Rewriter):
+    """Registers have no addresses, so an access to a view of them becomes one to the buffer beneath."""
+
+    @staticmethod
+    def _parts(view: Buffer, indices: tuple[Expr, ...]) -> tuple[list[Load], Expr]:
+        """The elements that hold one of the view's, and the bit at which it starts in the first."""
+        whole = view.root
+        bit = flattened(indices, view.shape) * view.dtype.bits
+        count = max(view.dtype.bits // whole.dtype.bits, 1)
+        places = (unflattened(bit // whole.dtype.bits + part, whole.shape) for part in range(count))
+        return [Load(whole, place) for place in places], bit % whole.dtype.bits
+
+    def load(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
+        if buffer.in_memory or buffer.parent is None:
+            return Load(buffer, indices)
+        (first, *others), start = self._parts(buffer, indices)
+        if first.dtype.bits == buffer.dtype.bits:
+            return arith.reinterpret(first, buffer.dtype)
+        kind = UNSIGNED[buffer.dtype.bits]
+        bits = arith.cast(_bits(first) >> arith.cast(start, UNSIGNED[first.dtype.bits]), kind)
+        for number, part in enumerate(others, 1):
+            bits |= arith.cast(_bits(part), kind) << arith.cast(number * part.dtype.bits, kind)
+        return arith.reinterpret(bits, buffer.dtype)
+
+    def store(self, store: Store) -> list[Stmt]:
+        view = store.buffer
+        if view.in_memory or view.parent is None:
+            return [store]
+        parts, start = self._parts(view, store.indices)
+        kind, own = UNSIGNED[parts[0].dtype.bits], _bits(store.value)
+        with builder.into([]) as stores, builder.standing_for(store):
+            if view.dtype.bits < kind.bits:
+                if view.scope is Scope.FRAGMENT:
+                    raise KernelError(f"a narrower view of the fragment `{view.root.name}` can only be read")
+                shift = arith.cast(start, kind)
+                kept = _bits(parts[0]) & ~(arith.cast((1 << view.dtype.bits) - 1, kind) << shift)
+                own = kept | arith.cast(own, kind) << shift
+            own = builder.let(own, "bits") if len(parts) > 1 else own
+            for number, part in enumerate(parts):
+                piece = arith.cast(own >> arith.cast(number * kind.bits, own.dtype), kind)
+                builder.store(part, arith.reinterpret(piece, part.dtype))
+        return stores
+
+
+def _bits(value: Expr) -> Expr:
+    return arith.reinterpret(value, UNSIGNED[value.dtype.bits])
