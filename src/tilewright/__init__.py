@@ -10,6 +10,7 @@ __all__ = [
     "KernelError",
     "SimulationError",
     "attention",
+    "autotune",
     "compat",
     "compile",
     "grouped_matmul",

@@ -9,5 +9,6 @@ from tilewright._ops.gemm import masked_matmul as masked_matmul
 from tilewright._ops.gemm import matmul as matmul
 from tilewright._ops.sparse import sparse_attention as sparse_attention
 from tilewright._runtime.simulation import simulate as simulate
+from tilewright.language._autotune import autotune as autotune
 from tilewright.language._jit import compile as compile
 from tilewright.language._jit import jit as jit

@@ -15,7 +15,7 @@ from tilewright._ir.instructions.wgmma import OPERAND_TYPES, STEP_BYTES
 from tilewright._ir.layouts import Layout, SharedLayout
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Copy, Fill, For, Gemm, Product, Stmt, WaitGemm, WarpGemm, walk
+from tilewright._ir.statements import Copy, Fill, For, Gemm, Product, WaitGemm, WarpGemm, walk
 
 
 def choose_products(program: Program, use_wgmma: bool) -> None:

@@ -149,7 +149,10 @@ class CudaText:
         return f"{self._read(Read(space, where, value.dtype))} = {text};"
 
     def print(self, line: Print) -> str:
-        kinds = [("%g", "double") if x.dtype.is_float else ("%llu", "u64") if x.dtype is uint64 else ("%lld", "i64") for x in line.values]
+        kinds = [
+            ("%g", "double") if x.dtype.is_float else ("%llu", "u64") if x.dtype is uint64 else ("%lld", "i64")
+            for x in line.values
+        ]
         texts = [text.replace("%", "%%") for text in line.texts]
         form = "".join(text + code for text, (code, _) in zip(texts, [*kinds, ("\n", "")], strict=True))
         letters = "".join(chr(x) if 32 <= x < 127 and chr(x) not in '"\\?' else f"\\{x:03o}" for x in form.encode())

@@ -51,7 +51,7 @@ def _key(load: Load) -> tuple[int, ...]:
 def _may_be_skipped(access: Access) -> bool:
     """Whether a condition may be all that keeps a read within its tile."""
     sizes = zip(access.indices, access.buffer.shape, strict=True)
-    if access.buffer.scope is Scope.GLOBAL or all(0 <= index.lo and index.hi < size for index, size in sizes):
+    if access.buffer.scope is Scope.GLOBAL or all(index.lo >= 0 and index.hi < size for index, size in sizes):
         return False
     nodes = (node for value in access.stmt.expressions() for node in walk_expr(value))
     return any(isinstance(node, Op) and node.op in ("select", "and", "or") for node in nodes)
@@ -175,7 +175,7 @@ class _LoopBody(Scalars):
             self._finish(deferred)
 
     def _mover(self, element: Load, stores: bool) -> Mover | None:
-        if not all(map(self._is_stable, element.args)) or element.buffer.safe_value != 0:
+        if not all(map(self._is_stable, element.args)) or element.buffer.safe_value is not None:
             return None
         indirect = any(isinstance(node, Load) for index in element.args for node in walk_expr(index))
         mover = choose_mover(self.loop, element, stores, indirect)
@@ -270,7 +270,7 @@ class _LoopBody(Scalars):
         assert isinstance(store, Store) and isinstance(store.value, Load)
         source, target = store.value, Load(store.buffer, store.indices)
         mover = vector_mover(self.loop, source, target)
-        if mover is None or source.buffer.scope is not Scope.GLOBAL or source.buffer.safe_value != 0:
+        if mover is None or source.buffer.scope is not Scope.GLOBAL or source.buffer.safe_value is not None:
             raise KernelError(
                 f"an asynchronous copy needs global rows that are known to be 4-byte aligned, which those of "
                 f"`{source.buffer.name}` are not; declare its sizes and strides with T.dynamic(multiple=)"

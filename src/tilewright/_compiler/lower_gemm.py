@@ -8,10 +8,10 @@ from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.dtypes import int32, int64
 from tilewright._ir.expr import Expr, Var, constant
+from tilewright._ir.instructions.mma import Mma
 from tilewright._ir.instructions.wgmma import STEP_BYTES, Descriptor, Pin, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import WARPGROUP, For, Gemm, Run, WaitGemm, WarpGemm
-from tilewright._ir.instructions.mma import Mma
 
 
 def _pin(buffer: Buffer, scalars: Scalars) -> None:

@@ -2,22 +2,44 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
-from tilewright._compiler.accesses import accesses
-from tilewright._compiler.copies import parallel_loop
+from tilewright._compiler.accesses import accesses, changed_by, touched_by
+from tilewright._compiler.copies import expand_copies, parallel_loop
 from tilewright._compiler.rewriting import Rewriter
 from tilewright._ir import arith, builder
-from tilewright._ir.buffers import Buffer, Load, Scope, flattened, unflattened
+from tilewright._ir.buffers import Buffer, Load, Region, Scope, flattened, unflattened
 from tilewright._ir.dtypes import UNSIGNED
 from tilewright._ir.expr import Expr, Var
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import For, Let, Parallel, Stmt, Store
+from tilewright._ir.statements import Copy, Fill, For, Let, Parallel, Stmt, Store
 
 _LONGEST_GUARDED = 1024  # a run-time extent that cannot exceed this needs only a guard
 
 
 def tidy_loops(block: list[Stmt]) -> list[Stmt]:
     return builder.expanded(_Views().block(block), Parallel, lambda loop: _bound(_merged(loop)))
+
+
+def serialise_private_loops(block: list[Stmt]) -> list[Stmt]:
+    """A local array belongs to one thread, so each thread runs all of a copy, a fill or a loop that only fills one."""
+
+    def copy_or_fill(stmt: Copy | Fill) -> None:
+        sides = stmt.target, getattr(stmt, "source", None)
+        if any(isinstance(side, Region) and side.buffer.scope is Scope.LOCAL for side in sides):
+            for new in builder.expanded(expand_copies([stmt]), Parallel, partial(_serialise, unroll=True)):
+                builder.emit(new)
+        else:
+            builder.emit(stmt)
+
+    def loop(stmt: Parallel) -> None:
+        held = any(buffer.scope is Scope.FRAGMENT for buffer in touched_by(stmt.body))
+        if not held and {buffer.scope for buffer in changed_by(stmt.body)} == {Scope.LOCAL}:
+            _serialise(stmt, unroll=True)
+        else:
+            builder.emit(stmt)
+
+    return builder.expanded(builder.expanded(block, Copy | Fill, copy_or_fill), Parallel, loop)
 
 
 def _merged(loop: Parallel) -> Parallel:
@@ -31,11 +53,11 @@ def _merged(loop: Parallel) -> Parallel:
     return replace(loop, body=builder.expanded(loop.body, Parallel, _serialise))
 
 
-def _serialise(loop: Parallel) -> None:
+def _serialise(loop: Parallel, unroll: bool | None = None) -> None:
     body = builder.expanded(loop.body, Parallel, _serialise)
     for var, extent in reversed(list(zip(loop.vars, loop.extents, strict=True))):
         start, stop, step = (arith.cast(bound, var.dtype) for bound in (0, extent, 1))
-        body = [For(var, start, stop, step, body=body, site=loop.site, team=loop.team)]
+        body = [For(var, start, stop, step, unroll, body=body, site=loop.site, team=loop.team)]
     builder.emit(body[0])
 
 

@@ -9,7 +9,7 @@ from tilewright._compiler.copies import expand_copies
 from tilewright._compiler.exchanges import insert_exchanges
 from tilewright._compiler.inference import infer_layouts
 from tilewright._compiler.lowering import lower_to_threads
-from tilewright._compiler.nests import tidy_loops
+from tilewright._compiler.nests import serialise_private_loops, tidy_loops
 from tilewright._compiler.prefetching import prefetch_in_loops
 from tilewright._compiler.producer import add_producer
 from tilewright._compiler.products import mark_finished_products
@@ -34,6 +34,7 @@ def _cloned(block: list[Stmt]) -> list[Stmt]:
 
 def lower(traced: Program, architecture: str = HOPPER) -> Lowered:
     """Thread IR for a traced program, which stays as it is. Loops get as many of their stages as fit."""
+    architecture = traced.target or architecture
     for stages in range(max((stmt.stages for stmt in walk(traced.body) if isinstance(stmt, For)), default=0), 0, -1):
         try:
             return _lower(traced, architecture, stages)
@@ -44,10 +45,15 @@ def lower(traced: Program, architecture: str = HOPPER) -> Lowered:
 
 def _lower(traced: Program, architecture: str, most_stages: int) -> Lowered:
     program = replace(
-        traced, body=_cloned(traced.body), tiles=list(traced.tiles), barriers=list(traced.barriers), temporaries=set()
+        traced,
+        body=_cloned(traced.body),
+        tiles=list(traced.tiles),
+        barriers=list(traced.barriers),
+        temporaries=set(traced.temporaries),
     )
     left_alone = tiles_of_the_author(program)
     order_blocks(program)
+    program.body = serialise_private_loops(program.body)
     varies = assign_teams(program.body, Team(0, program.threads))
     choose_products(program, use_wgmma=architecture == HOPPER)
     if most_stages:

@@ -17,7 +17,21 @@ from tilewright._ir.expr import Expr, Mutable
 from tilewright._ir.instructions import sync
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.program import Barriers, Program, shared_tile
-from tilewright._ir.statements import THREAD, Assign, Call, For, Gemm, If, Let, Role, Stmt, Team, TmaCopy, WaitGemm, walk
+from tilewright._ir.statements import (
+    THREAD,
+    Assign,
+    Call,
+    For,
+    Gemm,
+    If,
+    Let,
+    Role,
+    Stmt,
+    Team,
+    TmaCopy,
+    WaitGemm,
+    walk,
+)
 
 # For each number of consumer warpgroups, the registers of a producer's thread and of a consumer's.
 _BUDGETS = {2: (24, 240), 3: (32, 160)}

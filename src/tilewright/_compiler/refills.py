@@ -87,7 +87,9 @@ def _is_plain_load(copy: Copy) -> bool:
     source = copy.source
     if not isinstance(source, Region) or copy.asynchronous or copy.team.divergent:
         return False
-    return source.buffer.scope is Scope.GLOBAL and source.dtype is copy.target.dtype and source.buffer.safe_value == 0
+    return (
+        source.buffer.scope is Scope.GLOBAL and source.dtype is copy.target.dtype and source.buffer.safe_value is None
+    )
 
 
 def _named_otherwise(program: Program) -> set[Buffer]:

@@ -12,7 +12,13 @@ from tilewright._ir.source import KernelError, Site
 from tilewright._ir.statements import Call, Registers, Team, walk
 
 SHARED_LIMIT = 232448
-_SHARED_LIMITS = {"sm_80": 166912, "sm_87": 166912, HOPPER: SHARED_LIMIT, "sm_100": SHARED_LIMIT, "sm_103": SHARED_LIMIT}
+_SHARED_LIMITS = {
+    "sm_80": 166912,
+    "sm_87": 166912,
+    HOPPER: SHARED_LIMIT,
+    "sm_100": SHARED_LIMIT,
+    "sm_103": SHARED_LIMIT,
+}
 _LEAST_SHARED = 101376  # of any GPU from sm_80 on
 NAMED_BARRIERS = 16
 
@@ -91,9 +97,7 @@ class Resources:
         if end > (limit := _SHARED_LIMITS.get(self.architecture, _LEAST_SHARED)):
             sizes = ", ".join(f"`{piece.name}` {piece.size}" for piece in allocations)
             largest = max(self.program.tiles, key=lambda tile: tile.shared_layout.bytes if tile.shared_layout else 0)
-            raise OutOfSharedMemory(
-                f"the kernel needs {end} bytes of shared memory, of {limit}: {sizes}", largest.site
-            )
+            raise OutOfSharedMemory(f"the kernel needs {end} bytes of shared memory, of {limit}: {sizes}", largest.site)
         return allocations
 
 

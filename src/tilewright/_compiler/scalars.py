@@ -65,9 +65,8 @@ class Scalars:
             register = self.register(Access(buffer, load.args, False, Stmt()))
             return Read(self.resources.registers(buffer), register, buffer.dtype)
         address, exists = self.place(buffer, load.args)
-        return arith.select(
-            exists, Read(buffer.scope, address, buffer.dtype), arith.cast(buffer.safe_value, buffer.dtype)
-        )
+        outside = arith.cast(0, buffer.dtype) if buffer.safe_value is None else self.value(buffer.safe_value)
+        return arith.select(exists, Read(buffer.scope, address, buffer.dtype), outside)
 
     def store(self, store: Store) -> None:
         buffer, value = store.buffer, self.value(store.value)

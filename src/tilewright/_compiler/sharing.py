@@ -24,7 +24,9 @@ def tiles_of_the_author(program: Program) -> set[Buffer]:
     if program.is_scheduled:
         return set(program.tiles)
     asynchronous = (
-        stmt for stmt in walk(program.body) if isinstance(stmt, TmaCopy | Gemm) or (isinstance(stmt, Copy) and stmt.asynchronous)
+        stmt
+        for stmt in walk(program.body)
+        if isinstance(stmt, TmaCopy | Gemm) or (isinstance(stmt, Copy) and stmt.asynchronous)
     )
     return {buffer for stmt in asynchronous for buffer, _ in own_footprint(stmt)}
 

@@ -87,7 +87,9 @@ class Slicer:
     def can_run_ahead(self, copy: Copy) -> bool:
         assert isinstance(copy.source, Region)
         needed = self.closure([copy])
-        scalar = all(stmt is copy or not changed_by([stmt]) or stmt.blocks or isinstance(stmt, Store) for stmt in needed)
+        scalar = all(
+            stmt is copy or not changed_by([stmt]) or stmt.blocks or isinstance(stmt, Store) for stmt in needed
+        )
         return scalar and not may_change(copy.source.buffer, self.changed) and all(map(self.is_repeatable, needed))
 
     def sliced(self, loads: dict[Stmt, list[Stmt]], team: Team) -> list[Stmt]:

@@ -19,7 +19,6 @@ from tilewright._ir.statements import (
     Continue,
     Copy,
     Fill,
-    Store,
     For,
     If,
     Let,
@@ -27,6 +26,7 @@ from tilewright._ir.statements import (
     Parallel,
     Role,
     Stmt,
+    Store,
     Team,
 )
 

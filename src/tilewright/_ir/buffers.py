@@ -56,7 +56,7 @@ class Buffer(_Indexable):
     parent: Buffer | None = None
     bounded_axis: int | None = None  # on this axis the view ends before its parent does
     barrier: Expr | None = None  # stores to this view of another block's tile count their bytes there
-    safe_value: Any = 0
+    safe_value: Expr | None = None  # what a read out of bounds gives, in place of zero
     site: Site | None = None
 
     def __repr__(self) -> str:

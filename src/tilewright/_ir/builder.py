@@ -63,6 +63,8 @@ def standing_for(origin: Stmt) -> Iterator[None]:
     except KernelError as error:
         error.site = error.site or origin.site
         raise
+    except Exception as error:
+        raise KernelError(f"the compiler cannot handle this ({error!r}); please report it", origin.site) from error
 
 
 def expanded(block: list[Stmt], kind: Any, expand: Callable[[Any], object]) -> list[Stmt]:

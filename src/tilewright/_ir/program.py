@@ -53,6 +53,9 @@ class Program:
     named_barriers: list[tuple[Var, int]] = field(default_factory=list)  # first id, still to be chosen; how many
     body: list[Stmt] = field(default_factory=list)
     raster: tuple[int, int] | None = None  # blocks start in panels: across which axis of the grid, and how wide
+    later: list[Program] = field(default_factory=list)  # the further launches of the same function
+    outputs: tuple[int, ...] = ()  # the parameters that a call allocates and returns
+    target: str | None = None  # the architecture whose instructions it keeps to, if not the GPU's own
     may_specialize: bool = True  # the compiler may add a producer role
     viewed: set[Buffer] = field(default_factory=set)  # tiles that have another name and shape too
     prefilled: set[Buffer] = field(default_factory=set)  # rings, which a producer fills from the kernel's start

@@ -100,11 +100,13 @@ def _map_shape(recipe: MapRecipe, pointer: int, values: dict[str, Any]) -> MapSh
     return MapShape(recipe, pointer, offset, sizes, strides)
 
 
-def bind(interface: Interface, args: Sequence[Any]) -> Binding:
-    parameters = interface.parameters
+def read_arguments(
+    name: str, parameters: Sequence[Parameter], args: Sequence[Any]
+) -> tuple[dict[str, Any], torch.device | None]:
+    """The scalars and run-time sizes of a call, and the device of its tensors."""
     if len(args) != len(parameters):
         names = ", ".join(parameter.name for parameter in parameters)
-        raise TypeError(f"`{interface.name}` takes {len(parameters)} arguments ({names}), not {len(args)}")
+        raise TypeError(f"`{name}` takes {len(parameters)} arguments ({names}), not {len(args)}")
     values: dict[str, Any] = {}
     device = None
     for parameter, value in zip(parameters, args, strict=True):
@@ -120,6 +122,12 @@ def bind(interface: Interface, args: Sequence[Any]) -> Binding:
                 raise ValueError(
                     f"`{parameter.name}` is on {value.device}, but the arguments before it are on {device}"
                 )
+    return values, device
+
+
+def bind(interface: Interface, args: Sequence[Any]) -> Binding:
+    parameters = interface.parameters
+    values, device = read_arguments(interface.name, parameters, args)
     for name, (multiple, _) in interface.sizes.items():
         values.setdefault(name, 16 * multiple)  # a stride that is never taken
     for parameter, value in zip(parameters, args, strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 
 from tilewright._compiler.pipeline import lower
 from tilewright._compiler.printer import print_cuda
-from tilewright._ir.program import Lowered, Program
+from tilewright._ir.program import HOPPER, Lowered, Program
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Call, walk
 from tilewright._runtime import cache, driver, nvrtc
@@ -26,7 +26,6 @@ from tilewright._runtime.simulated_plan import SimulatedPlan
 from tilewright._runtime.simulation import active_simulation
 from tilewright._simulator.machine import Simulator
 
-HOPPER = "sm_90a"
 Plan = Callable[..., None]
 Arguments = ParamSpec("Arguments")
 
@@ -44,6 +43,7 @@ class Kernel:
     def __init__(self, trace: Callable[[], Program], recipe: tuple[Any, ...] | None = None) -> None:
         self._trace = trace
         self._recipe = recipe  # for a library kernel, the function and the arguments that give it
+        self._lowerings: dict[str, Lowered] = {}
         self._binaries: dict[str, cache.Binary] = {}
         self._functions: dict[int, Any] = {}
         self._resident: dict[int, int] = {}
@@ -64,13 +64,18 @@ class Kernel:
             return self._interface.name
         return f"{self._recipe[0].__name__}({', '.join(map(repr, self._recipe[1]))})"
 
-    @functools.cached_property
-    def _lowered(self) -> Lowered:
+    def _lower(self, architecture: str) -> Lowered:
         with _building:
-            try:
-                return lower(self._trace())
-            except KernelError as error:
-                raise error.with_traceback(None) from None
+            if architecture not in self._lowerings:
+                try:
+                    self._lowerings[architecture] = lower(self._trace(), architecture)
+                except KernelError as error:
+                    raise error.with_traceback(None) from None
+            return self._lowerings[architecture]
+
+    @property
+    def _lowered(self) -> Lowered:
+        return self._lower(HOPPER)
 
     @functools.cached_property
     def _interface(self) -> Interface:
@@ -80,12 +85,12 @@ class Kernel:
     def _simulator(self) -> Simulator:
         return Simulator(self._lowered)
 
-    def get_kernel_source(self) -> str:
+    def get_kernel_source(self, architecture: str = HOPPER) -> str:
         """The CUDA C++."""
-        return print_cuda(self._lowered)
+        return print_cuda(self._lower(architecture))
 
     def get_ptx(self, architecture: str = HOPPER) -> str:
-        return nvrtc.compile_cuda(self.get_kernel_source(), architecture, "PTX")[0].rstrip(b"\0").decode()
+        return nvrtc.compile_cuda(print_cuda(self._lower(architecture)), architecture, "PTX")[0].rstrip(b"\0").decode()
 
     def get_resources(self, architecture: str = HOPPER) -> dict[str, Any]:
         """Registers, spilled bytes and shared bytes, and ptxas's notes on lost speed. It compiles, without a GPU."""
@@ -99,7 +104,10 @@ class Kernel:
         }
 
     def _cache_path(self, architecture: str) -> Path:
-        origin = (cache.package_digest(), repr(self)) if self._recipe else (self.get_kernel_source(), self._interface)
+        if self._recipe:
+            origin: tuple[Any, ...] = cache.package_digest(), repr(self)
+        else:
+            origin = print_cuda(lowered := self._lower(architecture)), describe(lowered)
         return cache.path_for(origin, nvrtc.version(), nvrtc.options(architecture))
 
     def _binary(self, architecture: str = HOPPER) -> cache.Binary:
@@ -113,16 +121,17 @@ class Kernel:
         return self._binaries[architecture]
 
     def _compile(self, architecture: str) -> cache.Binary:
-        for stmt in walk(self._lowered.body):
+        lowered = self._lower(architecture)
+        for stmt in walk(lowered.body):
             if isinstance(stmt, Call) and stmt.instruction.architecture == 90 and architecture != HOPPER:
                 raise KernelError(f"this needs a Hopper GPU, and the kernel is compiled for {architecture}", stmt.site)
         try:
-            cubin, report = nvrtc.compile_cuda(self.get_kernel_source(), architecture)
+            cubin, report = nvrtc.compile_cuda(print_cuda(lowered), architecture)
         except nvrtc.CompileError as error:
             causes = re.findall(r"(?:error|fatal)\s*: (.*)", str(error))[:1]
             message = f"`{self._interface.name}` cannot be compiled for {architecture}: {''.join(causes)}"
             raise KernelError(message, self._lowered.program.site) from error
-        return cache.Binary(repr(self), self._interface, report, cubin)
+        return cache.Binary(repr(self), describe(lowered), report, cubin)
 
     def _function(self, device: int) -> Any:
         if device not in self._functions:
@@ -140,6 +149,15 @@ class Kernel:
         launch(*(x.data_ptr() if isinstance(x, torch.Tensor) else int(x) for p, x in pairs if p.kind != "scalar"))
 
 
+def device_of(args: Sequence[Any]) -> torch.device:
+    """Where a call runs: with its first tensor, else on the current GPU, else in the simulator."""
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            return arg.device
+    on_gpu = active_simulation() is None and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
 def plan(kernel: Kernel, *args: Any, overlap: bool = False) -> Plan:
     """Checks the arguments, and prepares launches that differ from them only in where the tensors lie.
 
@@ -147,13 +165,10 @@ def plan(kernel: Kernel, *args: Any, overlap: bool = False) -> Plan:
     With `overlap`, a launch may start before the stream's previous kernel has ended.
     """
     args = tuple(arg for arg in args if arg is not None)
-    device = next((arg.device for arg in args if isinstance(arg, torch.Tensor)), None)
     if (collected := _collected.get()) is not None:
         collected.append(kernel)
         return _skip
-    if device is None:
-        on_gpu = active_simulation() is None and torch.cuda.is_available()
-        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    device = device_of(args)
     if device.type == "cuda":
         binding = bind(kernel._binary(driver.architecture(device.index)).interface, args)
         return GpuPlan(binding, kernel._function(device.index), device.index, overlap) if all(binding.grid) else _skip

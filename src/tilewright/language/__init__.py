@@ -2,6 +2,8 @@
 
 # ruff: noqa: F401
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from tilewright._ir.dtypes import as_dtype as dtype
 from tilewright._ir.dtypes import (
     bfloat16,
@@ -49,8 +51,12 @@ from tilewright.language._barriers import (
     sync_threads,
     sync_warp,
 )
-from tilewright.language._loops import Parallel, Pipelined, serial, static_range, unroll
+from tilewright.language._eager import const, empty
+from tilewright.language._hints import GemmWarpPolicy, Layout, annotate_layout, use_swizzle
+from tilewright.language._hints import no_effect as _no_effect
+from tilewright.language._loops import Parallel, Pipelined, grid, serial, static_range, unroll
 from tilewright.language._math import (
+    Cast,
     abs,
     assume_within,
     cast,
@@ -66,6 +72,8 @@ from tilewright.language._math import (
     fast_rcp,
     fast_tanh,
     floor,
+    floordiv,
+    floormod,
     fma,
     if_then_else,
     infinity,
@@ -79,12 +87,27 @@ from tilewright.language._math import (
     rint,
     rounded_mul,
     rsqrt,
+    shift_left,
+    shift_right,
     sigmoid,
     sin,
     sqrt,
     tanh,
+    truncdiv,
+    truncmod,
 )
+from tilewright.language._printing import print
 from tilewright.language._program import Ref, StridedTensor, Tensor, dynamic, macro, prim_func, ptr
+from tilewright.language._reductions import (
+    cumsum,
+    merge_partials,
+    reduce_absmax,
+    reduce_abssum,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+)
+from tilewright.language._refusals import refusal as _refusal
 from tilewright.language._threads import (
     ClusterKernel,
     Kernel,
@@ -116,12 +139,9 @@ from tilewright.language._tiles import (
     clear,
     copy,
     fill,
-    merge_partials,
+    gemm,
     prefetch,
     ptx_wait_group,
-    reduce_max,
-    reduce_min,
-    reduce_sum,
     size_in_bytes,
     tma_copy,
     tma_load,
@@ -131,3 +151,20 @@ from tilewright.language._tiles import (
     wait_wgmma,
     wgmma_gemm,
 )
+from tilewright.language._views import annotate_safe_value, reshape, view
+
+# TileLang's other spellings.
+half, float, double, int, float8_e4m3 = float16, float32, float64, int32, float8_e4m3fn
+Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
+Serial, symbolic, Fragment = serial, dynamic, Layout
+Unroll = Vectorized = vectorized = unroll
+alloc_cluster_barrier, barrier_arrive, barrier_wait = alloc_barrier, mbarrier_arrive, mbarrier_wait_parity
+
+# TileLang's hints that change nothing here.
+assume = annotate_l2_hit_ratio = annotate_producer_reg_dealloc = annotate_consumer_reg_alloc = _no_effect
+disable_warp_group_reg_alloc = no_set_max_nreg = _no_effect
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise _refusal(name, globals())

@@ -12,7 +12,7 @@ from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.program import shared_tile
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Call, Let
-from tilewright.language._program import TensorType, extents
+from tilewright.language._program import TensorType, extents, ptr
 from tilewright.language._scopes import UNNAMED, current
 from tilewright.language._staging import Variable
 
@@ -32,7 +32,7 @@ def _shared(shape: Any, dtype: Any, swizzle: int | None) -> Buffer:
     return shared_tile(UNNAMED, kind, layout if swizzle is None else replace(layout, swizzle=swizzle), current().site())
 
 
-def alloc_shared(shape: Any, dtype: Any, *, swizzle: int | None = None) -> Buffer:
+def alloc_shared(shape: Any, dtype: Any, scope: str = "shared", *, swizzle: int | None = None) -> Buffer:
     """An unwritten tile in the block's shared memory, with the widest swizzle that fits, or this one (0 for none)."""
     tile, trace = _shared(shape, dtype, swizzle), current()
     trace.program.tiles.append(tile)
@@ -40,20 +40,24 @@ def alloc_shared(shape: Any, dtype: Any, *, swizzle: int | None = None) -> Buffe
     return tile
 
 
-def alloc_fragment(shape: Any, dtype: Any) -> Buffer:
+def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Buffer:
     """An unwritten tile in the registers of the threads that use it."""
-    return Buffer(UNNAMED, Scope.FRAGMENT, as_dtype(dtype), _static(shape), site=current().site())
+    place = Scope.LOCAL if scope == "local" else Scope.FRAGMENT
+    return Buffer(UNNAMED, place, as_dtype(dtype), _static(shape), site=current().site())
 
 
-def alloc_local(shape: Any, dtype: Any) -> Buffer:
+def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Buffer:
     """An unwritten array that is private to each thread."""
     return Buffer(UNNAMED, Scope.LOCAL, as_dtype(dtype), _static(shape), site=current().site())
 
 
-def alloc_var(dtype: Any, init: Any = 0) -> Any:
+def alloc_var(dtype: Any, *scope_or_init: Any, init: Any = None, scope: str = "local.var") -> Any:
     """A mutable scalar of each thread. Assigning to its name stores into it."""
-    variable = Variable(UNNAMED, as_dtype(dtype))
-    builder.emit(Assign(variable, arith.cast(init, variable.dtype), declares=True))
+    values = [value for value in (*scope_or_init, init) if value is not None and not isinstance(value, str)]
+    if len(values) > 1:
+        raise KernelError("T.alloc_var takes one initial value")
+    variable = Variable(UNNAMED, int64 if dtype is ptr else as_dtype(dtype))
+    builder.emit(Assign(variable, arith.cast(values[0] if values else 0, variable.dtype), declares=True))
     return variable
 
 

@@ -1,13 +1,17 @@
-"""Atomic operations on single elements."""
+"""Atomic operations on elements and on regions."""
 
 from typing import Any
 
+from tilewright._compiler.copies import paired_extents
 from tilewright._ir import arith, builder
-from tilewright._ir.buffers import Load, Scope
+from tilewright._ir.buffers import Buffer, Load, Region, Scope
 from tilewright._ir.expr import Expr, Var
 from tilewright._ir.instructions.memory import ATOMIC_TYPES, AcquireLoad, Atomic
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Call
+from tilewright.language._hints import ignore
+from tilewright.language._loops import every_index
+from tilewright.language._tiles import region, regions
 
 _ORDERS = "relaxed", "acquire", "release", "acq_rel"
 
@@ -28,25 +32,39 @@ def _atomic(op: str, element: Any, value: Any, order: Any) -> Expr:
         raise KernelError("an atomic operation takes an element of a global tensor or a shared tile")
     if element.dtype not in ATOMIC_TYPES[op]:
         raise KernelError(f"there is no atomic {op} on {element.dtype}")
+    order = {"consume": "acquire", "seq_cst": "acq_rel"}.get(order, order)
     if order not in (None, *_ORDERS):
         raise KernelError(f"a memory order is one of {', '.join(_ORDERS)}, not {order!r}")
     instruction = Atomic(op, element.buffer.scope, element.dtype, order or "relaxed")
     return _on_element(element, instruction, arith.cast(value, element.dtype))
 
 
-def atomic_add(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
-    old = _atomic("add", dst, value, memory_order)
-    return old if return_prev else None
+def _elementwise(op: str, dst: Any, value: Any, order: str | None, return_prev: bool, hints: dict[str, Any]) -> Any:
+    ignore(hints)
+    if not isinstance(dst, Buffer | Region) and not isinstance(value, Buffer | Region):
+        old = _atomic(op, dst, value, order)
+        return old if return_prev else None
+    if return_prev:
+        raise KernelError("`return_prev` works on one element, and not on a region")
+    scalar = not isinstance(value, Buffer | Region | Load)
+    source, target = (region(dst), region(dst)) if scalar else regions(value, dst)
+    with every_index(paired_extents(source, target) or [1]) as at:
+        elements = [side.element(side.long_axes, at[: len(side.long_axes)]) for side in (source, target)]
+        _atomic(op, elements[1], value if scalar else elements[0], order)
+    return None
 
 
-def atomic_max(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
-    old = _atomic("max", dst, value, memory_order)
-    return old if return_prev else None
+def atomic_add(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, **hints: Any) -> Any:
+    """On one element, or elementwise on regions. With `return_prev`, an element's old value."""
+    return _elementwise("add", dst, value, memory_order, return_prev, hints)
 
 
-def atomic_min(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False) -> Any:
-    old = _atomic("min", dst, value, memory_order)
-    return old if return_prev else None
+def atomic_max(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, **hints: Any) -> Any:
+    return _elementwise("max", dst, value, memory_order, return_prev, hints)
+
+
+def atomic_min(dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False, **hints: Any) -> Any:
+    return _elementwise("min", dst, value, memory_order, return_prev, hints)
 
 
 def atomic_exchange(dst: Any, value: Any, memory_order: str | None = None) -> Expr:

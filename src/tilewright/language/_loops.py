@@ -1,7 +1,7 @@
 """Loops: run-time ones, parallel ones, and ones that unroll while the kernel is traced."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from tilewright._ir.expr import Expr, Var, constant
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import For
 from tilewright._ir.statements import Parallel as ParallelLoop
+from tilewright.language._hints import ignore
 from tilewright.language._scopes import UNNAMED, current
 
 
@@ -35,9 +36,7 @@ class _Serial(RunTimeLoop):
 
     @contextmanager
     def traced(self) -> Iterator[Expr]:
-        if not 1 <= len(self.bounds) <= 3:
-            raise KernelError("a loop takes ([start,] stop[, step])")
-        bounds = [arith.lift(x) for x in ((0, *self.bounds, 1) if len(self.bounds) == 1 else (*self.bounds, 1))[:3]]
+        bounds = [arith.lift(bound) for bound in self.bounds]
         if any(bound.dtype.is_float for bound in bounds) or constant(bounds[2]) == 0:
             raise KernelError("a loop's bounds must be integers, and its step cannot be zero")
         dtype = int64 if any(bound.dtype.bits == 64 or bound.hi > int32.limits[1] for bound in bounds) else int32
@@ -53,43 +52,88 @@ class _Serial(RunTimeLoop):
 
 
 @dataclass
-class _Parallel(RunTimeLoop):
+class _Nest(RunTimeLoop):
     extents: tuple[Any, ...]
     can_exit = False
 
+    def indices(self) -> AbstractContextManager[tuple[Expr, ...]]:
+        raise NotImplementedError
+
     @contextmanager
     def traced(self) -> Iterator[Any]:
-        extents = tuple(extent for value in self.extents if (extent := constant(arith.lift(value))) is not None)
-        if not extents or len(extents) < len(self.extents) or min(extents) < 1:
-            raise KernelError("the extents of T.Parallel must be positive and known at build time")
-        variables, trace = tuple(Var(UNNAMED, int32, (0, extent - 1)) for extent in extents), current()
-        with trace.scope(builder.emit(ParallelLoop(variables, extents)).body, repeats=True):
-            trace.declare(*variables)
-            yield variables if len(variables) > 1 else variables[0]
+        with self.indices() as at:
+            yield at if len(at) > 1 else at[0]
 
 
-def serial(*bounds: Any, unroll: bool | None = None, hoist: bool = True) -> RunTimeLoop:
-    """A run-time loop over `range(*bounds)`. `unroll=False` keeps NVRTC from unrolling it.
+class _Parallel(_Nest):
+    def indices(self) -> AbstractContextManager[tuple[Expr, ...]]:
+        return every_index(self.extents)
+
+
+@dataclass
+class _Grid(_Nest):
+    @contextmanager
+    def indices(self) -> Iterator[tuple[Expr, ...]]:
+        with ExitStack() as stack:
+            yield tuple(stack.enter_context(_Serial((0, extent, 1)).traced()) for extent in self.extents)
+
+
+@contextmanager
+def every_index(shape: Sequence[Any]) -> Iterator[tuple[Expr, ...]]:
+    """The body of a parallel loop."""
+    sizes = [arith.lift(size) for size in shape]
+    if not sizes or not all(size.dtype.is_integer for size in sizes):
+        raise KernelError(f"the extents of T.Parallel must be integers, not {shape}")
+    extents = tuple(builder.let(size, "extent") if (known := constant(size)) is None else known for size in sizes)
+    highest = [arith.lift(extent).hi - 1 for extent in extents]
+    kinds = [
+        int64 if size.dtype.bits == 64 and last > int32.limits[1] else int32
+        for size, last in zip(sizes, highest, strict=True)
+    ]
+    variables = tuple(Var(UNNAMED, kind, (0, max(last, 0))) for kind, last in zip(kinds, highest, strict=True))
+    loop, trace = ParallelLoop(variables, extents), current()
+    with trace.scope(builder.emit(loop).body if min(highest) >= 0 else [], repeats=True):
+        trace.declare(*variables)
+        yield variables
+
+
+def _bounds(start: Any, stop: Any, step: Any, hints: dict[str, Any]) -> tuple[Any, ...]:
+    ignore(hints)
+    return (*((0, start) if stop is None else (start, stop)), 1 if step is None else step)
+
+
+def serial(
+    start: Any = 0, stop: Any = None, step: Any = None, *, unroll: bool | None = None, hoist: bool = True, **hints: Any
+) -> RunTimeLoop:
+    """A run-time loop over a `range`. `unroll=False` keeps NVRTC from unrolling it.
 
     NVRTC works out a thread's addresses before the loop, and keeps them in registers. Where those are scarce,
     `hoist=False` makes each turn work them out anew.
     """
-    return _Serial(bounds, unroll, hoist=hoist)
+    return _Serial(_bounds(start, stop, step, hints), unroll, hoist=hoist)
 
 
-def unroll(*bounds: Any) -> RunTimeLoop:
+def unroll(start: Any = 0, stop: Any = None, step: Any = None, **hints: Any) -> RunTimeLoop:
     """A run-time loop that NVRTC is asked to unroll."""
-    return _Serial(bounds, True)
+    return _Serial(_bounds(start, stop, step, hints), True)
 
 
-def Pipelined(*bounds: Any, num_stages: int = 0) -> RunTimeLoop:
+def Pipelined(start: Any = 0, stop: Any = None, num_stages: int = 0, **hints: Any) -> RunTimeLoop:
     """A serial loop that may prefetch. Its result never depends on `num_stages`."""
-    return _Serial(bounds, stages=num_stages)
+    if int(num_stages) < 0:
+        raise KernelError(f"a loop cannot have {num_stages} stages")
+    return _Serial(_bounds(start, stop, None, hints), stages=int(num_stages))
 
 
-def Parallel(*extents: Any) -> RunTimeLoop:
+def Parallel(*extents: Any, **hints: Any) -> RunTimeLoop:
     """Runs every index tuple once, in any order, over the threads that reach it."""
+    ignore(hints)
     return _Parallel(extents)
+
+
+def grid(*extents: Any) -> _Nest:
+    """A nest of serial loops."""
+    return _Grid(extents)
 
 
 def static_range(*bounds: int) -> list[int]:

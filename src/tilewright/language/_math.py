@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -49,8 +50,21 @@ def min(a: Any, b: Any) -> Any:
     return arith.binary("min", a, b) if _run_time(a, b) else builtins.min(a, b)
 
 
-def clamp(x: Any, low: Any, high: Any) -> Any:
-    return min(max(x, low), high)
+def clamp(x: Any, min_val: Any, max_val: Any) -> Any:
+    return min(max(x, min_val), max_val)
+
+
+floordiv, floormod, shift_left, shift_right = operator.floordiv, operator.mod, operator.lshift, operator.rshift
+
+
+def truncdiv(a: Any, b: Any) -> Any:
+    """C's `/`, which rounds towards zero."""
+    return arith.binary("truncdiv", a, b) if _run_time(a, b) else int(arith.binary("truncdiv", a, b))
+
+
+def truncmod(a: Any, b: Any) -> Any:
+    """C's `%`, whose result has the sign of `a`."""
+    return arith.binary("truncmod", a, b) if _run_time(a, b) else int(arith.binary("truncmod", a, b))
 
 
 def ceildiv(a: Any, b: Any) -> Any:
@@ -68,8 +82,13 @@ def cast(value: Any, dtype: Any) -> Expr:
     return arith.cast(value, as_dtype(dtype))
 
 
+def Cast(dtype: Any, value: Any) -> Expr:
+    return cast(value, dtype)
+
+
 def reinterpret(value: Any, dtype: Any) -> Expr:
-    """The same bits as another type."""
+    """The same bits as another type. The type may come first."""
+    value, dtype = (dtype, value) if isinstance(value, str) else (value, dtype)
     return arith.reinterpret(value, as_dtype(dtype))
 
 
@@ -94,6 +113,6 @@ def opaque(value: Any) -> Expr:
     return arith.cast(arith.rebuild("opaque", (arith.cast(known, int64),), int64), known.dtype)
 
 
-def device_assert(condition: Any, msg: str = "") -> None:
+def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:
     """Stops the kernel where the condition is false."""
     builder.emit(Assert(arith.cast(condition, boolean), msg or "a device assertion failed"))

@@ -16,7 +16,7 @@ from tilewright._ir.expr import Expr, Var, constant
 from tilewright._ir.program import Pointer, Program, Size
 from tilewright._ir.source import KernelError, Site
 from tilewright.language._rewrite import rewritten
-from tilewright.language._scopes import is_tracing, tracing
+from tilewright.language._scopes import Trace, is_tracing, tracing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,10 +31,13 @@ class Ref:
 
 def extents(shape: Any) -> tuple[Any, ...]:
     """A shape as a tuple, with Python integers wherever an entry is known."""
-    entries = [arith.lift(entry) for entry in (shape if isinstance(shape, tuple | list) else [shape])]
-    if not all(entry.dtype.is_integer for entry in entries):
-        raise KernelError(f"sizes and strides must be integers, not {shape!r}")
-    return tuple(entry if (known := constant(entry)) is None else known for entry in entries)
+
+    def extent(entry: Any) -> Any:
+        if not (value := arith.lift(entry)).dtype.is_integer:
+            raise KernelError(f"sizes and strides must be integers, not {shape!r}")
+        return entry if isinstance(entry, int) else value if (known := constant(value)) is None else known
+
+    return tuple(map(extent, shape if isinstance(shape, tuple | list) else [shape]))
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,9 @@ class TensorType:
     strides: tuple[Any, ...]
     dtype: DType
     aligned: bool = True
+
+    def __or__(self, other: Any) -> Any:
+        return self  # so that `T.Tensor(...) | None` can be written
 
     @staticmethod
     def of(shape: Any, strides: Sequence[Any] | None, dtype: Any, aligned: bool = True) -> TensorType:
@@ -59,11 +65,27 @@ class TensorType:
         return Buffer(name, Scope.GLOBAL, self.dtype, self.shape, address, self.strides)
 
 
+class Annotation:
+    """Makes a tensor's type from `(shape, dtype)` or `[shape, dtype]`."""
+
+    def __init__(self, make: Callable[..., TensorType]) -> None:
+        self._make, self.__doc__ = make, make.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> TensorType:
+        return self._make(*args, **kwargs)
+
+    def __getitem__(self, key: Any) -> TensorType:
+        only_a_shape = not isinstance(key, tuple) or all(map(arith.is_scalar, key))
+        return self._make(key) if only_a_shape else self._make(*key)
+
+
+@Annotation
 def Tensor(shape: Any, dtype: Any = "float32", *, aligned: bool = True) -> TensorType:
     """A row-major tensor. If `aligned`, wide accesses may rely on a 16-byte boundary, which a call then checks."""
     return TensorType.of(shape, None, dtype, aligned)
 
 
+@Annotation
 def StridedTensor(shape: Any, strides: Sequence[Any], dtype: Any = "float32", *, aligned: bool = True) -> TensorType:
     """A tensor with strides, in elements."""
     return TensorType.of(shape, strides, dtype, aligned)
@@ -79,7 +101,7 @@ def dynamic(name: str, dtype: Any = "int32", *, multiple: int = 1) -> Any:
     return sizes if len(sizes) > 1 else sizes[0]
 
 
-def _declare(program: Program, name: str, kind: Any) -> Buffer | Var | None:
+def declare(program: Program, name: str, kind: Any) -> Buffer | Var | None:
     if kind is None:
         return None
     if isinstance(kind, TensorType):
@@ -87,10 +109,16 @@ def _declare(program: Program, name: str, kind: Any) -> Buffer | Var | None:
         program.params.append(pointer)
         program.buffer_map[pointer] = kind.at(pointer, name)
         return program.buffer_map[pointer]
-    if kind is inspect.Parameter.empty:
+    if kind is inspect.Parameter.empty or isinstance(kind, Annotation):
         raise KernelError(f"the parameter `{name}` needs an annotation, such as T.Tensor(shape, dtype) or T.int32")
     program.params.append(Pointer(name, int64, multiple=16) if kind is ptr else Var(name, as_dtype(kind)))
     return program.params[-1]
+
+
+def finished(trace: Trace) -> None:
+    if not trace.launches:
+        raise KernelError(f"`{trace.program.name}` has no `with T.Kernel(...)`")
+    trace.launches[0].later = trace.launches[1:]
 
 
 def prim_func(function: Callable[..., Any]) -> Program:
@@ -103,11 +131,10 @@ def prim_func(function: Callable[..., Any]) -> Program:
             kind = parameter.annotation
             if type(kind) is str and "annotations" in function.__globals__:  # postponed by a `__future__` import
                 kind = eval(kind, function.__globals__, caller.f_locals)
-            arguments[name] = _declare(program, name, kind)
+            arguments[name] = declare(program, name, kind)
         trace.declare(*program.params)
         rewritten(function)(**arguments)
-        if not program.grid:
-            raise KernelError(f"`{program.name}` has no `with T.Kernel(...)`")
+        finished(trace)
     return program
 
 

@@ -62,8 +62,8 @@ def _stored_names(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, local_names: set[str]) -> None:
-        self.local_names = local_names
+    def __init__(self, local_names: set[str], parameters: set[str]) -> None:
+        self.local_names, self.parameters = local_names | parameters, parameters
         self.temporaries = (f"_tw_{number}" for number in itertools.count())
 
     def visit(self, node: ast.AST) -> Any:
@@ -161,7 +161,12 @@ class _Rewriter(ast.NodeTransformer):
         return [_assign(name, shared), *(stmt for target in node.targets for stmt in self.store(target, _name(name)))]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
-        return self.store(node.target, self.visit(node.value)) if node.value else [ast.Pass()]
+        if node.value:
+            return self.store(node.target, self.visit(node.value))
+        if not isinstance(node.target, ast.Name) or node.target.id not in self.parameters:
+            return [ast.Pass()]
+        name = node.target.id
+        return [_assign(name, _frame("annotated", name, _name(name), _lazy(self.visit(node.annotation))))]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         target, op, value = node.target, _OPERATORS[type(node.op)], self.visit(node.value)
@@ -250,7 +255,7 @@ def _rewritten_code(code: CodeType, file: str) -> CodeType:
     for arg in named:
         by_reference = arg.annotation is not None and ast.unparse(arg.annotation).split(".")[-1] == "Ref"
         opening.append(_assign(arg.arg, _frame("parameter", arg.arg, _name(arg.arg), by_reference)))
-    rewriter = _Rewriter(_stored_names(function.body) | {arg.arg for arg in named})
+    rewriter = _Rewriter(_stored_names(function.body), {arg.arg for arg in named})
     function.body = opening + rewriter.block(function.body)
     function.decorator_list, function.returns = [], None
     function.args.defaults, function.args.kw_defaults = [], [None] * len(function.args.kwonlyargs)
@@ -264,6 +269,13 @@ def _rewritten_code(code: CodeType, file: str) -> CodeType:
         c for c in compile(ast.fix_missing_locations(module), file, "exec").co_consts if isinstance(c, CodeType)
     )
     return next(c for c in enclosing.co_consts if isinstance(c, CodeType)).replace(co_name=name)
+
+
+def annotated_in_body(function: Callable[..., Any]) -> set[str]:
+    """The parameters that a statement such as `A: T.Tensor(...)` describes."""
+    statements = (node for node in ast.walk(_definition(function.__code__)) if isinstance(node, ast.AnnAssign))
+    names = {node.target.id for node in statements if isinstance(node.target, ast.Name) and node.value is None}
+    return names & set(inspect.signature(function).parameters)
 
 
 def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,12 +9,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from tilewright._ir import builder
 from tilewright._ir.expr import Var
 from tilewright._ir.program import Program, Size
 from tilewright._ir.source import KernelError, Site
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Assign, Call, Let, Stmt, Team
+
+if TYPE_CHECKING:
+    from tilewright.language._eager import EagerTrace
 
 UNNAMED = "unnamed"  # until an assignment gives a new buffer or variable its name
 _PACKAGE = Path(__file__).parents[1]
@@ -43,6 +47,10 @@ class Trace:
     visible: set[Var] = field(default_factory=lambda: {THREAD, WARPGROUP, CLUSTER_RANK, *BLOCK})
     team: Team | None = None  # of the enclosing role, or the block; None outside T.Kernel
     kernel_scope: Scope | None = None
+    launches: list[Program] = field(default_factory=list)  # one for each T.Kernel so far
+    opening: list[Stmt] = field(default_factory=list)  # the names given outside T.Kernel, which every launch repeats
+    eager: EagerTrace | None = None
+    is_survey: bool = False  # sizes are not known yet, so assertions mean nothing
     homes: dict[tuple[int, object], tuple[object, Scope]] = field(
         default_factory=dict
     )  # where attributes were first set
@@ -118,16 +126,20 @@ def tracing(program: Program, entry: FrameType) -> Iterator[Trace]:
     outer, trace = _current.trace, Trace(program, entry)
     _current.trace = trace
     try:
-        with builder.stamping(trace.stamp), trace.scope(program.body):
+        with builder.stamping(trace.stamp), trace.scope(trace.opening):
             yield trace
-    except KernelError as error:
+    except Exception as error:
         # The error names the author's lines, so the tracer's own frames would only be noise.
-        site, step = None, error.__traceback__
+        site, step, is_ours = None, error.__traceback__, False
         while step:
-            if not step.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
+            if not (is_ours := step.tb_frame.f_code.co_filename.startswith(_OWN_CODE)):
                 site = Site(step.tb_frame.f_code.co_filename, step.tb_lineno, site)
             step = step.tb_next
-        error.site = error.site or site or program.site
-        raise error.with_traceback(None) from None
+        if isinstance(error, KernelError):
+            error.site = error.site or site or program.site
+            raise error.with_traceback(None) from None
+        if is_ours and isinstance(error, AttributeError | LookupError | TypeError | ValueError):
+            raise KernelError(f"this call cannot take these arguments: {error}", site or program.site) from None
+        raise
     finally:
         _current.trace = outer

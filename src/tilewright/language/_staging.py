@@ -136,6 +136,7 @@ class Frame:
     @staticmethod
     def snapshot(values: Iterable[Any]) -> tuple[Any, ...]:
         """The right side of a multiple assignment, read before any target changes."""
+        values = [values] if isinstance(values, Expr) else values  # `as (bx,)`, where there is one index
         return tuple(x if getattr(x, "name", None) == UNNAMED else _frozen(x, "value") for x in values)
 
     def _check_python_state(self, owner: Any, key: Any, old: Any) -> None:
@@ -252,8 +253,14 @@ class Frame:
             raise KernelError("`return` cannot stand inside a run-time block")
         return capture(value, "result") if isinstance(value, Expr | Region | tuple) and not _is_fresh(value) else value
 
-    @staticmethod
-    def check(test: Any, message: Callable[[], Any]) -> None:
+    def annotated(self, name: str, value: Any, kind: Callable[[], Any]) -> Any:
+        """`name: kind` in the body, where `name` is a parameter."""
+        declared = self.trace.eager.annotate(name, kind(), value) if self.trace.eager else value
+        return value if declared is value else self.bind(name, declared, declares=True)
+
+    def check(self, test: Any, message: Callable[[], Any]) -> None:
+        if self.trace.is_survey:
+            return
         if _is_run_time(test):
             builder.emit(Assert(arith.cast(test, boolean), str(message())))
         elif not test:

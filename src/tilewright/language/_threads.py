@@ -10,6 +10,7 @@ from tilewright._ir.dtypes import int32, uint32, uint64
 from tilewright._ir.expr import Expr, expand
 from tilewright._ir.instructions.sync import GridDependency, SetRegisters
 from tilewright._ir.instructions.warp import Ballot, Shuffle, Vote
+from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Role, Team
 from tilewright.language._scopes import current, current_team
@@ -24,9 +25,17 @@ def _block_index(axis: int) -> Expr:
 def ClusterKernel(*grid: Any, cluster_dims: Any = 1, threads: Any = 128) -> Iterator[Any]:
     """A launch in clusters along x. Yields the block's index, or a tuple of them, x first."""
     trace = current()
+    if trace.eager:
+        trace.eager.starts_kernel()
+    if trace.team or len(trace.scopes) > 1:
+        raise KernelError("T.Kernel cannot stand inside another, or inside a run-time block")
+    if trace.launches:
+        first = trace.launches[0]
+        trace.program = Program(f"{first.name}_{len(trace.launches)}", first.site, first.params, first.buffer_map)
+        trace.program.follows_pointers = first.follows_pointers
     program, sizes = trace.program, cluster_dims if isinstance(cluster_dims, tuple | list) else (cluster_dims,)
-    if program.grid or len(trace.scopes) > 1:
-        raise KernelError("a function holds one T.Kernel, outside all run-time blocks")
+    trace.launches.append(program)
+    threads = 128 if threads is None else threads
     program.grid = tuple(expand(arith.lift(extent)) for extent in grid or (1,))
     program.block_shape = tuple(map(int, threads if isinstance(threads, tuple | list) else (threads,)))
     program.cluster = int(sizes[0])
@@ -39,8 +48,10 @@ def ClusterKernel(*grid: Any, cluster_dims: Any = 1, threads: Any = 128) -> Iter
     trace.team = Team(0, program.threads)
     trace.kernel_scope = trace.scopes[-1]
     indices = tuple(_block_index(axis) for axis in range(len(program.grid)))
-    yield indices if len(indices) > 1 else indices[0]
-    trace.team = None
+    program.body, visible = list(trace.opening), set(trace.visible)
+    with builder.into(program.body):
+        yield indices if len(indices) > 1 else indices[0]
+    trace.team, trace.visible = None, visible
 
 
 def Kernel(*grid: Any, threads: Any = 128) -> AbstractContextManager[Any]:
@@ -116,7 +127,7 @@ def annotate_min_blocks_per_sm(count: int) -> None:
     current().program.blocks_per_sm = count
 
 
-def set_max_nreg(count: int, is_inc: bool) -> None:
+def set_max_nreg(count: int, is_inc: Any) -> None:
     """Sets the register budget of each thread in the role."""
     if count % 8 or not 24 <= count <= 256:
         raise KernelError(f"a register budget is a multiple of 8 from 24 to 256, not {count}")

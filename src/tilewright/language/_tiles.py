@@ -7,11 +7,13 @@ from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.dtypes import boolean
 from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, LinePrefetch
+from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Copy, Gemm, MergePartials, Reduce, TmaCopy, WaitGemm
-from tilewright.language._allocation import alloc_fragment
+from tilewright._ir.statements import Copy, Gemm, Product, TmaCopy, WaitGemm
 from tilewright.language._barriers import mbarrier_address
+from tilewright.language._hints import GemmWarpPolicy, ignore
+from tilewright.language._threads import block_rank_in_cluster, elect
 
 Tile = Buffer | Region
 
@@ -45,19 +47,21 @@ def _copy(source: Any, target: Any, asynchronous: bool) -> None:
     builder.emit(Copy(sides[0], sides[1], asynchronous))
 
 
-def copy(src: Any, dst: Any) -> None:
+def copy(src: Any, dst: Any, **hints: Any) -> None:
     """Copies and converts. Global elements out of bounds read as zero and are not written."""
+    ignore(hints)
     if isinstance(src, Load) and isinstance(dst, Load):
         builder.store(dst, src)
     else:
         _copy(src, dst, False)
 
 
-def async_copy(src: Any, dst: Any, *, commit: bool = True) -> None:
+def async_copy(src: Any, dst: Any, *, commit: bool = True, **hints: Any) -> None:
     """Starts a copy from global to shared memory by `cp.async`, as one group for `T.ptx_wait_group`.
 
     With `commit=False`, publish it through `T.mbarrier_arrive_after_copies` instead.
     """
+    ignore(hints)
     _copy(src, dst, True)
     if commit:
         builder.call(AsyncCopyCommit())
@@ -77,6 +81,7 @@ def ptx_wait_group(pending: int) -> None:
 
 
 def fill(buffer: Any, value: Any) -> None:
+    """Sets a buffer or a region."""
     builder.store(buffer if isinstance(buffer, Load) else region(buffer), value)
 
 
@@ -108,11 +113,27 @@ def tma_store(src: Any, dst: Any, *, add: bool = False, eviction_policy: str | N
     builder.emit(TmaCopy(*regions(src, dst), add=add, eviction=_eviction(eviction_policy)))
 
 
-def tma_copy(src: Any, dst: Any, barrier: Any = None, *, eviction_policy: str | None = None) -> None:
-    """One thread starts a TMA copy. A load adds its bytes to `barrier`, but neither arrives nor waits."""
+def tma_copy(
+    src: Any, dst: Any, barrier: Any = None, cluster_mask: int | None = None, *, eviction_policy: str | None = None
+) -> None:
+    """One thread starts a TMA copy. A load adds its bytes to `barrier`, but neither arrives nor waits.
+
+    Of the blocks in `cluster_mask`, the first loads the tile for all. The other blocks load their own.
+    """
     source, target = regions(src, dst)
-    address = None if barrier is None else mbarrier_address(barrier)
-    builder.emit(TmaCopy(source, target, address, elect=True, eviction=_eviction(eviction_policy)))
+    address, eviction = None if barrier is None else mbarrier_address(barrier), _eviction(eviction_policy)
+    if not cluster_mask:
+        builder.emit(TmaCopy(source, target, address, elect=True, eviction=eviction))
+        return
+    if address is None:
+        raise KernelError("only a load, which has a barrier, can have a `cluster_mask`")
+    own_bit = 1 << block_rank_in_cluster()
+    with builder.when(elect()):
+        builder.call(MbarrierExpect(arrive=False), address, size_in_bytes(target))
+        with builder.when(own_bit == cluster_mask & -cluster_mask):
+            builder.emit(TmaCopy(source, target, address, arith.lift(cluster_mask), eviction=eviction))
+        with builder.when(own_bit & cluster_mask == 0):
+            builder.emit(TmaCopy(source, target, address, eviction=eviction))
 
 
 def prefetch(element: Any) -> None:
@@ -123,15 +144,44 @@ def prefetch(element: Any) -> None:
         builder.call(LinePrefetch(), element.buffer.locate(element.args))
 
 
-def tma_store_wait(count: int = 0, *, read: bool = True) -> None:
+def tma_store_wait(count: int = 0, read: bool = True) -> None:
     """Waits until all but `count` of this thread's TMA stores have read their tiles, or, if not `read`, have landed."""
     builder.call(TmaStoreWait(count, read))
 
 
-def wgmma_gemm(
-    A: Tile, B: Tile, C: Tile, transpose_A: bool = False, transpose_B: bool = False, *, clear_accum: Any = False
+def _operand(tile: Any) -> Region:
+    """An element stands for the matrix that it is the corner of."""
+    if isinstance(tile, Load) and tile.buffer.scope is not Scope.GLOBAL:
+        return region(tile.buffer[(*tile.args[:-2], *(slice(at, None) for at in tile.args[-2:]))])
+    return region(tile)
+
+
+def gemm(
+    A: Tile,
+    B: Tile,
+    C: Tile,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+    **hints: Any,
 ) -> None:
-    """Starts `C += A @ B` on the tensor cores, or `C = A @ B` where `clear_accum` holds. `T.wait_wgmma` ends it."""
+    """`C += A @ B`, or `C = A @ B` where `clear_accum` holds, by the fastest instructions that fit."""
+    ignore(hints)
+    operands = _operand(A), _operand(B), _operand(C), bool(transpose_A), bool(transpose_B)
+    builder.emit(Product(*operands, ~arith.cast(clear_accum, boolean), policy == GemmWarpPolicy.FullRow))
+
+
+def wgmma_gemm(
+    A: Tile,
+    B: Tile,
+    C: Tile,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+) -> None:
+    """Starts `T.gemm` by `wgmma`, without waiting. `T.wait_wgmma` ends it."""
     accumulate = ~arith.cast(clear_accum, boolean)
     builder.emit(Gemm(region(A), region(B), region(C), bool(transpose_A), bool(transpose_B), accumulate))
 
@@ -141,54 +191,3 @@ def wait_wgmma(pending: int = 0) -> None:
     if not 0 <= pending <= 7:
         raise KernelError(f"a wait can leave 0 to 7 products running, not {pending}")
     builder.emit(WaitGemm(pending))
-
-
-def _whole_fragment(tile: Tile, keep_values: bool) -> Buffer:
-    if isinstance(tile, Buffer) and tile.scope is Scope.FRAGMENT:
-        return tile
-    fragment = alloc_fragment(region(tile).shape, tile.dtype)
-    fragment.name = f"{tile.region.buffer.name}_held"
-    if keep_values:
-        copy(tile, fragment)
-    return fragment
-
-
-def _reduce(op: str, source: Tile, target: Tile, dim: int, clear: bool, partial: bool) -> None:
-    shape = region(source).shape
-    if not -len(shape) <= dim < len(shape):
-        raise KernelError(f"a tile of shape {shape} has no axis {dim}")
-    axis = dim % len(shape)
-    allowed = (*shape[:axis], *shape[axis + 1 :]), (*shape[:axis], 1, *shape[axis + 1 :])
-    if region(target).shape not in allowed:
-        raise KernelError(f"reducing axis {axis} of {shape} gives {allowed[0]} or {allowed[1]}, not {target.shape}")
-    held, result = _whole_fragment(source, True), _whole_fragment(target, not clear)
-    if partial and result is not target:
-        raise KernelError("a partial reduction needs a whole fragment for its result")
-    builder.emit(Reduce(op, held, result, axis, clear, partial))
-    if result is not target:
-        copy(result, target)
-
-
-def reduce_sum(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, *, partial: bool = False) -> None:
-    """Sums along `dim`, onto the old `out` unless `clear`.
-
-    With `partial`, each thread sums only its own elements, and `T.merge_partials` finishes the job later.
-    """
-    _reduce("add", buffer, out, dim, clear, partial)
-
-
-def reduce_max(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, *, partial: bool = False) -> None:
-    """Like `reduce_sum`. It skips NaN."""
-    _reduce("max", buffer, out, dim, clear, partial)
-
-
-def reduce_min(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, *, partial: bool = False) -> None:
-    """Like `reduce_sum`. It skips NaN."""
-    _reduce("min", buffer, out, dim, clear, partial)
-
-
-def merge_partials(buffer: Buffer, op: str = "sum") -> None:
-    """Combines the threads' shares of a partial reduction by "sum", "max" or "min"."""
-    if op not in ("sum", "max", "min"):
-        raise KernelError(f'partial results merge by "sum", "max" or "min", not {op!r}')
-    builder.emit(MergePartials("add" if op == "sum" else op, buffer))

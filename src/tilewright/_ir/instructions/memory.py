@@ -187,7 +187,10 @@ ATOMIC_TYPES = {
     "min": {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"},
     "exch": {"int32": "b32", "uint32": "b32", "float32": "b32", "int64": "b64", "uint64": "b64"},
 }
-_COMBINE = {"add": np.add, "max": np.maximum, "min": np.minimum, "exch": lambda old, new: new}
+_FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
+for _op in "max", "min":
+    ATOMIC_TYPES[_op] |= _FLOATS
+_COMBINE = {"add": np.add, "max": np.fmax, "min": np.fmin, "exch": lambda old, new: new}
 
 
 @dataclass(frozen=True)
@@ -201,6 +204,14 @@ class Atomic(Instruction):
 
     def ptx(self) -> str:
         kind = ATOMIC_TYPES[self.op][self.dtype]
+        if self.op in ("max", "min") and self.dtype.is_float:  # the hardware has these only for integers
+            bits, space = f"b{self.dtype.bits}", self.space.value
+            return (
+                f"{{.reg .pred p; .reg .{bits} old, new, seen; ld.relaxed.gpu.{space}.{bits} seen, [$0]; "
+                f"again: mov.{bits} old, seen; {self.op}.{kind} new, old, $1; "
+                f"atom.{self.order}.gpu.{space}.cas.{bits} seen, [$0], old, new; "
+                f"setp.ne.{bits} p, seen, old; @p bra again; mov.{bits} $2, old;}}"
+            )
         return f"atom.{self.order}.gpu.{self.space.value}.{self.op}.{kind} $2, [$0], $1;"
 
     def simulate(self, hardware: Hardware, *args: Any) -> Any:

@@ -1,0 +1,85 @@
+"""A user's kernel: it allocates its outputs, remembers its plans, and may consist of several launches."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from tilewright._ir.program import HOPPER, Program
+from tilewright._runtime.binding import read_arguments
+from tilewright._runtime.interface import Parameter, calculate
+from tilewright._runtime.kernel import Kernel, Plan, device_of, is_collecting, load, plan
+from tilewright._runtime.profiler import Profiler, TensorSupplyType
+from tilewright._runtime.simulation import active_simulation
+
+_REMEMBERED = 256  # kinds of call
+_Output = tuple[list[int], list[int], torch.dtype, torch.device]
+
+
+class JITKernel(Kernel):
+    """Call it with the parameters in order, less its outputs, which it returns."""
+
+    config: dict[str, Any] | None = None  # these three are set by tuning
+    latency: float | None = None
+    ref_latency: float | None = None
+
+    def __init__(self, programs: Sequence[Program], out_idx: Sequence[int]) -> None:
+        super().__init__(lambda: programs[0])
+        self.prim_func, self.out_idx = programs[0], list(out_idx)
+        self._launches: list[Kernel] = [self, *map(Kernel.of, programs[1:])]
+        written = {p.name for launch in self._launches for p in launch._interface.parameters if p.written}
+        self.parameters = [p._replace(written=p.name in written) for p in self._interface.parameters]
+        self.input_parameters = [p for index, p in enumerate(self.parameters) if index not in out_idx]
+        self.input_names = [parameter.name for parameter in self.input_parameters]
+        self._addressed = [index for index, p in enumerate(self.parameters) if p.kind != "scalar"]
+        self._calls: dict[Hashable, tuple[list[_Output], list[Plan]]] = {}
+
+    def get_kernel_source(self, architecture: str = HOPPER) -> str:
+        """The CUDA C++ of each launch."""
+        return "\n".join(Kernel.get_kernel_source(launch, architecture) for launch in self._launches)
+
+    def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
+        return Profiler(self, self.input_parameters, tensor_supply_type)
+
+    def prepare(self, device: int) -> None:
+        """Compiles and loads it ahead of its first call on this GPU."""
+        for launch in self._launches:
+            load(launch, torch.device("cuda", device))
+
+    def _outputs(self, inputs: Sequence[Any]) -> list[_Output]:
+        values = read_arguments(self._interface.name, self.input_parameters, inputs)[0]
+
+        def sizes(parameter: Parameter, formulas: list[Any]) -> list[int]:
+            try:
+                return [calculate(formula, values) for formula in formulas]
+            except KeyError as error:
+                message = f"the output `{parameter.name}` has the size {error.args[0][1:]}, which no input shows"
+                raise ValueError(message) from None
+
+        outputs = [self.parameters[index] for index in sorted(self.out_idx)]
+        return [(sizes(p, p.shape), sizes(p, p.strides), getattr(torch, p.dtype), device_of(inputs)) for p in outputs]
+
+    def __call__(self, *inputs: Any) -> Any:
+        key = tuple(
+            [
+                (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else (type(x), repr(x))
+                for x in inputs
+            ]
+        )
+        outputs, plans = self._calls.get(key) or (self._outputs(inputs), [])
+        args = list(inputs)
+        for index, (shape, strides, dtype, device) in zip(sorted(self.out_idx), outputs, strict=True):
+            args.insert(index, torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        if not plans:
+            plans = [plan(launch, *args) for launch in self._launches]
+            if any(isinstance(x, torch.Tensor) for x in inputs) and not is_collecting() and not active_simulation():
+                if len(self._calls) >= _REMEMBERED:
+                    self._calls.clear()
+                self._calls[key] = outputs, plans
+        addresses = [x.data_ptr() if isinstance(x := args[at], torch.Tensor) else int(x) for at in self._addressed]
+        for launch in plans:
+            launch(*addresses)
+        results = [args[index] for index in self.out_idx]
+        return results[0] if len(results) == 1 else results or None

@@ -1,0 +1,5 @@
+"""Programs import this name without using it. There is no TVM beneath."""
+
+from tilewright.compat._drop_in import not_offered
+
+__getattr__ = not_offered(__name__)

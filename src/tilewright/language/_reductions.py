@@ -1,0 +1,143 @@
+"""Reductions and scans along one axis of a tile."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright._ir import arith, builder
+from tilewright._ir.buffers import Buffer, Scope
+from tilewright._ir.dtypes import DType, float32
+from tilewright._ir.expr import Expr
+from tilewright._ir.layouts import SharedLayout
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import MergePartials, Reduce, Stmt
+from tilewright.language._allocation import alloc_fragment
+from tilewright.language._hints import ignore
+from tilewright.language._loops import every_index
+from tilewright.language._scopes import current, current_team
+from tilewright.language._tiles import Tile, copy, region, regions
+
+
+def _fragment_like(tile: Tile, purpose: str, dtype: DType | None = None) -> Buffer:
+    fragment = alloc_fragment(region(tile).shape, dtype or tile.dtype)
+    fragment.name = f"{tile.region.buffer.name}_{purpose}"
+    return fragment
+
+
+def _whole_fragment(tile: Tile, keep_values: bool) -> Buffer:
+    if isinstance(tile, Buffer) and tile.scope is Scope.FRAGMENT and tile.parent is None:
+        return tile
+    fragment = _fragment_like(tile, "held")
+    if keep_values:
+        copy(tile, fragment)
+    return fragment
+
+
+def _mapped(tile: Tile, function: Callable[[Expr], Expr], purpose: str) -> Buffer:
+    result = _fragment_like(tile, purpose)
+    with every_index(result.shape) as at:
+        result[at] = function(tile[at])
+    return result
+
+
+def _axis(tile: Tile, dim: int) -> int:
+    shape = region(tile).shape
+    if not -len(shape) <= dim < len(shape):
+        raise KernelError(f"a tile of shape {shape} has no axis {dim}")
+    return dim % len(shape)
+
+
+def _reduce(op: str, source: Tile, target: Tile, dim: int, clear: bool, partial: bool = False) -> None:
+    shape, axis = region(source).shape, _axis(source, dim)
+    allowed = (*shape[:axis], *shape[axis + 1 :]), (*shape[:axis], 1, *shape[axis + 1 :])
+    if region(target).shape not in allowed:
+        raise KernelError(f"reducing axis {axis} of {shape} gives {allowed[0]} or {allowed[1]}, not {target.shape}")
+    held, result = _whole_fragment(source, True), _whole_fragment(target, not clear)
+    if partial and result is not target:
+        raise KernelError("a partial reduction needs a whole fragment for its result")
+    builder.emit(Reduce(op, held, result, axis, bool(clear), partial))
+    if result is not target:
+        copy(result, target)
+
+
+def _extreme(op: str, source: Tile, target: Tile, dim: int, clear: bool, keep_nan: bool, partial: bool = False) -> None:
+    if not keep_nan or not region(source).dtype.is_float:
+        _reduce(op, source, target, dim, clear, partial)
+        return
+    if partial:
+        raise KernelError("a partial reduction cannot propagate NaN")
+
+    def nan_or_zero(value: Expr) -> Expr:
+        return arith.select(value != value, value, 0)
+
+    nans = _fragment_like(target, "nans") if clear else _mapped(target, nan_or_zero, "nans")
+    _reduce("add", _mapped(source, nan_or_zero, "nans"), nans, dim, clear)
+    _reduce(op, source, target, dim, clear)
+    with every_index(nans.shape) as at:
+        target[at] += nans[at]
+
+
+def reduce_sum(
+    buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, *, partial: bool = False, **hints: Any
+) -> None:
+    """Sums along `dim`, onto the old `out` unless `clear`.
+
+    With `partial`, each thread sums only its own elements, and `T.merge_partials` finishes the job later.
+    """
+    ignore(hints)
+    _reduce("add", buffer, out, dim, clear, partial)
+
+
+def _extreme_reduction(op: str, magnitudes: bool = False) -> Callable[..., None]:
+    def reduce(
+        buffer: Tile,
+        out: Tile,
+        dim: int = -1,
+        clear: bool = True,
+        *,
+        nan_propagate: bool = False,
+        partial: bool = False,
+        **hints: Any,
+    ) -> None:
+        """Like `reduce_sum`. It skips NaN, unless `nan_propagate`."""
+        ignore(hints)
+        _extreme(op, _mapped(buffer, abs, "abs") if magnitudes else buffer, out, dim, clear, nan_propagate, partial)
+
+    return reduce
+
+
+reduce_max, reduce_min = _extreme_reduction("max"), _extreme_reduction("min")
+reduce_absmax = _extreme_reduction("max", magnitudes=True)
+
+
+def reduce_abssum(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, **hints: Any) -> None:
+    reduce_sum(_mapped(buffer, abs, "abs"), out, dim, clear, **hints)
+
+
+def merge_partials(buffer: Buffer, op: str = "sum") -> None:
+    """Combines the threads' shares of a partial reduction by "sum", "max" or "min"."""
+    if op not in ("sum", "max", "min"):
+        raise KernelError(f'partial results merge by "sum", "max" or "min", not {op!r}')
+    builder.emit(MergePartials("add" if op == "sum" else op, buffer))
+
+
+def scratch_like(tile: Tile, purpose: str) -> Buffer:
+    """A shared tile that lives for one operation."""
+    trace, layout = current(), SharedLayout.widest(tile.shape, tile.dtype.bytes)
+    user = Stmt(site=trace.site(), team=current_team())
+    return trace.program.scratch(f"{tile.region.buffer.name}_{purpose}", tile.dtype, layout, user)
+
+
+def cumsum(src: Tile, dst: Any = None, dim: int = 0, reverse: bool = False, **hints: Any) -> None:
+    """An inclusive running sum along `dim`, from the far end if `reverse`. Without `dst` it replaces `src`."""
+    ignore(hints)
+    source, target = regions(src, src if dst is None else dst)
+    axis, sums = _axis(source, dim), _fragment_like(source, "sums", float32 if source.dtype.is_narrow_float else None)
+    passed, length = scratch_like(sums, "passed"), sums.shape[axis]
+    copy(source, sums)
+    for doubling in range((length - 1).bit_length()):
+        copy(sums, passed)
+        with every_index(sums.shape) as at:
+            other = at[axis] + (1 if reverse else -1) * (1 << doubling)
+            with builder.when((other >= 0) & (other < length)):
+                sums[at] += passed[(*at[:axis], other, *at[axis + 1 :])]
+    copy(sums, target)

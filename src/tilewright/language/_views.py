@@ -1,0 +1,50 @@
+"""Other shapes and types for the bytes of a buffer."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tilewright._ir import arith
+from tilewright._ir.buffers import Buffer, Scope
+from tilewright._ir.dtypes import as_dtype, int64
+from tilewright._ir.expr import constant
+from tilewright._ir.source import KernelError
+from tilewright.language._program import TensorType, extents
+from tilewright.language._scopes import UNNAMED, current
+
+
+def _is_row_major(tensor: Buffer) -> bool:
+    wanted = TensorType.of(tensor.shape, None, tensor.dtype).strides
+    return all(constant(arith.cast(a, int64) - b) == 0 for a, b in zip(tensor.strides, wanted, strict=True))
+
+
+def view(src: Buffer, shape: Any = None, dtype: Any = None) -> Buffer:
+    """The same bytes, in row-major order, under another shape or type."""
+    if not isinstance(src, Buffer) or src.scope is Scope.CLUSTER:
+        raise KernelError(f"T.view and T.reshape take a whole buffer, not {src!r}")
+    kind = src.dtype if dtype is None else as_dtype(dtype)
+    if shape is None:
+        shape = (*src.shape[:-1], src.shape[-1] * src.dtype.bits // kind.bits)
+    new = TensorType.of(shape, None, kind)
+    excess = constant(arith.lift(math.prod(new.shape) * kind.bytes - math.prod(src.shape) * src.dtype.bytes))
+    if excess or (src.scope is not Scope.GLOBAL and excess is None):
+        raise KernelError(f"{kind}{list(extents(shape))} has another size than {src!r}")
+    if src.scope is Scope.GLOBAL:
+        if not _is_row_major(src):
+            raise KernelError(f"`{src.name}` has strides of its own, so it cannot take another shape")
+        return replace(new.at(src.address, UNNAMED), parent=src)
+    current().program.viewed.add(src.root)
+    return Buffer(UNNAMED, src.scope, kind, new.shape, src.address, new.strides, parent=src, site=current().site())
+
+
+def reshape(src: Buffer, shape: Any) -> Buffer:
+    return view(src, shape)
+
+
+def annotate_safe_value(safe_value_map: Mapping[Buffer, Any]) -> None:
+    """Reads of these global tensors give this value, and not 0, where they are out of bounds."""
+    for tensor, value in safe_value_map.items():
+        if not isinstance(tensor, Buffer) or not arith.lift(value).pure:
+            raise KernelError("T.annotate_safe_value maps buffers to values that read no memory")
+        tensor.safe_value = None if isinstance(value, int) and value == 0 else arith.cast(value, tensor.dtype)
