@@ -197,8 +197,8 @@ class _LoopBody(Scalars):
             if isinstance(access.stmt, Store) and access.writes:
                 if not any(later.buffer.root is root for later in touched[position + 1 :]):
                     self._defer(access.stmt)
-            elif access.buffer.in_memory and not any(a.writes and a.buffer.root is root for a in touched[:position]):
-                if not _may_be_skipped(access):
+            elif access.buffer.in_memory and not _may_be_skipped(access):
+                if not any(a.writes and a.buffer.root is root for a in touched[:position]):
                     self._stage(access.element)
 
     def _stage(self, element: Load) -> None:

@@ -49,7 +49,7 @@ def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swiz
         return resources.tensor_maps[key]
     if not is_known_to_host(resources, whole.address, *whole.shape, *whole.strides):
         raise KernelError(f"TMA needs the address, sizes and strides of `{tensor.name}` to follow from the parameters")
-    if constant(arith.lift(whole.strides[-1])) != 1:
+    if whole.placement or constant(arith.lift(whole.strides[-1])) != 1:
         raise KernelError(f"TMA needs the last axis of `{tensor.name}` to have stride 1")
     if any((known := constant(stride)) and known % 16 for stride in _byte_strides(whole)):
         raise KernelError(f"TMA needs the strides of `{tensor.name}` to be multiples of 16 bytes")

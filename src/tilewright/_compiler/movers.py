@@ -44,7 +44,7 @@ def _contiguous(element: Load, var: Var, count: int) -> bool:
     buffer, size = element.buffer, count * element.dtype.bytes
     indices = [expand(index) for index in element.args]
     moving = [axis for axis, index in enumerate(indices) if var in index.free]
-    if len(moving) != 1 or var in (rest := indices[moving[0]] - var).free or rest.multiple % count:
+    if buffer.placement or len(moving) != 1 or var in (rest := indices[moving[0]] - var).free or rest.multiple % count:
         return False
     if arith.lift(buffer.shape[moving[0]]).multiple % count:
         return False

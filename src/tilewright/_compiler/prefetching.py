@@ -70,7 +70,8 @@ def _can_prefetch(refill: Refill, loop: For) -> bool:
         if may_change(buffer, changed) if buffer.scope is Scope.GLOBAL else buffer in changed:
             return False
     (copy,) = expand_copies([replace(refill.copy, source=refill.source)])
-    assert isinstance(copy, Parallel) and isinstance(store := copy.body[0], Store) and isinstance(store.value, Load)
+    (store,) = copy.blocks[0]
+    assert isinstance(copy, Parallel) and isinstance(store, Store) and isinstance(store.value, Load)
     copy.layout = coalesced_for(copy)
     aligned = refill.tile.shared_layout is not None and refill.tile.shared_layout.bytes % 16 == 0
     return aligned and vector_mover(copy, store.value, Load(store.buffer, store.indices)) is not None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -56,6 +56,7 @@ class Buffer(_Indexable):
     parent: Buffer | None = None
     bounded_axis: int | None = None  # on this axis the view ends before its parent does
     barrier: Expr | None = None  # stores to this view of another block's tile count their bytes there
+    placement: Callable[[Sequence[Expr]], Expr] | None = None  # in place of strides: where each element lies
     safe_value: Expr | None = None  # what a read out of bounds gives, in place of zero
     site: Site | None = None
 
@@ -83,6 +84,8 @@ class Buffer(_Indexable):
             assert self.parent
             byte, size = flattened(indices, self.shape) * self.dtype.bytes, self.parent.dtype.bytes
             return self.parent.locate(unflattened(byte // size, self.parent.shape)) + byte % size
+        if self.placement:
+            return self.address + self.placement(indices) * self.dtype.bytes
         offset = sum(_widened(index) * stride for index, stride in zip(indices, self.strides, strict=True))
         return self.address + offset * self.dtype.bytes
 

@@ -1,10 +1,14 @@
 """Hints, which never change a result. Those without a use here are accepted, so that TileLang's programs run."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
-from tilewright._ir.buffers import Buffer, Scope
+from tilewright._ir import arith
+from tilewright._ir.buffers import Buffer, Scope, flattened
+from tilewright._ir.dtypes import int32, int64
+from tilewright._ir.expr import Expr, Var
 from tilewright._ir.source import KernelError
 from tilewright.language._scopes import current
 
@@ -37,16 +41,33 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
 
 
 class Layout:
-    """Describes a layout for `T.annotate_layout`. The compiler chooses its own."""
+    """`forward_fn` maps an element's indices to those of its place, in a row-major array that holds just as many."""
 
     def __init__(self, shape: Any, forward_fn: Callable[..., Any] | None = None, **details: Any) -> None:
-        self.shape = shape
+        self.shape, self.forward_fn = shape, forward_fn
+
+
+def _placement(tensor: Buffer, layout: Any) -> Callable[[Sequence[Expr]], Expr]:
+    forward = layout.forward_fn if isinstance(layout, Layout) else layout
+    if not callable(forward) or not all(isinstance(size, int) for size in tensor.shape):
+        raise KernelError(f"a layout on the global tensor `{tensor.name}` needs a function, and sizes that are known")
+
+    def place(indices: Sequence[Expr]) -> list[Expr]:
+        result = forward(*indices)
+        return [arith.cast(index, int64) for index in (result if isinstance(result, tuple | list) else [result])]
+
+    anywhere = place([Var("index", int32, (0, size - 1)) for size in tensor.shape])
+    shape = [index.hi + 1 for index in anywhere]
+    if math.prod(shape) != math.prod(tensor.shape) or any(index.lo for index in anywhere):
+        raise KernelError(f"this layout spreads {tensor!r} over {shape}, which is another number of elements")
+    return lambda indices: flattened(place(indices), shape)
 
 
 def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
-    for buffer in layout_map:
+    """A hint for on-chip tiles. It does move the elements of a global tensor."""
+    for buffer, layout in layout_map.items():
         if isinstance(buffer, Buffer) and buffer.scope is Scope.GLOBAL:
-            raise KernelError(f"a layout on the global tensor `{buffer.name}` is not supported; index it as it lies")
+            buffer.placement = _placement(buffer, layout)
 
 
 def no_effect(*arguments: Any, **keywords: Any) -> None:

@@ -13,6 +13,7 @@ from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Copy, Gemm, Product, TmaCopy, WaitGemm
 from tilewright.language._barriers import mbarrier_address
 from tilewright.language._hints import GemmWarpPolicy, ignore
+from tilewright.language._staging import Variable
 from tilewright.language._threads import block_rank_in_cluster, elect
 
 Tile = Buffer | Region
@@ -82,7 +83,10 @@ def ptx_wait_group(pending: int) -> None:
 
 def fill(buffer: Any, value: Any) -> None:
     """Sets a buffer or a region."""
-    builder.store(buffer if isinstance(buffer, Load) else region(buffer), value)
+    if isinstance(buffer, Variable):
+        buffer.set(value)
+    else:
+        builder.store(buffer if isinstance(buffer, Load) else region(buffer), value)
 
 
 def clear(buffer: Any) -> None:

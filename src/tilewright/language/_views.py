@@ -31,7 +31,7 @@ def view(src: Buffer, shape: Any = None, dtype: Any = None) -> Buffer:
     if excess or (src.scope is not Scope.GLOBAL and excess is None):
         raise KernelError(f"{kind}{list(extents(shape))} has another size than {src!r}")
     if src.scope is Scope.GLOBAL:
-        if not _is_row_major(src):
+        if src.placement or not _is_row_major(src):
             raise KernelError(f"`{src.name}` has strides of its own, so it cannot take another shape")
         return replace(new.at(src.address, UNNAMED), parent=src)
     current().program.viewed.add(src.root)
