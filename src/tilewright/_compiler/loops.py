@@ -192,14 +192,14 @@ class _LoopBody(Scalars):
         called = {buffer.root for stmt in walk(self.body) if isinstance(stmt, Call) for buffer in stmt.writes}
         for position, access in enumerate(touched):
             root = access.buffer.root
+            written_before = any(earlier.writes and earlier.buffer.root is root for earlier in touched[:position])
             if root in called or not any(access.stmt is stmt for stmt in self.body):
                 continue
             if isinstance(access.stmt, Store) and access.writes:
                 if not any(later.buffer.root is root for later in touched[position + 1 :]):
                     self._defer(access.stmt)
-            elif access.buffer.in_memory and not _may_be_skipped(access):
-                if not any(a.writes and a.buffer.root is root for a in touched[:position]):
-                    self._stage(access.element)
+            elif access.buffer.in_memory and not written_before and not _may_be_skipped(access):
+                self._stage(access.element)
 
     def _stage(self, element: Load) -> None:
         if _key(element) in self.staged or (mover := self._mover(element, False)) is None:

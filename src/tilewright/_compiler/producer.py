@@ -155,7 +155,7 @@ class _Specializer:
         consumed = self._in_stages(program.body)
         producers = Team(count, 128 if budgets else 32)
         roles = Role(self.consumers, site=program.site), Role(producers, auto_sync=False, site=program.site)
-        elected = If(count == THREAD, body=loads, site=program.site, team=producers)
+        elected: Stmt = If(arith.binary("eq", THREAD, count), body=loads, site=program.site, team=producers)
         for role, body in zip(roles, (consumed, [elected]), strict=True):
             with builder.into(role.body), builder.standing_for(Stmt(site=program.site, team=role.members)):
                 if budgets:

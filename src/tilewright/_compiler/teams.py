@@ -73,7 +73,7 @@ class _Teams:
     def spread_of(self, *values: Expr) -> int:
         nodes = (node for value in values if not value.pure for node in walk_expr(value))
         arrays = [node.buffer.root for node in nodes if isinstance(node, Load) and node.buffer.scope is Scope.LOCAL]
-        subjects = (*arrays, *(var for value in values for var in value.free))
+        subjects: list[Var | Buffer] = [*arrays, *(var for value in values for var in value.free)]
         return max((self.spread[subject] for subject in subjects), default=_BLOCK)
 
     def widen(self, subject: Var | Stmt | Buffer, spread: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class JITKernel(Kernel):
         self.input_parameters = [p for index, p in enumerate(self.parameters) if index not in out_idx]
         self.input_names = [parameter.name for parameter in self.input_parameters]
         self._addressed = [index for index, p in enumerate(self.parameters) if p.kind != "scalar"]
-        self._calls: dict[Hashable, tuple[list[_Output], list[Plan]]] = {}
+        self._calls: dict[tuple[Any, ...], tuple[list[_Output], list[Plan]]] = {}
 
     def get_kernel_source(self, architecture: str = HOPPER) -> str:
         """The CUDA C++ of each launch."""

@@ -42,6 +42,7 @@ class Gpu:
         filler: int,
     ) -> None:
         self.kernel, self.filler = kernel, filler
+        self.prints = True  # off in a second run of the same launch
         self.warps = -(-kernel.program.threads // 128) * 4
         self.agents_per_block = self.warps * AGENTS_PER_WARP + sum(len(b.counts) for b in kernel.program.barriers)
         self.now = np.ones(resident_blocks * self.agents_per_block + 1, np.int32)  # each agent's time, and ACQUIRED

@@ -166,5 +166,5 @@ disable_warp_group_reg_alloc = no_set_max_nreg = _no_effect
 
 if not _TYPE_CHECKING:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         raise _refusal(name, globals())

@@ -78,7 +78,7 @@ def par_compile(funcs: Iterable[Program], num_workers: int | None = None, **opti
     return kernels
 
 
-def frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> tuple[Any, ...]:
     """A cache key, in which 1, 1.0 and True differ."""
     if isinstance(value, list | tuple):
         return tuple([frozen(item) for item in value])

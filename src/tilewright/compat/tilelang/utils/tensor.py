@@ -12,5 +12,7 @@ __all__ = ["TensorSupplyType", "get_tensor_supply", "torch_assert_close"]
 __getattr__ = not_offered(__name__)
 
 
-def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) -> Callable[[KernelParam], torch.Tensor]:
+def get_tensor_supply(
+    supply_type: TensorSupplyType = TensorSupplyType.Integer,
+) -> Callable[[KernelParam], torch.Tensor]:
     return lambda param: supply_type.tensor(param.shape, param.dtype, device_of(()))
