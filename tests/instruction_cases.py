@@ -289,3 +289,21 @@ def roles_meet_at_a_named_barrier():
 
     x = torch.randn(512)
     return kernel, [x], [x]
+
+
+@case(*((name,) for name in ("float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")))
+def mma(dtype):
+    total = "int32" if "int" in dtype else "float32"
+
+    @T.prim_func
+    def kernel(a: T.Tensor((32, 64), dtype), b: T.Tensor((64, 16), dtype), out: T.Tensor((32, 16), total)):
+        with T.Kernel(1, threads=64):
+            left, right = T.alloc_shared((32, 64), dtype), T.alloc_shared((64, 16), dtype)
+            sums = T.alloc_fragment((32, 16), total)
+            T.copy(a, left)
+            T.copy(b, right)
+            T.gemm(left, right, sums, clear_accum=True)
+            T.copy(sums, out)
+
+    a, b = (whole(*shape, dtype=dtype, low=0 if dtype == "uint8" else -3) for shape in ((32, 64), (64, 16)))
+    return kernel, [a, b], [(a.float() @ b.float()).to(getattr(torch, total))]
