@@ -114,7 +114,7 @@ def fits_tma(program: Program, tensor: Region, tile: Region) -> bool:
         return False
     try:
         for box, _, _ in _boxes(tensor, tile):
-            _tensor_map(Resources(program, {}), whole, box, layout.swizzle)
+            _tensor_map(Resources(program, {}), whole, box, layout.swizzle, stores=False)
     except KernelError:
         return False
     return True
