@@ -91,13 +91,14 @@ def _opens_with_barrier(loop: For | Loop) -> bool:
     return isinstance(first, Sync)
 
 
-def insert_barriers(body: list[Stmt], team: Team) -> None:
-    _Ordering(body, team).visit(body, _Effects())
+def insert_barriers(body: list[Stmt], team: Team, hoist: bool) -> None:
+    """With `hoist`, one barrier before a loop stands for one in each turn."""
+    _Ordering(body, team, hoist).visit(body, _Effects())
 
 
 class _Ordering:
-    def __init__(self, body: list[Stmt], team: Team) -> None:
-        self.team = team
+    def __init__(self, body: list[Stmt], team: Team, hoist: bool) -> None:
+        self.team, self.hoist = team, hoist
         self.at_exits = _Effects()
         statements = list(walk(body))
         # An asynchronous operation goes on touching its operands until its wait.
@@ -119,8 +120,8 @@ class _Ordering:
                     break
                 unit.append(block[position + len(unit)])
             effects = _own_effects(stmt) if self.is_ours(stmt) else _effects(unit)
-            # One barrier before a loop is cheaper than one in each turn.
-            coming = _effects(unit) if isinstance(stmt, For | Loop) and not _opens_with_barrier(stmt) else effects
+            hoisted = self.hoist and isinstance(stmt, For | Loop) and not _opens_with_barrier(stmt)
+            coming = _effects(unit) if hoisted else effects
             needs_fence = bool(pending.unfenced & coming.by_engines)
             if needs_fence or pending.conflicts(coming):
                 everywhere = any(buffer.shared_layout is None for buffer in pending.unfenced & coming.by_engines)
@@ -170,4 +171,4 @@ class _Ordering:
             return
         for block in stmt.blocks:
             if block and not block[0].team.divergent:
-                insert_barriers(block, block[0].team)
+                insert_barriers(block, block[0].team, self.hoist)

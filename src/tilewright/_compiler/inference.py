@@ -159,8 +159,8 @@ def _choose_one(loops: dict[Parallel, list[Access]], reductions: list[Reduce], l
 
 
 def _weight(loop: Parallel) -> tuple[int, int, int]:
-    """Among loops of one size, the one that moves the narrowest elements needs the longest runs."""
-    sizes = (access.buffer.dtype.bytes for access in accesses(loop.body) if access.buffer.in_memory)
+    """Among loops of one size, the one that loads the narrowest elements needs the longest runs."""
+    sizes = (x.buffer.dtype.bytes for x in accesses(loop.body) if x.buffer.in_memory and not x.writes)
     return sum(extent > 1 for extent in loop.extents), math.prod(loop.extents), -min(sizes, default=16)
 
 

@@ -64,7 +64,7 @@ def _lower(traced: Program, architecture: str, most_stages: int) -> Lowered:
     layouts = infer_layouts(program.body, varies)
     insert_exchanges(program, layouts, varies)
     share_memory(program, left_alone)
-    insert_barriers(program.body, Team(0, program.threads))
+    insert_barriers(program.body, Team(0, program.threads), hoist=not traced.is_scheduled)
     mark_finished_products(program.body)
     check_register_budgets(program)
     return lower_to_threads(program, layouts, architecture)
