@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tilewright._cli.bench import attention, gemm, host, results, sparse, timing
+from tilewright._cli.bench import attention, gemm, host, results, sparse, timing, tutorials
 from tilewright._cli.bench.command import Session
 from tilewright._cli.bench.families import FAMILIES, choose_families, workloads
 from tilewright._cli.bench.rig import OURS, Rig
@@ -29,6 +29,10 @@ TINY = [
     Workload("varlen", attention.varlen, {"b": 5, "h": 2, "longest": 20, "d": 16, "causal": True}),
     Workload("decode", attention.decode, {"b": 2, "h": 8, "h_kv": 2, "s_kv": 20, "d": 16}),
     Workload("sparse", sparse.sparse, {"s_q": 3, "s_kv": 20, "topk": 8, "h": 16, "d": 576}),
+    Workload("tutorial_gemm", tutorials.gemm, {"m": 40, "n": 24, "k": 32}),
+    Workload("tutorial_attention", tutorials.flash_attention, {"b": 1, "h": 1, "s": 40, "d": 16, "causal": True}),
+    Workload("tutorial_softmax", tutorials.softmax, {"m": 2, "n": 40}),
+    Workload("tutorial_rms_norm", tutorials.rms_norm, {"m": 2, "n": 40}),
 ]
 
 
@@ -47,7 +51,7 @@ def fake_clock(calls):
 
 def test_the_fixed_workloads():
     fixed = workloads(choose_families([]))
-    assert (len(fixed), len({(each.family, each.label) for each in fixed}), len(FAMILIES)) == (160, 160, 19)
+    assert (len(fixed), len({(each.family, each.label) for each in fixed}), len(FAMILIES)) == (165, 165, 23)
     assert fixed[0].label == "m=1 n=2112 k=7168 layout=nt out=bfloat16 accumulate=False"
 
 
@@ -60,7 +64,7 @@ def test_families_are_chosen_by_name_or_prefix():
 def test_random_workloads_follow_the_seed_and_the_family():
     drawn = workloads(list(FAMILIES), 50, seed=1)
     assert Counter(each.family for each in drawn) == dict.fromkeys(FAMILIES, 50)
-    assert drawn[-50:] == workloads(["sparse_few_queries"], 50, seed=1) != workloads(["sparse_few_queries"], 50, seed=2)
+    assert drawn[-50:] == workloads(list(FAMILIES)[-1:], 50, seed=1) != workloads(list(FAMILIES)[-1:], 50, seed=2)
     for each in drawn:
         assert each.sizes.keys() == FAMILIES[each.family].fixed[0].keys()
         assert all(size > 0 for size in each.sizes.values() if type(size) is int)
@@ -100,7 +104,7 @@ def test_peers_get_their_own_settings(rig, monkeypatch):
     assert one_head.build(rig).calls["fa3_split4"]() == {"causal": False, "num_splits": 4}
     assert one_head.build(Rig(CPU, frozenset({"fa3"}))).calls.keys() == {OURS, "fa3", "fa3_split0", "fa3_split4"}
     assert Workload("", attention.batched, SELF | {"d": 512}).build(rig).calls.keys() == {OURS, "efficient"}
-    assert TINY[-1].build(rig).calls["flashmla"]() == (64, True)
+    assert TINY[10].build(rig).calls["flashmla"]() == (64, True)
 
 
 def test_a_session_writes_each_row_at_once_and_goes_on_after_failures(rig, tmp_path, monkeypatch, capsys):
@@ -112,11 +116,11 @@ def test_a_session_writes_each_row_at_once_and_goes_on_after_failures(rig, tmp_p
         return fake_clock(calls)
 
     with path.open("w") as file:
-        timings = session.time_workloads([TINY[0], TINY[-1], TINY[5]], clock, file, verbose=True)
+        timings = session.time_workloads([TINY[0], TINY[10], TINY[5]], clock, file, verbose=True)
     assert lines_seen[1] == 3
     assert [each[:4] for each in results.read_timings(path)] == [each[:4] for each in timings]
     assert timings[0] == ("dense", TINY[0].label, OURS, 2.0, 2 * 40 * 24 * 32 / 2e6)
-    assert session.failures == [f"sparse {TINY[-1].label}"]
+    assert session.failures == [f"sparse {TINY[10].label}"]
     assert "pip install --no-deps sgl-deep-gemm" in rig.missing["deepgemm"]
     printed = capsys.readouterr().out
     assert "ratio 1.500" in printed and "cudnn refuses it" in printed

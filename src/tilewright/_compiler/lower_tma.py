@@ -100,7 +100,7 @@ def _boxes(tensor: Region, tile: Region) -> Iterator[tuple[tuple[int, ...], list
             yield box, corner, address
 
 
-def fits_tma(program: Program, tensor: Region, tile: Region) -> bool:
+def fits_tma(program: Program, tensor: Region, tile: Region, stores: bool = False) -> bool:
     """Whether TMA can make this copy, whatever the sizes of a call."""
     whole, item, layout = tensor.buffer, tensor.dtype.bytes, tile.buffer.shared_layout
     assert layout
@@ -114,7 +114,7 @@ def fits_tma(program: Program, tensor: Region, tile: Region) -> bool:
         return False
     try:
         for box, _, _ in _boxes(tensor, tile):
-            _tensor_map(Resources(program, {}), whole, box, layout.swizzle, stores=False)
+            _tensor_map(Resources(program, {}), whole, box, layout.swizzle, stores)
     except KernelError:
         return False
     return True

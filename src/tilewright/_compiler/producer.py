@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from tilewright._compiler.accesses import changed_by, touched_by
 from tilewright._compiler.budgets import RESERVED, registers_at_entry
+from tilewright._compiler.epilogues import store_by_tma
 from tilewright._compiler.lower_tma import fits_tma
+from tilewright._compiler.overlapping import overlapped
 from tilewright._compiler.products import operand_layouts
 from tilewright._compiler.refills import InStage, Refill, drop_unused_tiles, leaves_its_loop, staged_tile
 from tilewright._compiler.slicing import Slicer
@@ -95,6 +97,13 @@ def _budgets(program: Program) -> tuple[int, int] | None:
     return _BUDGETS.get(program.threads // 128) if tight and program.threads % 128 == 0 else None
 
 
+def _can_overlap(program: Program) -> bool:
+    """Running products side by side takes registers, which a single warpgroup's block had better leave to others."""
+    budgets = _budgets(program)
+    limit = budgets[1] if budgets else registers_at_entry(program.threads + 32, program.blocks_per_sm)
+    return program.threads > 128 and _held_by_products(program) + _AROUND_PRODUCTS + RESERVED <= limit
+
+
 def _leaves_registers(program: Program) -> bool:
     if program.threads > 384 or program.threads % 128:
         return False
@@ -113,6 +122,7 @@ class _Specializer:
         self.stages: dict[Stmt, list[InStage]] = defaultdict(list)  # where each statement finds its tiles
         self.before: dict[Stmt, list[Stmt]] = defaultdict(list)
         self.after: dict[Stmt, list[Stmt]] = defaultdict(list)
+        self.last_waits: dict[Stmt, Stmt] = {}  # in each loop, where the wait for its last tile begins
         for group in self.groups:
             if group[0].tile not in self.rings:
                 wanted = max(_stages(refill) for refill in refills if refill.tile is group[0].tile)
@@ -166,6 +176,7 @@ class _Specializer:
         program.body, program.block_shape = list(roles), (count + producers.count,)
         program.prefilled = {tile for ring in self.rings.values() for tile in ring.tiles.values()}
         drop_unused_tiles(program, set(self.rings))
+        store_by_tma(program, roles[0].body)
 
     def _loads(self, loader: Team) -> dict[Stmt, list[Stmt]]:
         """What the producer does in place of each copy."""
@@ -205,6 +216,10 @@ class _Specializer:
             for refill in group:
                 for user in users:
                     self.stages[user].append(InStage(refill.tile, ring.tiles[refill.tile], stage))
+        around = groups[0][0].loop
+        deep = all(self.rings[group[0].tile].stages > 1 for group in groups)  # or the producer could be stuck
+        if around and around.body is block and deep and not loop and _can_overlap(self.program):
+            self.last_waits[around] = before[max(group[0].uses[0] for group in groups)][0]
         dropped: set[Stmt] = {refill.copy for group in groups for refill in group}
         if loop:
             waits = [stmt for stmt in block if isinstance(stmt, WaitGemm)]
@@ -248,6 +263,8 @@ class _Specializer:
             for inner in stmt.blocks:
                 inner[:] = self._in_stages(inner)
             moved = [stmt]
+            if isinstance(stmt, For) and (wait := self.last_waits.get(stmt)) in stmt.body:
+                moved = overlapped(stmt, stmt.body.index(wait)) or moved
             for rewriter in self.stages[stmt]:
                 moved = rewriter.block(moved)
             result += self.before[stmt] + moved + self.after[stmt]

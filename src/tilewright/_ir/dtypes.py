@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
     from tilewright._ir.expr import Expr
 
+_unnamed = itertools.count()
 _BY_NAME: dict[str, DType] = {}
 _ALIASES = {"float": "float32", "half": "float16", "double": "float64", "int": "int32", "float8_e4m3": "float8_e4m3fn"}
 
@@ -26,10 +28,12 @@ class DType(str):
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (str(self),)
 
-    def __call__(self, value: Any) -> Expr:
+    def __call__(self, value: Any = ...) -> Expr:
+        """Without a value, a run-time size of its own."""
         from tilewright._ir.arith import cast
+        from tilewright._ir.program import Size
 
-        return cast(value, self)
+        return Size(f"size{next(_unnamed)}", self, (0, self.limits[1])) if value is ... else cast(value, self)
 
     @cached_property
     def is_float(self) -> bool:

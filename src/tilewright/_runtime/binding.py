@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright._ir.dtypes import as_dtype
-from tilewright._runtime.interface import Interface, MapRecipe, Parameter, calculate
+from tilewright._runtime.interface import Interface, MapRecipe, Parameter, affine_parts, calculate
 
 _GRID_LIMITS = 2**31 - 1, 65535, 65535
 
@@ -47,7 +47,7 @@ def _check_scalar(parameter: Parameter, value: Any) -> Any:
     return int(value)
 
 
-def _read_sizes(parameter: Parameter, tensor: Any, values: dict[str, Any]) -> None:
+def _read_sizes(parameter: Parameter, tensor: Any, values: dict[str, Any], solved: dict[str, int]) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"`{parameter.name}` must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype is not getattr(torch, parameter.dtype):
@@ -60,6 +60,8 @@ def _read_sizes(parameter: Parameter, tensor: Any, values: dict[str, Any]) -> No
     ):
         if type(size_is) is str:
             values.setdefault(size_is, size)
+        elif affine := affine_parts(size_is):
+            solved.setdefault(affine[0], max((size - affine[2]) // affine[1], 0))
         if type(stride_is) is str and size > 1 and filled:  # otherwise PyTorch's stride is arbitrary
             values.setdefault(stride_is, stride)
 
@@ -75,7 +77,8 @@ def _check_sizes(interface: Interface, parameter: Parameter, tensor: torch.Tenso
         and any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted, strict=True))
     ):
         raise ValueError(f"`{parameter.name}` must have strides {wanted}, not {strides}")
-    for name in parameter.shape + parameter.strides:
+    for formula in parameter.shape + parameter.strides:
+        name = affine[0] if (affine := affine_parts(formula)) else formula
         if type(name) is str and name in interface.sizes:
             multiple, limit = interface.sizes[name]
             if values[name] % multiple or values[name] > limit:
@@ -108,10 +111,11 @@ def read_arguments(
         names = ", ".join(parameter.name for parameter in parameters)
         raise TypeError(f"`{name}` takes {len(parameters)} arguments ({names}), not {len(args)}")
     values: dict[str, Any] = {}
+    solved: dict[str, int] = {}  # from sizes such as `n + 1`, for want of a plain `n`
     device = None
     for parameter, value in zip(parameters, args, strict=True):
         if parameter.kind == "tensor":
-            _read_sizes(parameter, value, values)
+            _read_sizes(parameter, value, values, solved)
         elif parameter.kind == "scalar":
             values[parameter.name] = _check_scalar(parameter, value)
         elif not isinstance(value, torch.Tensor | numbers.Integral):
@@ -122,7 +126,7 @@ def read_arguments(
                 raise ValueError(
                     f"`{parameter.name}` is on {value.device}, but the arguments before it are on {device}"
                 )
-    return values, device
+    return solved | values, device
 
 
 def bind(interface: Interface, args: Sequence[Any]) -> Binding:

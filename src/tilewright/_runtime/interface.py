@@ -86,6 +86,16 @@ def calculate(formula: Formula, values: dict[str, Any]) -> Any:
     return meaning(op, as_dtype(result))(*typed).item()
 
 
+def affine_parts(formula: Formula) -> tuple[str, int, int] | None:
+    """For `factor * size + offset`, those three: the size can be worked out from its value."""
+    match formula:
+        case ["sum", offset, str(size)] if size[0] == "#":
+            return size, 1, offset
+        case ["sum", offset, ["mul", str(size), int(factor)]] if size[0] == "#":
+            return size, factor, offset
+    return None
+
+
 def describe(kernel: Lowered) -> Interface:
     program, sizes = kernel.program, {}
 
@@ -133,7 +143,9 @@ def describe(kernel: Lowered) -> Interface:
         maps.append(MapRecipe(made.name, made.dtype, pointers[0].name, offset, *geometry, made.stores))
     arguments = [(formula(var), str(var.dtype)) for var in kernel.arguments[len(maps) :]]
     grid = [*map(formula, program.grid), 1, 1][:3]
-    if unread := set(sizes) - {x for p in parameters for x in p.shape + p.strides if type(x) is str}:
+    shown = {x for p in parameters for x in p.shape + p.strides if type(x) is str}
+    shown |= {affine[0] for p in parameters for x in p.shape if (affine := affine_parts(x))}
+    if unread := set(sizes) - shown:
         raise KernelError(f"no parameter has the run-time size `{min(unread)[1:]}` as a size or a stride", program.site)
     return Interface(
         program.name, parameters, sizes, maps, arguments, grid, program.threads, program.cluster, kernel.shared_bytes

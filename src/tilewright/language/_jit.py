@@ -47,6 +47,8 @@ def compile(
     """
     if not isinstance(func, Program):
         raise TypeError(f"compile takes a @T.prim_func, not {func!r}")
+    if not func.grid:
+        raise KernelError(f"`{func.name}` has no `with T.Kernel(...)`", func.site)
     if execution_backend not in _BACKENDS:
         raise ValueError(f"an execution backend is one of {', '.join(_BACKENDS[1:])}, not {execution_backend!r}")
     if func.outputs and out_idx is not None:

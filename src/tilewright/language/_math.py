@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright._ir import arith, builder
-from tilewright._ir.dtypes import as_dtype, boolean, float64, int64
+from tilewright._ir.dtypes import as_dtype, boolean, float8_e5m2, float64, int64
 from tilewright._ir.expr import Expr
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert
@@ -93,6 +93,8 @@ def reinterpret(value: Any, dtype: Any) -> Expr:
 
 
 def infinity(dtype: Any) -> Expr:
+    if as_dtype(dtype) is float8_e5m2:  # a conversion would saturate
+        return reinterpret(cast(0x7C, "uint8"), float8_e5m2)
     return cast(math.inf, dtype)
 
 

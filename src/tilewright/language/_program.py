@@ -116,9 +116,8 @@ def declare(program: Program, name: str, kind: Any) -> Buffer | Var | None:
 
 
 def finished(trace: Trace) -> None:
-    if not trace.launches:
-        raise KernelError(f"`{trace.program.name}` has no `with T.Kernel(...)`")
-    trace.launches[0].later = trace.launches[1:]
+    if trace.launches:
+        trace.launches[0].later = trace.launches[1:]
 
 
 def prim_func(function: Callable[..., Any]) -> Program:

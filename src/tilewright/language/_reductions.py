@@ -4,17 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright._ir import arith, builder
-from tilewright._ir.buffers import Buffer, Scope
+from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.dtypes import DType, float32
 from tilewright._ir.expr import Expr
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import MergePartials, Reduce, Stmt
-from tilewright.language._allocation import alloc_fragment
+from tilewright.language._allocation import alloc_fragment, alloc_local
 from tilewright.language._hints import ignore
-from tilewright.language._loops import every_index
+from tilewright.language._loops import every_index, grid
 from tilewright.language._scopes import current, current_team
+from tilewright.language._staging import Variable
 from tilewright.language._tiles import Tile, copy, region, regions
+
+
+def _is_private(tile: Tile) -> bool:
+    return region(tile).buffer.scope is Scope.LOCAL
 
 
 def _fragment_like(tile: Tile, purpose: str, dtype: DType | None = None) -> Buffer:
@@ -33,7 +38,7 @@ def _whole_fragment(tile: Tile, keep_values: bool) -> Buffer:
 
 
 def _mapped(tile: Tile, function: Callable[[Expr], Expr], purpose: str) -> Buffer:
-    result = _fragment_like(tile, purpose)
+    result = alloc_local(tile.shape, tile.dtype) if _is_private(tile) else _fragment_like(tile, purpose)
     with every_index(result.shape) as at:
         result[at] = function(tile[at])
     return result
@@ -46,11 +51,31 @@ def _axis(tile: Tile, dim: int) -> int:
     return dim % len(shape)
 
 
+def _reduce_privately(op: str, source: Region, target: Region, axis: int, clear: bool) -> None:
+    """Each thread reduces its own array."""
+    if not _is_private(target):
+        raise KernelError(f"`{source.buffer.name}` is private to each thread, so the result must be a local array too")
+    with grid(*source.shape).indices() as at:
+        place = (*at[:axis], *[0] * (len(target.shape) == len(at)), *at[axis + 1 :])
+        target[place] = arith.select(
+            (at[axis] == 0) & bool(clear), source[at], arith.binary(op, target[place], source[at])
+        )
+
+
 def _reduce(op: str, source: Tile, target: Tile, dim: int, clear: bool, partial: bool = False) -> None:
+    if isinstance(target, Variable):
+        single = alloc_local(1, target.dtype)
+        single[0] = target
+        _reduce(op, source, single, dim, clear)
+        target.set(single[0])
+        return
     shape, axis = region(source).shape, _axis(source, dim)
     allowed = (*shape[:axis], *shape[axis + 1 :]), (*shape[:axis], 1, *shape[axis + 1 :])
     if region(target).shape not in allowed:
         raise KernelError(f"reducing axis {axis} of {shape} gives {allowed[0]} or {allowed[1]}, not {target.shape}")
+    if _is_private(source):
+        _reduce_privately(op, region(source), region(target), axis, clear)
+        return
     held, result = _whole_fragment(source, True), _whole_fragment(target, not clear)
     if partial and result is not target:
         raise KernelError("a partial reduction needs a whole fragment for its result")
@@ -63,8 +88,8 @@ def _extreme(op: str, source: Tile, target: Tile, dim: int, clear: bool, keep_na
     if not keep_nan or not region(source).dtype.is_float:
         _reduce(op, source, target, dim, clear, partial)
         return
-    if partial:
-        raise KernelError("a partial reduction cannot propagate NaN")
+    if partial or isinstance(target, Variable) or _is_private(source) or _is_private(target):
+        raise KernelError("only a whole reduction between fragments or shared tiles can propagate NaN")
 
     def nan_or_zero(value: Expr) -> Expr:
         return arith.select(value != value, value, 0)
@@ -131,6 +156,8 @@ def cumsum(src: Tile, dst: Any = None, dim: int = 0, reverse: bool = False, **hi
     """An inclusive running sum along `dim`, from the far end if `reverse`. Without `dst` it replaces `src`."""
     ignore(hints)
     source, target = regions(src, src if dst is None else dst)
+    if _is_private(source):
+        raise KernelError("T.cumsum takes a fragment or a shared tile; scan a local array in a loop")
     axis, sums = _axis(source, dim), _fragment_like(source, "sums", float32 if source.dtype.is_narrow_float else None)
     passed, length = scratch_like(sums, "passed"), sums.shape[axis]
     copy(source, sums)

@@ -143,3 +143,4 @@ def tracing(program: Program, entry: FrameType) -> Iterator[Trace]:
         raise
     finally:
         _current.trace = outer
+        del trace.entry  # that frame holds the trace, and the cycle would keep the callers' tensors alive

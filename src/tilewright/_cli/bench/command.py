@@ -16,7 +16,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from tilewright._cli.bench import host, results, timing
+from tilewright._cli.bench import compiling, host, results, timing
 from tilewright._cli.bench.families import choose_families, workloads
 from tilewright._cli.bench.measure import Timer, brief, compile_all, measure
 from tilewright._cli.bench.rig import PEERS, Rig
@@ -24,7 +24,7 @@ from tilewright._cli.bench.workload import Workload
 from tilewright._cli.startup import OPTIONS_VARIABLE
 from tilewright._cli.terminal import cores, fail, hopper, progress, say
 
-_HOST = "host"
+_HOST, _COMPILE = "host", "compile"
 _COMPILING_PROCESSES = 8  # each holds a workload's tensors on the GPU
 
 
@@ -105,7 +105,7 @@ def _rig(peers: frozenset[str]) -> Rig:
 def bench(
     families: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[FAMILY]...", help="Names or prefixes, or `host`. Default: all families."),
+        typer.Argument(metavar="[FAMILY]...", help="Names or prefixes, `host` or `compile`. Default: all families."),
     ] = None,
     output: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every timing to this CSV file.")] = None,
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw the ratios into this picture.")] = None,
@@ -123,9 +123,13 @@ def bench(
     A time is the device time of all the kernels in a call, with the L2 cache flushed first: the median of 9 rounds
     in which the contenders take turns. `host` reports the host time of small calls, and the time of a first call.
     """
-    words = [word for word in families or [] if word != _HOST]
+    words = [word for word in families or [] if word not in (_HOST, _COMPILE)]
     wants_host = _HOST in (families or [])
     try:
+        if _COMPILE in (families or []):
+            say(compiling.report())
+            if not words and not wants_host:
+                return
         names = choose_families(words) if words or not wants_host else []
         chosen = [each for each in workloads(names, random, seed) if re.search(case, each.label)]
         admitted = _peers(peers)

@@ -3,13 +3,14 @@
 import random
 from collections.abc import Sequence
 
-from tilewright._cli.bench import attention, gemm, sparse
+from tilewright._cli.bench import attention, gemm, sparse, tutorials
 from tilewright._cli.bench.workload import Workload
 
 FAMILIES = {
     **gemm.FAMILIES,
     **attention.FAMILIES,
     **sparse.FAMILIES,
+    **tutorials.FAMILIES,
 }
 
 

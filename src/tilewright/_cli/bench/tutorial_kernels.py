@@ -58,7 +58,6 @@ def matmul(A, B, block_m=128, block_n=256, block_k=64, stages=4, threads=256):
     with T.Kernel(T.ceildiv(N, block_n), T.ceildiv(M, block_m), threads=threads) as (bx, by):
         a = T.alloc_shared((block_m, block_k), T.float16)
         b = T.alloc_shared((block_k, block_n), T.float16)
-        c = T.alloc_shared((block_m, block_n), T.float16)
         sums = T.alloc_fragment((block_m, block_n), T.float32)
 
         T.use_swizzle(8)
@@ -67,8 +66,7 @@ def matmul(A, B, block_m=128, block_n=256, block_k=64, stages=4, threads=256):
             T.copy(A[by * block_m, k * block_k], a)
             T.copy(B[k * block_k, bx * block_n], b)
             T.gemm(a, b, sums)
-        T.copy(sums, c)
-        T.copy(c, C[by * block_m, bx * block_n])
+        T.copy(sums, C[by * block_m, bx * block_n])
     return C
 
 
@@ -85,7 +83,6 @@ def attention(Q, K, V, causal=False, block_m=128, block_n=128, stages=2, threads
         q = T.alloc_shared((block_m, size), T.float16)
         k = T.alloc_shared((block_n, size), T.float16)
         v = T.alloc_shared((block_n, size), T.float16)
-        result = T.alloc_shared((block_m, size), T.float16)
         scores = T.alloc_fragment((block_m, block_n), T.float32)
         weights = T.alloc_fragment((block_m, block_n), T.float16)
         out = T.alloc_fragment((block_m, size), T.float32)
@@ -120,6 +117,6 @@ def attention(Q, K, V, causal=False, block_m=128, block_n=128, stages=2, threads
             T.gemm(weights, v, out)
 
         for i, j in T.Parallel(block_m, size):
-            result[i, j] = out[i, j] * (1 / total[i])
-        T.copy(result, Out[sequence, first : first + block_m, head, :])
+            out[i, j] *= 1 / total[i]
+        T.copy(out, Out[sequence, first : first + block_m, head, :])
     return Out

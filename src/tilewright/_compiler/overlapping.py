@@ -1,0 +1,58 @@
+"""Lets a loop's last product run beside the next turn's arithmetic, as attention's second product beside its softmax.
+
+for each turn:                    first product; arithmetic            (of the first turn)
+    first product                 for each further turn:
+    arithmetic            ->          start the first product, and the last one of the turn before
+    last product                      arithmetic, with each wait as late as it can stand
+                                  last product                         (of the last turn)
+"""
+
+from dataclasses import replace
+
+from tilewright._compiler.accesses import changed_by, touched_by
+from tilewright._compiler.refills import leaves_its_loop
+from tilewright._compiler.rewriting import Rewriter
+from tilewright._ir import builder
+from tilewright._ir.buffers import Scope
+from tilewright._ir.expr import Var
+from tilewright._ir.instructions.sync import MbarrierWait
+from tilewright._ir.statements import Assign, Call, For, Gemm, Let, Stmt, WaitGemm, walk
+
+
+def _named(block: list[Stmt]) -> set[Var]:
+    return {var for stmt in walk(block) for value in stmt.expressions() for var in value.free}
+
+
+def _set(block: list[Stmt]) -> set[Var]:
+    results = {var for stmt in walk(block) if isinstance(stmt, Call) for var in stmt.results}
+    return results | {stmt.var for stmt in walk(block) if isinstance(stmt, Let | Assign)}
+
+
+def _conflict(one: list[Stmt], other: list[Stmt]) -> bool:
+    pairs = (one, other), (other, one)
+    return any(changed_by(a) & touched_by(b) or _set(a) & (_named(b) | _set(b)) for a, b in pairs)
+
+
+def overlapped(loop: For, start: int) -> list[Stmt] | None:
+    """What replaces the loop, if the rest of its body from `start`, which holds the last product, may run late."""
+    head, tail = loop.body[:start], loop.body[start:]
+    products = [stmt for stmt in walk(loop.body) if isinstance(stmt, Gemm)]
+    if len(products) != 2 or products[0] not in head or products[1] not in tail or any(leaves_its_loop(loop.body)):
+        return None
+    first, last = head.index(products[0]) + 1, tail.index(products[1]) + 1  # where their waits stand
+    if products[1].a.buffer.scope is not Scope.FRAGMENT or touched_by(tail[last:]) or loop.step.lo <= 0:
+        return None
+    if _conflict(head[:first], tail) or not _named(tail).isdisjoint({loop.var, *_set(head)}):
+        return None
+    needed = next((at for at in range(first + 1, len(head)) if _conflict([head[at]], tail)), len(head))
+
+    with builder.into([]) as result, builder.standing_for(loop), builder.when(loop.start < loop.stop):
+        for stmt in Rewriter({loop.var: loop.start}).block(head):
+            builder.emit(stmt)
+        late, wait = Rewriter().block(tail), WaitGemm(1, site=loop.site, team=loop.team)
+        # ptxas lifts a wait for products over any arithmetic, but not over the branch in a repeated wait for a tile.
+        border = [replace(x) for x in late[:last] if isinstance(x, Call) and isinstance(x.instruction, MbarrierWait)]
+        body = [*head[:first], *late[:last], wait, *head[first + 1 : needed], *border[:1], *late[last:], *head[needed:]]
+        for stmt in replace(loop, start=loop.start + loop.step, body=body), *tail:
+            builder.emit(stmt)
+    return result

@@ -1,0 +1,46 @@
+"""The tutorials run and check themselves, and the kernels that `tilewright bench` times are theirs."""
+
+import runpy
+
+import pytest
+from programs import ROOT
+
+import tilewright as tw
+from tilewright._cli.bench import compiling, tutorial_kernels
+
+TUTORIALS = {path.stem: str(path) for path in sorted(ROOT.glob("examples/[0-9]_*.py"))}
+TIMED = {
+    "softmax": ("2_softmax", {"M": 4096, "N": 8192}),
+    "rms_norm": ("2_softmax", {"M": 4096, "N": 8192}),
+    "matmul": ("3_gemm", {"M": 4096, "N": 4096, "K": 4096}),
+    "attention": ("4_flash_attention", {"batch": 4, "length": 4096, "heads": 16, "size": 128, "causal": True}),
+}
+
+
+@pytest.mark.parametrize("name", TUTORIALS)
+def test_a_tutorial_checks_itself(name, capsys):
+    runpy.run_path(TUTORIALS[name], run_name="__main__")
+    assert " right on " in capsys.readouterr().out
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("name", TIMED)
+def test_the_timed_kernel_is_the_tutorials_and_compiles_cleanly(name):
+    tutorial, sizes = TIMED[name]
+    kernel = runpy.run_path(TUTORIALS[tutorial])[name].compile(**sizes)
+    assert kernel.get_kernel_source() == getattr(tutorial_kernels, name).get_kernel_source(**sizes)
+    resources = kernel.get_resources()
+    assert (resources["spilled_bytes"], resources["slowdowns"]) == (0, [])
+
+
+def test_the_scheduled_tutorial_needs_its_wait(tmp_path):
+    source = (ROOT / "examples/5_scheduled_gemm.py").read_text().replace("on_hopper else", "False else")
+    (broken := tmp_path / "broken.py").write_text(source.replace("T.wait_wgmma(1)", "pass"))
+    with pytest.raises(tw.SimulationError, match="race"):
+        runpy.run_path(str(broken), run_name="__main__")
+
+
+@pytest.mark.nvrtc
+@pytest.mark.slow
+def test_a_compilation_is_timed():
+    assert 0.01 < compiling.seconds_to_compile("tilewright") < 60
