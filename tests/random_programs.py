@@ -195,7 +195,7 @@ def program(seed, folder):
         dtype=dtype,
         kernel=indent(kernel, " " * 8),
         numpy=indent(numpy, " " * 4),
-        sizes=f'T.dynamic("M"), *T.dynamic("N, K", multiple={unit})' if dynamic else f"{m}, {n}, {k}",
+        sizes=f'T.dynamic("M"), *T.dynamic("N, K", multiple={rng.choice([1, unit])})' if dynamic else f"{m}, {n}, {k}",
         threads=rng.choice(
             [1, 32, 48, 96, 128, 256] if odd and bm * bn < 200 else [64, 128, 128, 256] + [256] * 8 * writer.chained
         ),

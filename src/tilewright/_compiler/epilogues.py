@@ -25,7 +25,7 @@ def store_by_tma(program: Program, body: list[Stmt]) -> None:
         with builder.into([]) as stores, builder.standing_for(copy):
             extents = dict(zip(copy.target.long_axes, paired_extents(tile, copy.target), strict=True))
             target = replace(copy.target, extents=tuple(extents.get(x, 1) for x in range(len(copy.target.extents))))
-            if tile.buffer in accumulators and tile.shape == tile.buffer.shape:
+            if tile.buffer in accumulators and tile.is_whole:
                 layout = SharedLayout.widest(tile.shape, target.dtype.bytes)
                 spare = program.prefilled - touched_by(body[position:])
                 if any(math.prod(ring.shape) * ring.dtype.bytes >= layout.bytes for ring in spare):

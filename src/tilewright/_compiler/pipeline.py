@@ -18,6 +18,7 @@ from tilewright._compiler.refills import find_refills
 from tilewright._compiler.resources import OutOfSharedMemory
 from tilewright._compiler.sharing import share_memory, tiles_of_the_author
 from tilewright._compiler.teams import assign_teams
+from tilewright._ir import builder
 from tilewright._ir.program import HOPPER, Lowered, Program
 from tilewright._ir.statements import Compound, For, If, Stmt, Team, walk
 
@@ -35,6 +36,11 @@ def _cloned(block: list[Stmt]) -> list[Stmt]:
 def lower(traced: Program, architecture: str = HOPPER) -> Lowered:
     """Thread IR for a traced program, which stays as it is. Loops get as many of their stages as fit."""
     architecture = traced.target or architecture
+    with builder.standing_for(Stmt(site=traced.site)):  # a failure that names no line of its own
+        return _deepest(traced, architecture)
+
+
+def _deepest(traced: Program, architecture: str) -> Lowered:
     for stages in range(max((stmt.stages for stmt in walk(traced.body) if isinstance(stmt, For)), default=0), 0, -1):
         try:
             return _lower(traced, architecture, stages)

@@ -9,7 +9,7 @@ from tilewright._compiler.copies import paired_extents
 from tilewright._compiler.rewriting import Rewriter
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Region, Scope
-from tilewright._ir.expr import Expr, constant
+from tilewright._ir.expr import Expr
 from tilewright._ir.program import Program, shared_tile
 from tilewright._ir.statements import Break, Continue, Copy, Fill, For, Loop, Parallel, Stmt, walk
 
@@ -42,11 +42,8 @@ def _overwritten(stmt: Stmt) -> Buffer | None:
     if not isinstance(stmt, Copy | Fill):
         return None
     target, tile = stmt.target, stmt.target.buffer
-    whole = all(constant(start) == 0 for start in target.starts) and all(
-        isinstance(extent, int) and extent == size for extent, size in zip(target.extents, tile.shape, strict=True)
-    )
     reads = any(buffer is tile and not changes for buffer, changes in own_footprint(stmt))
-    return tile if tile.scope is Scope.SHARED and tile.parent is None and whole and not reads else None
+    return tile if tile.scope is Scope.SHARED and tile.parent is None and target.is_whole and not reads else None
 
 
 def leaves_its_loop(block: list[Stmt]) -> Iterator[Stmt]:

@@ -165,6 +165,12 @@ class Region(_Indexable):
         """The axes whose extent is not 1."""
         return [axis for axis, extent in enumerate(self.extents) if not isinstance(extent, int) or extent != 1]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is known to cover its buffer."""
+        sides = zip(self.starts, self.extents, self.buffer.shape, strict=True)
+        return all(constant(start) == 0 and constant(arith.lift(extent) - size) == 0 for start, extent, size in sides)
+
     def element(self, axes: Sequence[int], offsets: Sequence[Any]) -> Load:
         moves = dict(zip(axes, offsets, strict=True))
         return Load(self.buffer, [start + moves.get(axis, 0) for axis, start in enumerate(self.starts)])

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from tilewright._compiler.aligning import wanted_multiples, with_multiples
 from tilewright._ir.program import HOPPER, Program
 from tilewright._runtime.binding import read_arguments
-from tilewright._runtime.interface import Parameter, calculate
+from tilewright._runtime.interface import Parameter, calculate, symbol
 from tilewright._runtime.kernel import Kernel, Plan, device_of, is_collecting, load, plan
 from tilewright._runtime.profiler import Profiler, TensorSupplyType
 from tilewright._runtime.simulation import active_simulation
 
 _REMEMBERED = 256  # kinds of call
 _Output = tuple[list[int], list[int], torch.dtype, torch.device]
+
+
+def _address(argument: Any) -> int:
+    """0 for what is neither a tensor nor an address, which the checks of the call then report."""
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument if type(argument) is int else 0
 
 
 class JITKernel(Kernel):
@@ -29,12 +36,25 @@ class JITKernel(Kernel):
         super().__init__(lambda: programs[0])
         self.prim_func, self.out_idx = programs[0], list(out_idx)
         self._launches: list[Kernel] = [self, *map(Kernel.of, programs[1:])]
+        self._programs, self._multiples = programs, [wanted_multiples(program) for program in programs]
+        self._has_aligned_form = any(self._multiples)
         written = {p.name for launch in self._launches for p in launch._interface.parameters if p.written}
         self.parameters = [p._replace(written=p.name in written) for p in self._interface.parameters]
         self.input_parameters = [p for index, p in enumerate(self.parameters) if index not in out_idx]
         self.input_names = [parameter.name for parameter in self.input_parameters]
         self._addressed = [index for index, p in enumerate(self.parameters) if p.kind != "scalar"]
         self._calls: dict[tuple[Any, ...], tuple[list[_Output], list[Plan]]] = {}
+
+    @functools.cached_property
+    def _aligned_launches(self) -> list[Kernel]:
+        """Those for calls whose rows are whole pieces of 16 bytes."""
+        forms = zip(self._launches, self._programs, self._multiples, strict=True)
+        return [Kernel(functools.partial(with_multiples, x, known)) if known else plain for plain, x, known in forms]
+
+    def _launches_for(self, args: Sequence[Any]) -> list[Kernel]:
+        values = read_arguments(self._interface.name, self.parameters, args)[0]
+        whole = all(values.get(symbol(var), 0) % n == 0 for known in self._multiples for var, n in known.items())
+        return self._aligned_launches if whole else self._launches
 
     def get_kernel_source(self, architecture: str = HOPPER) -> str:
         """The CUDA C++ of each launch."""
@@ -45,7 +65,7 @@ class JITKernel(Kernel):
 
     def prepare(self, device: int) -> None:
         """Compiles and loads it ahead of its first call on this GPU."""
-        for launch in self._launches:
+        for launch in self._aligned_launches:
             load(launch, torch.device("cuda", device))
 
     def _outputs(self, inputs: Sequence[Any]) -> list[_Output]:
@@ -62,18 +82,22 @@ class JITKernel(Kernel):
         return [(sizes(p, p.shape), sizes(p, p.strides), getattr(torch, p.dtype), device_of(inputs)) for p in outputs]
 
     def __call__(self, *inputs: Any) -> Any:
-        key = tuple(
+        key: tuple[Any, ...] = tuple(
             [
                 (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else (type(x), repr(x))
                 for x in inputs
             ]
         )
+        aligned = self._has_aligned_form and not any(
+            _address(x) % 16 for x, p in zip(inputs, self.input_parameters, strict=False) if p.kind != "scalar"
+        )
+        key += (aligned,)
         outputs, plans = self._calls.get(key) or (self._outputs(inputs), [])
         args = list(inputs)
         for index, (shape, strides, dtype, device) in zip(sorted(self.out_idx), outputs, strict=True):
             args.insert(index, torch.empty_strided(shape, strides, dtype=dtype, device=device))
         if not plans:
-            plans = [plan(launch, *args) for launch in self._launches]
+            plans = [plan(launch, *args) for launch in (self._launches_for(args) if aligned else self._launches)]
             if any(isinstance(x, torch.Tensor) for x in inputs) and not is_collecting() and not active_simulation():
                 if len(self._calls) >= _REMEMBERED:
                     self._calls.clear()

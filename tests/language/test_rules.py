@@ -1,0 +1,214 @@
+"""The language's general rules: arithmetic, names, threads, bounds and regions."""
+
+import pytest
+import torch
+from marked_lines import marks
+from small_kernels import expect, kernel_of, whole
+
+import tilewright as tw
+import tilewright.language as T
+
+
+def test_integer_division_follows_python_or_c_for_every_sign(device):
+    pairs = [(a, b) for a in (-7, -6, 0, 7) for b in (-3, 2, 4)]
+    right = [[a // b, a % b, -(-a // b), int(a / b), a - int(a / b) * b, a // 4, a % 3, -2] for a, b in pairs]
+
+    @expect(device, torch.tensor(pairs).int(), torch.tensor(right).int())
+    def _(X, Out):
+        for i in T.Parallel(len(pairs)):
+            a, b = X[i, 0], X[i, 1]
+            results = a // b, a % b, T.ceildiv(a, b), T.truncdiv(a, b), T.truncmod(a, b), a // 4, a % 3
+            for column, value in enumerate([*results, T.ceildiv(7, -3)]):
+                Out[i, column] = value
+
+
+def test_types_are_promoted_and_stores_convert(device):
+    @expect(device, torch.tensor([2.5, -2.75]).half(), torch.tensor([2, -2, 0x4100, 2048, 3]).int())
+    def _(X, Out):
+        kinds = [x.dtype for x in (X[0] * 0.1, X[0] * 2, Out[0] + T.int64(1), T.int8(1) + T.int16(1))]
+        assert kinds == ["float32", "float16", "int64", "int16"]
+        if T.elect():
+            Out[0], Out[1] = X[0], X[1]
+            Out[2] = T.reinterpret(X[0], "int16")
+            Out[3] = T.cast(X[0] + 2046.5, "float16")  # a tie, which goes to the even neighbour
+            Out[4] = T.Cast("int32", -X[1] + 0.5)
+
+
+def test_control_flow_and_names(device):
+    def steps(n):
+        count = 0
+        while n != 1 and count < 9:
+            n, count = 3 * n + 1 if n % 2 else n // 2, count + 1
+        return count
+
+    right = [100 * steps(n) + sum(k for k in range(n, 0, -2) if not 2 < k <= 4) + n for n in range(1, 13)]
+
+    @expect(device, torch.arange(1, 13).int(), torch.tensor(right).int(), threads=12)
+    def _(X, Out):
+        thread = T.get_thread_binding()
+        n, count, total = T.alloc_var("int32", X[thread]), T.alloc_var("int32"), T.alloc_var("int32")
+        first = n  # the value as it is now
+        while n != 1:
+            n, count = 3 * n + 1 if n % 2 else n // 2, count + 1
+            if count == 9:
+                break
+        for k in range(first, 0, -2):
+            if 2 < k <= 4:
+                continue
+            total += k
+        Out[thread] = 100 * count + total + first
+
+
+def test_bounds_hold_on_every_axis(device):
+    x = whole(5, 6)
+    right = torch.nn.functional.pad(x, (2, 0, 0, 1))[1:, :6].clone()
+    right[0, 0] = x[-1, -1]
+
+    @expect(device, x, right)
+    def _(X, Out):
+        tile = T.alloc_shared((8, 8), "float32")
+        for i, j in T.Parallel(8, 8):
+            tile[i, j] = X[i + 1, j - 2]
+        T.copy(tile, Out[0, 0])
+        T.copy(X[-1, -1], Out[0, 0])
+
+
+def test_a_safe_value_replaces_zero(device):
+    x = whole(3, 8)
+
+    @expect(device, x, torch.cat([x, torch.full((5, 8), 9.0)]))
+    def _(X, Out):
+        tile = T.alloc_shared((4, 8), "float32")
+        T.annotate_safe_value({X: 9})
+        for k in T.Pipelined(2, num_stages=2):
+            T.copy(X[4 * k, 0], tile)
+            T.copy(tile, Out[4 * k, 0])
+
+
+def test_a_copy_pairs_its_long_axes_and_may_end_at_run_time(device):
+    x = whole(2, 20, 3, 8)
+    x[0, 0, 0, 0] = 5
+    right = torch.cat([x[1, 4:9, 2], torch.zeros(3, 8)])
+
+    @expect(device, x, right)
+    def _(X, Out):
+        rows = T.int32(X[0, 0, 0, 0])
+        T.copy(X[1, 4 : 4 + rows, 2, :], Out[:rows, :])
+
+
+def test_the_selected_threads_do_all_of_an_operation(device):
+    x = whole(2, 300)
+
+    @expect(device, x, x.flip(0), threads=256)
+    def _(X, Out):
+        tile = T.alloc_shared((2, 300), "float32")
+        if T.get_thread_binding() < 96:
+            T.copy(X[0, :], tile[1, :])
+        else:
+            for j in T.Parallel(300):
+                tile[0, j] = X[1, j]
+        T.copy(tile, Out)
+
+
+def test_a_fragment_reads_its_neighbour(device):
+    x = whole(200)
+
+    @expect(device, x, x.roll(-1))
+    def _(X, Out):
+        held = T.alloc_fragment(200, "float32")
+        T.copy(X, held)
+        for i in T.Parallel(200):
+            Out[i] = held[(i + 1) % 200]
+
+
+def test_a_layout_moves_the_elements_of_a_global_tensor(device):
+    x = whole(8, 8)
+
+    @expect(device, x, x.T)
+    def _(X, Out):
+        T.annotate_layout({Out: T.Layout((8, 8), lambda i, j: (j, i))})
+        T.copy(X, Out)
+
+
+def strided_slice(X, Out):
+    T.copy(X[:, 0::2], Out[:, :4])  # here
+
+
+def slice_past_a_tile(X, Out):
+    T.fill(T.alloc_shared(8, "int32")[6:12], 0)  # here
+
+
+def too_few_slices(X, Out):
+    T.copy(X[0:8], Out)  # here
+
+
+def unequal_extents(X, Out):
+    T.copy(X[:4, :], Out)  # here
+
+
+def true_division(X, Out):
+    Out[0, 0] = X[0, 0] / X[0, 1]  # here
+
+
+def loop_with_an_else(X, Out):
+    for _ in range(X[0, 0]):  # here
+        break
+    else:
+        pass
+
+
+def barrier_in_a_parallel_loop(X, Out):
+    for i in T.Parallel(8):
+        T.sync_threads()  # here
+        Out[i, 0] = 0
+
+
+def turns_that_share_a_sum(X, Out):
+    for i, j in T.Parallel(8, 8):
+        Out[i, 0] += X[i, j]  # here
+
+
+def unequal_product(X, Out):
+    a, c = T.alloc_shared((16, 32), "float16"), T.alloc_fragment((16, 16), "float32")
+    T.gemm(a, a, c)  # here
+
+
+def wrong_reduction(X, Out):
+    T.reduce_sum(T.alloc_fragment((8, 4), "int32"), T.alloc_fragment(4, "int32"))  # here
+
+
+def raw_c(X, Out):
+    T.call_extern("void", "f")  # here
+
+
+def misspelt(X, Out):
+    T.alloc_shard(8, "int32")  # here
+
+
+def unknown_keyword(X, Out):
+    T.copy(X, Out, stride=2)  # here
+
+
+REFUSED = {
+    strided_slice: "cannot have a step",
+    slice_past_a_tile: "6 elements from 6 do not fit",
+    too_few_slices: "`X` has rank 2",
+    unequal_extents: r"cannot copy \[4, 8\] elements of `X` to \[8, 8\]",
+    true_division: "use //",
+    loop_with_an_else: "cannot have an `else`",
+    barrier_in_a_parallel_loop: "cannot stand inside T.Parallel",
+    turns_that_share_a_sum: "several turns of T.Parallel update one element",
+    unequal_product: "cannot multiply",
+    wrong_reduction: r"gives \(8,\)",
+    raw_c: "T.call_extern is not offered by Tilewright: it needs raw C",
+    misspelt: "did you mean T.alloc_shared",
+    unknown_keyword: "no keyword `stride`",
+}
+
+
+@pytest.mark.parametrize("body", REFUSED)
+def test_a_refusal_names_its_line(body):
+    tensor = torch.zeros(8, 8, dtype=torch.int32)
+    with pytest.raises(tw.KernelError, match=REFUSED[body]) as caught:
+        kernel_of(body, tensor, tensor)
+    assert marks(caught.value.site) == {"here"}
