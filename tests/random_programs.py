@@ -49,7 +49,9 @@ def block(bx, by, A, B, X, Flags, Out, Rows, Total, turns):
     v, weights = np.zeros((bn, bn)), np.zeros((bm, bn))
     i, j = np.ogrid[:bm, :bn]
     def tile(tensor, top, left, rows, columns):
-        return np.pad(tensor, 400)[400 + top :, 400 + left :][:rows, :columns]
+        down, across = np.ogrid[top : top + rows, left : left + columns]
+        inside = (down >= 0) & (down < len(tensor)) & (across >= 0) & (across < tensor.shape[1])
+        return tensor[down * inside, across * inside] * inside
 {numpy}
     rows, columns = Out[by * bm :, bx * bn :][:bm, :bn].shape
     Out[by * bm :, bx * bn :][:rows, :columns] = acc[:rows, :columns]

@@ -1,11 +1,13 @@
 """The tutorials run and check themselves, and the kernels that `tilewright bench` times are theirs."""
 
+import re
 import runpy
 
 import pytest
 from programs import ROOT
 
 import tilewright as tw
+import tilewright.language as T
 from tilewright._cli.bench import compiling, tutorial_kernels
 
 TUTORIALS = {path.stem: str(path) for path in sorted(ROOT.glob("examples/[0-9]_*.py"))}
@@ -44,3 +46,8 @@ def test_the_scheduled_tutorial_needs_its_wait(tmp_path):
 @pytest.mark.slow
 def test_a_compilation_is_timed():
     assert 0.01 < compiling.seconds_to_compile("tilewright") < 60
+
+
+def test_the_reference_has_every_name():
+    quoted = " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/language.md").read_text()))
+    assert {name for name in dir(T) if name[0] != "_"} - set(re.findall(r"\w+", quoted)) == set()

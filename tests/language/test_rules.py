@@ -110,6 +110,45 @@ def test_the_selected_threads_do_all_of_an_operation(device):
         T.copy(tile, Out)
 
 
+def test_a_short_parallel_loop_runs_each_turn_once(device):
+    @expect(device, torch.tensor([1.0, 2, 4, 8]), torch.tensor([15.0]))
+    def _(X, Out):
+        total = T.alloc_var("float32")
+        for i in T.Parallel(4):
+            total += X[i]
+        T.atomic_add(Out[0], total)
+
+
+def test_one_turn_of_a_row_can_set_a_fragment(device):
+    x = whole(64, 64)
+
+    @expect(device, x, x[:, 5])
+    def _(X, Out):
+        tile, picked = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment(64, "float32")
+        T.copy(X, tile)
+        for i, j in T.Parallel(64, 64):
+            if j == 5:
+                picked[i] = tile[i, j]
+        T.copy(picked, Out)
+
+
+def test_a_statement_reads_before_it_writes(device):
+    x = whole(128)
+    right = x.flip(0)
+    right[1:] = right[:-1].clone()
+    right[:4] = right[:4].cumsum(0)
+
+    @expect(device, x, right)
+    def _(X, Out):
+        tile, thread = T.alloc_shared(128, "float32"), T.get_thread_binding()
+        T.copy(X, tile)
+        tile[thread] = tile[127 - thread]
+        T.copy(tile[:-1], tile[1:])
+        T.copy(tile, Out)
+        for i in range(1, 4):
+            Out[i] += Out[i - 1]
+
+
 def test_a_fragment_reads_its_neighbour(device):
     x = whole(200)
 
@@ -168,6 +207,12 @@ def turns_that_share_a_sum(X, Out):
         Out[i, 0] += X[i, j]  # here
 
 
+def turns_that_meet(X, Out):
+    for i, j in T.Parallel(8, 8):
+        old = Out[i, j % 4]
+        Out[i, j % 4] = T.max(old, X[i, j])  # here
+
+
 def unequal_product(X, Out):
     a, c = T.alloc_shared((16, 32), "float16"), T.alloc_fragment((16, 16), "float32")
     T.gemm(a, a, c)  # here
@@ -198,6 +243,7 @@ REFUSED = {
     loop_with_an_else: "cannot have an `else`",
     barrier_in_a_parallel_loop: "cannot stand inside T.Parallel",
     turns_that_share_a_sum: "several turns of T.Parallel update one element",
+    turns_that_meet: "several turns of T.Parallel update one element",
     unequal_product: "cannot multiply",
     wrong_reduction: r"gives \(8,\)",
     raw_c: "T.call_extern is not offered by Tilewright: it needs raw C",

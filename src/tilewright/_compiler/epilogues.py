@@ -6,6 +6,7 @@ from dataclasses import replace
 from tilewright._compiler.accesses import own_footprint, touched_by
 from tilewright._compiler.copies import paired_extents
 from tilewright._compiler.lower_tma import fits_tma
+from tilewright._compiler.resources import SHARED_LIMIT
 from tilewright._compiler.slicing import may_change
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Region, Scope
@@ -27,8 +28,7 @@ def store_by_tma(program: Program, body: list[Stmt]) -> None:
             target = replace(copy.target, extents=tuple(extents.get(x, 1) for x in range(len(copy.target.extents))))
             if tile.buffer in accumulators and tile.is_whole:
                 layout = SharedLayout.widest(tile.shape, target.dtype.bytes)
-                spare = program.prefilled - touched_by(body[position:])
-                if any(math.prod(ring.shape) * ring.dtype.bytes >= layout.bytes for ring in spare):
+                if _has_room(program, layout.bytes, program.prefilled - touched_by(body[position:])):
                     staged = shared_tile(f"{tile.buffer.name}_staged", target.dtype, layout, copy.site)
                     tile = builder.emit(Copy(tile, staged.region)).target
             if tile.buffer.shared_layout is None or not fits_tma(program, target, tile, stores=True):
@@ -39,6 +39,13 @@ def store_by_tma(program: Program, body: list[Stmt]) -> None:
         if staged:
             program.tiles.append(staged)
             program.temporaries.add(staged)
+
+
+def _has_room(program: Program, size: int, spare: set[Buffer]) -> bool:
+    """Whether a new tile fits on a spare one, or leaves room for a second block even so."""
+    sizes = {tile: math.prod(tile.shape) * tile.dtype.bytes for tile in program.tiles}
+    growth = size - max(map(sizes.__getitem__, spare), default=0)
+    return growth <= 0 or sum(sizes.values()) + growth <= SHARED_LIMIT // 2 - 1024
 
 
 def _is_final(copy: Copy, program: Program) -> bool:

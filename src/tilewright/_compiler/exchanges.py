@@ -8,13 +8,13 @@ from tilewright._compiler.copies import parallel_loop
 from tilewright._compiler.fragments import LayoutConflict, check_access, distributed_axes
 from tilewright._compiler.inference import Layouts, reduced_layout
 from tilewright._compiler.rewriting import Rewriter
+from tilewright._compiler.updates import check_updates, differs_among_copies
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Scope
-from tilewright._ir.expr import Expr, expand
+from tilewright._ir.expr import Expr
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.program import Program
-from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Call, For, If, Loop, Parallel, Reduce, Role, Stmt, Store, Team, walk
+from tilewright._ir.statements import Assign, Call, For, If, Loop, Parallel, Reduce, Role, Stmt, Store, Team, walk
 
 
 def insert_exchanges(program: Program, layouts: Layouts, varies: Callable[[Expr], bool]) -> None:
@@ -22,29 +22,19 @@ def insert_exchanges(program: Program, layouts: Layouts, varies: Callable[[Expr]
     program.body = _Exchanges(program, layouts, varies).block(program.body)
 
 
-def _check_updates(loop: Parallel) -> None:
-    """Turns run in any order, so several of them cannot update one element."""
-    for store in (stmt for stmt in loop.body if isinstance(stmt, Store) and stmt.buffer.scope is not Scope.LOCAL):
-        indices = [expand(index) for index in store.indices]
-        named = frozenset().union(*(index.free for index in indices))
-        hidden = named & {var for stmt in walk(loop.body) if (var := getattr(stmt, "var", None)) is not None}
-        repeats = any(extent > 1 and var not in named for var, extent in zip(loop.vars, loop.extents, strict=True))
-        reads = [access for access in own_accesses(store) if not access.writes and access.buffer is store.buffer]
-        updates = any(all(a is b for a, b in zip(x.indices, store.indices, strict=True)) for x in reads)
-        if repeats and updates and not hidden:
-            message = f"several turns of T.Parallel update one element of `{store.buffer.name}`"
-            raise KernelError(f"{message}; use a reduction, T.atomic_add or a serial loop", store.site)
-
-
 def _has_racing_copies(loop: Parallel) -> bool:
-    """Whether threads that repeat another's turn would read memory that the other is changing."""
+    """Whether threads that repeat another's turn would read memory that the other is changing, or count it again."""
     if loop.layout is None or loop.layout.copies == 1:
         return False
     read = {access.buffer.root for access in accesses(loop.body) if not access.writes}
     for stmt in walk(loop.body):
         if isinstance(stmt, Call):
             read.update(buffer.root for buffer in stmt.writes)
-    return any(buffer.in_memory for buffer in read & changed_by(loop.body))
+    assignments = [stmt for stmt in walk(loop.body) if isinstance(stmt, Assign)]
+    totals = {x.var for x in assignments if x.var in x.value.free} - {x.var for x in assignments if x.declares}
+    # With a fragment in the loop, every holder of an element is meant to see it.
+    counts = bool(totals) and all(access.buffer.scope is not Scope.FRAGMENT for access in accesses(loop.body))
+    return counts or any(buffer.in_memory for buffer in read & changed_by(loop.body))
 
 
 class _Mirrored(Rewriter):
@@ -81,7 +71,7 @@ class _Exchanges:
         """The accesses, in it or beneath it, that leave their thread."""
         if stmt not in self.found:
             if isinstance(stmt, Parallel):
-                _check_updates(stmt)
+                check_updates(stmt)
                 held = [access for access in accesses(stmt.body) if access.buffer.scope is Scope.FRAGMENT]
                 racing = _has_racing_copies(stmt)
                 self.found[stmt] = [x for x in held if (racing and x.writes) or not self.stays(x, stmt)]
@@ -97,7 +87,7 @@ class _Exchanges:
             check_access(access, self.layouts[access.buffer], loop.layout, loop.vars)
         except LayoutConflict:
             return False
-        return True
+        return not differs_among_copies(access, loop)
 
     def belongs_here(self, stmt: Stmt, buffer: Buffer) -> bool:
         """Whether the exchange goes round this whole statement, and not round those inside it."""

@@ -18,6 +18,7 @@ from tilewright._compiler.refills import find_refills
 from tilewright._compiler.resources import OutOfSharedMemory
 from tilewright._compiler.sharing import share_memory, tiles_of_the_author
 from tilewright._compiler.teams import assign_teams
+from tilewright._compiler.updates import split_updates
 from tilewright._ir import builder
 from tilewright._ir.program import HOPPER, Lowered, Program
 from tilewright._ir.statements import Compound, For, If, Stmt, Team, walk
@@ -61,6 +62,8 @@ def _lower(traced: Program, architecture: str, most_stages: int) -> Lowered:
     order_blocks(program)
     program.body = serialise_private_loops(program.body)
     varies = assign_teams(program.body, Team(0, program.threads))
+    if not traced.is_scheduled:
+        program.body = split_updates(program.body, varies)
     choose_products(program, use_wgmma=architecture == HOPPER)
     if most_stages:
         refills = find_refills(program, left_alone)

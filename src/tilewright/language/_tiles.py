@@ -6,6 +6,7 @@ from typing import Any
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.dtypes import boolean
+from tilewright._ir.expr import constant
 from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, LinePrefetch
 from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
@@ -43,8 +44,22 @@ def regions(source: Any, target: Any) -> tuple[Region, Region]:
     return region(source), _from_corner(target, region(source)) if isinstance(target, Load) else region(target)
 
 
+def _may_overlap(source: Region, target: Region) -> bool:
+    """For parts of one on-chip tile, whose extents are known."""
+    if source.buffer is not target.buffer or source.buffer.scope is Scope.GLOBAL:
+        return False
+    gaps = (constant(a - b) for a, b in zip(source.starts, target.starts, strict=True))
+    known = all(isinstance(extent, int) for extent in source.extents + target.extents)
+    longest = map(max, source.extents, target.extents)
+    return known and all(gap is None or abs(gap) < extent for gap, extent in zip(gaps, longest, strict=True))
+
+
 def _copy(source: Any, target: Any, asynchronous: bool) -> None:
     sides = (source, region(target)) if isinstance(source, Gather) else regions(source, target)
+    if isinstance(first := sides[0], Region) and _may_overlap(first, sides[1]):
+        scope = Scope.LOCAL if first.buffer.scope is Scope.LOCAL else Scope.FRAGMENT
+        held = Buffer(f"{first.buffer.name}_moved", scope, first.dtype, first.shape).region
+        sides = builder.emit(Copy(first, held)).target, sides[1]
     builder.emit(Copy(sides[0], sides[1], asynchronous))
 
 
