@@ -104,6 +104,13 @@ def assert_accurate(out, q, k, v, **options):
         assert error.abs().max() <= 2 * max((plain.double() - exact).nan_to_num(0).abs().max(), rounding.abs().max())
 
 
+def assert_accurate_lse(lse, q, k, v, **options):
+    """The 8-bit tensor cores cut each term of a score to 14 bits, and the hardware's tanh has 11."""
+    absolute = 1e-2 if q.dtype == E4M3 or options.get("softcap") else 1e-3
+    relative = 1e-3 if q.dtype == E4M3 else 1e-4
+    torch.testing.assert_close(lse.double(), oracle(q, k, v, **options)[1], atol=absolute, rtol=relative)
+
+
 def check_attention(q, k, v, *, out_dtype=None, **options):
     """Runs `tw.attention` into a poisoned output between guard bands, and checks all that it writes."""
     dtype = out_dtype or (torch.bfloat16 if q.dtype == E4M3 else q.dtype)
@@ -116,6 +123,5 @@ def check_attention(q, k, v, *, out_dtype=None, **options):
     assert memory[:guard].float().isnan().all()
     assert memory[-guard:].float().isnan().all()
     assert_accurate(out, q, k, v, **options)
-    tolerance = 1e-2 if q.dtype == E4M3 or options.get("softcap") else 1e-3
-    torch.testing.assert_close(lse.double(), oracle(q, k, v, **options)[1], atol=tolerance, rtol=1e-4)
+    assert_accurate_lse(lse, q, k, v, **options)
     return out

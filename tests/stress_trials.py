@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from attention_oracle import E4M3, assert_accurate, oracle
+from attention_oracle import E4M3, assert_accurate, assert_accurate_lse
 from attention_problems import LAYOUTS, random_problem
 from gemm_problems import BF16, FP16, FP32, Guarded, expected, integers
 from sparse_problems import inside_padding, problem
@@ -104,8 +104,7 @@ def attention(rng, device):
 
         def check(out, lse):
             assert_accurate(out, q, k, v, **options)
-            tolerance = 1e-2 if q.dtype == E4M3 or "softcap" in options else 1e-3
-            torch.testing.assert_close(lse.double(), oracle(q, k, v, **options)[1], atol=tolerance, rtol=1e-4)
+            assert_accurate_lse(lse, q, k, v, **options)
 
         return Trial(
             lambda: Guarded((*q.shape[:-1], v.shape[-1]), dtype, device),

@@ -10,6 +10,7 @@ from tilewright._runtime.kernel import is_collecting
 from tilewright._runtime.simulation import active_simulation
 
 H100_SMS = 132  # what meta tensors stand on, while kernels are collected to fill the cache
+STREAM_BYTES = 144_000_000  # up to here, an H100 reads a tensor faster if it is told not to keep it in L2
 
 # How many calls each side has served in this process, under the keys "kernel" and "pytorch".
 served: Counter[str] = Counter()

@@ -5,7 +5,7 @@ import torch
 from attention_oracle import E4M3, assert_accurate, check_attention, ints, randn
 
 import tilewright as tw
-from tilewright._kernels.attention.config import STRETCH
+from tilewright._ops.attention.tuning import LONGEST_SUM
 from tilewright._runtime.kernel import collecting
 from tilewright.compat.flash_attn import flash_attn_varlen_func
 
@@ -34,20 +34,23 @@ def test_a_masked_key_has_no_weight_however_large_its_value(device):
     assert torch.equal(tw.attention(q, k, v, window=(150, 0))[:, 151:], expected[:, 151:])
 
 
-@pytest.mark.parametrize(("queries", "heads", "size"), [(1, 20, 64), (100, 1, 64), (100, 1, 512)])
+@pytest.mark.parametrize(
+    ("queries", "heads", "size"), [(1, 20, 64), (1, 6, 40), (2, 7, 256), (100, 1, 64), (100, 1, 512)]
+)
 def test_few_tiles_share_their_keys_and_repeat_their_bits(device, queries, heads, size):
     q, (k, v) = randn(1, queries, heads, size, device=device), randn(2, 1, 1500, 1, size, device=device)
     assert torch.equal(check_attention(q, k, v), tw.attention(q, k, v))
 
 
-def test_long_float8_sums_go_in_stretches():
-    q, (k, v) = randn(1, 2, 1, 32, dtype=E4M3), randn(2, 1, 2 * STRETCH + 50, 1, 32, dtype=E4M3)
-    with tw.simulate(sms=1):
+@pytest.mark.parametrize(("keys", "size", "sms"), [(LONGEST_SUM + 50, 32, 2), (LONGEST_SUM, 144, 1)])
+def test_long_float8_sums_go_in_stretches(keys, size, sms):
+    q, (k, v) = randn(1, 2, 1, size, dtype=E4M3), randn(2, 1, keys, 1, size, dtype=E4M3)
+    with tw.simulate(sms=sms):
         check_attention(q, k, v)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("keys", [STRETCH, 8 * STRETCH])
+@pytest.mark.parametrize("keys", [LONGEST_SUM + 1, 8 * LONGEST_SUM])
 def test_long_float8_sums_do_not_drift(keys):
     q, k = randn(1, 132 * 128, 1, 128, dtype=E4M3, device=CUDA), randn(1, keys, 1, 128, dtype=E4M3, device=CUDA)
     v = (1 + torch.rand(k.shape, device=CUDA)).to(E4M3)

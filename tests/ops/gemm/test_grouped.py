@@ -64,9 +64,12 @@ def test_masked_rows_whatever_the_counts(device, tiling, counts):
     out.check(expected("counts", a, b, counts, None, out.view))
 
 
-@pytest.mark.parametrize("tiling", [Tiling(2, 64, 64, 64, "rows"), Tiling(2, 128, 128, 64, "rows", True)], ids=str)
-def test_a_pair_of_blocks_with_any_two_labels(device, tiling):
+@pytest.mark.parametrize(
+    "tiling", [Tiling(1, 64, 64), Tiling(2, 64, 64, 64, "rows"), Tiling(2, 128, 128, 64, "rows", True)], ids=str
+)
+def test_neighbouring_blocks_with_any_labels(device, tiling):
     labels = ints([1, 1, 0, 2, -1, 2, 1, 7, -1, -1, 2], device).repeat_interleave(128)
+    labels.view(-1, 128)[:, 3:] = -1  # padding that shares a block with real rows is written too
     a, b = integers(len(labels), 72, device=device), integers(3, 72, 40, device=device, transposed=True)
     out = Guarded((len(a), 40), BF16, device)
     with tiled(tiling):

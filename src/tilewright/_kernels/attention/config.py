@@ -6,7 +6,6 @@ from typing import Literal
 import tilewright.language as T
 
 ROWS = 64  # the queries of one consumer warpgroup, which is the height of a wgmma
-STRETCH = 16384  # the most keys whose 8-bit products one accumulator sums, before it is set aside in true float32
 
 # How keys and values reach shared memory: by TMA from one run of tokens or from pages; or row by row, with
 # `cp.async` or, where nothing is aligned, with single loads.
@@ -24,12 +23,7 @@ class Config:
     stages: int  # of keys, and of values
     query_stages: int
     out_panels: int  # for each consumer, on the output's way through shared memory
-    holds_queries: bool = False
-    emulated: int = 0
-    streams: bool = False
-    late_queries: bool = False
-    multicasts: bool = False
-    async_exchange: bool = True
+    holds_queries: bool = False  # in registers, which spares shared memory's bandwidth
     halves: bool = False  # two blocks of a cluster each take `size` and `value_size` columns of a wide head
     packs_heads: bool = False  # a tile's rows are the query heads that share a key head, token after token
     splits: bool = False  # several blocks may share a tile's keys
@@ -44,12 +38,7 @@ class Config:
 
     @property
     def cluster(self) -> int:
-        return 2 if self.halves or self.multicasts else 1
-
-    @property
-    def sharers(self) -> int:
-        """The blocks that meet the same keys, each with queries of its own."""
-        return 2 if self.multicasts else 1
+        return 2 if self.halves else 1
 
     @property
     def consumer_registers(self) -> int:

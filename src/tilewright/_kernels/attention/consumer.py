@@ -98,7 +98,7 @@ class Consumer:
         shared, index, post = self.shared, self.index, self.post + 0
         rows = self._rows(post)
         changes, scale, out_scale = shared.scoring.of_tile(self.config, rows)
-        softmax = OnlineSoftmax(scale, ROWS, self.config.is_narrow, self.config.emulated)
+        softmax = OnlineSoftmax(scale, ROWS, self.config.is_narrow)
         # Keys are walked downwards: the largest scores tend to be near the diagonal, and the softmax likes them first.
         highest, lowest = T.uniform(rows.work.last_key), T.uniform(rows.work.first_key)
         key = T.alloc_var(T.int32, highest)

@@ -7,7 +7,8 @@ from tilewright._kernels.attention.consumer import Consumer, Shared, Turns
 from tilewright._kernels.attention.halves import Exchange
 from tilewright._kernels.attention.loading import TRANSPOSERS, Operands
 from tilewright._kernels.attention.masks import Band, Scoring
-from tilewright._kernels.attention.output import STATISTICS, Output, Results
+from tilewright._kernels.attention.output import Output, Results
+from tilewright._kernels.attention.pieces import Pieces, piece_shape
 from tilewright._kernels.attention.scheduler import Division, Problem, Scheduler, Tables
 from tilewright._kernels.attention.tensors import operand, table
 from tilewright._kernels.attention.work import WorkQueue
@@ -17,7 +18,7 @@ from tilewright._runtime.kernel import library_kernel
 @library_kernel
 def attention_kernel(config: Config) -> Program:
     general, is_aligned = config.general, config.source != "elements"
-    partial_shape = T.dynamic("pieces"), config.rows, config.value_size + STATISTICS
+    partial_shape = T.dynamic("pieces"), *piece_shape(config)
 
     @T.prim_func
     def attention(
@@ -57,13 +58,16 @@ def attention_kernel(config: Config) -> Program:
         shares: T.int32,
         lanes_at_once: T.int32,
         look_ahead: T.int32,
+        stretch: T.int32,
+        streams: T.bool,
     ) -> None:
         consumers = config.consumers
         with T.ClusterKernel(workers * config.cluster, cluster_dims=config.cluster, threads=128 * (1 + consumers)):
             band = Band(left, right, chunk)
             queue = WorkQueue(readers=4 * consumers + 1 + TRANSPOSERS * config.is_narrow)
             operands = Operands(config, q, k, v, page_table)
-            output = Output(config, Results(out, lse, empty_lse, sink, partials, counters))
+            pieces = Pieces(config, partials, counters) if config.splits else None
+            output = Output(config, Results(out, lse, empty_lse, sink), pieces)
             exchange = Exchange(config, output.epilogue and output.epilogue.staging) if config.halves else None
             turns = Turns(consumers)
 
@@ -71,13 +75,13 @@ def attention_kernel(config: Config) -> Program:
                 if consumers > 1:
                     T.dec_max_nreg(config.producer_registers)
                 if T.thread_in_role() < 32:
-                    operands.load(queue)
+                    operands.load(queue, streams)
                 elif T.thread_in_role() == 32:
                     tables = (
                         Tables(q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows) if general else None
                     )
                     problem = Problem(batch, q.shape[2], group, q.shape[1], k_room, band, tables)
-                    division = Division(tiles, whole_tiles, shares, lanes_at_once, counters, look_ahead)
+                    division = Division(tiles, whole_tiles, shares, lanes_at_once, counters, look_ahead, stretch)
                     Scheduler(config, problem, division, queue).run()
                 elif config.is_narrow and T.thread_in_role() >= 128 - 32 * TRANSPOSERS:
                     operands.transpose(queue)

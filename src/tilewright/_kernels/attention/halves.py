@@ -27,13 +27,13 @@ class Exchange:
             else T.overlay(room, shape, T.float32, swizzle=0)
         )
         self.invited = T.alloc_barrier([4] * config.consumers)
-        self.filled = T.alloc_barrier([1 if config.async_exchange else 4] * config.consumers)
+        self.filled = T.alloc_barrier([1] * config.consumers)
         self.phase = T.alloc_var(T.int32)
 
     @T.macro
     def invite(self, consumer: Any) -> None:
         T.sync_warp()
-        if self.config.async_exchange and T.elect():
+        if T.elect():
             T.mbarrier_arrive_expect_tx(self.filled[consumer], ROWS * self.config.keys * 4)
         if T.shuffle_elect(32):
             T.mbarrier_arrive(self.invited[consumer], 1 - T.block_rank_in_cluster())
@@ -41,24 +41,15 @@ class Exchange:
 
     @T.macro
     def send(self, consumer: Any, scores: Any) -> None:
-        twins = T.remote(
-            self.inboxes,
-            1 - T.block_rank_in_cluster(),
-            barrier=self.filled[consumer] if self.config.async_exchange else None,
-        )
+        twins = T.remote(self.inboxes, 1 - T.block_rank_in_cluster(), barrier=self.filled[consumer])
         T.mbarrier_wait_parity(self.invited[consumer], self.phase)
         for piece in T.static_range(self.pieces):
             T.copy(scores[:, piece * _COLUMNS : (piece + 1) * _COLUMNS], twins[consumer * self.pieces + piece])
-        if not self.config.async_exchange:
-            T.sync_warp()
-            if T.shuffle_elect(32):
-                T.mbarrier_arrive(self.filled[consumer], 1 - T.block_rank_in_cluster(), cluster_scope=True)
-            T.sync_warp()
 
     @T.macro
     def receive(self, consumer: Any, scores: Any) -> None:
         """Adds the twin's half to `scores`. Both then hold the same bits."""
-        T.mbarrier_wait_parity(self.filled[consumer], self.phase, cluster_scope=not self.config.async_exchange)
+        T.mbarrier_wait_parity(self.filled[consumer], self.phase)
         self.phase ^= 1
         for piece in T.static_range(self.pieces):
             for i, j in T.Parallel(ROWS, _COLUMNS):

@@ -5,6 +5,7 @@ from typing import Any
 import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config, first_column, tile_width
 from tilewright._kernels.attention.work import Rows, WorkQueue
+from tilewright._kernels.blocks.boxes import load_box
 from tilewright._kernels.blocks.ring import Cursor, Ring, Slot
 
 TRANSPOSERS = 2  # the last warps of the producer, for 8-bit values
@@ -15,12 +16,12 @@ class Stream:
 
     @T.macro
     def __init__(
-        self, config: Config, tensor: Any, shape: tuple[int, int, int], readers: int, writers: int = 1, sharers: int = 1
+        self, config: Config, tensor: Any, shape: tuple[int, int, int], readers: int, writers: int = 1
     ) -> None:
         dtype = config.dtype
         stages, rows, self.columns = shape
         self.whole_columns = T.ceildiv(self.columns * T.dtype(dtype).bytes, 16) * 16 // T.dtype(dtype).bytes
-        self.tensor, self.ring = tensor, Ring(stages, readers, writers, sharers)
+        self.tensor, self.ring = tensor, Ring(stages, readers, writers)
         self.first_column = first_column(config, self.columns)
         width = self.columns if tensor is None else tile_width(self.columns, dtype)
         self.tiles = T.alloc_shared((stages, rows, width), dtype)
@@ -41,46 +42,32 @@ class Operands:
     @T.macro
     def __init__(self, config: Config, q: Any, k: Any, v: Any, page_table: Any) -> None:
         self.config, self.page_table = config, page_table
-        consumers, sharers = config.consumers, config.sharers
+        consumers = config.consumers
         writers = 32 if config.source in ("rows", "elements") else 1
         self.queries = Stream(config, q, (config.query_stages, config.rows, config.depth), consumers)
-        self.keys = Stream(config, k, (config.stages, config.keys, config.depth), consumers, writers, sharers)
+        self.keys = Stream(config, k, (config.stages, config.keys, config.depth), consumers, writers)
         shape = config.stages, config.keys, config.value_size
         if config.is_narrow:
             self.stored_values = Stream(config, v, shape, 32 * TRANSPOSERS, writers)
             shape = 2, self.stored_values.whole_columns, config.keys
             self.values = Stream(config, None, shape, consumers, 32 * TRANSPOSERS)
         else:
-            self.values = Stream(config, v, shape, consumers, writers, sharers)
+            self.values = Stream(config, v, shape, consumers, writers)
             self.stored_values = self.values
 
     @T.macro
-    def load(self, queue: WorkQueue) -> None:
-        """Run by the producer's first warp."""
-        config = self.config
-        source = (_Gather if config.source in ("rows", "elements") else _Boxes)(config, self.page_table)
+    def load(self, queue: WorkQueue, streams: Any) -> None:
+        """Run by the producer's first warp. Keys that `streams` push nothing else out of L2."""
+        config, gathers = self.config, self.config.source in ("rows", "elements")
+        source = _Gather(config, self.page_table) if gathers else _Boxes(config, self.page_table, streams)
         queries, keys, values = [Cursor(stream.ring) for stream in (self.queries, self.keys, self.stored_values)]
         for work in queue.follow():
-            if config.late_queries:
-                self._prefetch_queries(work)
-            elif not config.packs_heads:
+            if not config.packs_heads:
                 self._load_queries(work, queries)
             for first_key in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False):
                 source.locate(self.keys.tensor, work, T.assume_within(first_key, 0))
                 source.load(self.keys, keys, work, T.assume_within(first_key, 0))
-                if config.late_queries and first_key == work.last_key:
-                    self._load_queries(work, queries)
                 source.load(self.stored_values, values, work, T.assume_within(first_key, 0))
-        keys.outlive_readers()
-        values.outlive_readers()
-
-    @T.macro
-    def _prefetch_queries(self, work: Any) -> None:
-        stream, line = self.queries, 128 // self.queries.tiles.dtype.bytes
-        for part in T.serial(self.config.rows // 32, unroll=False):
-            token = work.q_start + work.first_row + 32 * part + T.thread_in_role()
-            for column in T.static_range(0, stream.columns, line):
-                T.prefetch(stream.tensor[work.q_batch, token, work.head, stream.first_column + column])
 
     @T.macro
     def _load_queries(self, work: Any, cursor: Cursor) -> None:
@@ -130,8 +117,8 @@ def _box(tensor: Any, corner: tuple[Any, Any, Any], rows: int, stream: Stream) -
 class _Boxes:
     """Keys by TMA. What lies behind a sequence's end arrives as zeros, whatever memory holds."""
 
-    def __init__(self, config: Config, page_table: Any) -> None:
-        self.config, self.page_table = config, page_table
+    def __init__(self, config: Config, page_table: Any, streams: Any) -> None:
+        self.config, self.page_table, self.streams = config, page_table, config.packs_heads and streams
 
     def locate(self, cache: Any, work: Any, first_key: Any) -> None:
         """Nothing to prepare."""
@@ -141,18 +128,10 @@ class _Boxes:
         config, tensor = self.config, stream.tensor
         if config.source == "run":
             run = T.bounded(tensor, 1, work.k_start + work.k_length) if config.general else tensor
-            rows = config.keys // config.sharers
-            part = T.block_rank_in_cluster() * rows if config.multicasts else 0
-            box = _box(run, (work.k_batch, work.k_start + first_key + part, work.kv_head), rows, stream)
+            box = _box(run, (work.k_batch, work.k_start + first_key, work.kv_head), config.keys, stream)
             slot = stream.acquire_for_boxes(cursor)
             if T.elect():
-                T.tma_load(
-                    box,
-                    stream.tiles[slot.stage, part : part + rows, :],
-                    slot.full,
-                    multicast=3 if config.multicasts else None,
-                    eviction_policy="evict_first" if config.streams else None,
-                )
+                load_box(box, stream.tiles[slot.stage], slot.full, self.streams)
         else:  # a lane for each box, so that all read the page table at once
             page_size, rows = T.assume_within(tensor.shape[1], 1), config.page_rows
             part = T.thread_in_role() % (config.keys // rows)
@@ -162,7 +141,7 @@ class _Boxes:
             slot = stream.acquire_for_boxes(cursor)
             T.sync_warp()
             if T.thread_in_role() < config.keys // rows:
-                T.tma_load(box, stream.tiles[slot.stage, part * rows : (part + 1) * rows, :], slot.full)
+                load_box(box, stream.tiles[slot.stage, part * rows : (part + 1) * rows, :], slot.full, self.streams)
 
 
 class _Gather:

@@ -7,7 +7,7 @@ the last wave half empty, so their keys are laid end to end and cut into equal *
 from typing import Any, NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.config import STRETCH, Config
+from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.masks import Band
 from tilewright._kernels.attention.work import Work, WorkQueue
 from tilewright._kernels.blocks.ring import Cursor
@@ -43,6 +43,7 @@ class Division(NamedTuple):
     lanes_at_once: Any  # heads whose tiles take turns, few enough for their keys to stay in L2
     counters: Any  # zeros, which the kernel leaves as zeros; the first hands out tickets
     look_ahead: Any  # how many tiles a block draws before it needs them; with 0, tickets go round in a fixed order
+    stretch: Any  # the most blocks of 8-bit keys that one accumulator sums, before it is set aside in true float32
 
 
 def _positive(value: Any) -> Any:
@@ -57,7 +58,7 @@ class Scheduler:
     def __init__(self, config: Config, problem: Problem, division: Division, queue: WorkQueue) -> None:
         self.config, self.problem, self.division, self.queue = config, problem, division, queue
         self.packed = _positive(problem.group) if config.packs_heads else 1
-        self.rows = config.rows * config.sharers
+        self.rows = config.rows
         self.cursor = Cursor(queue.ring)
 
     @T.macro
@@ -118,8 +119,7 @@ class Scheduler:
                 each, rest = _natural(high - low) // part[2], _natural(high - low) % part[2]
                 low, high = [low + each * at + _natural(rest * at) // part[2] for at in part[:2]]
             heads = lane * self.packed, lane if config.packs_heads else lane // _positive(problem.group)
-            own_row = first_row + T.block_rank_in_cluster() % config.sharers * config.rows
-            queries = q_batch, q_start, q_length, q_span, own_row
+            queries = q_batch, q_start, q_length, q_span, first_row
             # A tile that sees no key meets one block of an empty sequence, which spares all roles a special case.
             place = sequence, *heads, *queries, k_batch, k_start, k_length if high > low else 0
             self._post_stretches(place, low, T.max(high - 1, low), pieces)
@@ -128,10 +128,10 @@ class Scheduler:
     def _post_stretches(self, place: tuple[Any, ...], lowest: Any, highest: Any, pieces: tuple[Any, ...]) -> None:
         keys, block = self.config.keys, T.alloc_var(T.int32, highest)
         if self.config.is_narrow and self.config.splits:
-            while block - lowest >= STRETCH // keys:
-                bounds = (block - STRETCH // keys + 1) * keys, block * keys
+            while block - lowest >= self.division.stretch:
+                bounds = (block - self.division.stretch + 1) * keys, block * keys
                 self.queue.post(self.cursor, Work(*place, *bounds, *pieces, T.int32(block < highest), 1))
-                block -= STRETCH // keys
+                block -= self.division.stretch
         self.queue.post(self.cursor, Work(*place, lowest * keys, block * keys, *pieces, T.int32(block < highest), 0))
 
     @T.macro

@@ -1,7 +1,8 @@
 """Online softmax: the weights of a row, block by block, without ever holding the whole row."""
 
 import math
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright._ir.layouts import matrix_layout
@@ -17,12 +18,11 @@ _NARROW_BIAS = 6
 _FUSABLE = 1024.0
 
 
-def _cubic_exp2(score: Any, scale: Any, offset: Any) -> Any:
-    x = T.clamp(T.fma(score, scale, offset), -127.0, 128.0)
-    rounded = x + 12582912.0
-    f = x - (rounded - 12582912.0)
-    cubic = T.fma(T.fma(T.fma(f, 0.05500893, 0.24221096), f, 0.69328293), f, 1.0)
-    return T.reinterpret(T.reinterpret(cubic, T.int32) + (T.reinterpret(rounded, T.int32) << 23), T.float32)
+class Part(NamedTuple):
+    """A settled softmax over some of the keys."""
+
+    top: Any
+    total: Any
 
 
 @T.macro
@@ -47,9 +47,9 @@ class OnlineSoftmax:
     """
 
     @T.macro
-    def __init__(self, scale: Any, rows: int, is_narrow: bool = False, emulated: int = 0) -> None:
+    def __init__(self, scale: Any, rows: int, is_narrow: bool = False) -> None:
         """`scale` must be positive. Narrow weights are e4m3: they and `total` are larger, and keys lie in slots."""
-        self.rows, self.scale, self.is_narrow, self.emulated = rows, scale, is_narrow, emulated
+        self.rows, self.scale, self.is_narrow = rows, scale, is_narrow
         self.bias = _NARROW_BIAS * is_narrow
         self.scale_log2 = scale * LOG2_E
         self.top = T.alloc_fragment(rows, T.float32)
@@ -83,13 +83,7 @@ class OnlineSoftmax:
         """Returns whether a weight of this warp may have overflowed."""
         powers = T.alloc_fragment(scores.shape, T.float32)
         for i, j in T.Parallel(*scores.shape):
-            power = T.exp2(T.fma(scores[i, j], self.scale_log2, offsets[i]))
-            if self.emulated:
-                powers[i, j] = (
-                    _cubic_exp2(scores[i, j], self.scale_log2, offsets[i]) if j // 8 % self.emulated == 0 else power
-                )
-            else:
-                powers[i, j] = power
+            powers[i, j] = T.exp2(T.fma(scores[i, j], self.scale_log2, offsets[i]))
         T.reduce_sum(powers, added, partial=True)
         for i, slot in T.Parallel(*weights.shape):
             weights[i, slot] = powers[i, T.row_in_slot(slot) if self.is_narrow else slot]
@@ -130,18 +124,18 @@ class OnlineSoftmax:
         T.merge_partials(self.total)
 
     @T.macro
-    def absorb(self, top: Any, total: Any, values: Any, out: Any) -> None:
-        """Takes in a settled softmax over other keys, with its sum of weighted `values`."""
-        ours, theirs = T.alloc_fragment(self.rows, T.float32), T.alloc_fragment(self.rows, T.float32)
+    def absorb(self, parts: list[Part]) -> tuple[Any, list[Any]]:
+        """Takes in other keys. Returns the factors for our sum of weighted values, and for each part's."""
+        ours, *theirs = [T.alloc_fragment(self.rows, T.float32) for _ in [self, *parts]]
         for i in T.Parallel(self.rows):
-            joint = T.max(self.top[i], top[i])
-            ours[i], theirs[i] = self._weight(self.top[i], joint), self._weight(top[i], joint)
+            joint = reduce(T.max, [part.top[i] for part in parts], self.top[i])
+            ours[i] = self._weight(self.top[i], joint)
             self.top[i] = joint
-            self.total[i] = self.total[i] * ours[i] + total[i] * theirs[i]
-        width = out.shape[1] if self.rows < 64 else 8  # a tall tile in strips, or its loads would fill the registers
-        for first in T.static_range(0, out.shape[1], width):
-            for i, j in T.Parallel(self.rows, width):
-                out[i, first + j] = out[i, first + j] * ours[i] + values[i, first + j] * theirs[i]
+            self.total[i] *= ours[i]
+            for part, factor in zip(parts, theirs, strict=True):
+                factor[i] = self._weight(part.top[i], joint)
+                self.total[i] += part.total[i] * factor[i]
+        return ours, theirs
 
     @T.macro
     def normaliser(self, i: Any, sink: Any = None) -> tuple[Any, Any]:

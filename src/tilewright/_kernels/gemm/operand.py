@@ -3,6 +3,7 @@
 from typing import Any
 
 import tilewright.language as T
+from tilewright._kernels.blocks.boxes import load_box
 from tilewright.language._staging import capture
 
 
@@ -27,7 +28,7 @@ class Operand:
         def load_part(top: Any, multicast: int | None) -> None:
             part = self.tiles[slot.stage, top : top + height, :]
             source = tensor[matrix, row + top : row + top + height, column : column + self.tiles.shape[2]]
-            _load(source, part, slot.full, multicast, streams)
+            load_box(source, part, slot.full, streams, multicast)
 
         if not self.shared:
             load_part(0, None)
@@ -40,12 +41,3 @@ class Operand:
     def part(self, stage: Any, first: Any, extent: int) -> Any:
         span = slice(first, first + extent)
         return self.tiles[stage, span, :] if self.k_major else self.tiles[stage, :, span]
-
-
-@T.macro
-def _load(source: Any, tile: Any, barrier: Any, multicast: int | None, streams: Any) -> None:
-    """What `streams` pushes nothing else out of L2."""
-    if streams:
-        T.tma_load(source, tile, barrier, multicast=multicast, eviction_policy="evict_first")
-    else:
-        T.tma_load(source, tile, barrier, multicast=multicast)

@@ -54,14 +54,18 @@ class Schedule:
     @T.macro
     def _labelled(self, tile: Tile) -> Iterator[Tile]:
         """A tile of padding is skipped, unless the other block of its pair needs its half of b. Then it has no rows."""
-        tiling, own = self.config.tiling, self.groups[tile.row]
+        tiling, own = self.config.tiling, self._label(tile.row)
         other = own
         if tiling.pair == "rows":
-            other = self.groups[tile.row + tiling.rows * (1 - 2 * T.block_rank_in_cluster())]
+            other = self._label(tile.row + tiling.rows * (1 - 2 * T.block_rank_in_cluster()))
         counts, other_counts = 0 <= own < self.matrices, 0 <= other < self.matrices
         if counts or other_counts:
             agree = own == other or not (counts and other_counts)
             yield tile._replace(group=own if counts else other, row_end=self.m if counts else 0, shares_b=agree)
+
+    def _label(self, row: Any) -> Any:
+        """A block of `alignment` rows belongs to its first row's group, with all its padding."""
+        return self.groups[T.assume_within(row, 0) // self.alignment * self.alignment]
 
     @T.macro
     def _groups(self) -> Iterator[Tile]:

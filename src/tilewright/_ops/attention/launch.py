@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.attention.config import STRETCH, Source
+from tilewright._kernels.attention.config import Source
 from tilewright._kernels.attention.forward import attention_kernel
 from tilewright._kernels.attention.masks import FOLDABLE_SCALES, OPEN
-from tilewright._kernels.attention.output import STATISTICS
+from tilewright._kernels.attention.pieces import piece_shape
 from tilewright._ops import route
 from tilewright._ops.attention import tuning
 from tilewright._ops.attention.call import (
@@ -99,7 +99,7 @@ def _shape(call: Call, source: Source) -> tuning.Shape:
         dtype_name(call.q.dtype), dtype_name(result_dtype(call)), call.q.shape[-1], call.v.shape[-1],
         batch, call.q.shape[-2], call.k.shape[-2], q_length, k_length, packed_rows, seen_keys,
         is_masked or has_lengths, general, call.mask is not None, source, call.k.shape[-3],
-        call.q.itemsize == 1 and k_room > STRETCH,
+        call.q.itemsize == 1 and k_room > tuning.LONGEST_SUM,
     )  # fmt: skip
 
 
@@ -135,7 +135,7 @@ class Launch:
 
         config, schedule = self._config, self._schedule
         pieces = schedule.shares + schedule.tiles - schedule.whole_tiles + schedule.workers * shape.has_stretches
-        self._partial_shape = pieces * config.cluster, config.rows, config.value_size + STATISTICS
+        self._partial_shape = pieces * config.cluster, *piece_shape(config)
         self._needs_counters = bool(schedule.shares or schedule.look_ahead)
         names = (*_VECTORS, *_FACTORS) * config.general + ("page_table",) * (config.source != "run")
         self._optionals = [Call._fields.index(name) for name in names + ("mask",) * config.boolean_mask]

@@ -5,11 +5,18 @@ from typing import NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config, Source, tile_width
+from tilewright._kernels.attention.output import FEW_ROWS
+from tilewright._ops.route import STREAM_BYTES
 
 HEAD_SIZES = (16, 32, 40, 64, 80, 96, 128, 160, 192, 256)  # those that are compiled; others take the next
 _HALF_SIZES = (64, 128, 192, 256)
 _SHARED_BYTES = 226 * 1024  # of 227, leaving one for barriers and posts
 _L2_BYTES = 32 << 20  # of 50, for the keys and values in use
+_FEW_KEYS = 256
+_TILE_TIMES = {1: 0.72, 2: 1.0, 3: 1.25}  # by consumers
+
+# The 8-bit tensor cores keep only 14 bits of a sum. Sequences longer than this are summed in stretches.
+LONGEST_SUM, _STRETCH = 16384, 2048
 
 
 class Shape(NamedTuple):
@@ -43,6 +50,8 @@ class Schedule(NamedTuple):
     shares: int
     lanes_at_once: int
     look_ahead: int
+    stretch: int
+    streams: bool
 
 
 def choose(shape: Shape, sms: int) -> tuple[Config, Schedule]:
@@ -52,25 +61,52 @@ def choose(shape: Shape, sms: int) -> tuple[Config, Schedule]:
 
 
 def _tile_shape(shape: Shape, sms: int) -> Config:
+    """Each choice was timed against its neighbours on an H100."""
     halves = max(shape.size, shape.value_size) > HEAD_SIZES[-1]
     sizes, parts = (_HALF_SIZES, 2) if halves else (HEAD_SIZES, 1)
     size, value_size = (next(n for n in sizes if n * parts >= wanted) for wanted in (shape.size, shape.value_size))
-    widest = max(size, value_size)
-    packs_heads = shape.q_length <= ROWS
-    consumers = 1 if packs_heads else 2
-    keys = 128 if widest <= 128 else 96 if widest <= 192 else 64
-    is_narrow = T.dtype(shape.dtype).bits == 8
-    if halves:
-        keys = 64
-    elif is_narrow:
-        keys = 128 if value_size <= 192 else 96
-    elif shape.k_length <= 80 and widest <= 192:
-        keys = 64 if shape.k_length <= 64 else 80
+    widest, is_narrow = max(size, value_size), T.dtype(shape.dtype).bits == 8
+    # Alone, a head's queries come faster by TMA, unless they are so few that joining their pieces takes longer.
+    packs_heads = shape.q_length <= (ROWS if shape.heads > shape.kv_heads else FEW_ROWS)
+    keys = 64 if halves else _keys(shape, widest, is_narrow)
+    # Exponentials take as long as small heads' products, so a third consumer keeps the tensor cores busy.
+    fits_three = not halves and not shape.boolean_mask and widest <= (80 if keys <= 80 else 128 if is_narrow else 64)
+    consumers = 1 if packs_heads else _consumers(shape, 3 if fits_three else 2, sms // parts)
+    if consumers == 3 and widest > 64:
+        keys = min(keys, 96)
+    holds_queries = not (packs_heads or halves or shape.boolean_mask) and widest <= (40 if consumers == 3 else 128)
     config = Config(
-        shape.dtype, shape.out_dtype, size, value_size, consumers, keys, 2, 1, 2 * halves,
-        halves=halves, packs_heads=packs_heads, general=shape.general, boolean_mask=shape.boolean_mask,
+        shape.dtype, shape.out_dtype, size, value_size, consumers, keys, 2, 1, 2 * halves, holds_queries,
+        halves, packs_heads, general=shape.general, boolean_mask=shape.boolean_mask,
     )  # fmt: skip
     return with_stages(_with_source(config, shape))
+
+
+def _keys(shape: Shape, widest: int, is_narrow: bool) -> int:
+    """As many as the registers hold, or fewer if a short sequence then has less padding."""
+    if is_narrow:
+        return 128 if widest <= 128 else 96
+    most = 128 if widest <= 128 else 96 if widest <= 192 else 64
+    if shape.general or shape.k_length > _FEW_KEYS:
+        return most
+    return min({most, min(most, 80), 64}, key=lambda keys: -(-shape.k_length // keys) * (keys + 12))
+
+
+def _consumers(shape: Shape, most: int, workers: int) -> int:
+    """More consumers work faster, but their taller tiles may be half empty or leave multiprocessors idle."""
+
+    def time(consumers: int) -> float:
+        tiles = _row_blocks(shape, ROWS * consumers, 1) * shape.heads
+        waves = tiles / workers if shape.seen_keys > 4 * _FEW_KEYS else -(-tiles // workers)  # long tiles are shared
+        return waves * _TILE_TIMES[consumers]
+
+    return min(range(1 + (shape.k_length > _FEW_KEYS), most + 1), key=time)
+
+
+def _row_blocks(shape: Shape, rows: int, packed: int) -> int:
+    if shape.packed_rows is None:
+        return shape.batch * -(-shape.q_length * packed // rows)
+    return shape.packed_rows * packed // rows + shape.batch
 
 
 def _with_source(config: Config, shape: Shape) -> Config:
@@ -107,22 +143,23 @@ def with_stages(config: Config) -> Config:
 def divide(shape: Shape, config: Config, sms: int) -> Schedule:
     group = shape.heads // shape.kv_heads
     packed = group if config.packs_heads else 1
-    if shape.packed_rows is None:
-        blocks = shape.batch * -(-shape.q_length * packed // (config.rows * config.sharers))
-    else:
-        blocks = shape.packed_rows * packed // (config.rows * config.sharers) + shape.batch
-    tiles, workers = blocks * shape.heads // packed, max(sms // config.cluster, 1)
+    tiles, workers = _row_blocks(shape, config.rows, packed) * shape.heads // packed, max(sms // config.cluster, 1)
     shares = _shares(shape, config, tiles, workers)
     whole_tiles = tiles - tiles % workers if shares else tiles
 
-    lanes_at_once = group // packed
+    head_bytes = shape.k_length * (shape.size + shape.value_size) * T.dtype(shape.dtype).bytes
+    kv_lanes = shape.batch * shape.kv_heads
     if shape.is_uneven:
-        head_bytes = shape.k_length * (shape.size + shape.value_size) * T.dtype(shape.dtype).bytes
-        lanes_at_once *= min(max(_L2_BYTES // max(head_bytes, 1), 1), shape.batch * shape.kv_heads)
+        heads_at_once = min(max(_L2_BYTES // max(head_bytes, 1), 1), kv_lanes)
+    else:  # with few keys the queries are the traffic, and a token's heads lie side by side
+        heads_at_once = shape.kv_heads if shape.k_length <= _FEW_KEYS else 1
     tickets = whole_tiles + shares
     draws_tickets = shape.is_uneven and tickets > workers and config.cluster == 1
-    look_ahead = 1 if shape.seen_keys > 6 * config.keys else 3
-    return Schedule(min(workers, tickets), tiles, whole_tiles, shares, lanes_at_once, look_ahead * draws_tickets)
+    look_ahead = (1 if shape.seen_keys > 6 * config.keys else 3) * draws_tickets
+    stretch = -(-(_STRETCH if shape.has_stretches else LONGEST_SUM) // config.keys)
+    streams = tiles == kv_lanes and kv_lanes * head_bytes < STREAM_BYTES
+    lanes_at_once = group // packed * heads_at_once
+    return Schedule(min(workers, tickets), tiles, whole_tiles, shares, lanes_at_once, look_ahead, stretch, streams)
 
 
 def _shares(shape: Shape, config: Config, tiles: int, workers: int) -> int:
@@ -130,12 +167,15 @@ def _shares(shape: Shape, config: Config, tiles: int, workers: int) -> int:
     tail, steps = tiles % workers, -(-shape.seen_keys // config.keys)
     if not tail or (shape.is_uneven and tiles > workers):
         return 0
+    has_few_rows = config.packs_heads and shape.q_length * shape.heads <= FEW_ROWS * shape.kv_heads
 
     def cost(shares: int) -> float:
-        """In steps. Leaving a piece costs about one, and so does starting a second; joining, half for each piece."""
+        """In keys. Leaving a piece costs about 160, and so does starting a second; then each piece is joined."""
         is_aligned = shares % tail == 0
         pieces = -(-shares // tail) + (not is_aligned)
-        return -(-steps * tail // shares) + 1 + 2 * (not is_aligned) + pieces * (0.1 if config.packs_heads else 0.5)
+        overhead = 160 * (1 if is_aligned else 3) + pieces * (8 if has_few_rows else 64)
+        return -(-steps * tail // shares) * config.keys + overhead
 
     best = min((workers, *range(2 * tail, workers + 1, tail)), key=cost)
-    return best if cost(best) < 0.85 * steps else 0
+    # A kernel that can split is a little slower in every wave.
+    return best if cost(best) < (0.85 - 0.01 * (tiles // workers)) * steps * config.keys else 0

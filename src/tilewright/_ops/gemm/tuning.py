@@ -9,9 +9,9 @@ import numpy as np
 
 from tilewright._kernels.gemm.config import SHORT_ROWS, SPLIT_UNIT, Config, Form, Tiling
 from tilewright._ops.gemm.cost import Candidates
+from tilewright._ops.route import STREAM_BYTES
 
 BAND_ROWS = 2048
-STREAM_BYTES = 144_000_000  # beyond this, an H100 streams an operand no faster than it caches it
 KEPT_BYTES = 18_000_000
 MENU = 8  # configurations for all the row counts of one (n, k)
 _ROW_COUNTS = np.unique(np.r_[1, 8, 16, 32, np.arange(64, 1025, 64), np.arange(1024, 4097, 256), 6144, 8192, 16384])

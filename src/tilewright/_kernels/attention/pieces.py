@@ -1,0 +1,94 @@
+"""Partial results of tiles whose keys are shared out, in global scratch.
+
+A piece is stored in strips of 8 columns, in which a warp's rows lie end to end. One more strip holds each row's top and
+total.
+"""
+
+from typing import Any
+
+import tilewright.language as T
+from tilewright._kernels.attention.config import ROWS, Config
+from tilewright._kernels.attention.work import Rows
+from tilewright._kernels.blocks.softmax import OnlineSoftmax, Part
+
+STRIP = 8
+
+
+def piece_shape(config: Config) -> tuple[int, int, int]:
+    return config.value_size // STRIP + 1, config.rows, STRIP
+
+
+class Pieces:
+    @T.macro
+    def __init__(self, config: Config, partials: Any, counters: Any) -> None:
+        """From the second on, `counters` say how many pieces of each consumer's rows have arrived."""
+        self.config, self.partials, self.counters = config, partials, counters
+        self.arrivals = T.alloc_shared(config.consumers, T.int32)
+
+    def own(self) -> Any:
+        """Each worker has a piece for the stretches of its keys, counted from the end."""
+        return (self.partials.shape[0] - 1 - T.get_block_binding()) // self.config.cluster
+
+    def _place(self, piece: Any) -> Any:
+        return piece * self.config.cluster + T.block_rank_in_cluster()
+
+    @T.macro
+    def set_aside(self, consumer: Any, rows: Rows, piece: Any, softmax: OnlineSoftmax, values: Any) -> None:
+        place, start, last = self._place(piece), consumer * ROWS, self.partials.shape[1] - 1
+        partials = T.bounded(self.partials, 2, rows.count()) if self.config.packs_heads else self.partials
+        for i, j in T.Parallel(*values.shape):
+            partials[place, j // STRIP, start + i, j % STRIP] = values[i, j]
+        for i in T.Parallel(ROWS):
+            partials[place, last, start + i, 0], partials[place, last, start + i, 1] = softmax.top[i], softmax.total[i]
+        T.sync_threads()
+
+    @T.macro
+    def is_last(self, consumer: Any, work: Any) -> Any:
+        """Counts a piece that has been set aside. Nobody waits: the last one to arrive joins them all."""
+        if T.elect():
+            counter = 1 + self._place(work.shared_tile) * self.config.consumers + consumer
+            arrived = T.atomic_add(self.counters[counter], 1, "acq_rel", return_prev=True) + 1
+            if arrived == work.pieces:
+                T.atomic_exchange(self.counters[counter], 0)
+            self.arrivals[consumer] = arrived
+        T.sync_threads()
+        return T.uniform(self.arrivals[consumer] - work.pieces) == 0
+
+    @T.macro
+    def absorb(self, consumer: Any, piece: Any, softmax: OnlineSoftmax, values: Any) -> None:
+        """Takes in all of a consumer's rows, some columns at a time, or the loads would fill the registers."""
+        place, start = self._place(piece), consumer * ROWS
+        ours, (theirs,) = softmax.absorb([self._statistics(place, start, ROWS)])
+        width = 64 if values.shape[1] + self.config.keys <= 256 and self.config.consumers < 3 else 16
+        for first in T.static_range(0, values.shape[1], width):
+            for i, j in T.Parallel(ROWS, min(width, values.shape[1] - first)):
+                stored = self.partials[place, (first + j) // STRIP, start + i, j % STRIP]
+                values[i, first + j] = values[i, first + j] * ours[i] + stored * theirs[i]
+
+    @T.macro
+    def absorb_many(self, row: Any, first: Any, count: Any, softmax: OnlineSoftmax, values: Any) -> None:
+        """Takes in a few rows of `count` pieces. Latency is all that counts, so many are loaded at once."""
+        at_once = 16 if values.shape[1] <= 128 else 8
+        for done in T.serial(0, count, at_once, unroll=False):
+            parts, stored = [], [T.alloc_fragment(values.shape, T.float32) for _ in T.static_range(at_once)]
+            for step, fragment in enumerate(stored):
+                place = self._place(first + done + step) if done + step < count else self.partials.shape[0]
+                parts.append(self._statistics(place, row, values.shape[0], done + step < count))
+                for i, j in T.Parallel(*values.shape):
+                    fragment[i, j] = self.partials[place, j // STRIP, row + i, j % STRIP]
+            ours, theirs = softmax.absorb(parts)
+            for i, j in T.Parallel(*values.shape):
+                terms = [fragment[i, j] * weight[i] for fragment, weight in zip(stored, theirs, strict=True)]
+                values[i, j] = sum(terms, values[i, j] * ours[i])
+
+    @T.macro
+    def _statistics(self, place: Any, row: Any, count: int, exists: Any = True) -> Part:
+        part, last = (
+            Part(T.alloc_fragment(count, T.float32), T.alloc_fragment(count, T.float32)),
+            self.partials.shape[1] - 1,
+        )
+        for i in T.Parallel(count):
+            top = self.partials[place, last, row + i, 0]
+            part.top[i] = top if exists else -T.infinity(T.float32)
+            part.total[i] = self.partials[place, last, row + i, 1]
+        return part
