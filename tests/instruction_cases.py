@@ -198,6 +198,7 @@ def async_copies_fill_with_zeros(width):
             first, second = T.alloc_shared((16, width), "float32"), T.alloc_shared((16, width), "float32")
             landed = T.alloc_barrier(128)
             T.prefetch(x[0, 0])
+            T.anew()
             T.async_copy(x[8:24, :], first)
             T.ptx_wait_group(0)
             T.sync_threads()

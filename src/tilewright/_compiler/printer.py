@@ -9,6 +9,7 @@ from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import tensor_map
 from tilewright._ir.expr import Const, Var
 from tilewright._ir.expr import walk as walk_expr
+from tilewright._ir.instructions.base import Anew
 from tilewright._ir.instructions.memory import LoadWords, StoreWords
 from tilewright._ir.program import Lowered
 from tilewright._ir.statements import (
@@ -45,15 +46,19 @@ def print_cuda(lowered: Lowered) -> str:
         f"{'const __grid_constant__ ' * (var.dtype is tensor_map)}{var.dtype.cuda} {text.expr(var)}"
         for var in lowered.arguments
     ]
-    named = frozenset().union(*(value.free for stmt in walk(lowered.body) for value in stmt.expressions()))
+    named = _named(lowered.body)
     lines = ["extern __shared__ __align__(1024) char shared_memory[];"]
     lines += [f"const int {text.expr(var)} = {source};" for var, source in BUILTINS.items() if var in named]
-    lines += _Printer(text, lowered.body).block(lowered.body)
+    lines += _Printer(text, lowered).block(lowered.body)
     cluster = f" __cluster_dims__({program.cluster}, 1, 1)" if program.cluster > 1 else ""
     head = f'extern "C" __global__ __launch_bounds__({program.threads}, {program.blocks_per_sm}){cluster} void'
     functions = [source for _, source in text.functions.values()]
     signature = f"{head} {entry_name(program.name)}(\n    {', '.join(parameters)}) {{"
     return "\n".join([PRELUDE, *functions, "", signature, *(f"  {line}" for line in lines), "}", ""])
+
+
+def _named(body: list[Stmt]) -> frozenset[Var]:
+    return frozenset().union(*(value.free for stmt in walk(body) for value in stmt.expressions()))
 
 
 def _arrays(stmt: Stmt) -> Iterator[Registers]:
@@ -96,16 +101,30 @@ def _is_plain_access(call: Call) -> bool:
 
 
 class _Printer:
-    def __init__(self, text: CudaText, body: list[Stmt]) -> None:
-        self.text = text
-        self.declarations = _declarations(body)
+    def __init__(self, text: CudaText, lowered: Lowered) -> None:
+        self.text, self.arguments = text, lowered.arguments
+        self.declarations = _declarations(lowered.body)
 
     def block(self, statements: list[Stmt]) -> Iterator[str]:
-        for stmt in statements:
+        for index, stmt in enumerate(statements):
+            if isinstance(stmt, Call) and isinstance(stmt.instruction, Anew):
+                yield from self.anew(statements[index + 1 :])
+                return
             # Zeroed where declared: NVRTC 12.6 and 12.8 serialise wgmma on an undefined accumulator.
             for array in self.declarations.get(stmt, ()):
                 yield f"{array.word_type.cuda} {self.text.name(array, array.name)}[{array.words}] = {{}};"
             yield from self.statement(stmt)
+
+    def anew(self, rest: list[Stmt]) -> Iterator[str]:
+        """Shadows the thread's index and the integer arguments with copies whose origin NVRTC cannot see."""
+        named = _named(rest)
+        used = [var for var in self.arguments if var in named and var.dtype.is_integer and var.dtype.bits >= 32]
+        names = [self.text.expr(var) for var in used]
+        yield f"{{ {' '.join(f'const auto {name}anew = anew({name});' for name in names)} {{"
+        yield f"  const int {self.text.expr(THREAD)} = thread_anew();"
+        yield f"  {' '.join(f'const auto {name} = {name}anew;' for name in names)}"
+        yield from (f"  {line}" for line in self.block(rest))
+        yield "}}"
 
     def braces(self, head: str, statements: list[Stmt]) -> Iterator[str]:
         yield f"{head} {{".lstrip()
@@ -139,9 +158,7 @@ class _Printer:
                 pragma = {None: "", True: "UNROLL ", False: '_Pragma("unroll 1") '}[stmt.unroll]
                 start = f"{stmt.var.dtype.cuda} {expr(stmt.var)} = {expr(stmt.start)}"
                 step = f"{expr(stmt.var)} += {expr(stmt.step)}"
-                head, *rest = self.braces(f"{pragma}for ({start}; {expr(stmt.continues())}; {step})", stmt.body)
-                shadow = [] if stmt.hoist else [f"  const int {expr(THREAD)} = thread_anew();"]
-                yield from (head, *shadow, *rest)
+                yield from self.braces(f"{pragma}for ({start}; {expr(stmt.continues())}; {step})", stmt.body)
             case Each():
                 yield from self.braces(self.counting(stmt.var, stmt.count), stmt.body)
             case Fold():

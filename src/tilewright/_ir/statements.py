@@ -139,7 +139,6 @@ class For(Compound):
     step: Expr
     unroll: bool | None = None
     stages: int = 0
-    hoist: bool = True
 
     def continues(self) -> Expr:
         if self.step.lo >= 0 or self.step.hi <= 0:

@@ -112,6 +112,7 @@ from tilewright.language._threads import (
     ClusterKernel,
     Kernel,
     allow_next_grid,
+    anew,
     annotate_min_blocks_per_sm,
     ballot,
     block_rank_in_cluster,

@@ -32,7 +32,6 @@ class _Serial(RunTimeLoop):
     bounds: tuple[Any, ...]
     unroll: bool | None = None
     stages: int = 0
-    hoist: bool = True
 
     @contextmanager
     def traced(self) -> Iterator[Expr]:
@@ -45,7 +44,7 @@ class _Serial(RunTimeLoop):
         low = start.lo if step.lo >= 0 else min(start.lo, stop.lo + 1)
         high = start.hi if step.hi <= 0 else max(start.hi * (step.lo < 0), stop.hi - 1, low)
         var = Var(UNNAMED, dtype, (low, max(low, high)), (start + step * Var("turn", dtype)).multiple)
-        loop, trace = builder.emit(For(var, start, stop, step, self.unroll, self.stages, self.hoist)), current()
+        loop, trace = builder.emit(For(var, start, stop, step, self.unroll, self.stages)), current()
         with trace.scope(loop.body, repeats=True):
             trace.declare(var)
             yield var
@@ -103,14 +102,10 @@ def _bounds(start: Any, stop: Any, step: Any, hints: dict[str, Any]) -> tuple[An
 
 
 def serial(
-    start: Any = 0, stop: Any = None, step: Any = None, *, unroll: bool | None = None, hoist: bool = True, **hints: Any
+    start: Any = 0, stop: Any = None, step: Any = None, *, unroll: bool | None = None, **hints: Any
 ) -> RunTimeLoop:
-    """A run-time loop over a `range`. `unroll=False` keeps NVRTC from unrolling it.
-
-    NVRTC works out a thread's addresses before the loop, and keeps them in registers. Where those are scarce,
-    `hoist=False` makes each turn work them out anew.
-    """
-    return _Serial(_bounds(start, stop, step, hints), unroll, hoist=hoist)
+    """A run-time loop over a `range`. `unroll=False` keeps NVRTC from unrolling it."""
+    return _Serial(_bounds(start, stop, step, hints), unroll)
 
 
 def unroll(start: Any = 0, stop: Any = None, step: Any = None, **hints: Any) -> RunTimeLoop:

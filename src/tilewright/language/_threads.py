@@ -8,6 +8,7 @@ from typing import Any
 from tilewright._ir import arith, builder
 from tilewright._ir.dtypes import int32, uint32, uint64
 from tilewright._ir.expr import Expr, expand
+from tilewright._ir.instructions.base import Anew
 from tilewright._ir.instructions.sync import GridDependency, SetRegisters
 from tilewright._ir.instructions.warp import Ballot, Shuffle, Vote
 from tilewright._ir.program import Program
@@ -120,6 +121,14 @@ def elect() -> Expr:
 def uniform(value: Any) -> Expr:
     """An int32 that is the same throughout each warpgroup. ptxas can then use uniform registers and branches."""
     return builder.let(arith.rebuild("uniform", (arith.cast(value, int32),), int32), "uniform")
+
+
+def anew() -> None:
+    """From here to the end of the block, what follows from the thread's index and the arguments is worked out anew.
+
+    NVRTC moves such work out of loops, and keeps the results in registers. Use this where those are scarce.
+    """
+    builder.call(Anew())
 
 
 def annotate_min_blocks_per_sm(count: int) -> None:

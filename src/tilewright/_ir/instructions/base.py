@@ -106,3 +106,13 @@ class Hardware(Protocol):
 
     def barrier_obstacle(self, number: int | None) -> object: ...
     def pass_barrier(self, number: int | None) -> None: ...
+
+
+@dataclass(frozen=True)
+class Anew(Instruction):
+    """No machine instruction: NVRTC must not move work on the thread's index or the arguments up past this point."""
+
+    touches_memory = False
+
+    def ptx(self) -> str:
+        return ""

@@ -45,9 +45,7 @@ class Config:
         """Two consumers leave the producer what they can spare, and three take all there is."""
         if self.consumers == 3:
             return 160
-        if self.value_size + self.keys > 352:
-            return 240
-        return 232 if (self.value_size + self.keys) // 2 + self.keys // 4 > 160 else 224
+        return 232 if self.value_size + self.keys + self.holds_queries * self.size // 2 > 256 else 224
 
     @property
     def producer_registers(self) -> int:

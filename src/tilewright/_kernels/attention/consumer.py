@@ -95,6 +95,7 @@ class Consumer:
     @T.macro
     def _attend(self) -> Any:
         """Finishes a tile whose first scores are ready. Returns whether another follows, whose scores then are."""
+        T.anew()
         shared, index, post = self.shared, self.index, self.post + 0
         rows = self._rows(post)
         changes, scale, out_scale = shared.scoring.of_tile(self.config, rows)

@@ -83,14 +83,16 @@ class Operands:
         """A consumer waits for its queries, or fetches them if its rows are packed heads. Returns their stage."""
         if not self.config.packs_heads:
             return cursor.take()
+        T.anew()
         stream, work = self.queries, rows.work
         q = T.bounded(stream.tensor, 1, work.q_start + work.q_length)
         batch, start, column = work.q_batch, work.q_start, stream.first_column
         tokens, heads = T.alloc_fragment(ROWS, T.int32), T.alloc_fragment(ROWS, T.int32)
         for i in T.Parallel(ROWS):
             tokens[i], heads[i] = start + rows.token(i), rows.head(i)
-        for i, j in T.Parallel(ROWS, stream.columns):
-            stream.tiles[0, consumer * ROWS + i, j] = q[batch, tokens[i], heads[i], column + j]
+        source = T.gather(q[batch, :, :, column : column + stream.columns], tokens, heads)
+        T.async_copy(source, stream.tiles[0, consumer * ROWS : (consumer + 1) * ROWS, : stream.columns])
+        T.ptx_wait_group(0)
         T.fence_proxy_async()
         T.sync_threads()
         return 0
@@ -101,9 +103,12 @@ class Operands:
         stored, turned, config = self.stored_values, self.values, self.config
         stored_cursor, turned_cursor = Cursor(stored.ring), Cursor(turned.ring)
         for work in queue.follow():
-            for _ in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False, hoist=False):
+            for _ in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False):
+                T.anew()
                 stage, slot = stored_cursor.take(), turned_cursor.acquire()
-                T.transpose_bytes(stored.tiles[stage, :, : stored.whole_columns], turned.tiles[slot.stage])
+                for top in T.serial(0, config.keys, 32, unroll=False):
+                    source = stored.tiles[stage, top : top + 32, : stored.whole_columns]
+                    T.transpose_bytes(source, turned.tiles[slot.stage, :, top : top + 32])
                 T.fence_proxy_async()
                 T.mbarrier_arrive(slot.full)
                 T.mbarrier_arrive(stored.ring.empty[stage])

@@ -31,6 +31,7 @@ class Output:
     @T.macro
     def write(self, consumer: Any, rows: Rows, softmax: OnlineSoftmax, values: Any, factor: Any) -> None:
         """`values` are the sums that the settled `softmax` has weighted. `factor` scales the output."""
+        T.anew()
         if self.pieces is None or self._complete(self.pieces, consumer, rows, softmax, values, factor):
             self._store(consumer, rows, softmax, values, factor)
 
@@ -56,10 +57,12 @@ class Output:
                 # In the order of the keys, whoever came last, so that the result's bits never vary.
                 if self.config.packs_heads and T.uniform(rows.count()) <= FEW_ROWS:
                     self._store_few_rows(pieces, consumer, rows, softmax.scale, factor)
+                    T.clear(values)  # so that their registers are free until here
                 else:
                     softmax.clear()
                     T.clear(values)
-                    for piece in T.serial(T.uniform(work.pieces), unroll=False, hoist=False):
+                    for piece in T.serial(T.uniform(work.pieces), unroll=False):
+                        T.anew()
                         pieces.absorb(consumer, work.first_piece + piece, softmax, values)
                     is_whole = True
         return is_whole
@@ -67,7 +70,8 @@ class Output:
     @T.macro
     def _store_few_rows(self, pieces: Pieces, consumer: Any, rows: Rows, scale: Any, factor: Any) -> None:
         values = T.alloc_fragment((_WARPS, self.config.value_size), T.float32)
-        for row in T.serial(0, T.uniform(rows.count()), _WARPS, unroll=False, hoist=False):
+        for row in T.serial(0, T.uniform(rows.count()), _WARPS, unroll=False):
+            T.anew()
             row = T.assume_within(row, 0, FEW_ROWS - _WARPS)
             softmax = OnlineSoftmax(scale, _WARPS, self.config.is_narrow)
             T.clear(values)

@@ -58,7 +58,7 @@ class Pieces:
     def absorb(self, consumer: Any, piece: Any, softmax: OnlineSoftmax, values: Any) -> None:
         """Takes in all of a consumer's rows, some columns at a time, or the loads would fill the registers."""
         place, start = self._place(piece), consumer * ROWS
-        ours, (theirs,) = softmax.absorb([self._statistics(place, start, ROWS)])
+        ours, (theirs,) = softmax.absorb([self._statistics(place, place, start, ROWS)])
         width = 64 if values.shape[1] + self.config.keys <= 256 and self.config.consumers < 3 else 16
         for first in T.static_range(0, values.shape[1], width):
             for i, j in T.Parallel(ROWS, min(width, values.shape[1] - first)):
@@ -68,12 +68,13 @@ class Pieces:
     @T.macro
     def absorb_many(self, row: Any, first: Any, count: Any, softmax: OnlineSoftmax, values: Any) -> None:
         """Takes in a few rows of `count` pieces. Latency is all that counts, so many are loaded at once."""
-        at_once = 16 if values.shape[1] <= 128 else 8
+        at_once = 16 if values.shape[1] <= 128 else 6
         for done in T.serial(0, count, at_once, unroll=False):
             parts, stored = [], [T.alloc_fragment(values.shape, T.float32) for _ in T.static_range(at_once)]
             for step, fragment in enumerate(stored):
-                place = self._place(first + done + step) if done + step < count else self.partials.shape[0]
-                parts.append(self._statistics(place, row, values.shape[0], done + step < count))
+                nearest = self._place(first + T.min(done + step, count - 1))
+                place = nearest if done + step < count else -1  # which reads as zeros
+                parts.append(self._statistics(nearest, place, row, values.shape[0]))
                 for i, j in T.Parallel(*values.shape):
                     fragment[i, j] = self.partials[place, j // STRIP, row + i, j % STRIP]
             ours, theirs = softmax.absorb(parts)
@@ -82,13 +83,10 @@ class Pieces:
                 values[i, j] = sum(terms, values[i, j] * ours[i])
 
     @T.macro
-    def _statistics(self, place: Any, row: Any, count: int, exists: Any = True) -> Part:
-        part, last = (
-            Part(T.alloc_fragment(count, T.float32), T.alloc_fragment(count, T.float32)),
-            self.partials.shape[1] - 1,
-        )
+    def _statistics(self, top_place: Any, place: Any, row: Any, count: int) -> Part:
+        part = Part(T.alloc_fragment(count, T.float32), T.alloc_fragment(count, T.float32))
+        last = self.partials.shape[1] - 1
         for i in T.Parallel(count):
-            top = self.partials[place, last, row + i, 0]
-            part.top[i] = top if exists else -T.infinity(T.float32)
+            part.top[i] = self.partials[top_place, last, row + i, 0]
             part.total[i] = self.partials[place, last, row + i, 1]
         return part

@@ -58,34 +58,33 @@ class Scheduler:
     def __init__(self, config: Config, problem: Problem, division: Division, queue: WorkQueue) -> None:
         self.config, self.problem, self.division, self.queue = config, problem, division, queue
         self.packed = _positive(problem.group) if config.packs_heads else 1
-        self.rows = config.rows
         self.cursor = Cursor(queue.ring)
 
     @T.macro
     def run(self) -> None:
         division, cluster = self.division, self.config.cluster
-        workers, worker = T.get_grid_extent() // cluster, T.get_block_binding() // cluster
-        tickets = division.whole_tiles + division.shares
-        ticket, mirror = T.alloc_var(T.int32, worker), T.alloc_var(T.int32, 2 * workers - 1)
-        while ticket < tickets:
+        ticket = T.alloc_var(T.int32, T.get_block_binding() // cluster)
+        while ticket < division.whole_tiles + division.shares:
+            T.anew()
             self._serve(_natural(ticket))
+            workers = T.get_grid_extent() // cluster
             if division.look_ahead > 0:
                 finished = Cursor(self.queue.ring)
                 finished.stage, finished.phase = self.cursor.stage, self.cursor.phase
                 finished.skip(WorkQueue.STAGES - 1 - division.look_ahead)
                 finished.acquire()  # a ticket drawn early would be one that an idle block lacks
                 drawn = T.atomic_add(division.counters[0], 1, return_prev=True)
-                if drawn == tickets - 1:
+                if drawn == division.whole_tiles + division.shares - 1:
                     T.atomic_exchange(division.counters[0], 0)
                 ticket = workers + drawn
             else:  # back and forth, which evens out tiles that get shorter
-                ticket = mirror - ticket
-                mirror += 2 * workers
-        self.queue.post(self.cursor, Work(*[0] * len(Work._fields)))
+                ticket += 2 * (workers - _natural(ticket) % _positive(workers)) - 1
+        self.queue.post(self.cursor, **dict.fromkeys(Work._fields, 0))
 
     @T.macro
     def _serve(self, ticket: Any) -> None:
         if not self.config.splits:
+            self.queue.draft(shared_tile=0, first_piece=0, pieces=1, piece=0)
             self._post(ticket)
         else:
             # On a line where a tile is `shares` long, a share is as long as there are tiles to share.
@@ -93,24 +92,28 @@ class Scheduler:
             is_share, share = ticket >= whole, _natural(T.max(ticket - whole, 0))
             length = _positive(self.division.tiles - whole if is_share else shares)
             for shared_tile in range(share * length // shares, _natural((share + 1) * length - 1) // shares + 1):
+                T.anew()
                 start = _natural(shared_tile * shares)
                 first_share, last_share = start // length, _natural(start + shares - 1) // length
+                self.queue.draft(shared_tile=shared_tile, first_piece=first_share + shared_tile)
+                self.queue.draft(pieces=last_share - first_share + 1, piece=share + shared_tile)
                 begin, end = T.max(share * length - start, 0), T.min((share + 1) * length - start, shares)
-                pieces = shared_tile, first_share + shared_tile, last_share - first_share + 1, share + shared_tile
-                self._post(_natural(whole + shared_tile if is_share else ticket), (begin, end, shares), pieces)
+                self._post(_natural(whole + shared_tile if is_share else ticket), (begin, end, shares))
 
     @T.macro
-    def _post(
-        self, tile: Any, part: tuple[Any, Any, Any] | None = None, pieces: tuple[Any, ...] = (0, 0, 1, 0)
-    ) -> None:
+    def _post(self, tile: Any, part: tuple[Any, Any, Any] | None = None) -> None:
         """`part` says which of the tile's blocks of keys to take, as fractions (begin, end, whole)."""
-        config, problem, keys = self.config, self.problem, self.config.keys
+        config, problem, keys, draft = self.config, self.problem, self.config.keys, self.queue.draft
         sequence, lane, block = self._locate(tile)
+        kv_head = lane if config.packs_heads else lane // _positive(problem.group)
+        draft(sequence=sequence, head=lane * self.packed, kv_head=kv_head)
         q_batch, q_start, q_span, q_length = self._queries(sequence)
-        first_row = _natural(block * self.rows)
+        first_row = _natural(block * config.rows)
+        draft(q_batch=q_batch, q_start=q_start, q_length=q_length, q_span=q_span, first_row=first_row)
         if first_row < q_span * self.packed:
             k_batch, k_start, k_length = self._keys(sequence)
-            tokens = first_row // self.packed, (first_row + self.rows - 1) // self.packed
+            draft(k_batch=k_batch, k_start=k_start)
+            tokens = first_row // self.packed, (first_row + config.rows - 1) // self.packed
             first, last = [T.min(token - q_length, -1) + k_length for token in tokens]
             low = _natural(problem.band.first(first)) // keys
             end = problem.band.end(last, k_length) if tokens[0] < q_length else 0
@@ -118,21 +121,21 @@ class Scheduler:
             if part is not None:
                 each, rest = _natural(high - low) // part[2], _natural(high - low) % part[2]
                 low, high = [low + each * at + _natural(rest * at) // part[2] for at in part[:2]]
-            heads = lane * self.packed, lane if config.packs_heads else lane // _positive(problem.group)
-            queries = q_batch, q_start, q_length, q_span, first_row
             # A tile that sees no key meets one block of an empty sequence, which spares all roles a special case.
-            place = sequence, *heads, *queries, k_batch, k_start, k_length if high > low else 0
-            self._post_stretches(place, low, T.max(high - 1, low), pieces)
+            draft(k_length=k_length if high > low else 0)
+            self._post_stretches(low, T.max(high - 1, low))
 
     @T.macro
-    def _post_stretches(self, place: tuple[Any, ...], lowest: Any, highest: Any, pieces: tuple[Any, ...]) -> None:
+    def _post_stretches(self, lowest: Any, highest: Any) -> None:
         keys, block = self.config.keys, T.alloc_var(T.int32, highest)
-        if self.config.is_narrow and self.config.splits:
-            while block - lowest >= self.division.stretch:
-                bounds = (block - self.division.stretch + 1) * keys, block * keys
-                self.queue.post(self.cursor, Work(*place, *bounds, *pieces, T.int32(block < highest), 1))
-                block -= self.division.stretch
-        self.queue.post(self.cursor, Work(*place, lowest * keys, block * keys, *pieces, T.int32(block < highest), 0))
+        has_stretches = self.config.is_narrow and self.config.splits
+        while True:
+            first = T.max(block - self.division.stretch + 1, lowest) if has_stretches else lowest
+            resumes, pauses = T.int32(block < highest), T.int32(first > lowest)
+            self.queue.post(self.cursor, first_key=first * keys, last_key=block * keys, resumes=resumes, pauses=pauses)
+            if first == lowest:
+                break
+            block = first - 1
 
     @T.macro
     def _locate(self, tile: Any) -> tuple[Any, Any, Any]:
@@ -141,7 +144,7 @@ class Scheduler:
         lanes = _positive(problem.heads // self.packed)
         sequence, index = T.alloc_var(T.int32), T.alloc_var(T.int32, tile)
         all_lanes = T.alloc_var(T.int32, problem.batch * lanes)
-        blocks = T.alloc_var(T.int32, T.ceildiv(_natural(problem.q_room * self.packed), self.rows))
+        blocks = T.alloc_var(T.int32, T.ceildiv(_natural(problem.q_room * self.packed), self.config.rows))
         if problem.tables is not None and problem.tables.q_starts.shape[0] > 0:
             beyond = T.alloc_var(T.int32, problem.batch)
             while beyond - sequence > 1:
@@ -163,7 +166,7 @@ class Scheduler:
         """Packed sequences number their blocks of rows without a scan: each gets a spare block, which may be empty."""
         assert self.problem.tables is not None
         start = _natural(T.clamp(self.problem.tables.q_starts[sequence], 0, self.problem.q_room))
-        return _natural(start * self.packed) // self.rows + sequence
+        return _natural(start * self.packed) // self.config.rows + sequence
 
     @T.macro
     def _in_order(self, index: Any, lanes: Any, blocks: Any) -> tuple[Any, Any]:

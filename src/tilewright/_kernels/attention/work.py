@@ -51,13 +51,18 @@ class WorkQueue:
 
     def __init__(self, readers: int) -> None:
         self.ring = Ring(self.STAGES, readers=readers)
-        self.posts = T.alloc_shared((self.STAGES, len(Work._fields)), T.int32, swizzle=0)
+        self.posts = T.alloc_shared((self.STAGES + 1, len(Work._fields)), T.int32, swizzle=0)
+
+    def draft(self, **fields: Any) -> None:
+        """Sets some fields of the next post. The scheduler has too few registers to hold them all."""
+        for field, value in fields.items():
+            self.posts[self.STAGES, Work._fields.index(field)] = value
 
     @T.macro
-    def post(self, cursor: Cursor, work: Work) -> None:
+    def post(self, cursor: Cursor, **fields: Any) -> None:
         slot = cursor.acquire()
-        for index, value in enumerate(work):
-            self.posts[slot.stage, index] = value
+        for index, field in enumerate(Work._fields):
+            self.posts[slot.stage, index] = fields[field] if field in fields else self.posts[self.STAGES, index]
         T.mbarrier_arrive(slot.full)
 
     def at(self, stage: Any) -> Any:

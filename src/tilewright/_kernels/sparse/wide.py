@@ -203,7 +203,9 @@ def sum_values(work: Work, results: Results, shared: Shared, side: Any) -> None:
         feed.refill(take_half())
     for number in work.own_tiles():
         tile = work.tile(number)
-        for step in T.serial(tile.steps, unroll=False, hoist=work.schedule.splits == 1):
+        for step in T.serial(tile.steps, unroll=False):
+            if work.schedule.splits > 1:
+                T.anew()
             half = take_half()
             slot = slot_of(half.stage)
             T.copy(shared.factors[slot], factors)

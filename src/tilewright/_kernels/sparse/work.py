@@ -1,5 +1,6 @@
 """How sparse attention is cut into tiles and steps, and which rows each step reads."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,11 +51,15 @@ class Work:
     def tile_count(self) -> Any:
         return self.q.shape[0] * self.head_blocks
 
-    def own_tiles(self) -> Any:
+    @T.macro
+    def own_tiles(self) -> Iterator[Any]:
         """The numbers of this block's tiles. A query's head blocks are neighbours, so they fetch its rows together."""
         if self.schedule.splits > 1:
-            return [self.first_tile]
-        return T.serial(self.first_tile, self.tile_count, self.clusters, unroll=False, hoist=False)
+            yield self.first_tile
+            return
+        for number in T.serial(self.first_tile, self.tile_count, self.clusters, unroll=False):
+            T.anew()
+            yield number
 
     @T.macro
     def place(self, number: Any) -> tuple[Any, Any]:
