@@ -60,6 +60,8 @@ def attentions():
 
         for keys, causal in (4096, False), (4096, True), (77, False), (64, False):
             attend(keys, causal=causal)
+            attend(keys, causal=causal, shape=(min(queries, 200), size, value_size))
+        attend(dtype=E4M3, k_lengths=ints(4))
         attend(dtype=FP16)
         for out_dtype in BF16, E4M3:
             attend(dtype=E4M3, out_dtype=out_dtype)

@@ -23,7 +23,10 @@ struct __align__(64) TensorMap { u64 opaque[16]; };
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 INLINE int thread_anew() { int x; asm volatile("mov.u32 %0, %%tid.x;" : "=r"(x)); return x & 1023; }
-template <class T> INLINE T anew(T x) { if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(x)); else asm volatile("" : "+r"(x)); return x; }
+template <class T> INLINE T anew(T x) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(x)); else asm volatile("" : "+r"(x));
+  return x;
+}
 template <class T> INLINE T floor_div(T a, T b) { T q = a / b; return q - (q * b != a && (a < 0) != (b < 0)); }
 template <class T> INLINE T floor_mod(T a, T b) { return a - floor_div(a, b) * b; }
 template <class To, class From> INLINE To bit_cast(From x) { To y; memcpy(&y, &x, sizeof y); return y; }

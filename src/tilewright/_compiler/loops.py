@@ -217,6 +217,8 @@ class _LoopBody(Scalars):
         with builder.each(self.count // mover.elements) as step:
             exists = self._go_to(step * mover.elements, mover)
             address, inside = self.place(element.buffer, element.args)
+            if element.buffer.scope is Scope.GLOBAL:
+                address = _base_and_offset(self.place(element.buffer, [*map(self.value, element.args)])[0], step)
             yield Run(words, step * mover.words, mover.words), address, exists & inside
 
     def _defer(self, store: Store) -> None:

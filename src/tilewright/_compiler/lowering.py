@@ -1,5 +1,7 @@
 """Expands tile IR into thread IR, and adds the kernel's opening: addresses, barrier numbers, mbarriers."""
 
+from dataclasses import replace
+
 from tilewright._compiler.accesses import accesses
 from tilewright._compiler.fragments import LayoutConflict, distributed_axes
 from tilewright._compiler.inference import Layouts
@@ -11,10 +13,12 @@ from tilewright._compiler.resources import Resources
 from tilewright._compiler.scalars import Scalars
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Scope
-from tilewright._ir.expr import Var
+from tilewright._ir.dtypes import int32
+from tilewright._ir.expr import Var, expand
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.instructions.sync import ClusterArrive, ClusterWait, MbarrierInit, MbarrierInitFence
 from tilewright._ir.instructions.tma import TensorMapPrefetch
+from tilewright._ir.instructions.warp import Shuffle
 from tilewright._ir.program import Lowered, Program, Size
 from tilewright._ir.statements import (
     SHARED_BASE,
@@ -35,6 +39,13 @@ from tilewright._ir.statements import (
     WarpGemm,
     walk,
 )
+
+
+def _parts_warps(branch: If) -> bool:
+    """Whether some whole warps of a role take a branch, by their index."""
+    outer, inner = branch.team, branch.body[0].team if branch.body else branch.team
+    whole = not any(team.divergent or team.first % 32 or team.count % 32 for team in (outer, inner))
+    return whole and inner.count % 128 != 0 and inner != outer and expand(branch.condition).free == {THREAD}
 
 
 class _Tiles(Scalars):
@@ -69,6 +80,10 @@ class _Tiles(Scalars):
                 lower_merge(stmt, self.resources)
             case Sync():
                 self.resources.sync(stmt.team)
+            case If() if _parts_warps(stmt):
+                # Through a shuffle, so that ptxas sees whole warps branch, and lets them use uniform registers.
+                test = builder.compute(Shuffle("idx"), int32, arith.cast(self.value(stmt.condition), int32), 0)
+                super().statement(replace(stmt, condition=test != 0))
             case _:
                 super().statement(stmt)
         self.last_role = None

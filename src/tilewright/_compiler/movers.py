@@ -42,9 +42,12 @@ class Mover:
 def _contiguous(element: Load, var: Var, count: int) -> bool:
     """Whether each aligned run of `count` values of `var` names consecutive, aligned bytes, all in or all out."""
     buffer, size = element.buffer, count * element.dtype.bytes
-    indices = [expand(index) for index in element.args]
-    moving = [axis for axis, index in enumerate(indices) if var in index.free]
-    if buffer.placement or len(moving) != 1 or var in (rest := indices[moving[0]] - var).free or rest.multiple % count:
+    run, step = Var("run", var.dtype, (0, var.hi // count)), Var("step", var.dtype, (0, count - 1))
+    indices = [substitute(expand(index), {var: run * count + step}) for index in element.args]
+    moving = [axis for axis, index in enumerate(indices) if step in index.free]
+    if buffer.placement or len(moving) != 1:
+        return False
+    if step in (rest := indices[moving[0]] - step).free or rest.multiple % count:
         return False
     if arith.lift(buffer.shape[moving[0]]).multiple % count:
         return False
@@ -52,7 +55,7 @@ def _contiguous(element: Load, var: Var, count: int) -> bool:
         return moving[0] == len(indices) - 1 and buffer.address.multiple % size == 0
     if expand(arith.lift(buffer.strides[moving[0]])) is not arith.cast(1, arith.lift(buffer.strides[moving[0]]).dtype):
         return False
-    first = [substitute(index, {var: arith.lift(0)}) for index in indices]
+    first = [substitute(index, {step: arith.lift(0)}) for index in indices]
     return expand(buffer.locate(first)).multiple % size == 0
 
 

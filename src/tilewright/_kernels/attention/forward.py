@@ -76,6 +76,8 @@ def attention_kernel(config: Config) -> Program:
                     T.dec_max_nreg(config.producer_registers)
                 if T.thread_in_role() < 32:
                     operands.load(queue, streams)
+                elif config.is_narrow and T.thread_in_role() >= 128 - 32 * TRANSPOSERS:
+                    operands.transpose(queue)
                 elif T.thread_in_role() == 32:
                     tables = (
                         Tables(q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows) if general else None
@@ -83,8 +85,6 @@ def attention_kernel(config: Config) -> Program:
                     problem = Problem(batch, q.shape[2], group, q.shape[1], k_room, band, tables)
                     division = Division(tiles, whole_tiles, shares, lanes_at_once, counters, look_ahead, stretch)
                     Scheduler(config, problem, division, queue).run()
-                elif config.is_narrow and T.thread_in_role() >= 128 - 32 * TRANSPOSERS:
-                    operands.transpose(queue)
 
             with T.replicated(*range(1, 1 + consumers), auto_sync=False) as consumer:
                 if consumers > 1:

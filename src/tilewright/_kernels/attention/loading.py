@@ -104,14 +104,17 @@ class Operands:
         stored_cursor, turned_cursor = Cursor(stored.ring), Cursor(turned.ring)
         for work in queue.follow():
             for _ in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False):
-                T.anew()
                 stage, slot = stored_cursor.take(), turned_cursor.acquire()
                 for top in T.serial(0, config.keys, 32, unroll=False):
-                    source = stored.tiles[stage, top : top + 32, : stored.whole_columns]
-                    T.transpose_bytes(source, turned.tiles[slot.stage, :, top : top + 32])
+                    T.anew()
+                    for left in T.static_range(0, stored.whole_columns, 128):  # in patches, for want of registers
+                        rows, columns = slice(top, top + 32), slice(left, min(left + 128, stored.whole_columns))
+                        T.transpose_bytes(stored.tiles[stage, rows, columns], turned.tiles[slot.stage, columns, rows])
+                        T.sync_warp()
                 T.fence_proxy_async()
                 T.mbarrier_arrive(slot.full)
                 T.mbarrier_arrive(stored.ring.empty[stage])
+                T.sync_warp()
 
 
 def _box(tensor: Any, corner: tuple[Any, Any, Any], rows: int, stream: Stream) -> Any:
