@@ -177,8 +177,10 @@ class _Gather:
     @T.macro
     def load(self, stream: Stream, cursor: Cursor, work: Any, first_key: Any) -> None:
         slot, column, columns = cursor.acquire(), stream.first_column, stream.whole_columns
-        cache, rows = stream.tensor[:, :, work.kv_head, column : column + columns], 4 if columns > 64 else 8
+        cache = stream.tensor[:, :, work.kv_head, column : column + columns]
+        rows = 1 if self.config.source == "elements" else 4 if columns > 64 else 8
         for part in T.serial(self.config.keys // rows, unroll=False):
+            T.anew()
             at = slice(part * rows, (part + 1) * rows)
             source, target = (
                 T.gather(cache, self.places[0, at], self.places[1, at]),

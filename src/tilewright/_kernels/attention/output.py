@@ -69,7 +69,7 @@ class Output:
 
     @T.macro
     def _store_few_rows(self, pieces: Pieces, consumer: Any, rows: Rows, scale: Any, factor: Any) -> None:
-        values = T.alloc_fragment((_WARPS, self.config.value_size), T.float32)
+        values = T.alloc_fragment((_WARPS, T.ceildiv(self.config.value_size, 128) * 128), T.float32)  # whole warps wide
         for row in T.serial(0, T.uniform(rows.count()), _WARPS, unroll=False):
             T.anew()
             row = T.assume_within(row, 0, FEW_ROWS - _WARPS)
@@ -81,7 +81,8 @@ class Output:
     @T.macro
     def _store(self, consumer: Any, rows: Rows, softmax: OnlineSoftmax, values: Any, factor: Any) -> None:
         config, results, work = self.config, self.results, rows.work
-        (count, size), batch, start, end = values.shape, work.q_batch, work.q_start, work.q_start + work.q_span
+        count, size = values.shape[0], config.value_size
+        batch, start, end = work.q_batch, work.q_start, work.q_start + work.q_span
         factors, totals = T.alloc_fragment(count, T.float32), T.alloc_fragment(count, T.float32)
         tokens, heads = T.alloc_fragment(count, T.int32), T.alloc_fragment(count, T.int32)
         for i in T.Parallel(count):

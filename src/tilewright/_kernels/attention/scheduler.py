@@ -43,7 +43,7 @@ class Division(NamedTuple):
     lanes_at_once: Any  # heads whose tiles take turns, few enough for their keys to stay in L2
     counters: Any  # zeros, which the kernel leaves as zeros; the first hands out tickets
     look_ahead: Any  # how many tiles a block draws before it needs them; with 0, tickets go round in a fixed order
-    stretch: Any  # the most blocks of 8-bit keys that one accumulator sums, before it is set aside in true float32
+    stretch: Any = None  # the most blocks of e4m3 keys that one accumulator sums, before it is set aside in float32
 
 
 def _positive(value: Any) -> Any:

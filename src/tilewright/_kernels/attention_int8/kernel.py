@@ -234,13 +234,13 @@ def int8_attention_kernel(config: Config) -> Program:
                 T.dec_max_nreg(_REGISTERS[consumers][0])
                 if T.thread_in_role() < 32:
                     operands.load(queue)
+                elif T.thread_in_role() >= 128 - 32 * _TRANSPOSERS:
+                    operands.transpose(queue)
                 elif T.thread_in_role() == 32:
                     tables = Tables(q_starts, k_starts, q_lengths, k_lengths, empty, empty)
                     problem = Problem(batch, q.shape[2], group, q.shape[1], k.shape[1], band, tables)
                     division = Division(tiles, tiles, shares=0, lanes_at_once=group, counters=counters, look_ahead=2)
                     Scheduler(config, problem, division, queue).run()
-                elif T.thread_in_role() >= 128 - 32 * _TRANSPOSERS:
-                    operands.transpose(queue)
 
             with T.replicated(*range(1, 1 + consumers), auto_sync=False) as index:
                 T.inc_max_nreg(_REGISTERS[consumers][1])

@@ -99,10 +99,10 @@ class MainLoop:
     @T.macro
     def __init__(self, config: Config, streams_a: Any, streams_b: Any) -> None:
         tiling, stages, dtype = config.tiling, config.stages, config.dtype
-        self.streams_a, self.streams_b = streams_a, streams_b
         self.config, self.tiling = config, tiling
-        self.a = Operand(dtype, config.a_k_major, stages, tiling.loaded_rows, tiling.depth, tiling.pair == "columns")
-        self.b = Operand(dtype, config.b_k_major, stages, config.loaded_columns, tiling.depth, tiling.pair == "rows")
+        rows, columns, depth = tiling.loaded_rows, config.loaded_columns, tiling.depth
+        self.a = Operand(dtype, config.a_k_major, stages, rows, depth, tiling.pair == "columns", streams_a)
+        self.b = Operand(dtype, config.b_k_major, stages, columns, depth, tiling.pair == "rows", streams_b)
         self.ring = Ring(stages, 1 if tiling.alternate else tiling.consumers, cluster=2 if tiling.pair else 1)
         self.turns: Any = T.alloc_named_barrier(256, 2) if tiling.alternate else None
 
@@ -127,12 +127,16 @@ class MainLoop:
             a, b = T.bounded(a, 1, tile.k_end), T.bounded(b, 1, tile.k_end)
         elif form in ("ends", "counts"):  # rows past the end would only cost bandwidth
             a = T.bounded(a, 1, tile.row_end if tile.k_end > 0 else 0)
-        begin, end = self._own_range(tile)
+        (begin, end), matrix, whole = self._own_range(tile), tile.group if form == "counts" else 0, self.a.pieces
+        pieces = T.clamp(T.ceildiv(T.max(tile.row_end - tile.row, 0), self.a.piece), 0, whole)
         for step in T.serial(self.steps(begin, end), unroll=False):
             k = begin + step * self.tiling.depth
-            slot = cursor.acquire(self.a.stage_bytes + self.b.stage_bytes)
-            self.b.load(b, 0 if by_depth else tile.group, tile.column, k, slot, self.streams_b, tile.shares_b)
-            self.a.load(a, tile.group if form == "counts" else 0, tile.row, k, slot, self.streams_a)
+            slot = cursor.acquire(self.a.stage_bytes // whole * pieces + self.b.stage_bytes)
+            self.b.load(b, 0 if by_depth else tile.group, tile.column, k, slot, tile.shares_b)
+            if pieces == whole:
+                self.a.load(a, matrix, tile.row, k, slot)
+            elif whole > 1:
+                self.a.load_pieces(a, matrix, tile.row, k, slot, pieces)
 
     @T.macro
     def sit_out(self, cursor: Cursor, tile: Tile) -> None:

@@ -70,16 +70,18 @@ def _tile_shape(shape: Shape, sms: int) -> Config:
     packs_heads = shape.q_length <= (ROWS if shape.heads > shape.kv_heads else FEW_ROWS)
     keys = 64 if halves else _keys(shape, widest, is_narrow)
     # Exponentials take as long as small heads' products, so a third consumer keeps the tensor cores busy.
-    fits_three = not halves and not shape.boolean_mask and widest <= (80 if keys <= 80 else 128 if is_narrow else 64)
+    is_lean = not (halves or shape.boolean_mask or _source(keys, shape)[0] in ("rows", "elements"))
+    fits_three = is_lean and widest <= (80 if keys <= 80 else 128 if is_narrow else 64)
     consumers = 1 if packs_heads else _consumers(shape, 3 if fits_three else 2, sms // parts)
     if consumers == 3 and widest > 64:
         keys = min(keys, 96)
-    holds_queries = not (packs_heads or halves or shape.boolean_mask) and widest <= (40 if consumers == 3 else 128)
+    holds_queries = is_lean and not packs_heads and widest <= (40 if consumers == 3 else 128)
+    source, page_rows = _source(keys, shape)
     config = Config(
         shape.dtype, shape.out_dtype, size, value_size, consumers, keys, 2, 1, 2 * halves, holds_queries,
-        halves, packs_heads, general=shape.general, boolean_mask=shape.boolean_mask,
+        halves, packs_heads, general=shape.general, boolean_mask=shape.boolean_mask, source=source, page_rows=page_rows,
     )  # fmt: skip
-    return with_stages(_with_source(config, shape))
+    return with_stages(config)
 
 
 def _keys(shape: Shape, widest: int, is_narrow: bool) -> int:
@@ -109,11 +111,12 @@ def _row_blocks(shape: Shape, rows: int, packed: int) -> int:
     return shape.packed_rows * packed // rows + shape.batch
 
 
-def _with_source(config: Config, shape: Shape) -> Config:
+def _source(keys: int, shape: Shape) -> tuple[Source, int]:
+    """Pages come by TMA if boxes of some height tile both them and a step's keys."""
     if shape.source != "pages":
-        return replace(config, source=shape.source)
-    rows = next((rows for rows in (config.keys, 64, 16) if shape.page_size % rows == config.keys % rows == 0), 0)
-    return replace(config, source="pages" if rows else "rows", page_rows=rows)
+        return shape.source, 0
+    rows = next((rows for rows in (keys, 64, 32, 16) if shape.page_size % rows == keys % rows == 0), 0)
+    return "pages" if rows else "rows", rows
 
 
 def shared_bytes(config: Config) -> int:
