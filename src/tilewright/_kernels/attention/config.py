@@ -1,7 +1,7 @@
 """What one compiled attention kernel is fixed to."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import tilewright.language as T
 
@@ -63,7 +63,7 @@ class Config:
         return int(T.ceildiv(self.size, step) * step)
 
 
-def first_column(config: Config, columns: int) -> int:
+def first_column(config: Config, columns: int) -> Any:
     return T.block_rank_in_cluster() * columns if config.halves else 0
 
 

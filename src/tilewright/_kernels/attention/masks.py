@@ -172,7 +172,7 @@ class Scoring(NamedTuple):
             x[at] if x.shape[0] > 0 else 1.0 for x in (self.q_scale, self.k_scale, self.v_scale)
         ]
         scale = self.scale * q_scale * k_scale
-        shapers = [Softcap(self.softcap), Alibi(self.alibi_slopes, rows)]
+        shapers: list[Any] = [Softcap(self.softcap), Alibi(self.alibi_slopes, rows)]
         is_folded = FOLDABLE_SCALES[0] < scale < FOLDABLE_SCALES[1]
         is_folded = is_folded and not shapers[0].is_needed(0) and not shapers[1].is_needed(0)
         boolean = [BooleanMask(self.mask, rows)] if config.boolean_mask else []

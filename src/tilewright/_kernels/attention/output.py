@@ -44,12 +44,11 @@ class Output:
         self, pieces: Pieces, consumer: Any, rows: Rows, softmax: OnlineSoftmax, values: Any, factor: Any
     ) -> Any:
         """Deals with a tile that is only a part. Returns whether `values` are then whole, and still to be stored."""
-        work, is_whole, pauses = rows.work, T.alloc_var(T.bool, True), False
-        if self.config.is_narrow:
-            pauses = T.uniform(work.pauses) != 0
-            if T.uniform(work.resumes) != 0:
-                pieces.absorb(consumer, pieces.own(), softmax, values)
-                T.sync_threads()
+        work, is_whole = rows.work, T.alloc_var(T.bool, True)
+        pauses = self.config.is_narrow and T.uniform(work.pauses) != 0
+        if self.config.is_narrow and T.uniform(work.resumes) != 0:
+            pieces.absorb(consumer, pieces.own(), softmax, values)
+            T.sync_threads()
         if pauses or T.uniform(work.pieces) > 1:
             is_whole = False
             pieces.set_aside(consumer, rows, pieces.own() if pauses else work.piece, softmax, values)

@@ -144,7 +144,7 @@ class OnlineSoftmax:
         `sink` is one more scaled score, which has no value. A row without keys gives 0 and -inf.
         """
         peak = T.max(self.top[i] * self.scale, LOWEST)
-        shrink, total = 1.0, self.total[i]
+        shrink, total = T.float32(1), self.total[i]
         if sink is not None:
             joint = T.max(peak, sink)
             shrink = T.exp2((peak - joint) * LOG2_E)

@@ -31,7 +31,7 @@ def sparse_kernel(size: int, schedule: Schedule) -> Program:
         log_unit: T.float32,
         head_blocks: T.int32,
         clusters: T.int32,
-    ):
+    ) -> None:
         with T.ClusterKernel(clusters * schedule.splits, cluster_dims=schedule.splits, threads=body.THREADS):
             work = Work(
                 schedule, q, kv, indices, lengths, T.assume_within(head_blocks, 1), T.assume_within(clusters, 1)

@@ -110,7 +110,8 @@ class Attender:
     @T.macro
     def score(self, tile: Tile, step: Any) -> list[Any]:
         """Returns the pieces that hold this step's rows."""
-        pieces, scores, live, held = self.pieces, self.scores, T.alloc_fragment(STEP, T.bool), []
+        pieces, scores, live = self.pieces, self.scores, T.alloc_fragment(STEP, T.bool)
+        held: list[Any] = []
         for columns in pieces.columns:
             slot = self.cursor.take()
             T.wgmma_gemm(pieces.slots[slot], self.q[:, columns], scores, transpose_B=True, clear_accum=not held)

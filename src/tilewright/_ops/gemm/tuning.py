@@ -116,9 +116,15 @@ def choose(
     parts = splits(shape.n, shape.k) if form == "dense" else 1
     kind = Config(form, dtype, out_dtype, a_k_major, b_k_major, add, add_in_pairs, parts, Tiling(1, 64, SHORT_ROWS))
     rows, depth = _typical_group(form, shape)
-    candidates = _menu(kind, shape.n, shape.k, sms) if form == "dense" else _candidates(kind, shape.alignment, sms)
-    uneven = form in ("ends", "counts")
-    return candidates.configs[int(candidates.times(rows, shape.n, depth, shape.groups, uneven).argmin())]
+    rows += -rows % (SHORT_ROWS if rows <= 256 else 64)  # so that a new row count is seldom a new question
+    return _fastest(kind, rows, shape.n, depth, shape.groups, shape.alignment, sms)
+
+
+@lru_cache(maxsize=4096)
+def _fastest(kind: Config, rows: int, n: int, k: int, groups: int, alignment: int, sms: int) -> Config:
+    candidates = _menu(kind, n, k, sms) if kind.form == "dense" else _candidates(kind, alignment, sms)
+    uneven = kind.form in ("ends", "counts")
+    return candidates.configs[int(candidates.times(rows, n, k, groups, uneven).argmin())]
 
 
 def clusters_needed(config: Config, shape: Shape) -> int:

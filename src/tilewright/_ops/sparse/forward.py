@@ -81,7 +81,7 @@ def _run(
 
 def _overlaps_any(out: Tensor, *inputs: Tensor | None) -> bool:
     for tensor in inputs:
-        if tensor is not None and torch._C._is_alias_of(out, tensor):
+        if tensor is not None and torch._C._is_alias_of(out, tensor):  # type: ignore[attr-defined]
             (start, end), (other_start, other_end) = _span(out), _span(tensor)
             if start < other_end and other_start < end:
                 return True
