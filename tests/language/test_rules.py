@@ -73,6 +73,17 @@ def test_bounds_hold_on_every_axis(device):
         T.copy(X[-1, -1], Out[0, 0])
 
 
+def test_an_index_on_a_huge_axis_does_not_overflow(device):
+    @T.prim_func
+    def kernel(X: T.StridedTensor((T.dynamic("n", "int64"),), (0,)), Out: T.Tensor(4), step: T.int32):
+        with T.Kernel(4, threads=1) as block:
+            at = block * step + 1
+            Out[block] = X[at]
+
+    ones = torch.ones(1, device=device).expand(2**31 + 2)
+    assert tw.compile(kernel, out_idx=1)(ones, 2**30).tolist() == [1, 1, 1, 0]
+
+
 def test_a_safe_value_replaces_zero(device):
     x = whole(3, 8)
 

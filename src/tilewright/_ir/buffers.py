@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright._ir import arith, linear
 from tilewright._ir.dtypes import DType, int32, int64
-from tilewright._ir.expr import Const, Expr, constant
+from tilewright._ir.expr import Const, Expr, Op, Sum, constant, expand
 from tilewright._ir.layouts import Layout, SharedLayout
 from tilewright._ir.source import KernelError, Site
 
@@ -118,6 +118,15 @@ def _widened(index: Expr) -> Expr:
     return linear.combine([(arith.cast(atom, int64), factor) for atom, factor in terms], offset, int64)
 
 
+def _without_overflow(index: Expr) -> Expr:
+    """With its sums and products done in 64 bits, for an axis that 32 cannot span."""
+    if index.dtype is int32 and isinstance(index, Sum):
+        return linear.combine(zip(map(_without_overflow, index.args), index.factors, strict=True), index.offset, int64)
+    if index.dtype is int32 and isinstance(index, Op) and index.op == "mul":
+        return _without_overflow(index.args[0]) * _without_overflow(index.args[1])
+    return arith.cast(index, int64)
+
+
 def _within(index: Expr, size: Expr) -> Expr:
     if index.lo < 0 and index.dtype is size.dtype is int32 and size.lo >= 0:
         return index.astype("uint32") < size.astype("uint32")  # one comparison for both ends
@@ -205,6 +214,8 @@ class Region(_Indexable):
         index = arith.lift(item)
         if index.dtype.is_float:
             raise KernelError(f"an index of `{self.buffer.name}` must be an integer, not {index.dtype}")
+        if self.buffer.scope is Scope.GLOBAL and arith.lift(self.buffer.shape[axis]).hi > int32.limits[1]:
+            index = _without_overflow(expand(index))
         wide = index.dtype.bits == 64 or index.hi > int32.limits[1]
         index = arith.cast(index, int64 if wide and self.buffer.scope is Scope.GLOBAL else int32)
         return index + self.extents[axis] if isinstance(index, Const) and index.value < 0 else index
