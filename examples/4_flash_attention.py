@@ -15,18 +15,18 @@ import tilewright.language as T
 @tw.jit
 def attention(Q, K, V, causal=False, block_m=128, block_n=128, stages=2, threads=256):
     batch, length, heads, size = T.const("batch, length, heads, size")
-    Q: T.Tensor((batch, length, heads, size), T.float16)
-    K: T.Tensor((batch, length, heads, size), T.float16)
-    V: T.Tensor((batch, length, heads, size), T.float16)
-    Out = T.empty((batch, length, heads, size), T.float16)
+    Q: T.Tensor((batch, length, heads, size), T.bfloat16)
+    K: T.Tensor((batch, length, heads, size), T.bfloat16)
+    V: T.Tensor((batch, length, heads, size), T.bfloat16)
+    Out = T.empty((batch, length, heads, size), T.bfloat16)
     scale = size**-0.5 * 1.442695041  # exp(x) is exp2(x * log2(e))
 
     with T.Kernel(T.ceildiv(length, block_m), heads, batch, threads=threads) as (bx, head, sequence):
-        q = T.alloc_shared((block_m, size), T.float16)
-        k = T.alloc_shared((block_n, size), T.float16)
-        v = T.alloc_shared((block_n, size), T.float16)
+        q = T.alloc_shared((block_m, size), T.bfloat16)
+        k = T.alloc_shared((block_n, size), T.bfloat16)
+        v = T.alloc_shared((block_n, size), T.bfloat16)
         scores = T.alloc_fragment((block_m, block_n), T.float32)
-        weights = T.alloc_fragment((block_m, block_n), T.float16)
+        weights = T.alloc_fragment((block_m, block_n), T.bfloat16)
         out = T.alloc_fragment((block_m, size), T.float32)
         peak, old_peak, total = (T.alloc_fragment((block_m,), T.float32) for _ in range(3))
 
@@ -67,9 +67,9 @@ def attention(Q, K, V, causal=False, block_m=128, block_n=128, stages=2, threads
 
 if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    q, k, v = torch.randn(3, 1, 300, 2, 64, device=device).half()
+    q, k, v = torch.randn(3, 1, 300, 2, 64, device=device).bfloat16()
     heads_first = [x.float().transpose(1, 2) for x in (q, k, v)]
     for causal in False, True:
         expected = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
-        torch.testing.assert_close(attention(q, k, v, causal), expected.half(), atol=2e-3, rtol=2e-3)
+        torch.testing.assert_close(attention(q, k, v, causal), expected.bfloat16(), atol=1e-2, rtol=1e-2)
     print(f"The attention is right on {device}.")

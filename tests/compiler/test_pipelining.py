@@ -102,7 +102,8 @@ def test_a_second_product_runs_beside_the_next_turn(device, turns, stages):
             T.gemm(weights, v, out)
         T.copy(out, Out)
 
-    assert ("wgmma.wait_group.sync.aligned 1" in kernel.get_kernel_source()) == (stages > 1)
+    for sign in "wgmma.wait_group.sync.aligned 1", "bar.arrive":
+        assert (sign in kernel.get_kernel_source()) == (stages > 1)
 
 
 @pytest.mark.parametrize("form", FORMS)

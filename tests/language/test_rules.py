@@ -160,6 +160,22 @@ def test_a_statement_reads_before_it_writes(device):
             Out[i] += Out[i - 1]
 
 
+def test_a_short_loop_steps_through_a_fragment_in_its_registers(device):
+    x = whole(64, 32)
+
+    @expect(device, x, x[:32] + 2 * x[32:])
+    def kernel(X, Out):
+        held = T.alloc_fragment((64, 32), "float32")
+        T.copy(X, held)
+        for half in range(2):
+            weight = T.float32(half + 1) + 0 * X[0, 0]
+            for i, j in T.Parallel(64, 32):
+                if i < 32:
+                    Out[i, j] += weight * held[half * 32 + i, j]
+
+    assert "exchange" not in kernel.get_kernel_source()
+
+
 def test_a_fragment_reads_its_neighbour(device):
     x = whole(200)
 

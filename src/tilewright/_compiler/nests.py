@@ -6,14 +6,16 @@ from functools import partial
 
 from tilewright._compiler.accesses import accesses, changed_by, touched_by
 from tilewright._compiler.copies import expand_copies, parallel_loop
+from tilewright._compiler.refills import leaves_its_loop
 from tilewright._compiler.rewriting import Rewriter
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Region, Scope, flattened, unflattened
 from tilewright._ir.dtypes import UNSIGNED
-from tilewright._ir.expr import Expr, Var
+from tilewright._ir.expr import Const, Expr, Op, Var, expand
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Copy, Fill, For, Let, Parallel, Stmt, Store
+from tilewright._ir.statements import Copy, Fill, For, If, Let, Parallel, Stmt, Store, walk
 
+_MOST_UNROLLED = 8
 _LONGEST_GUARDED = 1024  # a run-time extent that cannot exceed this needs only a guard
 
 
@@ -40,6 +42,42 @@ def serialise_private_loops(block: list[Stmt]) -> list[Stmt]:
             builder.emit(stmt)
 
     return builder.expanded(builder.expanded(block, Copy | Fill, copy_or_fill), Parallel, loop)
+
+
+def fix_fragment_indices(block: list[Stmt]) -> list[Stmt]:
+    """Unrolls short loops that step through a fragment, and cuts parallel ones to their guards.
+
+    A part of a fragment stays in its registers only if its place and its extent are known.
+    """
+
+    def unroll(loop: For) -> None:
+        loop.body = builder.expanded(loop.body, For, unroll)
+        inner = [stmt for stmt in walk(loop.body) if isinstance(stmt, Parallel)]
+        held = [
+            (x, at) for x in inner for a in accesses(x.body) if a.buffer.scope is Scope.FRAGMENT for at in a.indices
+        ]
+        slides = any(loop.var in (free := expand(at).free) and not free.isdisjoint(x.vars) for x, at in held)
+        known = all(isinstance(bound, Const) for bound in (loop.start, loop.stop, loop.step))
+        turns = range(loop.start, loop.stop, loop.step) if known and slides and not loop.stages else ()
+        if not 0 < len(turns) <= _MOST_UNROLLED or any(leaves_its_loop(loop.body)):
+            builder.emit(loop)
+            return
+        for turn in turns:  # each in a block of its own, for its names
+            builder.emit(
+                If(arith.lift(True), body=Rewriter({loop.var: arith.cast(turn, loop.var.dtype)}).block(loop.body))
+            )
+
+    def cut(loop: Parallel) -> None:
+        match loop.body:
+            case [If(condition=Op(op="lt", args=(var, Const(value=end))), otherwise=[], body=body)]:
+                extents = tuple(end if x is var else extent for x, extent in zip(loop.vars, loop.extents, strict=True))
+                if var in set(loop.vars) and all(isinstance(extent, int) for extent in loop.extents):
+                    shorter = parallel_loop(extents)
+                    shorter.body = Rewriter(dict(zip(loop.vars, shorter.vars, strict=True))).block(body)
+                    loop = shorter
+        builder.emit(loop)
+
+    return builder.expanded(builder.expanded(block, For, unroll), Parallel, cut)
 
 
 def _merged(loop: Parallel) -> Parallel:

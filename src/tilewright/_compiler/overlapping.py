@@ -16,7 +16,7 @@ from tilewright._ir import builder
 from tilewright._ir.buffers import Scope
 from tilewright._ir.expr import Var
 from tilewright._ir.instructions.sync import MbarrierWait
-from tilewright._ir.statements import Assign, Call, For, Gemm, Let, Stmt, WaitGemm, walk
+from tilewright._ir.statements import Assert, Assign, Call, For, Gemm, Let, Print, Stmt, Sync, WaitGemm, walk
 
 
 def _named(block: list[Stmt]) -> set[Var]:
@@ -33,6 +33,12 @@ def _conflict(one: list[Stmt], other: list[Stmt]) -> bool:
     return any(changed_by(a) & touched_by(b) or _set(a) & (_named(b) | _set(b)) for a, b in pairs)
 
 
+def _only_computes(stmt: Stmt) -> bool:
+    """Whether its buffers and variables tell all that its place in the order depends on."""
+    acts = any(isinstance(inner, Assert | Call | Print | Sync) for inner in walk([stmt]))
+    return not acts and all(buffer.scope is not Scope.GLOBAL for buffer in changed_by([stmt]))
+
+
 def overlapped(loop: For, start: int) -> list[Stmt] | None:
     """What replaces the loop, if the rest of its body from `start`, which holds the last product, may run late."""
     head, tail = loop.body[:start], loop.body[start:]
@@ -44,7 +50,11 @@ def overlapped(loop: For, start: int) -> list[Stmt] | None:
         return None
     if _conflict(head[:first], tail) or not _named(tail).isdisjoint({loop.var, *_set(head)}):
         return None
-    needed = next((at for at in range(first + 1, len(head)) if _conflict([head[at]], tail)), len(head))
+    beside: list[Stmt] = []
+    after: list[Stmt] = []
+    for stmt in head[first + 1 :]:
+        held_back = after and not all(map(_only_computes, [*after, stmt]))
+        (after if held_back or _conflict([stmt], tail + after) else beside).append(stmt)
 
     with builder.into([]) as result, builder.standing_for(loop), builder.when(loop.start < loop.stop):
         for stmt in Rewriter({loop.var: loop.start}).block(head):
@@ -52,7 +62,7 @@ def overlapped(loop: For, start: int) -> list[Stmt] | None:
         late, wait = Rewriter().block(tail), WaitGemm(1, site=loop.site, team=loop.team)
         # ptxas lifts a wait for products over any arithmetic, but not over the branch in a repeated wait for a tile.
         border = [replace(x) for x in late[:last] if isinstance(x, Call) and isinstance(x.instruction, MbarrierWait)]
-        body = [*head[:first], *late[:last], wait, *head[first + 1 : needed], *border[:1], *late[last:], *head[needed:]]
+        body = [*head[:first], *late[:last], wait, *beside, *border[:1], *late[last:], *after]
         for stmt in replace(loop, start=loop.start + loop.step, body=body), *tail:
             builder.emit(stmt)
     return result

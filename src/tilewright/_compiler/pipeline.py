@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tilewright._compiler.alternating import alternate_warpgroups
 from tilewright._compiler.auto_sync import insert_barriers
 from tilewright._compiler.budgets import check_register_budgets
 from tilewright._compiler.choose_products import choose_products
@@ -9,7 +10,7 @@ from tilewright._compiler.copies import expand_copies
 from tilewright._compiler.exchanges import insert_exchanges
 from tilewright._compiler.inference import infer_layouts
 from tilewright._compiler.lowering import lower_to_threads
-from tilewright._compiler.nests import serialise_private_loops, tidy_loops
+from tilewright._compiler.nests import fix_fragment_indices, serialise_private_loops, tidy_loops
 from tilewright._compiler.prefetching import prefetch_in_loops
 from tilewright._compiler.producer import add_producer
 from tilewright._compiler.products import mark_finished_products
@@ -61,6 +62,8 @@ def _lower(traced: Program, architecture: str, most_stages: int) -> Lowered:
     left_alone = tiles_of_the_author(program)
     order_blocks(program)
     program.body = serialise_private_loops(program.body)
+    if not traced.is_scheduled:
+        program.body = fix_fragment_indices(program.body)
     varies = assign_teams(program.body, Team(0, program.threads))
     if not traced.is_scheduled:
         program.body = split_updates(program.body, varies)
@@ -74,6 +77,8 @@ def _lower(traced: Program, architecture: str, most_stages: int) -> Lowered:
     insert_exchanges(program, layouts, varies)
     share_memory(program, left_alone)
     insert_barriers(program.body, Team(0, program.threads), hoist=not traced.is_scheduled)
+    if program.prefilled:
+        alternate_warpgroups(program)
     mark_finished_products(program.body)
     check_register_budgets(program)
     return lower_to_threads(program, layouts, architecture)

@@ -73,18 +73,18 @@ def matmul(A, B, block_m=128, block_n=256, block_k=64, stages=4, threads=256):
 @tw.jit
 def attention(Q, K, V, causal=False, block_m=128, block_n=128, stages=2, threads=256):
     batch, length, heads, size = T.const("batch, length, heads, size")
-    Q: T.Tensor((batch, length, heads, size), T.float16)
-    K: T.Tensor((batch, length, heads, size), T.float16)
-    V: T.Tensor((batch, length, heads, size), T.float16)
-    Out = T.empty((batch, length, heads, size), T.float16)
+    Q: T.Tensor((batch, length, heads, size), T.bfloat16)
+    K: T.Tensor((batch, length, heads, size), T.bfloat16)
+    V: T.Tensor((batch, length, heads, size), T.bfloat16)
+    Out = T.empty((batch, length, heads, size), T.bfloat16)
     scale = size**-0.5 * 1.442695041  # exp(x) is exp2(x * log2(e))
 
     with T.Kernel(T.ceildiv(length, block_m), heads, batch, threads=threads) as (bx, head, sequence):
-        q = T.alloc_shared((block_m, size), T.float16)
-        k = T.alloc_shared((block_n, size), T.float16)
-        v = T.alloc_shared((block_n, size), T.float16)
+        q = T.alloc_shared((block_m, size), T.bfloat16)
+        k = T.alloc_shared((block_n, size), T.bfloat16)
+        v = T.alloc_shared((block_n, size), T.bfloat16)
         scores = T.alloc_fragment((block_m, block_n), T.float32)
-        weights = T.alloc_fragment((block_m, block_n), T.float16)
+        weights = T.alloc_fragment((block_m, block_n), T.bfloat16)
         out = T.alloc_fragment((block_m, size), T.float32)
         peak, old_peak, total = (T.alloc_fragment((block_m,), T.float32) for _ in range(3))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright._cli.bench import attention, tutorial_kernels
-from tilewright._cli.bench.rig import OURS, Calls, Rig
+from tilewright._cli.bench.rig import FLASH_ATTENTION, OURS, Calls, Rig
 from tilewright._cli.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
 
 FP16 = torch.float16
@@ -32,9 +32,9 @@ def gemm(rig: Rig, m: int, n: int, k: int) -> Contest:
 
 
 def flash_attention(rig: Rig, b: int, h: int, s: int, d: int, causal: bool) -> Contest:
-    """The peers get bfloat16, which all of them take and which runs no slower than our float16."""
-    q, k, v = (rig.randn(b, s, h, d, dtype=FP16) for _ in range(3))
-    calls = attention.batched(rig, b, h, s, s, d, causal).calls
+    q, k, v = (rig.randn(b, s, h, d) for _ in range(3))
+    calls = attention._pytorch(attention._FAST_BACKENDS, q, k, v, causal)
+    calls |= rig.each(FLASH_ATTENTION, "flash_attn_func", q, k, v, causal=causal)
     calls[OURS] = partial(tutorial_kernels.attention, q, k, v, causal)
     return attention._contest(calls, q.unbind(), k.unbind(), v.unbind(), causal)
 
