@@ -25,8 +25,9 @@ def product(stages):
         sums = T.alloc_fragment((64, 64), "float32")
         T.clear(sums)
         for k in T.Pipelined(T.int32(X[0, 0]), num_stages=stages):
-            T.copy(X[0, 32 * k], a)
-            T.copy(X[32 * k, 0], b)
+            first = 32 * k
+            T.copy(X[0, first], a)
+            T.copy(X[first, 0], b)
             T.gemm(a, b, sums)
         T.copy(sums, Out[0, 0])
 

@@ -135,6 +135,35 @@ def test_tuning_keeps_the_fastest_that_builds_and_is_right(device, monkeypatch):
         tw.autotune(configs[1:3], ref_prog=lambda x: x + 1)(tw.jit(adding, out_idx=1))()
 
 
+def test_eager_tuning_leaves_the_arguments_to_the_real_call(device):
+    @tw.autotune([{"threads": 32}, {"threads": 64}], warmup=1, rep=1)
+    @tw.jit
+    def increment(X: T.Tensor(8), threads=1):
+        with T.Kernel(1, threads=threads):
+            for i in T.Parallel(8):
+                X[i] += 1
+
+    increment(x := torch.zeros(8, device=device))
+    assert x.tolist() == [1] * 8 and increment.compile(x).prim_func.threads in (32, 64)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: tw.compile(adding), "takes a @T.prim_func"),
+        (lambda: tw.compile(adding(1, 32), out_idx=2), "out_idx 2 names no tensor"),
+        (lambda: tw.compile(adding(1, 32), target="hip"), "a target is"),
+        (lambda: tw.compile(adding(1, 32))(torch.zeros(64), torch.zeros(64, device="meta")), "`Out` is on meta"),
+        (lambda: scale(torch.zeros(2, 8)), "needs the argument `factor`"),
+        (lambda: scale(torch.zeros(8), 1), "`X` has shape .* whose rank is too low"),
+        (lambda: scale.compile(N=8, K=8), "no argument or constant `K`"),
+    ],
+)
+def test_a_wrong_call_says_why(call, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        call()
+
+
 CELL = """
 @tw.jit
 def constant(X: T.Tensor(4)):

@@ -149,6 +149,43 @@ def test_a_view_shares_its_bytes(device, allocate):
         T.copy(T.reshape(T.view(tile, dtype="int32"), (4, 32)), Out)
 
 
+def test_stores_through_views_of_a_local_array(device):
+    @expect(
+        device, torch.tensor([0x0102030405060708]), torch.tensor([0x7708, 0x0506, 0x0304, 0x0102]).short(), threads=1
+    )
+    def _(X, Out):
+        own = T.alloc_local(4, "int16")
+        T.view(own, dtype="int64")[0] = X[0]
+        T.view(own, dtype="uint8")[1] = 0x77
+        T.copy(own, Out)
+
+
+def test_composite_functions(device):
+    x = torch.randn(50)
+
+    @expect(device, x, torch.stack([x.sigmoid(), x.clamp(-0.5, 1), x.abs()], 1), tolerance=1e-6)
+    def _(X, Out):
+        for i in T.Parallel(50):
+            Out[i, 0], Out[i, 1], Out[i, 2] = T.sigmoid(X[i]), T.clamp(X[i], -0.5, 1), T.abs(X[i])
+
+
+def test_a_masked_tma_copy_is_multicast(device):
+    @tw.jit
+    def spread(X: T.Tensor((4, 8, 32))):
+        Out = T.empty((4, 8, 32))
+        with T.ClusterKernel(4, cluster_dims=4) as block:
+            tile, full = T.alloc_shared((8, 32), "float32"), T.alloc_barrier(128)
+            T.tma_copy(X[block, :, :], tile, full, cluster_mask=0b0110)
+            T.barrier_arrive(full)
+            T.barrier_wait(full, 0)
+            T.copy(tile, Out[block, :, :])
+            T.cluster_sync()
+        return Out
+
+    x = whole(4, 8, 32).to(device)
+    assert torch.equal(spread(x), x[[0, 1, 1, 3]])
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.bfloat16, torch.float64])
 def test_infinity(device, dtype):
     @expect(device, torch.zeros(1), torch.tensor([torch.inf]))

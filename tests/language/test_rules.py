@@ -176,6 +176,29 @@ def test_a_short_loop_steps_through_a_fragment_in_its_registers(device):
     assert "exchange" not in kernel.get_kernel_source()
 
 
+def test_a_parallel_loop_of_any_run_time_extents(device):
+    x, right = whole(3, 700), torch.zeros(3, 700)
+    x[0, :2] = torch.tensor([2, 650])
+    right[:2, :650] = x[:2, :650]
+
+    @expect(device, x, right)
+    def _(X, Out):
+        for i, j in T.Parallel(T.int32(X[0, 0]), T.int32(X[0, 1])):
+            Out[i, j] += X[i, j]
+
+
+def test_a_large_fragment_can_be_indexed_by_scalar_code(device):
+    x = whole(200)
+
+    @expect(device, x, x.cumsum(0))
+    def _(X, Out):
+        held = T.alloc_fragment(200, "float32")
+        T.copy(X, held)
+        for i in range(1, 200):
+            held[i] += held[i - 1]
+        T.copy(held, Out)
+
+
 def test_a_fragment_reads_its_neighbour(device):
     x = whole(200)
 
