@@ -74,14 +74,14 @@ def attention_kernel(config: Config) -> Program:
             with T.ws(0, auto_sync=False):
                 if consumers > 1:
                     T.dec_max_nreg(config.producer_registers)
+                tables = Tables(q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows) if general else None
                 if T.thread_in_role() < 32:
+                    if tables is not None:
+                        tables.prefetch()
                     operands.load(queue, streams)
                 elif config.is_narrow and T.thread_in_role() >= 128 - 32 * TRANSPOSERS:
                     operands.transpose(queue)
                 elif T.thread_in_role() == 32:
-                    tables = (
-                        Tables(q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows) if general else None
-                    )
                     problem = Problem(batch, q.shape[2], group, q.shape[1], k_room, band, tables)
                     division = Division(tiles, whole_tiles, shares, lanes_at_once, counters, look_ahead, stretch)
                     Scheduler(config, problem, division, queue).run()

@@ -49,7 +49,7 @@ class Operands:
         shape = config.stages, config.keys, config.value_size
         if config.is_narrow:
             self.stored_values = Stream(config, v, shape, 32 * TRANSPOSERS, writers)
-            shape = 2, self.stored_values.whole_columns, config.keys
+            shape = 2, T.ceildiv(config.value_size, 32) * 32, config.keys  # 16 columns at a time for each transposer
             self.values = Stream(config, None, shape, consumers, 32 * TRANSPOSERS)
         else:
             self.values = Stream(config, v, shape, consumers, writers)
@@ -101,16 +101,17 @@ class Operands:
     def transpose(self, queue: WorkQueue) -> None:
         """Run by the transposers."""
         stored, turned, config = self.stored_values, self.values, self.config
-        stored_cursor, turned_cursor = Cursor(stored.ring), Cursor(turned.ring)
+        done = T.alloc_var(T.int32)  # for want of registers, the places in both rings follow from this
         for work in queue.follow():
-            for _ in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False):
-                stage, slot = stored_cursor.take(), turned_cursor.acquire()
-                for top in T.serial(0, config.keys, 32, unroll=False):
-                    T.anew()
-                    for left in T.static_range(0, stored.whole_columns, 128):  # in patches, for want of registers
-                        rows, columns = slice(top, top + 32), slice(left, min(left + 128, stored.whole_columns))
-                        T.transpose_bytes(stored.tiles[stage, rows, columns], turned.tiles[slot.stage, columns, rows])
-                        T.sync_warp()
+            end = done + T.uniform(work.last_key - work.first_key) // config.keys + 1
+            while done < end:
+                T.anew()
+                stage, slot = Cursor(stored.ring, done).take(), Cursor(turned.ring, done).acquire()
+                done += 1
+                height = 32 if config.value_size > 192 else config.keys
+                for top in T.static_range(0, config.keys, height):
+                    source = stored.tiles[stage, top : top + height, : turned.tiles.shape[1]]
+                    T.transpose_bytes(source, turned.tiles[slot.stage, :, top : top + height])
                 T.fence_proxy_async()
                 T.mbarrier_arrive(slot.full)
                 T.mbarrier_arrive(stored.ring.empty[stage])

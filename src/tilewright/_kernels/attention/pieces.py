@@ -59,13 +59,15 @@ class Pieces:
         """Takes in all of a consumer's rows, some columns at a time, or the loads would fill the registers."""
         place, start = self._place(piece), consumer * ROWS
         ours, (theirs,) = softmax.absorb([self._statistics(place, place, start, ROWS)])
-        width = 16 if self.config.consumers == 3 else 64 if values.shape[1] <= 128 else 32
+        spare = self.config.consumer_registers - (values.shape[1] + self.config.keys) // 2
+        width = 64 if spare >= 96 else 16 if self.config.consumers == 3 or self.config.is_narrow else 32
         for first in T.static_range(0, values.shape[1], width):
             for i, j in T.Parallel(ROWS, min(width, values.shape[1] - first)):
                 stored = self.partials[place, (first + j) // STRIP, start + i, j % STRIP]
                 values[i, first + j] = values[i, first + j] * ours[i] + stored * theirs[i]
-            if values.shape[1] > 128:
-                T.sync_warp()  # or ptxas issues the next columns' loads here too, and spills
+            if values.shape[1] > 128:  # or ptxas issues the next columns' loads here too, and spills
+                T.anew()
+                T.sync_threads()
 
     @T.macro
     def absorb_many(self, row: Any, first: Any, count: Any, softmax: OnlineSoftmax, values: Any) -> None:

@@ -23,6 +23,12 @@ class Tables(NamedTuple):
     k_padding: Any
     cache_rows: Any
 
+    @T.macro
+    def prefetch(self) -> None:
+        """Run by a warp that would only wait for the scheduler, whose first reads then find the tables in L2."""
+        for table in self:
+            T.prefetch(table[32 * T.thread_in_role()])
+
 
 class Problem(NamedTuple):
     batch: Any

@@ -44,10 +44,11 @@ class Cursor:
     """A role's place in a ring."""
 
     @T.macro
-    def __init__(self, ring: Ring) -> None:
-        self.ring = ring
-        self.stage = T.alloc_var("int32")
-        self.phase = T.alloc_var("int32")
+    def __init__(self, ring: Ring, passed: Any = 0) -> None:
+        """It starts behind so many slots."""
+        self.ring, count = ring, T.assume_within(passed, 0)
+        self.stage = T.alloc_var("int32", count % ring.stages)
+        self.phase = T.alloc_var("int32", count // ring.stages % 2)
 
     @T.macro
     def advance(self) -> None:

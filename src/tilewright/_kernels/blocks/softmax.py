@@ -15,7 +15,7 @@ _HEADROOM = 32768.0
 # e4m3 has room for 448, and little below 1. So there `top` weighs 2**6, and a weight may grow to seven times that.
 _NARROW_BIAS = 6
 # Up to here `score * scale - top * scale`, as one fused instruction, is off by less than 2**-14.
-_FUSABLE = 1024.0
+FUSABLE = 1024.0
 
 
 class Part(NamedTuple):
@@ -102,7 +102,7 @@ class OnlineSoftmax:
         if not is_first:
             for i, j in T.Parallel(*out.shape):
                 out[i, j] *= shrink[i]
-        self.must_rebase = T.warp_any(self._largest(offsets) >= _FUSABLE)
+        self.must_rebase = T.warp_any(self._largest(offsets) >= FUSABLE)
         if self.must_rebase:
             for i, j in T.Parallel(*scores.shape):
                 scores[i, j] -= self.top[i]

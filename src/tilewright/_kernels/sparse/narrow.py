@@ -127,8 +127,8 @@ class Attender:
     def weigh(self) -> None:
         softmax = self.softmax
         softmax.observe(self.scores)
-        if self.any_in_role(softmax.any_lags()):
-            softmax.catch_up()
+        if self.any_in_role(softmax.must_catch_up()):
+            softmax.catch_up(self.scores)
             for column, head in T.Parallel(VALUES, self.heads):
                 self.out[column, head] *= softmax.shrink[head]
         softmax.weigh(self.scores)

@@ -4,15 +4,17 @@ import math
 from typing import Any
 
 import tilewright.language as T
+from tilewright._kernels.blocks.softmax import FUSABLE
 
 LOWEST = -3.0e38  # finite, so that the distance from it to a dead slot's -inf is no NaN
 SLACK = 8  # a weight may reach 2 ** SLACK
 
 
 class Softmax:
-    """Weighs a score by its distance from its head's `offset`, before any scaling, so no logit is too large.
+    """Weighs a score by its distance from its head's `offset`.
 
-    The offset trails the head's true maximum `top`. It seldom moves, so the output seldom has to shrink.
+    The offset trails the head's true maximum `top`. It seldom moves, so most steps skip `catch_up`. A huge offset
+    would lose digits in the exponent's fused multiply-add, so `catch_up` takes that one off the scores beforehand.
     `top` and `total` are each thread's own share until they are merged.
     """
 
@@ -34,15 +36,19 @@ class Softmax:
     def lags(self, head: Any) -> Any:
         return (self.top[head] - self.offset[head]) * self.scale_log2 > SLACK
 
-    @T.macro
-    def any_lags(self) -> Any:
-        lags = T.alloc_var(T.bool)
-        for head in T.Parallel(self.heads):
-            lags |= self.lags(head)
-        return lags
+    def is_huge(self, head: Any) -> Any:
+        return T.abs(self.offset[head] * self.scale_log2) >= FUSABLE
 
     @T.macro
-    def catch_up(self) -> None:
+    def must_catch_up(self) -> Any:
+        """For one of this thread's heads."""
+        must = T.alloc_var(T.bool)
+        for head in T.Parallel(self.heads):
+            must |= self.lags(head) | self.is_huge(head)
+        return must
+
+    @T.macro
+    def catch_up(self, scores: Any) -> None:
         """Moves the offsets that lag. What has been summed under the old ones must be multiplied by `shrink`."""
         T.merge_partials(self.top, "max")
         for head in T.Parallel(self.heads):
@@ -50,12 +56,18 @@ class Softmax:
             self.shrink[head] = T.exp2((self.offset[head] - moved) * self.scale_log2)
             self.offset[head] = moved
             self.total[head] *= self.shrink[head]
+        for i, j in T.Parallel(*scores.shape):
+            head = i if self.key_axis else j
+            scores[i, j] -= self.offset[head] if self.is_huge(head) else 0.0
 
     @T.macro
     def weigh(self, scores: Any) -> None:
         """Turns scores into weights, in place."""
+        bias = T.alloc_fragment(self.heads, T.float32)
+        for head in T.Parallel(self.heads):
+            bias[head] = 0.0 if self.is_huge(head) else -self.offset[head] * self.scale_log2
         for i, j in T.Parallel(*scores.shape):
-            scores[i, j] = T.exp2((scores[i, j] - self.offset[i if self.key_axis else j]) * self.scale_log2)
+            scores[i, j] = T.exp2(T.fma(scores[i, j], self.scale_log2, bias[i if self.key_axis else j]))
         T.reduce_sum(scores, self.total, self.key_axis, clear=False, partial=True)
 
     def merge(self) -> None:

@@ -121,7 +121,9 @@ class Scorer:
     @T.macro
     def weigh(self, slot: Any) -> None:
         self.softmax.observe(self.scores)
-        self.softmax.catch_up()
+        T.fill(self.softmax.shrink, 1)
+        if T.warp_any(self.softmax.must_catch_up()):
+            self.softmax.catch_up(self.scores)
         self.softmax.weigh(self.scores)
         if self.work.size > VALUES:
             T.sync_threads()  # every warp has read what the weights and factors replace

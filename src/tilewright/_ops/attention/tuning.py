@@ -87,7 +87,7 @@ def _tile_shape(shape: Shape, sms: int) -> Config:
 def _keys(shape: Shape, widest: int, is_narrow: bool) -> int:
     """As many as the registers hold, or fewer if a short sequence then has less padding."""
     if is_narrow:
-        return 128 if widest <= 128 else 96 if widest <= 192 else 64
+        return 128 if widest <= 128 else 64 if widest > 192 and shape.general else 96
     most = 128 if widest <= 128 else 96 if widest <= 192 else 64
     if shape.general or shape.k_length > _FEW_KEYS:
         return most
@@ -98,7 +98,8 @@ def _consumers(shape: Shape, most: int, workers: int) -> int:
     """More consumers work faster, but their taller tiles may be half empty or leave multiprocessors idle."""
 
     def time(consumers: int) -> float:
-        tiles = _row_blocks(shape, ROWS * consumers, 1) * shape.heads
+        spare = 0 if shape.packed_rows is None else shape.batch / 2  # on average half of these are empty
+        tiles = (_row_blocks(shape, ROWS * consumers, 1) - spare) * shape.heads
         waves = tiles / workers if shape.seen_keys > 4 * _FEW_KEYS else -(-tiles // workers)  # long tiles are shared
         return waves * _TILE_TIMES[consumers]
 
@@ -125,7 +126,7 @@ def shared_bytes(config: Config) -> int:
 
     key_row, value_row = row(config.depth, config.dtype), row(config.value_size, config.dtype)
     total = config.query_stages * config.rows * key_row + config.stages * config.keys * (key_row + value_row)
-    total += config.is_narrow * 2 * config.keys * -(-config.value_size // 16) * 16
+    total += config.is_narrow * 2 * config.keys * -(-config.value_size // 32) * 32
     total += (config.halves and config.packs_heads) * config.rows * config.keys * 4
     return total + (not config.packs_heads) * config.out_panels * config.rows * 128
 
@@ -153,7 +154,10 @@ def divide(shape: Shape, config: Config, sms: int) -> Schedule:
     head_bytes = shape.k_length * (shape.size + shape.value_size) * T.dtype(shape.dtype).bytes
     kv_lanes = shape.batch * shape.kv_heads
     if shape.is_uneven:
-        heads_at_once = min(max(_L2_BYTES // max(head_bytes, 1), 1), kv_lanes)
+        # Long tiles share their keys well enough, and need some waves in the last group to end together.
+        blocks = max(-(-shape.q_length * group // config.rows), 1)
+        for_balance = min(-(-4 * workers // blocks), blocks // 2)
+        heads_at_once = min(max(_L2_BYTES // max(head_bytes, 1), for_balance, 1), kv_lanes)
     else:  # with few keys the queries are the traffic, and a token's heads lie side by side
         heads_at_once = shape.kv_heads if shape.k_length <= _FEW_KEYS else 1
     tickets = whole_tiles + shares
@@ -181,4 +185,4 @@ def _shares(shape: Shape, config: Config, tiles: int, workers: int) -> int:
 
     best = min((workers, *range(2 * tail, workers + 1, tail)), key=cost)
     # A kernel that can split is a little slower in every wave.
-    return best if cost(best) < (0.85 - 0.01 * (tiles // workers)) * steps * config.keys else 0
+    return best if cost(best) < (0.9 - 0.012 * (tiles // workers)) * steps * config.keys else 0

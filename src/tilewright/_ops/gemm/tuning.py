@@ -55,7 +55,7 @@ def _tilings(form: Form, split: bool) -> Iterator[Tiling]:
     for columns, pair in product((128, 160, 192, 208), (*row_pairs, "columns")):
         yield Tiling(2, 128, columns, pair=pair)
         yield Tiling(3, 64, columns, pair=pair)
-        if not split and (uneven or pair != "columns"):
+        if not split and pair != "columns":
             panels = {128: 4, 208: 1}.get(columns, 2)
             yield Tiling(2, 128, columns, pair=pair, alternate=True, panels=panels)
 
