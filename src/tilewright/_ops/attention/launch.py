@@ -119,6 +119,7 @@ class Launch:
     def __init__(self, call: Call, out: Tensor | None) -> None:
         self._device, self._out_dtype = call.q.device, result_dtype(call)
         self._out_shape, self._lse_shape = out_shape(call), lse_shape(call) if call.return_lse else None
+        self._is_like_q = (self._out_shape, self._out_dtype) == (call.q.shape, call.q.dtype) and call.q.is_contiguous()
         self._is_empty = 0 in self._out_shape or batch_size(call) == 0
         if self._is_empty:
             return
@@ -143,7 +144,9 @@ class Launch:
 
     def __call__(self, call: Call, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
         device = self._device
-        if out is None:
+        if out is None and self._is_like_q:
+            out = torch.empty_like(call[0])  # the quickest way to allocate
+        elif out is None:
             out = torch.empty(self._out_shape, dtype=self._out_dtype, device=device)
         lse = None if self._lse_shape is None else torch.empty(self._lse_shape, dtype=torch.float32, device=device)
         route.served["kernel"] += 1

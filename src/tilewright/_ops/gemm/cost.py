@@ -10,7 +10,10 @@ from tilewright._kernels.gemm.operand import piece_extent
 
 
 class Card(NamedTuple):
-    """Fitted to timings of all plausible tilings on some hundred shapes. A step is 64 of k, and a row 128 bytes."""
+    """Fitted to timings of all plausible tilings on 300 shapes, on an H100 and an H200.
+
+    A step is 64 of k, and a row has 128 bytes.
+    """
 
     operand_read: float  # cycles for `wgmma` to read a row from shared memory
     three: float  # the time of three consumers, and of tall accumulators, against two plain ones
@@ -18,32 +21,32 @@ class Card(NamedTuple):
     alternate: float
     column_pair: float
     zero_row: float  # cycles for TMA to fill a row with zeros
-    load_step: float
+    load_step: float  # cycles for the producer to fill a stage
+    overhang: float  # cycles to load a tile in pieces
     box: float  # cycles to issue a TMA load
     latency: float  # of memory, which the ring's rows in flight must cover
     pair_latency: float
     memory_bytes: float  # in a cycle
     l2_drag: float  # power is limited, so each row that the GPU reads from L2 slows the tensor cores
     idle_gain: float  # and multiprocessors that idle in the last wave speed the others up
-    store: float
     store_bytes: float  # in a cycle
     ragged_store: float  # a factor for tiles that end within a line of the cache
     alternate_store: float  # the part of a store that the other consumer does not hide
     drain: float  # at the end of each part of a split k
     start: float
     fill: float  # steps that are multiplied after the last load has landed
-    merge: float
+    merge: float  # of the parts of a spread k
     merge_bytes: float
     crowding: float  # of large clusters that fill more than half of the GPU
     overlap: float  # the norm in which limits add: 1 if they do not overlap at all
     memory_overlap: float
 
 
-H100 = Card(
-    operand_read=1.21, three=1.01, tall=1.02, alternate=0.978, column_pair=1.03, zero_row=0.988, load_step=241,
-    box=66.6, latency=1030, pair_latency=0.843, memory_bytes=2620, l2_drag=0.277, idle_gain=0.172, store=3,
-    store_bytes=13.1, ragged_store=1.06, alternate_store=0.607, drain=164, start=2230, fill=2.3, merge=2100,
-    merge_bytes=8.3, crowding=0.229, overlap=2.66, memory_overlap=3.34,
+HOPPER = Card(
+    operand_read=1.21, three=1.01, tall=1.02, alternate=0.976, column_pair=1.03, zero_row=0.747, load_step=235,
+    overhang=45, box=70.1, latency=914, pair_latency=0.947, memory_bytes=2620, l2_drag=0.328, idle_gain=0.157,
+    store_bytes=14.7, ragged_store=1.05, alternate_store=0.597, drain=220, start=2600, fill=2.45, merge=1860,
+    merge_bytes=7.36, crowding=0.173, overlap=2.74, memory_overlap=3.48,
 )  # fmt: skip
 
 
@@ -68,7 +71,7 @@ class Candidates:
         self.boxes = each(lambda c, t: 2 if c.b_k_major else 1 + c.loaded_columns // math.gcd(c.loaded_columns, 64))
         self.short = each(lambda c, t: t.short) > 0
 
-    def times(self, m: Any, n: Any, k: Any, groups: Any = 1, uneven: bool = False, card: Card = H100) -> Any:
+    def times(self, m: Any, n: Any, k: Any, groups: Any = 1, uneven: bool = False, card: Card = HOPPER) -> Any:
         """For `groups` products of this size. `uneven` groups end anywhere in their last tile."""
         heights = np.multiply.outer(np.linspace(0.7, 1.3, 13) if uneven else [1], np.atleast_1d(m))
         down = np.ceil(heights / (self.rows * self.down)).mean(0)
@@ -84,13 +87,14 @@ class Candidates:
         zero_rows = (-heights % self.piece).mean(0) / np.minimum(down, most)
         zero_columns = np.minimum(-n % (self.columns * self.across), self.columns) / np.minimum(across, most)
         receive = card.load_step / self.depth + card.zero_row * (zero_rows + zero_columns)
+        receive = receive + card.overhang * (m <= self.rows - self.piece) * ~self.short / self.depth
         wait = card.latency / self.steps_in_flight * np.where(self.down * self.across > 1, card.pair_latency, 1)
         step = _norm(card.overlap, multiply, receive, wait, card.box * self.boxes)
         parts = np.where(self.spread, self.cluster, 1)
         loop = np.ceil(k / 64 / parts) * step + card.drain * (self.kind.splits / parts - 1)
 
         out_bytes = (4 if self.kind.out_dtype == "float32" else 2) * (2 if self.kind.add else 1)
-        store = card.store + live_rows * self.columns * out_bytes / card.store_bytes
+        store = live_rows * self.columns * out_bytes / card.store_bytes
         store = store * np.where(self.columns % 64, card.ragged_store, 1)
         merge = card.merge + live_rows * self.columns * 4 / card.merge_bytes
         end = np.where(self.spread, merge + card.crowding * np.maximum(busy - 0.6, 0) * loop, store)

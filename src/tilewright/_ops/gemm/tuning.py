@@ -14,9 +14,9 @@ from tilewright._ops.route import STREAM_BYTES
 BAND_ROWS = 2048
 KEPT_BYTES = 18_000_000
 MENU = 8  # configurations for all the row counts of one (n, k)
-_ROW_COUNTS = np.unique(np.r_[1, 8, 16, 32, np.arange(64, 1025, 64), np.arange(1024, 4097, 256), 6144, 8192, 16384])
-# The menu serves round counts first: they are what models use.
-_WEIGHTS = np.where(_ROW_COUNTS & _ROW_COUNTS - 1, 1.0, 4.0)
+_ROW_COUNTS = np.r_[1, 16, 32, 64:1024:64, 64 * np.geomspace(16, 256, 49).round()].astype(int)
+# The menu serves one token and round counts first: they are what models use.
+_WEIGHTS = np.select([_ROW_COUNTS == 1, _ROW_COUNTS & _ROW_COUNTS - 1 == 0], [20, 4], 1)
 
 
 class Shape(NamedTuple):
