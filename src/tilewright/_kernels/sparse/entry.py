@@ -30,12 +30,12 @@ def sparse_kernel(size: int, schedule: Schedule) -> Program:
         scale_log2: T.float32,
         log_unit: T.float32,
         head_blocks: T.int32,
+        tiles: T.int32,
         clusters: T.int32,
     ) -> None:
         with T.ClusterKernel(clusters * schedule.splits, cluster_dims=schedule.splits, threads=body.THREADS):
-            work = Work(
-                schedule, q, kv, indices, lengths, T.assume_within(head_blocks, 1), T.assume_within(clusters, 1)
-            )
+            counts = [T.assume_within(count, 1) for count in (head_blocks, tiles, clusters)]
+            work = Work(schedule, q, kv, indices, lengths, *counts)
             body.attend(work, Results(schedule, out, max_logits, lse, sink, scale_log2, log_unit))
 
     return sparse_attn_fwd

@@ -37,6 +37,7 @@ class Work:
     indices: Any
     lengths: Any
     head_blocks: Any
+    tile_count: Any
     clusters: Any
 
     @property
@@ -46,10 +47,6 @@ class Work:
     @property
     def first_tile(self) -> Any:
         return T.get_block_binding() // self.schedule.splits
-
-    @property
-    def tile_count(self) -> Any:
-        return self.q.shape[0] * self.head_blocks
 
     @T.macro
     def own_tiles(self) -> Iterator[Any]:

@@ -52,6 +52,7 @@ def prepare(
         scale / math.log(2),
         1.0 if base_2 else math.log(2),
         head_blocks,
+        tiles,
         tiles if schedule.splits > 1 else min(tiles, sms),
     )
     if q.is_cuda and not is_collecting():
