@@ -128,7 +128,8 @@ class MainLoop:
         elif form in ("ends", "counts"):  # rows past the end would only cost bandwidth
             a = T.bounded(a, 1, tile.row_end if tile.k_end > 0 else 0)
         (begin, end), matrix, whole = self._own_range(tile), tile.group if form == "counts" else 0, self.a.pieces
-        pieces = T.clamp(T.ceildiv(T.max(tile.row_end - tile.row, 0), self.a.piece), 0, whole)
+        needed = T.ceildiv(T.max(tile.row_end - tile.row, 0), self.a.piece)
+        pieces = needed if needed <= whole // 2 else whole  # more would take longer to issue than the zeros to fill
         for step in T.serial(self.steps(begin, end), unroll=False):
             k = begin + step * self.tiling.depth
             slot = cursor.acquire(self.a.stage_bytes // whole * pieces + self.b.stage_bytes)

@@ -8,7 +8,7 @@ from tilewright.language._staging import capture
 
 
 def piece_extent(extent: int, k_major: bool) -> int:
-    """TMA is slow to fill rows with zeros, so a tile that overhangs is loaded in pieces, and only those that count."""
+    """TMA is slow to fill rows with zeros, so a mostly empty tile is loaded in pieces, and only those that count."""
     return min(max(extent // 4, 8) if k_major else 64, extent)
 
 

@@ -147,7 +147,10 @@ def with_stages(config: Config) -> Config:
 def divide(shape: Shape, config: Config, sms: int) -> Schedule:
     group = shape.heads // shape.kv_heads
     packed = group if config.packs_heads else 1
-    tiles, workers = _row_blocks(shape, config.rows, packed) * shape.heads // packed, max(sms // config.cluster, 1)
+    tiles, workers = (
+        _row_blocks(shape, config.rows, packed) * shape.heads // packed,
+        max(sms // config.cluster, 1) * (1 + config.twins),
+    )
     shares = _shares(shape, config, tiles, workers)
     whole_tiles = tiles - tiles % workers if shares else tiles
 

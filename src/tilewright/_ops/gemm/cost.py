@@ -87,7 +87,7 @@ class Candidates:
         zero_rows = (-heights % self.piece).mean(0) / np.minimum(down, most)
         zero_columns = np.minimum(-n % (self.columns * self.across), self.columns) / np.minimum(across, most)
         receive = card.load_step / self.depth + card.zero_row * (zero_rows + zero_columns)
-        receive = receive + card.overhang * (m <= self.rows - self.piece) * ~self.short / self.depth
+        receive = receive + card.overhang * (2 * m <= self.rows) * ~self.short / self.depth
         wait = card.latency / self.steps_in_flight * np.where(self.down * self.across > 1, card.pair_latency, 1)
         step = _norm(card.overlap, multiply, receive, wait, card.box * self.boxes)
         parts = np.where(self.spread, self.cluster, 1)

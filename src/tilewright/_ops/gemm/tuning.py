@@ -52,7 +52,7 @@ def _tilings(form: Form, split: bool) -> Iterator[Tiling]:
             yield Tiling(2, 64, columns, spread=True)
     for columns in range(32, 257, 16) if form == "dense" else (128, 160, 192, 208, 224, 256):
         yield from (Tiling(2, 64, columns, pair=pair) for pair in row_pairs)
-    for columns, pair in product((128, 160, 192, 208), (*row_pairs, "columns")):
+    for columns, pair in product((128, 160, 192) + (208,) * (form != "labels"), (*row_pairs, "columns")):
         yield Tiling(2, 128, columns, pair=pair)
         yield Tiling(3, 64, columns, pair=pair)
         if not split and pair != "columns":
