@@ -49,6 +49,8 @@ def read_timings(path: Path) -> list[Timing]:
         raise ValueError(f"{path} must start with the line {','.join(Timing._fields)}")
     timings = []
     for line, row in enumerate(rows, 2):
+        if not "".join(row).strip():
+            continue
         try:
             family, case, contender, microseconds, tflops = row
             timings.append(Timing(family, case, contender, float(microseconds), float(tflops)))
