@@ -92,6 +92,7 @@ def test_report_counts_each_process_apart(tmp_path):
     source = """
         import multiprocessing, torch, tilewright as tw
         from flash_attn import flash_attn_func
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and the child would wait for them
         q = torch.randn(1, 4, 1, 64).half()
         flash_attn_func(q, q, q), flash_attn_func(q, q, q), flash_attn_func(q, q, q, dropout_p=0.5)
         with tw.simulate():

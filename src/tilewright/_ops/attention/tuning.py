@@ -87,7 +87,8 @@ def _tile_shape(shape: Shape, sms: int) -> Config:
 def _keys(shape: Shape, widest: int, is_narrow: bool) -> int:
     """As many as the registers hold, or fewer if a short sequence then has less padding."""
     if is_narrow:
-        return 128 if widest <= 128 else 64 if widest > 192 and shape.general else 96
+        is_tight = widest > 192 and (shape.general or shape.out_dtype == shape.dtype)
+        return 128 if widest <= 128 else 64 if is_tight else 96
     most = 128 if widest <= 128 else 96 if widest <= 192 else 64
     if shape.general or shape.k_length > _FEW_KEYS:
         return most
