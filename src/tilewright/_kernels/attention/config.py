@@ -30,7 +30,6 @@ class Config:
     general: bool = False  # takes sequence tables, and all the changes to scores but a boolean mask
     boolean_mask: bool = False
     source: Source = "run"
-    twins: bool = False  # two blocks share a multiprocessor, and one loads while the other starts or ends a tile
     page_rows: int = 0  # of one TMA box, for pages
 
     @property
@@ -46,13 +45,11 @@ class Config:
         """Two consumers leave the producer what they can spare, and three take all there is."""
         if self.consumers == 3:
             return 160
-        if self.twins:
-            return 216
         return 232 if self.value_size + self.keys + self.holds_queries * self.size // 2 > 256 else 224
 
     @property
     def producer_registers(self) -> int:
-        return 32 if self.consumers == 3 else 40 if self.twins else 504 - 2 * self.consumer_registers
+        return 32 if self.consumers == 3 else 504 - 2 * self.consumer_registers
 
     @property
     def is_narrow(self) -> bool:

@@ -63,7 +63,6 @@ def attention_kernel(config: Config) -> Program:
     ) -> None:
         consumers = config.consumers
         with T.ClusterKernel(workers * config.cluster, cluster_dims=config.cluster, threads=128 * (1 + consumers)):
-            T.annotate_min_blocks_per_sm(1 + config.twins)
             band = Band(left, right, chunk)
             queue = WorkQueue(readers=4 * consumers + 1 + TRANSPOSERS * config.is_narrow)
             operands = Operands(config, q, k, v, page_table)
@@ -73,7 +72,7 @@ def attention_kernel(config: Config) -> Program:
             turns = Turns(consumers)
 
             with T.ws(0, auto_sync=False):
-                if consumers > 1 or config.twins:
+                if consumers > 1:
                     T.dec_max_nreg(config.producer_registers)
                 tables = Tables(q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows) if general else None
                 if T.thread_in_role() < 32:
@@ -88,7 +87,7 @@ def attention_kernel(config: Config) -> Program:
                     Scheduler(config, problem, division, queue).run()
 
             with T.replicated(*range(1, 1 + consumers), auto_sync=False) as consumer:
-                if consumers > 1 or config.twins:
+                if consumers > 1:
                     T.inc_max_nreg(config.consumer_registers)
                 scoring = Scoring(band, scale, out_scale, softcap, alibi_slopes, q_scale, k_scale, v_scale, mask)
                 Consumer(config, consumer, Shared(queue, operands, turns, scoring, output, exchange, group)).run()

@@ -150,7 +150,7 @@ def divide(shape: Shape, config: Config, sms: int) -> Schedule:
     packed = group if config.packs_heads else 1
     tiles, workers = (
         _row_blocks(shape, config.rows, packed) * shape.heads // packed,
-        max(sms // config.cluster, 1) * (1 + config.twins),
+        max(sms // config.cluster, 1),
     )
     shares = _shares(shape, config, tiles, workers)
     whole_tiles = tiles - tiles % workers if shares else tiles
