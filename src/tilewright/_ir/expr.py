@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
@@ -12,6 +13,13 @@ from tilewright._ir.operators import meaning
 from tilewright._ir.source import KernelError
 
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_publishing = threading.Lock()
+
+
+def _published(key: tuple[Any, ...], node: Any) -> Any:
+    """Other threads see a node only when it is complete, and all get the same one."""
+    with _publishing:
+        return _interned.setdefault(key, node)
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Expr]:
@@ -107,10 +115,11 @@ class Const(Expr):
             value = bool(value)
         key = cls, repr(value), dtype
         if (node := _interned.get(key)) is None:
-            node = _interned[key] = object.__new__(cls)
+            node = object.__new__(cls)
             node.value = value
             node._describe(dtype, (), None if dtype.is_float else (int(value), int(value)))
             node.multiple = abs(value) if dtype.is_integer else 1
+            node = _published(key, node)
         return node
 
     def __bool__(self) -> bool:
@@ -161,10 +170,11 @@ class Op(Expr):
     def __new__(cls, op: str, args: tuple[Expr, ...], dtype: DType) -> Op:
         key = cls, op, dtype, *map(id, args)
         if (node := _interned.get(key)) is None:
-            node = _interned[key] = object.__new__(cls)
+            node = object.__new__(cls)
             node.op = op
             node._describe(dtype, args, ranges.bounds(op, args, dtype) if dtype.is_integer else None)
             node.multiple = ranges.multiple(op, args) if dtype.is_integer else 1
+            node = _published(key, node)
         return node
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
@@ -183,11 +193,12 @@ class Sum(Expr):
     def __new__(cls, args: tuple[Expr, ...], factors: tuple[int, ...], offset: int, dtype: DType) -> Sum:
         key = cls, factors, offset, dtype, *map(id, args)
         if (node := _interned.get(key)) is None:
-            node = _interned[key] = object.__new__(cls)
+            node = object.__new__(cls)
             node.factors, node.offset = factors, offset
             ends = [sorted((arg.lo * factor, arg.hi * factor)) for arg, factor in zip(args, factors, strict=True)]
             node._describe(dtype, args, (offset + sum(end[0] for end in ends), offset + sum(end[1] for end in ends)))
             node.multiple = math.gcd(offset, *(arg.multiple * f for arg, f in zip(args, factors, strict=True)))
+            node = _published(key, node)
         return node
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:

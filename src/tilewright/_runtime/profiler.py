@@ -111,7 +111,7 @@ class TensorSupplyType(Enum):
             case "Zero" | "One":
                 values.fill_(self.name == "One")
             case "Normal" | "Randn" if dtype.is_float:
-                values.normal_()
+                values.normal_(-1.0 if self.name == "Normal" else 0.0)  # TileLang's tolerances count on that mean
             case "Uniform" | "Auto" if wide_float:
                 values.uniform_(-1, 1)
             case _:
