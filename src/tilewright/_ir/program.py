@@ -61,6 +61,9 @@ class Program:
     prefilled: set[Buffer] = field(default_factory=set)  # rings, which a producer fills from the kernel's start
     temporaries: set[Buffer] = field(default_factory=set)  # tiles that hold nothing between their neighbouring uses
 
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}({', '.join(repr(self.buffer_map.get(var, var)) for var in self.params)})>"
+
     def scratch(self, name: str, dtype: DType, layout: SharedLayout, user: Stmt) -> Buffer:
         """A tile of the compiler's own."""
         if user.team.copies > 1:
