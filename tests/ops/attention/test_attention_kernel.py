@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from attention_oracle import E4M3, check_attention
+from attention_oracle import E4M3, check_attention, randn
 from attention_problems import random_problem
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -24,6 +24,10 @@ def test_head_sizes(device, sizes):
 def test_float8(device, seed):
     operands, options = random_problem(seed, device, sizes=[(64, 64), (40, 40), (128, 128)], dtypes=[E4M3])
     check_attention(*operands, out_dtype=[torch.bfloat16, torch.float16, E4M3][seed % 3], **options)
+
+
+def test_wide_heads_on_one_consumer(device):
+    check_attention(*randn(3, 1, 40, 1, 384, device=device))
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -136,6 +136,8 @@ class Consumer:
             softmax.settle()
             T.wait_wgmma(0)
         _release(self.values, v_stage)
+        if shared.exchange is not None and self.config.consumers == 1:
+            T.sync_threads()  # the output leaves through the inbox, and no turn has said that all warps have read that
         shared.output.write(index, rows, softmax, self.out, out_scale)
         shared.queue.release(post)
         T.wait_wgmma(0)
