@@ -72,7 +72,8 @@ def _tile_shape(shape: Shape, sms: int) -> Config:
     # Exponentials take as long as small heads' products, so a third consumer keeps the tensor cores busy.
     is_lean = not (halves or shape.boolean_mask or _source(keys, shape)[0] in ("rows", "elements"))
     fits_three = is_lean and widest <= (80 if keys <= 80 else 128 if is_narrow else 64)
-    consumers = 1 if packs_heads else _consumers(shape, 3 if fits_three else 2, sms // parts)
+    is_alone = packs_heads or (shape.source == "elements" and widest > 192)  # its producer needs the registers
+    consumers = 1 if is_alone else _consumers(shape, 3 if fits_three else 2, sms // parts)
     if consumers == 3 and widest > 64:
         keys = min(keys, 96)
     holds_queries = is_lean and not packs_heads and widest <= (40 if consumers == 3 else 128)
@@ -87,7 +88,7 @@ def _tile_shape(shape: Shape, sms: int) -> Config:
 def _keys(shape: Shape, widest: int, is_narrow: bool) -> int:
     """As many as the registers hold, or fewer if a short sequence then has less padding."""
     if is_narrow:
-        is_tight = widest > 192 and (shape.general or shape.out_dtype == shape.dtype)
+        is_tight = widest > 192 and (shape.general or shape.out_dtype == shape.dtype or shape.q_length <= ROWS)
         return 128 if widest <= 128 else 64 if is_tight else 96
     most = 128 if widest <= 128 else 96 if widest <= 192 else 64
     if shape.general or shape.k_length > _FEW_KEYS:
