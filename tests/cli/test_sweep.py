@@ -71,9 +71,10 @@ def test_the_example_passes_on_our_kernels(tilewright, device, monkeypatch):
     assert ended.status == 0 and "6 cases: 6 ok" in ended.out
     assert ("simulator" in ended.out) == (device.type == "cpu")
     assert [row["q_seqlen"] for row in rows(EXAMPLE)] == column("q_seqlen")
-    for row in rows():
-        assert 0.9999 < float(row["cosine_sim_vs_fascore"]) < 1
-        assert 0 < float(row["mean_error"]) < float(row["max_error"]) < 0.01
+    assert min(map(float, column("cosine_sim_vs_fascore"))) < 1
+    for row in rows():  # on a GPU, a short case can agree with PyTorch to the bit
+        assert 0.9999 < float(row["cosine_sim_vs_fascore"]) <= 1
+        assert 0 <= float(row["mean_error"]) <= float(row["max_error"]) < 0.01
         assert float(row["time_us"]) > 0 and float(row["reference_time_us"]) > 0
 
 
