@@ -21,7 +21,7 @@ def _strided(rng, tensor):
     return wide.to(tensor.dtype)[..., margin:-margin].copy_(tensor)
 
 
-def random_problem(seed, device, *, sizes, dtypes, layouts=LAYOUTS, longest=300, extras=True):
+def random_problem(seed, device, *, sizes, dtypes, layouts=LAYOUTS, longest=300, extras=True, decodes=False):
     """(q, k, v) and the options of `tw.attention`. Tokens that do not count hold NaN."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -29,6 +29,8 @@ def random_problem(seed, device, *, sizes, dtypes, layouts=LAYOUTS, longest=300,
     batch, kv_heads = rng.randint(1, 3), rng.randint(1, 2)
     heads = kv_heads * rng.choice([1, 1, 2, 3])
     q_room, k_room = rng.choice([1, rng.randint(2, 9), rng.randint(1, longest)]), rng.randint(1, longest)
+    if decodes:
+        heads, q_room = kv_heads * rng.choice([1, 4, 7, 16]), rng.choice([1, 1, 2, 4])
     page_size = rng.choice([1, 5, 16, 64, 256])
     if layout == "paged":
         k_room = -(-k_room // page_size) * page_size

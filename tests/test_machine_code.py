@@ -63,6 +63,7 @@ def attentions():
             attend(keys, causal=causal, shape=(min(queries, 200), size, value_size))
         attend(dtype=E4M3, k_lengths=ints(4))
         attend(dtype=FP16)
+        attend(shape=(min(queries * 8, 64), size, value_size))
         for out_dtype in BF16, E4M3:
             attend(dtype=E4M3, out_dtype=out_dtype)
         attend(softcap=30.0)

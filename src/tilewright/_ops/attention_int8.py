@@ -84,7 +84,7 @@ class Int8Attention:
 
         empty = absent(torch.int32, 1, q.device)
         tables = [empty if table is None else table for table in (q_starts, k_starts, q_lengths, k_lengths)]
-        tables = [counters(q.device), *tables, empty, *([] if alibi_slopes is None else [alibi_slopes])]
+        tables = [counters(q.device), *tables, *([] if alibi_slopes is None else [alibi_slopes])]
         self._launches = []
         for v_part, out_part in zip(v.split(_WIDEST_VALUES, -1), out.split(_WIDEST_VALUES, -1), strict=True):
             tensors = q, k, v_part, out_part, *tables

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import tilewright.language as T
 
 ROWS = 64  # the queries of one consumer warpgroup, which is the height of a wgmma
+FEW_ROWS = 16  # decoding leaves few rows and many pieces, so up to here a warp joins one row of many pieces at once
 
 # How keys and values reach shared memory: by TMA from one run of tokens or from pages; or row by row, with
 # `cp.async` or, where nothing is aligned, with single loads.
@@ -31,6 +32,16 @@ class Config:
     boolean_mask: bool = False
     source: Source = "run"
     page_rows: int = 0  # of one TMA box, for pages
+    decoded_rows: int = 0  # for the decoding schedule, the most queries that share a key head
+
+    @property
+    def decodes(self) -> bool:
+        return self.decoded_rows > 0
+
+    @property
+    def has_lengths(self) -> bool:
+        """Decoding nearly always has a table of key lengths, and seldom anything else that is general."""
+        return self.general or self.decodes
 
     @property
     def rows(self) -> int:

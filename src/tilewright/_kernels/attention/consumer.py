@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config
 from tilewright._kernels.attention.halves import Exchange
-from tilewright._kernels.attention.loading import Operands, Stream
+from tilewright._kernels.attention.loading import Operands
 from tilewright._kernels.attention.masks import Scoring, apply_all
 from tilewright._kernels.attention.output import Output
 from tilewright._kernels.attention.work import Rows, WorkQueue
@@ -57,12 +57,6 @@ class Shared(NamedTuple):
     group: Any  # query heads to a key head
 
 
-@T.macro
-def _release(stream: Stream, stage: Any) -> None:
-    stream.ring.release(stage)
-    T.sync_warp()  # or ptxas takes the loops to diverge, and keeps no descriptor in a uniform register
-
-
 class Consumer:
     @T.macro
     def __init__(self, config: Config, index: Any, shared: Shared) -> None:
@@ -103,9 +97,9 @@ class Consumer:
         # Keys are walked downwards: the largest scores tend to be near the diagonal, and the softmax likes them first.
         highest, lowest = T.uniform(rows.work.last_key), T.uniform(rows.work.first_key)
         key = T.alloc_var(T.int32, highest)
-        _release(self.keys, self.k_stage)
+        self.keys.release(self.k_stage)
         if self.held is not None:
-            _release(self.queries, self.q_stage)
+            self.queries.release(self.q_stage)
         if shared.exchange is not None:
             shared.output.finish()
             shared.exchange.invite(index)
@@ -113,7 +107,7 @@ class Consumer:
 
         while True:
             if self.held is None and not self.config.packs_heads and key == lowest:
-                _release(self.queries, self.q_stage)
+                self.queries.release(self.q_stage)
             if shared.exchange is not None:
                 shared.exchange.receive(index, self.scores)
             apply_all(changes, self.scores, key)
@@ -135,7 +129,7 @@ class Consumer:
                 self._start_values(v_stage, highest == lowest)
             softmax.settle()
             T.wait_wgmma(0)
-        _release(self.values, v_stage)
+        self.values.release(v_stage)
         if shared.exchange is not None and self.config.consumers == 1:
             T.sync_threads()  # the output leaves through the inbox, and no turn has said that all warps have read that
         shared.output.write(index, rows, softmax, self.out, out_scale)
@@ -153,19 +147,19 @@ class Consumer:
                 self._start_values(v_stage, is_first)
                 self._start_scores()
             T.wait_wgmma(1)
-            _release(self.values, v_stage)
+            self.values.release(v_stage)
             T.wait_wgmma(0)
-            _release(self.keys, self.k_stage)
+            self.keys.release(self.k_stage)
         else:  # scores first, so that they travel while the values are multiplied
             shared.exchange.invite(self.index)
             with shared.turns.take(self.index):
                 self._start_scores()
                 self._start_values(v_stage, is_first)
             T.wait_wgmma(1)
-            _release(self.keys, self.k_stage)
+            self.keys.release(self.k_stage)
             shared.exchange.send(self.index, self.scores)
             T.wait_wgmma(0)
-            _release(self.values, v_stage)
+            self.values.release(v_stage)
 
     @T.macro
     def _take_tile(self) -> Any:
@@ -173,7 +167,10 @@ class Consumer:
         self.post = self.works.take()
         exists = T.uniform(self.shared.queue.at(self.post).pieces) != 0
         if exists:
-            self.q_stage = self.shared.operands.take_queries(self.query_cursor, self._rows(self.post), self.index)
+            if self.config.packs_heads:
+                T.anew()
+                self.shared.operands.fetch_packed_queries(self._rows(self.post), self.index)
+            self.q_stage = 0 if self.config.packs_heads else self.query_cursor.take()
             if self.held is not None:
                 T.copy(self._own_queries(), self.held)
             self.k_stage = self.key_cursor.take()

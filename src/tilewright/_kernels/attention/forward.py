@@ -1,15 +1,19 @@
-"""The attention kernel. It is persistent: a producer warpgroup schedules and loads, and the consumers multiply."""
+"""The attention kernel: its parameters, its grid, and the roles of its warpgroups."""
+
+from typing import Any
 
 import tilewright.language as T
 from tilewright._ir.program import Program
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.consumer import Consumer, Shared, Turns
+from tilewright._kernels.attention.decoding import decode
 from tilewright._kernels.attention.halves import Exchange
 from tilewright._kernels.attention.loading import TRANSPOSERS, Operands
 from tilewright._kernels.attention.masks import Band, Scoring
 from tilewright._kernels.attention.output import Output, Results
 from tilewright._kernels.attention.pieces import Pieces, piece_shape
-from tilewright._kernels.attention.scheduler import Division, Problem, Scheduler, Tables
+from tilewright._kernels.attention.problem import Problem, Tables
+from tilewright._kernels.attention.scheduler import Division, Scheduler
 from tilewright._kernels.attention.tensors import operand, table
 from tilewright._kernels.attention.work import WorkQueue
 from tilewright._runtime.kernel import library_kernel
@@ -32,7 +36,7 @@ def attention_kernel(config: Config) -> Program:
         q_starts: table("q_starts", 1, T.int32, general),
         k_starts: table("k_starts", 1, T.int32, general),
         q_lengths: table("q_lengths", 1, T.int32, general),
-        k_lengths: table("k_lengths", 1, T.int32, general),
+        k_lengths: table("k_lengths", 1, T.int32, config.has_lengths),
         k_padding: table("k_padding", 1, T.int32, general),
         cache_rows: table("cache_rows", 1, T.int32, general),
         sink: table("sink", 1, T.float32, general),
@@ -61,35 +65,54 @@ def attention_kernel(config: Config) -> Program:
         stretch: T.int32,
         streams: T.bool,
     ) -> None:
-        consumers = config.consumers
-        with T.ClusterKernel(workers * config.cluster, cluster_dims=config.cluster, threads=128 * (1 + consumers)):
-            band = Band(left, right, chunk)
-            queue = WorkQueue(readers=4 * consumers + 1 + TRANSPOSERS * config.is_narrow)
+        grid = (workers, k.shape[2], batch) if config.decodes else (workers * config.cluster,)
+        with T.ClusterKernel(*grid, cluster_dims=config.cluster, threads=128 * (1 + config.consumers)):
+            band, tables = (
+                Band(left, right, chunk),
+                Tables(q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows),
+            )
+            problem = Problem(batch, q.shape[2], group, q.shape[1], k_room, band, tables)
+            scoring = Scoring(band, scale, out_scale, softcap, alibi_slopes, q_scale, k_scale, v_scale, mask)
             operands = Operands(config, q, k, v, page_table)
             pieces = Pieces(config, partials, counters) if config.splits else None
             output = Output(config, Results(out, lse, empty_lse, sink), pieces)
-            exchange = Exchange(config, output.epilogue and output.epilogue.staging) if config.halves else None
-            turns = Turns(consumers)
-
-            with T.ws(0, auto_sync=False):
-                if consumers > 1:
-                    T.dec_max_nreg(config.producer_registers)
-                tables = Tables(q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows) if general else None
-                if T.thread_in_role() < 32:
-                    if tables is not None:
-                        tables.prefetch()
-                    operands.load(queue, streams)
-                elif config.is_narrow and T.thread_in_role() >= 128 - 32 * TRANSPOSERS:
-                    operands.transpose(queue)
-                elif T.thread_in_role() == 32:
-                    problem = Problem(batch, q.shape[2], group, q.shape[1], k_room, band, tables)
-                    division = Division(tiles, whole_tiles, shares, lanes_at_once, counters, look_ahead, stretch)
-                    Scheduler(config, problem, division, queue).run()
-
-            with T.replicated(*range(1, 1 + consumers), auto_sync=False) as consumer:
-                if consumers > 1:
-                    T.inc_max_nreg(config.consumer_registers)
-                scoring = Scoring(band, scale, out_scale, softcap, alibi_slopes, q_scale, k_scale, v_scale, mask)
-                Consumer(config, consumer, Shared(queue, operands, turns, scoring, output, exchange, group)).run()
+            if config.decodes:
+                decode(config, problem, operands, scoring, output, streams)
+            else:
+                division = Division(tiles, whole_tiles, shares, lanes_at_once, counters, look_ahead, stretch)
+                _take_tiles(config, problem, division, operands, scoring, output, streams)
 
     return attention
+
+
+@T.macro
+def _take_tiles(
+    config: Config,
+    problem: Problem,
+    division: Division,
+    operands: Operands,
+    scoring: Scoring,
+    output: Output,
+    streams: Any,
+) -> None:
+    """The persistent schedule: a producer warpgroup chooses tiles and loads them, and the consumers multiply."""
+    consumers = config.consumers
+    queue = WorkQueue(readers=4 * consumers + 1 + TRANSPOSERS * config.is_narrow)
+    exchange = Exchange(config, output.epilogue and output.epilogue.staging) if config.halves else None
+    turns = Turns(consumers)
+
+    with T.ws(0, auto_sync=False):
+        if consumers > 1:
+            T.dec_max_nreg(config.producer_registers)
+        if T.thread_in_role() < 32:
+            problem.tables.prefetch()
+            operands.load(queue.follow(), config.keys, streams)
+        elif config.is_narrow and T.thread_in_role() >= 128 - 32 * TRANSPOSERS:
+            operands.transpose(queue)
+        elif T.thread_in_role() == 32:
+            Scheduler(config, problem, division, queue).run()
+
+    with T.replicated(*range(1, 1 + consumers), auto_sync=False) as consumer:
+        if consumers > 1:
+            T.inc_max_nreg(config.consumer_registers)
+        Consumer(config, consumer, Shared(queue, operands, turns, scoring, output, exchange, problem.group)).run()

@@ -1,5 +1,6 @@
 """How queries, keys and values reach shared memory."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import tilewright.language as T
@@ -35,6 +36,11 @@ class Stream:
             T.mbarrier_arrive_expect_tx(slot.full, T.size_in_bytes(self.tiles[0]))
         return slot
 
+    @T.macro
+    def release(self, stage: Any) -> None:
+        self.ring.release(stage)
+        T.sync_warp()  # or ptxas takes the loops to diverge, and keeps no descriptor in a uniform register
+
 
 class Operands:
     """The rings of a block. The producer fills them in the order q, k, v, k, v, ..., from the last keys down."""
@@ -56,15 +62,15 @@ class Operands:
             self.stored_values = self.values
 
     @T.macro
-    def load(self, queue: WorkQueue, streams: Any) -> None:
-        """Run by the producer's first warp. Keys that `streams` push nothing else out of L2."""
+    def load(self, works: Iterable[Any], step: Any, streams: Any) -> None:
+        """Run by the producer's first warp. Blocks of keys are `step` apart. If `streams`, they spare L2."""
         config, gathers = self.config, self.config.source in ("rows", "elements")
         source = _Gather(config, self.page_table) if gathers else _Boxes(config, self.page_table, streams)
         queries, keys, values = [Cursor(stream.ring) for stream in (self.queries, self.keys, self.stored_values)]
-        for work in queue.follow():
+        for work in works:
             if not config.packs_heads:
                 self._load_queries(work, queries)
-            for first_key in T.serial(work.last_key, work.first_key - 1, -config.keys, unroll=False):
+            for first_key in T.serial(work.last_key, work.first_key - 1, -step, unroll=False):
                 source.locate(self.keys.tensor, work, T.assume_within(first_key, 0))
                 source.load(self.keys, keys, work, T.assume_within(first_key, 0))
                 source.load(self.stored_values, values, work, T.assume_within(first_key, 0))
@@ -79,11 +85,8 @@ class Operands:
             T.tma_load(box, stream.tiles[slot.stage], slot.full)
 
     @T.macro
-    def take_queries(self, cursor: Cursor, rows: Rows, consumer: Any) -> Any:
-        """A consumer waits for its queries, or fetches them if its rows are packed heads. Returns their stage."""
-        if not self.config.packs_heads:
-            return cursor.take()
-        T.anew()
+    def fetch_packed_queries(self, rows: Rows, consumer: Any) -> None:
+        """No box holds rows that are packed heads, so their consumer gathers them itself."""
         stream, work = self.queries, rows.work
         q = T.bounded(stream.tensor, 1, work.q_start + work.q_length)
         batch, start, column = work.q_batch, work.q_start, stream.first_column
@@ -95,7 +98,6 @@ class Operands:
         T.ptx_wait_group(0)
         T.fence_proxy_async()
         T.sync_threads()
-        return 0
 
     @T.macro
     def transpose(self, queue: WorkQueue) -> None:
@@ -136,7 +138,7 @@ class _Boxes:
     def load(self, stream: Stream, cursor: Cursor, work: Any, first_key: Any) -> None:
         config, tensor = self.config, stream.tensor
         if config.source == "run":
-            run = T.bounded(tensor, 1, work.k_start + work.k_length) if config.general else tensor
+            run = T.bounded(tensor, 1, work.k_start + work.k_length) if config.has_lengths else tensor
             box = _box(run, (work.k_batch, work.k_start + first_key, work.kv_head), config.keys, stream)
             slot = stream.acquire_for_boxes(cursor)
             if T.elect():

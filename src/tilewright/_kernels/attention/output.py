@@ -3,13 +3,12 @@
 from typing import Any, NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.config import ROWS, Config, first_column
+from tilewright._kernels.attention.config import FEW_ROWS, ROWS, Config, first_column
 from tilewright._kernels.attention.pieces import Pieces
 from tilewright._kernels.attention.work import Rows
 from tilewright._kernels.blocks.epilogue import PANEL_BYTES, Epilogue
 from tilewright._kernels.blocks.softmax import OnlineSoftmax
 
-FEW_ROWS = 16  # decoding leaves few rows and many pieces, so up to here the join gives each warp one row at a time
 _WARPS = 4
 
 
@@ -33,7 +32,7 @@ class Output:
         """`values` are the sums that the settled `softmax` has weighted. `factor` scales the output."""
         T.anew()
         if self.pieces is None or self._complete(self.pieces, consumer, rows, softmax, values, factor):
-            self._store(consumer, rows, softmax, values, factor)
+            self.store(consumer, rows, softmax, values, factor)
 
     def finish(self) -> None:
         if self.epilogue is not None:
@@ -52,10 +51,12 @@ class Output:
         if pauses or T.uniform(work.pieces) > 1:
             is_whole = False
             pieces.set_aside(consumer, rows, pieces.own() if pauses else work.piece, softmax, values)
-            if not pauses and pieces.is_last(consumer, work):
+            if pauses:
+                T.sync_threads()
+            elif pieces.is_last(consumer, work):
                 # In the order of the keys, whoever came last, so that the result's bits never vary.
                 if self.config.packs_heads and T.uniform(rows.count()) <= FEW_ROWS:
-                    self._store_few_rows(pieces, consumer, rows, softmax.scale, factor)
+                    self.join_by_rows(pieces, rows, softmax.scale, factor)
                     T.clear(values)  # so that their registers are free until here
                 else:
                     softmax.clear()
@@ -67,18 +68,21 @@ class Output:
         return is_whole
 
     @T.macro
-    def _store_few_rows(self, pieces: Pieces, consumer: Any, rows: Rows, scale: Any, factor: Any) -> None:
+    def join_by_rows(
+        self, pieces: Pieces, rows: Rows, scale: Any, factor: Any, joiner: Any = 0, joiners: int = 1
+    ) -> None:
+        """Run by each of some warpgroups, which take the rows in turns."""
         values = T.alloc_fragment((_WARPS, T.ceildiv(self.config.value_size, 128) * 128), T.float32)  # whole warps wide
-        for row in T.serial(0, T.uniform(rows.count()), _WARPS, unroll=False):
+        for row in T.serial(joiner * _WARPS, T.uniform(rows.count()), joiners * _WARPS, unroll=False):
             T.anew()
-            row = T.assume_within(row, 0, FEW_ROWS - _WARPS)
+            row = T.assume_within(row, 0, (self.config.decoded_rows or FEW_ROWS) - _WARPS)
             softmax = OnlineSoftmax(scale, _WARPS, self.config.is_narrow)
             T.clear(values)
             pieces.absorb_many(row, rows.work.first_piece, T.uniform(rows.work.pieces), softmax, values)
-            self._store(consumer, rows.moved(row), softmax, values, factor)
+            self.store(0, rows.moved(row), softmax, values, factor)
 
     @T.macro
-    def _store(self, consumer: Any, rows: Rows, softmax: OnlineSoftmax, values: Any, factor: Any) -> None:
+    def store(self, consumer: Any, rows: Rows, softmax: OnlineSoftmax, values: Any, factor: Any) -> None:
         config, results, work = self.config, self.results, rows.work
         count, size = values.shape[0], config.value_size
         batch, start, end = work.q_batch, work.q_start, work.q_start + work.q_span

@@ -1,6 +1,6 @@
 """Partial results of tiles whose keys are shared out, in global scratch.
 
-A piece is stored in strips of 8 columns, in which a warp's rows lie end to end. One more strip holds each row's top and
+A piece is stored in strips of some columns, in which its rows lie end to end. One more strip holds each row's top and
 total.
 """
 
@@ -9,13 +9,13 @@ from typing import Any
 import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config
 from tilewright._kernels.attention.work import Rows
-from tilewright._kernels.blocks.softmax import OnlineSoftmax, Part
-
-STRIP = 8
+from tilewright._kernels.blocks.softmax import LOWEST, OnlineSoftmax, Part
 
 
 def piece_shape(config: Config) -> tuple[int, int, int]:
-    return config.value_size // STRIP + 1, config.rows, STRIP
+    """A warp reads whole lines: of 8 rows of an accumulator, or of the one row that it joins when they are few."""
+    strip = 32 if config.packs_heads else 8
+    return T.ceildiv(config.value_size, strip) + 1, config.decoded_rows or config.rows, strip
 
 
 class Pieces:
@@ -23,6 +23,7 @@ class Pieces:
     def __init__(self, config: Config, partials: Any, counters: Any) -> None:
         """From the second on, `counters` say how many pieces of each consumer's rows have arrived."""
         self.config, self.partials, self.counters = config, partials, counters
+        self.strip = partials.shape[-1]
         self.arrivals = T.alloc_shared(config.consumers, T.int32)
 
     def own(self) -> Any:
@@ -37,14 +38,14 @@ class Pieces:
         place, start, last = self._place(piece), consumer * ROWS, self.partials.shape[1] - 1
         partials = T.bounded(self.partials, 2, rows.count()) if self.config.packs_heads else self.partials
         for i, j in T.Parallel(*values.shape):
-            partials[place, j // STRIP, start + i, j % STRIP] = values[i, j]
+            partials[place, j // self.strip, start + i, j % self.strip] = values[i, j]
         for i in T.Parallel(ROWS):
             partials[place, last, start + i, 0], partials[place, last, start + i, 1] = softmax.top[i], softmax.total[i]
-        T.sync_threads()
 
     @T.macro
     def is_last(self, consumer: Any, work: Any) -> Any:
         """Counts a piece that has been set aside. Nobody waits: the last one to arrive joins them all."""
+        T.sync_threads()
         if T.elect():
             counter = 1 + self._place(work.shared_tile) * self.config.consumers + consumer
             arrived = T.atomic_add(self.counters[counter], 1, "acq_rel", return_prev=True) + 1
@@ -58,12 +59,12 @@ class Pieces:
     def absorb(self, consumer: Any, piece: Any, softmax: OnlineSoftmax, values: Any) -> None:
         """Takes in all of a consumer's rows, some columns at a time, or the loads would fill the registers."""
         place, start = self._place(piece), consumer * ROWS
-        ours, (theirs,) = softmax.absorb([self._statistics(place, place, start, ROWS)])
+        ours, (theirs,) = softmax.absorb([_statistics(self.partials, place, start, ROWS)])
         spare = self.config.consumer_registers - (values.shape[1] + self.config.keys) // 2
         width = 64 if spare >= 96 else 16 if self.config.consumers == 3 or self.config.is_narrow else 32
         for first in T.static_range(0, values.shape[1], width):
             for i, j in T.Parallel(ROWS, min(width, values.shape[1] - first)):
-                stored = self.partials[place, (first + j) // STRIP, start + i, j % STRIP]
+                stored = self.partials[place, (first + j) // self.strip, start + i, j % self.strip]
                 values[i, first + j] = values[i, first + j] * ours[i] + stored * theirs[i]
             if values.shape[1] > 128:  # or ptxas issues the next columns' loads here too, and spills
                 T.anew()
@@ -73,24 +74,26 @@ class Pieces:
     def absorb_many(self, row: Any, first: Any, count: Any, softmax: OnlineSoftmax, values: Any) -> None:
         """Takes in a few rows of `count` pieces. Latency is all that counts, so many are loaded at once."""
         at_once = 16 if values.shape[1] <= 128 else 6
+        partials = T.bounded(self.partials, 0, self._place(first + count))
         for done in T.serial(0, count, at_once, unroll=False):
             parts, stored = [], [T.alloc_fragment(values.shape, T.float32) for _ in T.static_range(at_once)]
             for step, fragment in enumerate(stored):
-                nearest = self._place(first + T.min(done + step, count - 1))
-                place = nearest if done + step < count else -1  # which reads as zeros
-                parts.append(self._statistics(nearest, place, row, values.shape[0]))
+                place = T.assume_within(self._place(first + done), 0, 1 << 30) + step * self.config.cluster
+                parts.append(_statistics(partials, place, row, values.shape[0]))
                 for i, j in T.Parallel(*values.shape):
-                    fragment[i, j] = self.partials[place, j // STRIP, row + i, j % STRIP]
+                    fragment[i, j] = partials[place, j // self.strip, row + i, j % self.strip]
+            for step, part in enumerate(parts):
+                for i in T.Parallel(values.shape[0]):
+                    part.top[i] = part.top[i] if done + step < count else LOWEST
             ours, theirs = softmax.absorb(parts)
             for i, j in T.Parallel(*values.shape):
                 terms = [fragment[i, j] * weight[i] for fragment, weight in zip(stored, theirs, strict=True)]
                 values[i, j] = sum(terms, values[i, j] * ours[i])
 
-    @T.macro
-    def _statistics(self, top_place: Any, place: Any, row: Any, count: int) -> Part:
-        part = Part(T.alloc_fragment(count, T.float32), T.alloc_fragment(count, T.float32))
-        last = self.partials.shape[1] - 1
-        for i in T.Parallel(count):
-            part.top[i] = self.partials[top_place, last, row + i, 0]
-            part.total[i] = self.partials[place, last, row + i, 1]
-        return part
+
+@T.macro
+def _statistics(partials: Any, place: Any, row: Any, count: int) -> Part:
+    part = Part(T.alloc_fragment(count, T.float32), T.alloc_fragment(count, T.float32))
+    for i in T.Parallel(count):
+        part.top[i], part.total[i] = [partials[place, -1, row + i, column] for column in T.static_range(2)]
+    return part

@@ -8,36 +8,9 @@ from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.attention.config import Config
-from tilewright._kernels.attention.masks import Band
+from tilewright._kernels.attention.problem import Problem, is_given
 from tilewright._kernels.attention.work import Work, WorkQueue
 from tilewright._kernels.blocks.ring import Cursor
-
-
-class Tables(NamedTuple):
-    """int32 vectors, each empty if the call has none. They may hold anything, so all that is read is clamped."""
-
-    q_starts: Any
-    k_starts: Any
-    q_lengths: Any
-    k_lengths: Any
-    k_padding: Any
-    cache_rows: Any
-
-    @T.macro
-    def prefetch(self) -> None:
-        """Run by a warp that would only wait for the scheduler, whose first reads then find the tables in L2."""
-        for table in self:
-            T.prefetch(table[32 * T.thread_in_role()])
-
-
-class Problem(NamedTuple):
-    batch: Any
-    heads: Any
-    group: Any  # query heads to a key head
-    q_room: Any  # the tokens of a sequence at most, or of all of them if they are packed
-    k_room: Any
-    band: Band
-    tables: Tables | None
 
 
 class Division(NamedTuple):
@@ -113,17 +86,14 @@ class Scheduler:
         sequence, lane, block = self._locate(tile)
         kv_head = lane if config.packs_heads else lane // _positive(problem.group)
         draft(sequence=sequence, head=lane * self.packed, kv_head=kv_head)
-        q_batch, q_start, q_span, q_length = self._queries(sequence)
+        q_batch, q_start, q_span, q_length = problem.queries(sequence)
         first_row = _natural(block * config.rows)
         draft(q_batch=q_batch, q_start=q_start, q_length=q_length, q_span=q_span, first_row=first_row)
         if first_row < q_span * self.packed:
-            k_batch, k_start, k_length = self._keys(sequence)
+            k_batch, k_start, k_length = problem.keys(sequence)
             draft(k_batch=k_batch, k_start=k_start)
             tokens = first_row // self.packed, (first_row + config.rows - 1) // self.packed
-            first, last = [T.min(token - q_length, -1) + k_length for token in tokens]
-            low = _natural(problem.band.first(first)) // keys
-            end = problem.band.end(last, k_length) if tokens[0] < q_length else 0
-            high = T.max(T.ceildiv(_natural(T.max(end, 0)), keys), low)
+            low, high = problem.seen_blocks(tokens, q_length, k_length, keys)
             if part is not None:
                 each, rest = _natural(high - low) // part[2], _natural(high - low) % part[2]
                 low, high = [low + each * at + _natural(rest * at) // part[2] for at in part[:2]]
@@ -151,7 +121,7 @@ class Scheduler:
         sequence, index = T.alloc_var(T.int32), T.alloc_var(T.int32, tile)
         all_lanes = T.alloc_var(T.int32, problem.batch * lanes)
         blocks = T.alloc_var(T.int32, T.ceildiv(_natural(problem.q_room * self.packed), self.config.rows))
-        if problem.tables is not None and problem.tables.q_starts.shape[0] > 0:
+        if is_given(problem.tables.q_starts):
             beyond = T.alloc_var(T.int32, problem.batch)
             while beyond - sequence > 1:
                 middle = (sequence + beyond) >> 1
@@ -164,13 +134,12 @@ class Scheduler:
             blocks = T.max(self._first_block(sequence + 1) - first_block, 1)
         lane, block = self._in_order(_natural(index), _positive(all_lanes), _positive(blocks))
         # The tiles before the first sequence or behind the last belong to nobody.
-        is_stray = lane < 0 or (problem.tables is not None and tile < self._first_block(sequence) * lanes)
+        is_stray = lane < 0 or (problem.tables.q_starts is not None and tile < self._first_block(sequence) * lanes)
         lane = _natural(T.max(lane, 0))
         return sequence + lane // lanes, lane % lanes, blocks if is_stray else block
 
     def _first_block(self, sequence: Any) -> Any:
         """Packed sequences number their blocks of rows without a scan: each gets a spare block, which may be empty."""
-        assert self.problem.tables is not None
         start = _natural(T.clamp(self.problem.tables.q_starts[sequence], 0, self.problem.q_room))
         return _natural(start * self.packed) // self.config.rows + sequence
 
@@ -184,36 +153,3 @@ class Scheduler:
         first_lane = _natural(T.max(left, 0)) // _positive(at_once * blocks) * at_once
         width, place = _positive(T.min(at_once, lanes - first_lane)), _natural(T.max(left, 0) - first_lane * blocks)
         return lanes - 1 - first_lane - place % width if left >= 0 else -1, place // width
-
-    @T.macro
-    def _queries(self, sequence: Any) -> tuple[Any, Any, Any, Any]:
-        """(index on the first axis, first token, tokens in the output, tokens that count)"""
-        tables, room = self.problem.tables, self.problem.q_room
-        if tables is None:
-            return sequence, 0, room, room
-        start, span = _cut(tables.q_starts, sequence, room)
-        return 0 if tables.q_starts.shape[0] > 0 else sequence, start, span, _at_most(tables.q_lengths, sequence, span)
-
-    @T.macro
-    def _keys(self, sequence: Any) -> tuple[Any, Any, Any]:
-        """(index on the first axis, first token, tokens)"""
-        tables, room = self.problem.tables, self.problem.k_room
-        if tables is None:
-            return sequence, 0, room
-        start, span = _cut(tables.k_starts, sequence, room)
-        end = _at_most(tables.k_lengths, sequence, span)
-        padding = T.clamp(tables.k_padding[sequence], 0, end)
-        row = T.max(tables.cache_rows[sequence], 0) if tables.cache_rows.shape[0] > 0 else sequence
-        return 0 if tables.k_starts.shape[0] > 0 else row, start + padding, end - padding
-
-
-@T.macro
-def _cut(starts: Any, sequence: Any, room: Any) -> tuple[Any, Any]:
-    """A sequence's first token and its count of tokens: all of `room` if there are no `starts`."""
-    start = T.clamp(starts[sequence], 0, room)
-    return start, T.clamp(starts[sequence + 1], start, room) - start if starts.shape[0] > 0 else room
-
-
-@T.macro
-def _at_most(lengths: Any, sequence: Any, room: Any) -> Any:
-    return T.clamp(lengths[sequence], 0, room) if lengths.shape[0] > 0 else room

@@ -13,7 +13,8 @@ from tilewright._ir.program import Program
 from tilewright._kernels.attention import config as floats
 from tilewright._kernels.attention.config import ROWS
 from tilewright._kernels.attention.masks import Band, BandMask
-from tilewright._kernels.attention.scheduler import Division, Problem, Scheduler, Tables
+from tilewright._kernels.attention.problem import Problem, Tables
+from tilewright._kernels.attention.scheduler import Division, Scheduler
 from tilewright._kernels.attention.tensors import table
 from tilewright._kernels.attention.work import Rows, WorkQueue
 from tilewright._kernels.attention_int8.softmax import ROUNDER, ExactSoftmax
@@ -210,7 +211,6 @@ def int8_attention_kernel(config: Config) -> Program:
         k_starts: table("k_starts", 1, T.int32),
         q_lengths: table("q_lengths", 1, T.int32),
         k_lengths: table("k_lengths", 1, T.int32),
-        empty: table("empty", 1, T.int32),  # for the scheduler's other tables
         slopes: table("slopes", 1, T.float32, config.alibi),
         softcap: T.float32 if config.softcap else None,
         workers: T.int32,
@@ -237,7 +237,7 @@ def int8_attention_kernel(config: Config) -> Program:
                 elif T.thread_in_role() >= 128 - 32 * _TRANSPOSERS:
                     operands.transpose(queue)
                 elif T.thread_in_role() == 32:
-                    tables = Tables(q_starts, k_starts, q_lengths, k_lengths, empty, empty)
+                    tables = Tables(q_starts, k_starts, q_lengths, k_lengths)
                     problem = Problem(batch, q.shape[2], group, q.shape[1], k.shape[1], band, tables)
                     division = Division(tiles, tiles, shares=0, lanes_at_once=group, counters=counters, look_ahead=2)
                     Scheduler(config, problem, division, queue).run()

@@ -94,11 +94,12 @@ def _shape(call: Call, source: Source) -> tuning.Shape:
     is_masked = q_length > 64 and (call.left >= 0 or call.right >= 0 or call.chunk > 0)
     has_lengths = any(table is not None for table in (call.q_starts, call.k_starts, call.q_lengths, call.k_lengths))
     is_foldable = FOLDABLE_SCALES[0] < score_scale(call) < FOLDABLE_SCALES[1]
-    general = any(x is not None for x in call[_FIRST_OPTIONAL:]) or bool(call.chunk or call.softcap) or not is_foldable
+    extras = {name for name in Call._fields[_FIRST_OPTIONAL:] if getattr(call, name) is not None}
+    extras |= {"scoring"} if call.chunk or call.softcap or not is_foldable else set()
     return tuning.Shape(
         dtype_name(call.q.dtype), dtype_name(result_dtype(call)), call.q.shape[-1], call.v.shape[-1],
         batch, call.q.shape[-2], call.k.shape[-2], q_length, k_length, packed_rows, seen_keys,
-        is_masked or has_lengths, general, call.mask is not None, source, call.k.shape[-3],
+        is_masked or has_lengths, frozenset(extras), source, call.k.shape[-3],
         call.q.itemsize == 1 and k_room > tuning.LONGEST_SUM,
     )  # fmt: skip
 
@@ -125,7 +126,7 @@ class Launch:
             return
         source = _source(call)
         shape = _shape(call, source)
-        self._config, self._schedule = tuning.choose(shape, route.sm_count(self._device) - call.spare_sms)
+        self._config, self._schedule = tuning.choose(shape, route.sm_count(self._device), call.spare_sms)
 
         operands = ("q",) if source == "elements" else ("q", "k", "v")
         self._copied = [name for name in operands if not is_addressable(getattr(call, name))]
@@ -138,8 +139,9 @@ class Launch:
         pieces = schedule.shares + schedule.tiles - schedule.whole_tiles + schedule.workers * shape.has_stretches
         self._partial_shape = pieces * config.cluster, *piece_shape(config)
         self._needs_counters = bool(schedule.shares or schedule.look_ahead)
-        names = (*_VECTORS, *_FACTORS) * config.general + ("page_table",) * (config.source != "run")
-        self._optionals = [Call._fields.index(name) for name in names + ("mask",) * config.boolean_mask]
+        names = (*_VECTORS, *_FACTORS) if config.general else ("k_lengths",) * config.has_lengths
+        names += ("page_table",) * (config.source != "run") + ("mask",) * config.boolean_mask
+        self._optionals = [Call._fields.index(name) for name in names]
         self._plan: Plan | None = None
 
     def __call__(self, call: Call, out: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -1,11 +1,12 @@
 """Chooses an attention kernel's configuration, and divides its tiles among the multiprocessors."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.config import ROWS, Config, Source, tile_width
-from tilewright._kernels.attention.output import FEW_ROWS
+from tilewright._kernels.attention.config import FEW_ROWS, ROWS, Config, Source, tile_width
+from tilewright._ops import counters
 from tilewright._ops.route import STREAM_BYTES
 
 HEAD_SIZES = (16, 32, 40, 64, 80, 96, 128, 160, 192, 256)  # those that are compiled; others take the next
@@ -13,6 +14,7 @@ _HALF_SIZES = (64, 128, 192, 256)
 _SHARED_BYTES = 226 * 1024  # of 227, leaving one for barriers and posts
 _L2_BYTES = 32 << 20  # of 50, for the keys and values in use
 _FEW_KEYS = 256
+_GRID_EXTENT = 65535  # along y and z
 _TILE_TIMES = {1: 0.72, 2: 1.0, 3: 1.25}  # by consumers
 
 # The 8-bit tensor cores keep only 14 bits of a sum. Sequences longer than this are summed in stretches.
@@ -34,30 +36,92 @@ class Shape(NamedTuple):
     packed_rows: int | None  # all the sequences' queries, if they are packed
     seen_keys: int  # how many of its keys a query sees at most
     is_uneven: bool  # tiles differ in their keys, under a mask or by their sequences
-    general: bool
-    boolean_mask: bool
+    extras: frozenset[str]  # the call's optional tensors, and "scoring" for other changes to its scores
     source: Source
     page_size: int
     has_stretches: bool  # a sequence may have more 8-bit keys than one accumulator should sum
+
+    @property
+    def shared_rows(self) -> int:
+        """The queries that share a key head."""
+        return self.q_length * self.heads // self.kv_heads
+
+    @property
+    def most_shared_rows(self) -> int:
+        """One packed sequence may have all the queries."""
+        return (self.packed_rows or self.q_length) * self.heads // self.kv_heads
+
+    @property
+    def general(self) -> bool:
+        return bool(self.extras)
+
+    @property
+    def boolean_mask(self) -> bool:
+        return "mask" in self.extras
 
 
 class Schedule(NamedTuple):
     """The kernel's last arguments."""
 
-    workers: int
+    workers: int  # blocks or clusters; in decoding, those of one tile
     tiles: int
     whole_tiles: int
     shares: int
-    lanes_at_once: int
-    look_ahead: int
-    stretch: int
-    streams: bool
+    lanes_at_once: int = 0
+    look_ahead: int = 0
+    stretch: int = 0
+    streams: bool = False
 
 
-def choose(shape: Shape, sms: int) -> tuple[Config, Schedule]:
+def choose(shape: Shape, sms: int, spare_sms: int) -> tuple[Config, Schedule]:
+    if _decodes(shape) and not spare_sms:  # only a persistent grid can leave multiprocessors free
+        return _decoding(shape, sms)
+    sms -= spare_sms
     config = _tile_shape(shape, sms)
     schedule = divide(shape, config, sms)
     return replace(config, splits=shape.general or shape.has_stretches or schedule.shares > 0), schedule
+
+
+def _packs_heads(shape: Shape) -> bool:
+    """Alone, a head's queries come faster by TMA, unless they are so few that joining their pieces takes longer."""
+    return shape.q_length <= (ROWS if shape.heads > shape.kv_heads else FEW_ROWS)
+
+
+def _decodes(shape: Shape) -> bool:
+    is_plain = T.dtype(shape.dtype).bits == 16 and max(shape.size, shape.value_size) <= HEAD_SIZES[-1]
+    fits_grid = max(shape.batch, shape.kv_heads) <= _GRID_EXTENT
+    return is_plain and fits_grid and _packs_heads(shape) and shape.most_shared_rows <= ROWS
+
+
+def _decoding(shape: Shape, sms: int) -> tuple[Config, Schedule]:
+    size, value_size = (next(n for n in HEAD_SIZES if n >= wanted) for wanted in (shape.size, shape.value_size))
+    keys = 128 if max(size, value_size) <= 64 else 64 if max(size, value_size) <= 128 else 32
+    source, page_rows = _source(keys, shape)
+    config = Config(
+        shape.dtype, shape.out_dtype, size, value_size, 1, keys, stages=2, query_stages=1, out_panels=0,
+        packs_heads=True, splits=True, general=not shape.extras <= {"k_lengths", "page_table"},
+        boolean_mask=shape.boolean_mask, source=source, page_rows=page_rows,
+        decoded_rows=FEW_ROWS if shape.most_shared_rows <= FEW_ROWS else ROWS,
+    )  # fmt: skip
+    tiles, steps = shape.batch * shape.kv_heads, -(-shape.seen_keys // keys)
+    pieces = _pieces(tiles, steps, shape.shared_rows, shape.is_uneven and shape.batch > 1, sms)
+    streams = tiles * shape.seen_keys * (shape.size + shape.value_size) * 2 < STREAM_BYTES
+    return config, Schedule(pieces, tiles, tiles, tiles * pieces if pieces > 1 else 0, streams=streams)
+
+
+@lru_cache(maxsize=1024)
+def _pieces(tiles: int, steps: int, rows: int, is_uneven: bool, sms: int) -> int:
+    """Into how many pieces a decoding step cuts each tile's keys."""
+
+    def delay(pieces: int) -> float:
+        """Beyond the time to read the keys, in microseconds on an H200, where a step takes one if all SMs read."""
+        blocks = tiles * pieces
+        last_wave = (blocks - 1) % (2 * sms) + 1
+        idle = max(0.75 - last_wave / sms, 0.06 if is_uneven else 0.03)  # three quarters of them use all the bandwidth
+        join = 1 + 0.8 * -(-pieces // 16) * -(-rows // 8) if pieces > 1 else 0
+        return -(-steps // pieces) * idle + join + 0.5 * blocks / sms
+
+    return min(range(1, max(min(steps, sms), 1) + 1), key=delay) if tiles < counters.COUNT else 1
 
 
 def _tile_shape(shape: Shape, sms: int) -> Config:
@@ -66,8 +130,7 @@ def _tile_shape(shape: Shape, sms: int) -> Config:
     sizes, parts = (_HALF_SIZES, 2) if halves else (HEAD_SIZES, 1)
     size, value_size = (next(n for n in sizes if n * parts >= wanted) for wanted in (shape.size, shape.value_size))
     widest, is_narrow = max(size, value_size), T.dtype(shape.dtype).bits == 8
-    # Alone, a head's queries come faster by TMA, unless they are so few that joining their pieces takes longer.
-    packs_heads = shape.q_length <= (ROWS if shape.heads > shape.kv_heads else FEW_ROWS)
+    packs_heads = _packs_heads(shape)
     keys = 64 if halves else _keys(shape, widest, is_narrow)
     # Exponentials take as long as small heads' products, so a third consumer keeps the tensor cores busy.
     is_lean = not (halves or shape.boolean_mask or _source(keys, shape)[0] in ("rows", "elements"))
@@ -179,7 +242,7 @@ def _shares(shape: Shape, config: Config, tiles: int, workers: int) -> int:
     tail, steps = tiles % workers, -(-shape.seen_keys // config.keys)
     if not tail or (shape.is_uneven and tiles > workers):
         return 0
-    has_few_rows = config.packs_heads and shape.q_length * shape.heads <= FEW_ROWS * shape.kv_heads
+    has_few_rows = config.packs_heads and shape.shared_rows <= FEW_ROWS
 
     def cost(shares: int) -> float:
         """In keys. Leaving a piece costs about 160, and so does starting a second; then each piece is joined."""
