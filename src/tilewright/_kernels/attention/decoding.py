@@ -16,7 +16,7 @@ from tilewright._kernels.attention.work import Rows, Work
 from tilewright._kernels.blocks.ring import Cursor
 from tilewright._kernels.blocks.softmax import OnlineSoftmax
 
-_EVEN_REGISTERS, _LENT_REGISTERS = 128, 88
+_EVEN_REGISTERS, _LENT_REGISTERS = 128, 72
 _WIDEST_PRODUCT = 128  # ptxas wants any one wgmma to fit the even budget
 
 
