@@ -33,8 +33,11 @@ def decode(
 
     with T.ws(0, auto_sync=False):
         T.dec_max_nreg(_EVEN_REGISTERS - _LENT_REGISTERS)
-        if T.thread_in_role() < 32 and has_keys:
-            operands.load([work], step, streams)
+        if T.uniform(T.int32(has_keys)) != 0:
+            if config.source == "rows":
+                operands.gather(work, step)
+            elif T.thread_in_role() < 32:
+                operands.load([work], step, streams)
         T.sync_threads(returned)
         T.inc_max_nreg(_EVEN_REGISTERS)
 

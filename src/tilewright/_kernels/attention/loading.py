@@ -49,7 +49,7 @@ class Operands:
     def __init__(self, config: Config, q: Any, k: Any, v: Any, page_table: Any) -> None:
         self.config, self.page_table = config, page_table
         consumers = config.consumers
-        writers = 32 if config.source in ("rows", "elements") else 1
+        writers = 1 if config.source in ("run", "pages") else 128 if config.decodes else 32
         self.queries = Stream(config, q, (config.query_stages, config.rows, config.depth), consumers)
         self.keys = Stream(config, k, (config.stages, config.keys, config.depth), consumers, writers)
         shape = config.stages, config.keys, config.value_size
@@ -74,6 +74,15 @@ class Operands:
                 source.locate(self.keys.tensor, work, T.assume_within(first_key, 0))
                 source.load(self.keys, keys, work, T.assume_within(first_key, 0))
                 source.load(self.stored_values, values, work, T.assume_within(first_key, 0))
+
+    @T.macro
+    def gather(self, work: Any, step: Any) -> None:
+        """`load` for small pages, by a whole warpgroup."""
+        feeds = [_PageFeed(stream, self.page_table, work) for stream in (self.keys, self.values)]
+        for first_key in T.serial(work.last_key, work.first_key - 1, -step, unroll=False):
+            for feed in feeds:
+                feed.load(first_key)
+                feed.look_up(T.max(first_key - step, 0))
 
     @T.macro
     def _load_queries(self, work: Any, cursor: Cursor) -> None:
@@ -198,3 +207,33 @@ class _Gather:
         else:
             T.fence_proxy_async()
             T.mbarrier_arrive(slot.full)
+
+
+class _PageFeed:
+    """One stream's rows, from a whole warpgroup. It looks a block's pages up while the block before is in flight."""
+
+    @T.macro
+    def __init__(self, stream: Stream, page_table: Any, work: Any) -> None:
+        self.stream, self.page_table, self.work, self.cursor = stream, page_table, work, Cursor(stream.ring)
+        self.page_size = T.assume_within(stream.tensor.shape[1], 1)
+        self.pages = T.alloc_fragment(stream.tiles.shape[1], T.int32)
+        self.look_up(work.last_key)
+
+    def _token(self, key: Any) -> Any:
+        return T.assume_within(self.work.k_start + key, 0)
+
+    @T.macro
+    def look_up(self, first_key: Any) -> None:
+        for i in T.Parallel(*self.pages.shape):
+            index = self._token(first_key + i) // self.page_size
+            self.pages[i] = self.page_table[self.work.k_batch, index] if first_key + i < self.work.k_length else -1
+
+    @T.macro
+    def load(self, first_key: Any) -> None:
+        stream, tokens = self.stream, T.alloc_fragment(self.pages.shape, T.int32)
+        for i in T.Parallel(*tokens.shape):
+            tokens[i] = self._token(first_key + i) % self.page_size
+        slot, columns = self.cursor.acquire(), stream.whole_columns
+        source = T.gather(stream.tensor[:, :, self.work.kv_head, :columns], self.pages, tokens)
+        T.async_copy(source, stream.tiles[slot.stage, :, :columns], commit=False)
+        T.mbarrier_arrive_after_copies(slot.full)

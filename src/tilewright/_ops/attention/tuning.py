@@ -90,7 +90,9 @@ def _packs_heads(shape: Shape) -> bool:
 def _decodes(shape: Shape) -> bool:
     is_plain = T.dtype(shape.dtype).bits == 16 and max(shape.size, shape.value_size) <= HEAD_SIZES[-1]
     fits_grid = max(shape.batch, shape.kv_heads) <= _GRID_EXTENT
-    return is_plain and fits_grid and _packs_heads(shape) and shape.most_shared_rows <= ROWS
+    return (
+        is_plain and shape.source != "elements" and fits_grid and _packs_heads(shape) and shape.most_shared_rows <= ROWS
+    )
 
 
 def _decoding(shape: Shape, sms: int) -> tuple[Config, Schedule]:
