@@ -210,7 +210,7 @@ def test_the_plot(sweep):
         (["cases.csv", "--output", "no/folder.csv"], "cannot write to no/folder.csv"),
         (["cases.csv", "--output", "."], "not a regular file"),
         (["cases.csv", "--min-cosine", "nan"], "--min-cosine must be"),
-        (["cases.csv", "--plot", "plot.txt"], "--plot needs"),
+        (["cases.csv", "--plot", "plot.txt"], "--plot takes"),
     ],
 )
 def test_refusals(sweep, results, words, message):

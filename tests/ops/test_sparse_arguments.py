@@ -60,7 +60,7 @@ MISTAKES = [
     ("out", "last stride", every_other),
     ("out", "16-byte", odd_pitch),
     ("out", "16-byte", odd_start),
-    ("out", "overlap itself", lambda out: out[:1].expand_as(out)),
+    ("out", "must not overlap", lambda out: out[:1].expand_as(out)),
 ]
 
 

@@ -15,6 +15,7 @@ from tilewright._cli.bench.rig import OURS, Rig
 from tilewright._cli.bench.timing import device_times
 from tilewright._cli.bench.workload import TOLERANCES, worst_row_error
 from tilewright._cli.terminal import fail, hopper, progress, say
+from tilewright._cli.testbed import pytorch_attention
 from tilewright._ir.source import SimulationError
 
 _KEY_SIZE, _VALUE_SIZE = 576, 512
@@ -36,12 +37,8 @@ def _matmul(rig: Rig, m: int, n: int, k: int) -> Example:
 
 
 def _attention(rig: Rig, heads: int, length: int, size: int) -> Example:
-    def pytorch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
-
     inputs = [rig.randn(1, length, heads, size) for _ in range(3)]
-    return Example(f"{heads=} {length=} {size=}", 4 * heads * length**2 * size, inputs, tw.attention, pytorch)
+    return Example(f"{heads=} {length=} {size=}", 4 * heads * length**2 * size, inputs, tw.attention, pytorch_attention)
 
 
 def _sparse_attention(rig: Rig, queries: int, heads: int, topk: int) -> Example:

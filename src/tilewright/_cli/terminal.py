@@ -3,6 +3,8 @@
 import os
 import sys
 from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import typer
@@ -42,6 +44,18 @@ def progress(items: Iterable[Item], doing: str, total: int | None = None) -> Ite
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=_console, transient=True, disable=not _console.is_terminal) as bar:
         yield from bar.track(items, total, description=doing)
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+
+
+def check_plot(path: Path) -> None:
+    """Refuses a --plot that could not be drawn, before the work that it would show."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        fail(f"--plot takes a .png, .svg or .pdf file in a folder that exists, not {path}")
+    if find_spec("matplotlib") is None:
+        fail("--plot needs Matplotlib: pip install 'tilewright[plot]'")
 
 
 def cores() -> int:

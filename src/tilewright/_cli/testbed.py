@@ -16,6 +16,12 @@ _CYCLES_PER_MICROSECOND = 1800
 _MOST_COMPILERS = 16  # each holds its own PyTorch
 
 
+def pytorch_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """On the axes that `tw.attention` takes."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+
+
 class Testbed:
     def __init__(self) -> None:
         self.device = hopper() or torch.device("cpu")

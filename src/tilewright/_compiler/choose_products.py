@@ -10,7 +10,7 @@ from tilewright._compiler.tilings import Tiling
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.dtypes import DType, float32, float64, int32
-from tilewright._ir.expr import Expr, Var
+from tilewright._ir.expr import Expr
 from tilewright._ir.instructions.wgmma import OPERAND_TYPES, STEP_BYTES
 from tilewright._ir.layouts import Layout, SharedLayout
 from tilewright._ir.program import Program
@@ -144,10 +144,6 @@ class _Chooser:
             _plain_sums(product)
 
 
-def _counting(name: str, count: int, unroll: bool | None) -> For:
-    return For(Var(name, int32, (0, count - 1)), arith.lift(0), arith.lift(count), arith.lift(1), unroll)
-
-
 def _step_of(operand: Region, transposed: bool, layout: Layout, first: Expr, depth: int) -> Buffer:
     """Loads one step of an operand that is `depth` deep. Terms past that are zero."""
     held = Buffer(f"{operand.buffer.name}_step", Scope.FRAGMENT, operand.dtype, layout.shape, layout=layout)
@@ -161,7 +157,7 @@ def _step_of(operand: Region, transposed: bool, layout: Layout, first: Expr, dep
 def _warp_steps(product: Product, tiling: Tiling) -> None:
     a, b, k = product.a, product.b, product_shape(_as_gemm(product))[2]
     depth, run = STEP_BYTES // a.dtype.bytes, 4 // a.dtype.bytes
-    with builder.inside(_counting("step", -(-k // depth), True)) as loop:
+    with builder.inside(For.counting("step", -(-k // depth), True)) as loop:
         first = loop.var * depth
         if a.buffer.scope is Scope.FRAGMENT:
             left, left_layout, column = a.buffer, tiling.left(k, run), first
@@ -174,7 +170,7 @@ def _warp_steps(product: Product, tiling: Tiling) -> None:
 
 
 def _plain_sums(product: Product) -> None:
-    c, terms = product.c, _counting("term", product_shape(_as_gemm(product))[2], None)
+    c, terms = product.c, For.counting("term", product_shape(_as_gemm(product))[2], None)
     with builder.inside(terms), builder.inside(parallel_loop(c.shape)) as loop:
         row, column = loop.vars
         left = _entry(product.a, product.transpose_a, row, terms.var)

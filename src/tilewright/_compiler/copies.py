@@ -1,6 +1,7 @@
 """Turns copies and fills into parallel loops, so that one lowering serves all three."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright._compiler.transposing import expand_transposition
@@ -44,6 +45,12 @@ def paired_extents(source: Region, target: Region) -> list[Any]:
         )
     first, second = sides if target.buffer.scope is Scope.GLOBAL else sides[::-1]
     return [b if isinstance(b, int) else a for a, b in zip(first, second, strict=True)]
+
+
+def with_extents(side: Region, extents: Sequence[Any]) -> Region:
+    """One side of a copy, with the copy's own extents."""
+    long = dict(zip(side.long_axes, extents, strict=True))
+    return replace(side, extents=tuple(long.get(axis, 1) for axis in range(len(side.extents))))
 
 
 def expand_copy(copy: Copy) -> None:

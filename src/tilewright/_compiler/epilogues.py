@@ -1,10 +1,7 @@
 """Stores a block's results by TMA. An accumulator first passes through the shared memory that its loop has left."""
 
-import math
-from dataclasses import replace
-
 from tilewright._compiler.accesses import own_footprint, touched_by
-from tilewright._compiler.copies import paired_extents
+from tilewright._compiler.copies import paired_extents, with_extents
 from tilewright._compiler.lower_tma import fits_tma
 from tilewright._compiler.resources import SHARED_LIMIT
 from tilewright._compiler.slicing import may_change
@@ -24,8 +21,7 @@ def store_by_tma(program: Program, body: list[Stmt]) -> None:
         assert isinstance(copy.source, Region)
         position, tile, staged = body.index(copy), copy.source, None
         with builder.into([]) as stores, builder.standing_for(copy):
-            extents = dict(zip(copy.target.long_axes, paired_extents(tile, copy.target), strict=True))
-            target = replace(copy.target, extents=tuple(extents.get(x, 1) for x in range(len(copy.target.extents))))
+            target = with_extents(copy.target, paired_extents(tile, copy.target))
             if tile.buffer in accumulators and tile.is_whole:
                 layout = SharedLayout.widest(tile.shape, target.dtype.bytes)
                 if _has_room(program, layout.bytes, program.prefilled - touched_by(body[position:])):
@@ -43,9 +39,8 @@ def store_by_tma(program: Program, body: list[Stmt]) -> None:
 
 def _has_room(program: Program, size: int, spare: set[Buffer]) -> bool:
     """Whether a new tile fits on a spare one, or leaves room for a second block even so."""
-    sizes = {tile: math.prod(tile.shape) * tile.dtype.bytes for tile in program.tiles}
-    growth = size - max(map(sizes.__getitem__, spare), default=0)
-    return growth <= 0 or sum(sizes.values()) + growth <= SHARED_LIMIT // 2 - 1024
+    growth = size - max((tile.bytes for tile in spare), default=0)
+    return growth <= 0 or sum(tile.bytes for tile in program.tiles) + growth <= SHARED_LIMIT // 2 - 1024
 
 
 def _is_final(copy: Copy, program: Program) -> bool:

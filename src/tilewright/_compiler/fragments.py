@@ -1,6 +1,7 @@
 """Finds the register behind an access to a fragment, and proves that the accessing thread holds it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,10 @@ class LayoutConflict(KernelError):
 
     def __init__(self, buffer: Buffer, problem: str) -> None:
         super().__init__(f"the fragment `{buffer.name}` {problem}")
-        self.buffer = buffer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can leave a process that compiles ahead."""
+        return KernelError, (self.message, self.site)
 
 
 def distributed_axes(layout: Layout) -> set[int]:

@@ -10,7 +10,7 @@ from tilewright._compiler.movers import Mover, choose_mover, vector_mover
 from tilewright._compiler.scalars import Scalars
 from tilewright._ir import arith, builder, linear
 from tilewright._ir.buffers import Load, Scope
-from tilewright._ir.dtypes import UNSIGNED, float32, int32, int64, uint32
+from tilewright._ir.dtypes import float32, int32, int64, uint32
 from tilewright._ir.expr import Expr, Op, Var, constant, expand, substitute
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.instructions.memory import AsyncCopy, AsyncStoreWords
@@ -29,6 +29,7 @@ from tilewright._ir.statements import (
     Stmt,
     Store,
     Write,
+    set_in,
     walk,
 )
 
@@ -68,9 +69,8 @@ def lower_parallel(loop: Parallel, outer: Scalars) -> None:
     total = loop.layout.registers
     if all(access.buffer.in_memory for access in touched) and total > _MOST_AT_ONCE * (8 if loop.asynchronous else 1):
         size = next(size for size in range(_MOST_AT_ONCE, 0, -1) if total % size == 0 and size & size - 1 == 0)
-        part = Var("part", int32, (0, total // size - 1))
-        with builder.inside(For(part, arith.lift(0), arith.lift(total // size), arith.lift(1), unroll=False)):
-            _LoopBody(loop, outer, part * size, size).lower()
+        with builder.inside(For.counting("part", total // size, unroll=False)) as parts:
+            _LoopBody(loop, outer, parts.var * size, size).lower()
     else:
         _LoopBody(loop, outer, arith.lift(0), total).lower()
 
@@ -89,8 +89,7 @@ class _LoopBody(Scalars):
         self.changed = {access.buffer.root for access in self.touched if access.writes}
         self.changed |= {buffer.root for stmt in statements if isinstance(stmt, Call) for buffer in stmt.writes}
         self.assigned: set[Var] = {stmt.var for stmt in statements if isinstance(stmt, Assign)}
-        self.inner = {stmt.var for stmt in statements if isinstance(stmt, Let | For)}
-        self.inner |= {result for stmt in statements if isinstance(stmt, Call) for result in stmt.results}
+        self.inner = set_in(loop.body, Let, For)
         private = {stmt.var for stmt in statements if isinstance(stmt, Assign) and stmt.declares}
         self.independent = self.assigned <= private and not any(self._accumulates(access) for access in self.touched)
         self.body = self._with_names_inlined(loop.body)
@@ -155,7 +154,7 @@ class _LoopBody(Scalars):
         elif deferred.values:
             value = self.value(store.value)
             if deferred.values.dtype is not value.dtype:
-                value = value.args[0] if deferred.values.dtype is float32 else _bits(value)
+                value = value.args[0] if deferred.values.dtype is float32 else arith.cast(arith.bits_of(value), uint32)
             builder.emit(Write(deferred.values, self.turn, value))
 
     def lower(self) -> None:
@@ -295,10 +294,6 @@ def _base_and_offset(address: Expr, step: Expr) -> Expr:
     terms, offset = linear.terms_of(address)
     fixed = linear.combine([term for term in terms if term[0].pure and term[0].free <= step.free], offset, int64)
     return arith.rebuild("opaque", (address - fixed,), int64) + fixed
-
-
-def _bits(value: Expr) -> Expr:
-    return arith.cast(arith.reinterpret(value, UNSIGNED[value.dtype.bits]), uint32)
 
 
 def _packed(values: Registers, words: Registers, word: Expr) -> Expr:

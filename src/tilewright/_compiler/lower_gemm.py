@@ -89,7 +89,8 @@ def lower_gemm(gemm: Gemm, scalars: Scalars) -> None:
     for buffer in [c.buffer] + [a.buffer] * in_registers:
         _pin(buffer, scalars)
     builder.call(WgmmaFence())
-    step = Var("step", int32, (0, k // depth - 1))
+    steps = For.counting("step", k // depth, unroll=True)
+    step = steps.var
 
     def in_shared(region: Region, k_major: bool, first: Expr, offset: int, extent: int) -> tuple[Descriptor, Any, Expr]:
         """An operand's descriptor, the word of this warpgroup's first instruction, and the advance to this one."""
@@ -97,7 +98,7 @@ def lower_gemm(gemm: Gemm, scalars: Scalars) -> None:
         _, start = _descriptor(region, k_major, first, extent, arith.lift(0))
         return descriptor, scalars.value(start), scalars.value(arith.cast(word - start, int64))
 
-    with builder.inside(For(step, arith.lift(0), arith.lift(k // depth), arith.lift(1), unroll=True)):
+    with builder.inside(steps):
         for row in range(0, m // down, 64):
             a_descriptor, a_operand, a_advance = (
                 (None, _run(a, scalars, row, step * depth, 4, depth), arith.cast(0, int64))

@@ -153,9 +153,9 @@ class _Views(Rewriter):
         if first.dtype.bits == buffer.dtype.bits:
             return arith.reinterpret(first, buffer.dtype)
         kind = UNSIGNED[buffer.dtype.bits]
-        bits = arith.cast(_bits(first) >> arith.cast(start, UNSIGNED[first.dtype.bits]), kind)
+        bits = arith.cast(arith.bits_of(first) >> arith.cast(start, UNSIGNED[first.dtype.bits]), kind)
         for number, part in enumerate(others, 1):
-            bits |= arith.cast(_bits(part), kind) << arith.cast(number * part.dtype.bits, kind)
+            bits |= arith.cast(arith.bits_of(part), kind) << arith.cast(number * part.dtype.bits, kind)
         return arith.reinterpret(bits, buffer.dtype)
 
     def store(self, store: Store) -> list[Stmt]:
@@ -163,20 +163,16 @@ class _Views(Rewriter):
         if view.in_memory or view.parent is None:
             return [store]
         parts, start = self._parts(view, store.indices)
-        kind, own = UNSIGNED[parts[0].dtype.bits], _bits(store.value)
+        kind, own = UNSIGNED[parts[0].dtype.bits], arith.bits_of(store.value)
         with builder.into([]) as stores, builder.standing_for(store):
             if view.dtype.bits < kind.bits:
                 if view.scope is Scope.FRAGMENT:
                     raise KernelError(f"a narrower view of the fragment `{view.root.name}` can only be read")
                 shift = arith.cast(start, kind)
-                kept = _bits(parts[0]) & ~(arith.cast((1 << view.dtype.bits) - 1, kind) << shift)
+                kept = arith.bits_of(parts[0]) & ~(arith.cast((1 << view.dtype.bits) - 1, kind) << shift)
                 own = kept | arith.cast(own, kind) << shift
             own = builder.let(own, "bits") if len(parts) > 1 else own
             for number, part in enumerate(parts):
                 piece = arith.cast(own >> arith.cast(number * kind.bits, own.dtype), kind)
                 builder.store(part, arith.reinterpret(piece, part.dtype))
         return stores
-
-
-def _bits(value: Expr) -> Expr:
-    return arith.reinterpret(value, UNSIGNED[value.dtype.bits])

@@ -14,23 +14,30 @@ from tilewright._compiler.refills import leaves_its_loop
 from tilewright._compiler.rewriting import Rewriter
 from tilewright._ir import builder
 from tilewright._ir.buffers import Scope
-from tilewright._ir.expr import Var
 from tilewright._ir.instructions.sync import MbarrierWait
-from tilewright._ir.statements import Assert, Assign, Call, For, Gemm, Let, Print, Stmt, Sync, WaitGemm, walk
-
-
-def _named(block: list[Stmt]) -> set[Var]:
-    return {var for stmt in walk(block) for value in stmt.expressions() for var in value.free}
-
-
-def _set(block: list[Stmt]) -> set[Var]:
-    results = {var for stmt in walk(block) if isinstance(stmt, Call) for var in stmt.results}
-    return results | {stmt.var for stmt in walk(block) if isinstance(stmt, Let | Assign)}
+from tilewright._ir.statements import (
+    Assert,
+    Assign,
+    Call,
+    For,
+    Gemm,
+    Let,
+    Print,
+    Stmt,
+    Sync,
+    WaitGemm,
+    named_in,
+    set_in,
+    walk,
+)
 
 
 def _conflict(one: list[Stmt], other: list[Stmt]) -> bool:
     pairs = (one, other), (other, one)
-    return any(changed_by(a) & touched_by(b) or _set(a) & (_named(b) | _set(b)) for a, b in pairs)
+    return any(
+        changed_by(a) & touched_by(b) or set_in(a, Let, Assign) & (named_in(b) | set_in(b, Let, Assign))
+        for a, b in pairs
+    )
 
 
 def _only_computes(stmt: Stmt) -> bool:
@@ -48,7 +55,7 @@ def overlapped(loop: For, start: int) -> list[Stmt] | None:
     first, last = head.index(products[0]) + 1, tail.index(products[1]) + 1  # where their waits stand
     if products[1].a.buffer.scope is not Scope.FRAGMENT or touched_by(tail[last:]) or loop.step.lo <= 0:
         return None
-    if _conflict(head[:first], tail) or not _named(tail).isdisjoint({loop.var, *_set(head)}):
+    if _conflict(head[:first], tail) or not named_in(tail).isdisjoint({loop.var, *set_in(head, Let, Assign)}):
         return None
     beside: list[Stmt] = []
     after: list[Stmt] = []

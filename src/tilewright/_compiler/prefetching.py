@@ -11,12 +11,25 @@ from tilewright._compiler.rewriting import Rewriter
 from tilewright._compiler.slicing import may_change
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Scope
-from tilewright._ir.dtypes import int32
-from tilewright._ir.expr import Expr, Var
+from tilewright._ir.expr import Expr
 from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait
 from tilewright._ir.instructions.sync import ProxyFence
 from tilewright._ir.program import Program
-from tilewright._ir.statements import Assign, Call, Copy, For, Gemm, Let, Parallel, Stmt, Store, Sync, walk
+from tilewright._ir.statements import (
+    Assign,
+    Call,
+    Copy,
+    For,
+    Gemm,
+    Let,
+    Parallel,
+    Stmt,
+    Store,
+    Sync,
+    named_in,
+    set_in,
+    walk,
+)
 
 _Staged = list[tuple[Refill, Buffer]]
 
@@ -62,9 +75,7 @@ def _can_prefetch(refill: Refill, loop: For) -> bool:
     if any(leaves_its_loop(loop.body)) or loop.step.lo < 0 < loop.step.hi:
         return False
     leading, changed = [*_leading_names(refill), refill.copy], changed_by(loop.body)
-    set_in_loop: set[Var] = {stmt.var for stmt in walk(loop.body) if isinstance(stmt, Assign)}
-    set_in_loop |= {var for stmt in walk(loop.body) if isinstance(stmt, Call) for var in stmt.results}
-    if any(not set_in_loop.isdisjoint(value.free) for stmt in leading for value in stmt.expressions()):
+    if not set_in(loop.body, Assign).isdisjoint(named_in(leading)):
         return False
     for buffer in touched_by(leading) - {refill.tile}:
         if may_change(buffer, changed) if buffer.scope is Scope.GLOBAL else buffer in changed:
@@ -91,9 +102,8 @@ def _start_copies(loop: For, staged: _Staged, index: Expr, stage: Expr) -> None:
 
 
 def _pipeline(loop: For, staged: _Staged, stages: int) -> None:
-    early = Var("early", int32, (0, stages - 2))
-    with builder.inside(For(early, arith.lift(0), arith.lift(stages - 1), arith.lift(1), unroll=True)):
-        _start_copies(loop, staged, loop.start + loop.step * early, early)
+    with builder.inside(For.counting("early", stages - 1, unroll=True)) as early:
+        _start_copies(loop, staged, loop.start + loop.step * early.var, early.var)
     turn = builder.variable(arith.lift(0), "stage")
     body = list(loop.body)
     with builder.inside(replace(loop, body=[])):

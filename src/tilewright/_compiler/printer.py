@@ -31,6 +31,7 @@ from tilewright._ir.statements import (
     Run,
     Stmt,
     Write,
+    named_in,
     walk,
 )
 
@@ -46,7 +47,7 @@ def print_cuda(lowered: Lowered) -> str:
         f"{'const __grid_constant__ ' * (var.dtype is tensor_map)}{var.dtype.cuda} {text.expr(var)}"
         for var in lowered.arguments
     ]
-    named = _named(lowered.body)
+    named = named_in(lowered.body)
     lines = ["extern __shared__ __align__(1024) char shared_memory[];"]
     lines += [f"const int {text.expr(var)} = {source};" for var, source in BUILTINS.items() if var in named]
     lines += _Printer(text, lowered).block(lowered.body)
@@ -55,10 +56,6 @@ def print_cuda(lowered: Lowered) -> str:
     functions = [source for _, source in text.functions.values()]
     signature = f"{head} {entry_name(program.name)}(\n    {', '.join(parameters)}) {{"
     return "\n".join([PRELUDE, *functions, "", signature, *(f"  {line}" for line in lines), "}", ""])
-
-
-def _named(body: list[Stmt]) -> frozenset[Var]:
-    return frozenset().union(*(value.free for stmt in walk(body) for value in stmt.expressions()))
 
 
 def _arrays(stmt: Stmt) -> Iterator[Registers]:
@@ -117,7 +114,7 @@ class _Printer:
 
     def anew(self, rest: list[Stmt]) -> Iterator[str]:
         """Shadows the thread's index and the integer arguments with copies whose origin NVRTC cannot see."""
-        named = _named(rest)
+        named = named_in(rest)
         used = [var for var in self.arguments if var in named and var.dtype.is_integer and var.dtype.bits >= 32]
         names = [self.text.expr(var) for var in used]
         yield f"{{ {' '.join(f'const auto {name}anew = anew({name});' for name in names)} {{"

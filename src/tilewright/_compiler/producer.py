@@ -1,6 +1,5 @@
 """Pipelines loops on Hopper: a producer role loads tiles by TMA into rings, and the author's threads consume them."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -182,7 +181,7 @@ class _Specializer:
         """What the producer does in place of each copy."""
         loads: dict[Stmt, list[Stmt]] = {}
         for group in self.groups:
-            ring, size = self.rings[group[0].tile], sum(math.prod(x.tile.shape) * x.tile.dtype.bytes for x in group)
+            ring, size = self.rings[group[0].tile], sum(x.tile.bytes for x in group)
             for refill in group:
                 with builder.into([]) as loads[refill.copy], builder.standing_for(replace(refill.copy, team=loader)):
                     if refill is group[0]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright._compiler.accesses import own_footprint, touched_by
-from tilewright._compiler.copies import paired_extents
+from tilewright._compiler.copies import paired_extents, with_extents
 from tilewright._compiler.rewriting import Rewriter
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Region, Scope
@@ -33,8 +33,7 @@ class Refill:
         source = self.copy.source
         assert isinstance(source, Region)
         with builder.standing_for(self.copy):
-            extents = dict(zip(source.long_axes, paired_extents(source, self.copy.target), strict=True))
-        return replace(source, extents=tuple(extents.get(axis, 1) for axis in range(len(source.extents))))
+            return with_extents(source, paired_extents(source, self.copy.target))
 
 
 def _overwritten(stmt: Stmt) -> Buffer | None:

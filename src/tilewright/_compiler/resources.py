@@ -90,13 +90,13 @@ class Resources:
         """Most aligned first, which leaves no gaps worth having."""
         allocations, end = [], 0
         for tile in sorted(self.program.tiles, key=lambda tile: -tile.address.multiple):
-            assert tile.shared_layout and isinstance(tile.address, Var)
+            assert isinstance(tile.address, Var)
             offset = -(-end // tile.address.multiple) * tile.address.multiple
-            allocations.append(Allocation(tile.name, tile.address, offset, tile.shared_layout.bytes))
-            end = offset + tile.shared_layout.bytes
+            allocations.append(Allocation(tile.name, tile.address, offset, tile.bytes))
+            end = offset + tile.bytes
         if end > (limit := _SHARED_LIMITS.get(self.architecture, _LEAST_SHARED)):
             sizes = ", ".join(f"`{piece.name}` {piece.size}" for piece in allocations)
-            largest = max(self.program.tiles, key=lambda tile: tile.shared_layout.bytes if tile.shared_layout else 0)
+            largest = max(self.program.tiles, key=lambda tile: tile.bytes)
             raise OutOfSharedMemory(f"the kernel needs {end} bytes of shared memory, of {limit}: {sizes}", largest.site)
         return allocations
 

@@ -14,11 +14,6 @@ from tilewright._ir.statements import Copy, For, Gemm, Let, Loop, Parallel, Role
 _PLENTY = 48 * 1024  # up to here shared memory hardly limits how many blocks run, and tiles keep their own bytes
 
 
-def _bytes(tile: Buffer) -> int:
-    assert tile.shared_layout
-    return tile.shared_layout.bytes
-
-
 def tiles_of_the_author(program: Program) -> set[Buffer]:
     """The tiles whose accesses the author orders, so that the compiler cannot tell when they are free."""
     if program.is_scheduled:
@@ -74,10 +69,10 @@ class _Lives:
 
 def share_memory(program: Program, left_alone: set[Buffer]) -> None:
     lives = _Lives(program).lives
-    tight = sum(map(_bytes, program.tiles)) > _PLENTY
+    tight = sum(tile.bytes for tile in program.tiles) > _PLENTY
     movable = [tile for tile in program.tiles if tile in lives and tile not in left_alone]
     groups: list[list[Buffer]] = []
-    for tile in sorted(movable, key=_bytes, reverse=True):
+    for tile in sorted(movable, key=lambda tile: tile.bytes, reverse=True):
         if tight or tile in program.temporaries:
             free = (group for group in groups if not any(lives[tile].meets(lives[other]) for other in group))
             if (group := next(free, None)) is None:
@@ -87,7 +82,7 @@ def share_memory(program: Program, left_alone: set[Buffer]) -> None:
     places: list[Stmt] = []
     for group in (group for group in groups if len(group) > 1):
         name = "` or `".join(dict.fromkeys(tile.name for tile in group))
-        common = shared_tile(name, uint8, SharedLayout((_bytes(group[0]),), 1, 0), group[0].site)
+        common = shared_tile(name, uint8, SharedLayout((group[0].bytes,), 1, 0), group[0].site)
         common.address.multiple = max(tile.address.multiple for tile in group)
         program.tiles = [tile for tile in program.tiles if tile not in group] + [common]
         for tile in group:

@@ -11,7 +11,7 @@ from tilewright._ir import builder
 from tilewright._ir.buffers import Scope
 from tilewright._ir.expr import Expr, Var, evaluate, expand
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Assign, Call, For, Let, Parallel, Stmt, Store, walk
+from tilewright._ir.statements import Assign, For, Let, Parallel, Stmt, Store, set_in, walk
 
 _MOST_TRIED = 1 << 18  # turns of a loop, in the search for two that meet
 
@@ -34,16 +34,11 @@ def split_updates(block: list[Stmt], varies: Callable[[Expr], bool]) -> list[Stm
     return builder.expanded(block, Store, split)
 
 
-def _made_in(loop: Parallel) -> set[Var]:
-    made = {stmt.var for stmt in walk(loop.body) if isinstance(stmt, Let | Assign | For)}
-    return made | {var for stmt in walk(loop.body) if isinstance(stmt, Call) for var in stmt.results}
-
-
 def _turns_meet(loop: Parallel, store: Store) -> bool:
     """Whether two turns are known to name the same element."""
     indices = [expand(index) for index in store.indices]
     named = frozenset().union(*(index.free for index in indices))
-    if named & _made_in(loop):
+    if named & set_in(loop.body, Let, Assign, For):
         return False
     if any(extent > 1 and var not in named for var, extent in zip(loop.vars, loop.extents, strict=True)):
         return True
@@ -74,4 +69,6 @@ def differs_among_copies(access: Access, loop: Parallel) -> bool:
         return False
     around = [stmt for stmt in walk(loop.body) if access.stmt in walk([stmt])]
     used = frozenset().union(*(expand(value).free for stmt in around for value in stmt.expressions()))
-    return not used.isdisjoint(others | _made_in(loop) - {stmt.var for stmt in around if isinstance(stmt, For)})
+    return not used.isdisjoint(
+        others | set_in(loop.body, Let, Assign, For) - {stmt.var for stmt in around if isinstance(stmt, For)}
+    )

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright._ir import expr as nodes
 from tilewright._ir import linear
-from tilewright._ir.dtypes import DType, boolean, float32, int32, int64, uint64
+from tilewright._ir.dtypes import UNSIGNED, DType, boolean, float32, int32, int64, uint64
 from tilewright._ir.operators import OPERATORS, meaning
 from tilewright._ir.source import KernelError
 
@@ -69,6 +69,10 @@ def reinterpret(value: Any, dtype: DType) -> nodes.Expr:
     if isinstance(source, nodes.Op) and source.op == "reinterpret":
         source = source.args[0]
     return source if source.dtype is dtype else _apply("reinterpret", (source,), dtype)
+
+
+def bits_of(value: nodes.Expr) -> nodes.Expr:
+    return reinterpret(value, UNSIGNED[value.dtype.bits])
 
 
 def common_type(a: DType, b: DType) -> DType:

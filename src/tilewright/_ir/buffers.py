@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -66,6 +67,11 @@ class Buffer(_Indexable):
     @property
     def root(self) -> Buffer:
         return self.parent.root if self.parent else self
+
+    @property
+    def bytes(self) -> int:
+        """Of a tile."""
+        return math.prod(self.shape) * self.dtype.bytes
 
     @property
     def in_memory(self) -> bool:

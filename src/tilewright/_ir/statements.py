@@ -96,6 +96,18 @@ def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
             yield from walk(inner)
 
 
+def named_in(block: Iterable[Stmt]) -> frozenset[Var]:
+    """The variables whose values a block uses."""
+    return frozenset().union(*(value.free for stmt in walk(block) for value in stmt.expressions()))
+
+
+def set_in(block: Iterable[Stmt], *kinds: type[Let | Assign | For]) -> set[Var]:
+    """The variables that get their values in a block: from an instruction, or from a statement of these kinds."""
+    statements = list(walk(block))
+    results = {var for stmt in statements if isinstance(stmt, Call) for var in stmt.results}
+    return results | {stmt.var for stmt in statements if isinstance(stmt, kinds)}
+
+
 def loads(stmt: Stmt) -> Iterator[Load]:
     """The elements that a statement itself reads."""
     for expr in stmt.expressions():
@@ -139,6 +151,11 @@ class For(Compound):
     step: Expr
     unroll: bool | None = None
     stages: int = 0
+
+    @staticmethod
+    def counting(name: str, count: int, unroll: bool | None) -> For:
+        start, stop, step = (Const(value, int32) for value in (0, count, 1))
+        return For(Var(name, int32, (0, count - 1)), start, stop, step, unroll)
 
     def continues(self) -> Expr:
         if self.step.lo >= 0 or self.step.hi <= 0:

@@ -9,14 +9,14 @@ from tilewright._kernels.attention.config import ROWS
 from tilewright._kernels.attention.masks import OPEN
 from tilewright._kernels.attention_int8.kernel import Config, int8_attention_kernel
 from tilewright._ops import route
-from tilewright._ops.attention.launch import absent, batched, is_addressable
+from tilewright._ops.attention.launch import absent, batched
 from tilewright._ops.counters import counters
 from tilewright._runtime.kernel import plan
+from tilewright._runtime.tensors import has_whole_rows, padded_shape
 
 _SIZES = 32, 64, 128, 256, 512  # those that are compiled; others take the next
 _WIDEST_VALUES = 128  # wider ones take several launches
 _EXACT_SCALES = [2.0**-n for n in range(32)]  # none so large that rounding a row's top could overflow its weights
-_PIECE = 16  # bytes
 
 
 def _tiling(size: int, value_size: int, q_length: int, is_plain: bool) -> Config:
@@ -101,9 +101,8 @@ class Int8Attention:
 
 def _addressable(tensor: Tensor, copies: list[tuple[Tensor, Tensor]]) -> Tensor:
     """A tensor that TMA cannot reach gets a stand-in, which is listed in `copies`."""
-    if is_addressable(tensor):
+    if has_whole_rows(tensor):
         return tensor
-    size = tensor.shape[-1]
-    stand_in = tensor.new_zeros(*tensor.shape[:-1], -(-size // _PIECE) * _PIECE)
-    copies.append((stand_in[..., :size], tensor))
+    stand_in = tensor.new_zeros(padded_shape(tensor.shape, tensor.dtype))
+    copies.append((stand_in[..., : tensor.shape[-1]], tensor))
     return stand_in

@@ -1,5 +1,7 @@
 """The error that a library function raises for a bad argument."""
 
+from collections.abc import Mapping
+
 
 class ArgumentError(RuntimeError, ValueError):
     """An argument has the wrong type, shape, stride or device.
@@ -19,3 +21,8 @@ class ArgumentError(RuntimeError, ValueError):
 
     def __str__(self) -> str:
         return f"{self.argument} {self.problem}"
+
+
+def renamed(error: ArgumentError, names: Mapping[str, str]) -> ArgumentError:
+    """The error with its argument as a drop-in's caller knows it: `names` maps our names to theirs."""
+    return ArgumentError(names.get(error.argument, error.argument), error.problem)

@@ -12,6 +12,7 @@ import torch
 from tilewright._ir.dtypes import as_dtype
 from tilewright._runtime import driver
 from tilewright._runtime.binding import Binding, MapShape
+from tilewright._runtime.recent import Recent
 
 _CODES = {"bool": "?", "float32": "f", "float64": "d", "int8": "b", "int16": "h", "int32": "i", "int64": "q"}
 _MAP_BYTES = 128  # also its alignment
@@ -102,7 +103,7 @@ class GpuPlan:
         self._launch = self._launch_overlapping if overlap else driver.library().cuLaunchKernel
         self._alignments = [parameter.alignment for parameter in binding.pointers]
         self._idle: list[_Arguments] = []  # one, unless threads have launched at the same time
-        self._seen: dict[tuple[int, ...], bytes] = {}
+        self._seen: Recent[tuple[int, ...], bytes] = Recent(_REMEMBERED)
 
     def __call__(self, *addresses: int) -> None:
         device, seen = self._device, self._seen.get(addresses)
@@ -114,8 +115,6 @@ class GpuPlan:
             arguments = _Arguments(self._binding, device, addresses)
         if seen is None:
             arguments.point_at(addresses)
-            if len(self._seen) >= _REMEMBERED:
-                self._seen.clear()
             self._seen[addresses] = bytes(arguments.changing)
         else:
             arguments.changing[:] = seen

@@ -14,6 +14,7 @@ from tilewright._runtime.binding import read_arguments
 from tilewright._runtime.interface import Parameter, calculate, symbol
 from tilewright._runtime.kernel import Kernel, Plan, device_of, is_collecting, load, plan
 from tilewright._runtime.profiler import Profiler, TensorSupplyType
+from tilewright._runtime.recent import Recent
 from tilewright._runtime.simulation import active_simulation
 
 _REMEMBERED = 256  # kinds of call
@@ -43,7 +44,7 @@ class JITKernel(Kernel):
         self.input_parameters = [p for index, p in enumerate(self.parameters) if index not in out_idx]
         self.input_names = [parameter.name for parameter in self.input_parameters]
         self._addressed = [index for index, p in enumerate(self.parameters) if p.kind != "scalar"]
-        self._calls: dict[tuple[Any, ...], tuple[list[_Output], list[Plan]]] = {}
+        self._calls: Recent[tuple[Any, ...], tuple[list[_Output], list[Plan]]] = Recent(_REMEMBERED)
 
     @functools.cached_property
     def _aligned_launches(self) -> list[Kernel]:
@@ -99,8 +100,6 @@ class JITKernel(Kernel):
         if not plans:
             plans = [plan(launch, *args) for launch in (self._launches_for(args) if aligned else self._launches)]
             if any(isinstance(x, torch.Tensor) for x in inputs) and not is_collecting() and not active_simulation():
-                if len(self._calls) >= _REMEMBERED:
-                    self._calls.clear()
                 self._calls[key] = outputs, plans
         addresses = [x.data_ptr() if isinstance(x := args[at], torch.Tensor) else int(x) for at in self._addressed]
         for launch in plans:

@@ -11,14 +11,9 @@ from tilewright._ir.instructions.base import SimulatedMap
 from tilewright._runtime.binding import Binding
 from tilewright._runtime.interface import symbol
 from tilewright._runtime.simulation import Simulation, active_simulation
+from tilewright._runtime.tensors import reach
 from tilewright._simulator.machine import Launch, Simulator
 from tilewright._simulator.memory import Span
-
-
-def _extent(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def _live_tensor_at(address: int) -> Span | None:
@@ -54,7 +49,7 @@ class SimulatedPlan:
         self._binding, self._simulator = binding, simulator
         pairs = zip(binding.interface.parameters, args, strict=True)
         self._extents = [
-            _extent(x) if parameter.kind == "tensor" else 0 for parameter, x in pairs if parameter.kind != "scalar"
+            reach(x) if parameter.kind == "tensor" else 0 for parameter, x in pairs if parameter.kind != "scalar"
         ]
 
     def __call__(self, *addresses: int) -> None:

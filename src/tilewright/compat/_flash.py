@@ -7,24 +7,21 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import UNBOUNDED, Call
-from tilewright._ops.attention.checks import as_integer, as_real, describe_append
+from tilewright._ops.attention.checks import describe_append
 from tilewright._ops.attention.operators import append_and_attend, attend
-from tilewright._ops.errors import ArgumentError
+from tilewright._ops.checks import as_integer, as_real
+from tilewright._ops.errors import ArgumentError, renamed
 
 Scores = tuple[float | None, int, int, int, float]  # the fields of a `Call` from `scale` to `softcap`
 Operands = tuple[Tensor, Tensor, Tensor, *Scores]
 
 
 def run(call: Call, names: Mapping[str, str]) -> tuple[Tensor, Any]:
-    """Runs `call`. An error names its argument as the caller knows it: `names` maps our names to theirs."""
+    """Runs `call`. An error names its argument by `names`."""
     try:
         return attend(call)
     except ArgumentError as error:
         raise renamed(error, names) from None
-
-
-def renamed(error: ArgumentError, names: Mapping[str, str]) -> ArgumentError:
-    return ArgumentError(names.get(error.argument, error.argument), error.problem)
 
 
 def scores(

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from tilewright._ops.attention import operators
 from tilewright._ops.attention.call import Call
-from tilewright._ops.attention.checks import FLOATS, as_integer, check_tensor
-from tilewright._ops.errors import ArgumentError
+from tilewright._ops.attention.checks import FLOATS
+from tilewright._ops.checks import as_integer, check_tensor
+from tilewright._ops.errors import ArgumentError, renamed
 from tilewright.compat import _flash
 from tilewright.compat._drop_in import LIBRARIES, NotOffered, not_offered, replaces, replaces_forward
 
@@ -292,7 +293,7 @@ def flash_attn_combine(
     try:
         return out, operators.merge(out_partial, lse_partial, out)
     except ArgumentError as error:
-        raise _flash.renamed(error, {"parts": "out_partial", "part_lse": "lse_partial"}) from None
+        raise renamed(error, {"parts": "out_partial", "part_lse": "lse_partial"}) from None
 
 
 # Not marked: where the real library is installed, the calls that it keeps need its own metadata.

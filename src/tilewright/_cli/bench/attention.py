@@ -14,11 +14,11 @@ from tilewright._cli.bench.rig import FLASH_ATTENTION, Calls, Rig
 from tilewright._cli.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
 
 FP16, FP8 = torch.float16, torch.float8_e4m3fn
-_FAST_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
+FAST_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
 _WIDE_BACKENDS = {"efficient": SDPBackend.EFFICIENT_ATTENTION}  # the only one for heads beyond 256
 
 
-def _pytorch(backends: dict[str, SDPBackend], q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Calls:
+def pytorch_calls(backends: dict[str, SDPBackend], q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Calls:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
 
     def call(backend: SDPBackend) -> Tensor:
@@ -30,7 +30,7 @@ def _pytorch(backends: dict[str, SDPBackend], q: Tensor, k: Tensor, v: Tensor, c
     return {name: partial(call, backend) for name, backend in backends.items()}
 
 
-def _contest(calls: Calls, q: Sequence[Tensor], k: Sequence[Tensor], v: Sequence[Tensor], causal: bool) -> Contest:
+def contest(calls: Calls, q: Sequence[Tensor], k: Sequence[Tensor], v: Sequence[Tensor], causal: bool) -> Contest:
     """Calls that attend within each sequence of `q`, `k` and `v`, which is [length, heads, size]."""
     lengths, (_, heads, size) = [len(queries) for queries in q], q[0].shape
 
@@ -55,13 +55,13 @@ def batched(
     rig: Rig, b: int, h: int, s_q: int, s_kv: int, d: int, causal: bool = False, dtype: torch.dtype = torch.bfloat16
 ) -> Contest:
     q, k, v = (rig.randn(b, length, h, d).to(dtype) for length in (s_q, s_kv, s_kv))
-    calls = {} if dtype == FP8 else _pytorch(_WIDE_BACKENDS if d > 256 else _FAST_BACKENDS, q, k, v, causal)
+    calls = {} if dtype == FP8 else pytorch_calls(_WIDE_BACKENDS if d > 256 else FAST_BACKENDS, q, k, v, causal)
     calls |= rig.each(FLASH_ATTENTION, "flash_attn_func", q, k, v, causal=causal)
     if d > 256 or dtype == FP16:  # the wheel of FlashAttention-3 was not built for these
         calls.pop("fa3", None)
     elif "fa3" in calls and b * h < 8:  # with so few tiles a careful user lets it split the keys; 0 is its own guess
         calls |= {f"fa3_split{splits}": partial(calls["fa3"], num_splits=splits) for splits in (0, 4)}  # type: ignore[call-arg]
-    return _contest(calls, q.unbind(), k.unbind(), v.unbind(), causal)
+    return contest(calls, q.unbind(), k.unbind(), v.unbind(), causal)
 
 
 def varlen(rig: Rig, b: int, h: int, longest: int, d: int, causal: bool) -> Contest:
@@ -72,15 +72,15 @@ def varlen(rig: Rig, b: int, h: int, longest: int, d: int, causal: bool) -> Cont
     calls = rig.each(
         FLASH_ATTENTION, "flash_attn_varlen_func", q, k, v, starts, starts, longest, longest, causal=causal
     )
-    return _contest(calls, q.split(lengths), k.split(lengths), v.split(lengths), causal)
+    return contest(calls, q.split(lengths), k.split(lengths), v.split(lengths), causal)
 
 
 def decode(rig: Rig, b: int, h: int, h_kv: int, s_kv: int, d: int) -> Contest:
     """One new query for each sequence, against a full cache."""
     q, k, v = rig.randn(b, 1, h, d), rig.randn(b, s_kv, h_kv, d), rig.randn(b, s_kv, h_kv, d)
-    calls = _pytorch(_FAST_BACKENDS, q, k, v, causal=False)
+    calls = pytorch_calls(FAST_BACKENDS, q, k, v, causal=False)
     calls |= rig.each(FLASH_ATTENTION, "flash_attn_with_kvcache", q, k, v, cache_seqlens=rig.ints([s_kv] * b))
-    return _contest(calls, q.unbind(), k.unbind(), v.unbind(), causal=False)
+    return contest(calls, q.unbind(), k.unbind(), v.unbind(), causal=False)
 
 
 def _square(b: int, h: int, s: int, d: int, **options: Any) -> Sizes:

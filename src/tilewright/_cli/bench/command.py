@@ -1,7 +1,6 @@
 """The options of `tilewright bench`, and its progress and reports."""
 
 import csv
-import importlib.util
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,7 @@ from tilewright._cli.bench.measure import Timer, brief, compile_all, measure
 from tilewright._cli.bench.rig import PEERS, Rig
 from tilewright._cli.bench.workload import Workload
 from tilewright._cli.startup import OPTIONS_VARIABLE
-from tilewright._cli.terminal import cores, fail, hopper, progress, say
+from tilewright._cli.terminal import check_plot, cores, fail, hopper, progress, say
 
 _HOST, _COMPILE = "host", "compile"
 _COMPILING_PROCESSES = 8  # each holds a workload's tensors on the GPU
@@ -78,13 +77,6 @@ def _peers(names: str | None) -> frozenset[str]:
     return chosen
 
 
-def _check_plot(path: Path) -> None:
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs Matplotlib: pip install matplotlib")
-    if path.suffix not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
-        raise ValueError(f"--plot takes a .png, .svg or .pdf file in a folder that exists, not {path}")
-
-
 def _report(timings: Sequence[results.Timing], plot: Path | None, title: str) -> None:
     if timings:
         say(results.summary(timings))
@@ -134,7 +126,7 @@ def bench(
         chosen = [each for each in workloads(names, random, seed) if re.search(case, each.label)]
         admitted = _peers(peers)
         if plot:
-            _check_plot(plot)
+            check_plot(plot)
         if saved:
             timings = [
                 each for each in results.read_timings(saved) if each.family in names and re.search(case, each.case)

@@ -33,10 +33,10 @@ def gemm(rig: Rig, m: int, n: int, k: int) -> Contest:
 
 def flash_attention(rig: Rig, b: int, h: int, s: int, d: int, causal: bool) -> Contest:
     q, k, v = (rig.randn(b, s, h, d) for _ in range(3))
-    calls = attention._pytorch(attention._FAST_BACKENDS, q, k, v, causal)
+    calls = attention.pytorch_calls(attention.FAST_BACKENDS, q, k, v, causal)
     calls |= rig.each(FLASH_ATTENTION, "flash_attn_func", q, k, v, causal=causal)
     calls[OURS] = partial(tutorial_kernels.attention, q, k, v, causal)
-    return attention._contest(calls, q.unbind(), k.unbind(), v.unbind(), causal)
+    return attention.contest(calls, q.unbind(), k.unbind(), v.unbind(), causal)
 
 
 def softmax(rig: Rig, m: int, n: int) -> Contest:

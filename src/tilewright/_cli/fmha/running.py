@@ -13,7 +13,7 @@ from tilewright._cli.fmha.check import Verdict, check
 from tilewright._cli.fmha.flags import parse
 from tilewright._cli.fmha.lists import Row
 from tilewright._cli.fmha.problem import Problem
-from tilewright._cli.terminal import counted, progress, say
+from tilewright._cli.terminal import counted, first_line, progress, say
 from tilewright._cli.testbed import Stopwatch, Testbed
 
 _HEAD_START = 300  # microseconds
@@ -60,10 +60,6 @@ def _run(case: Case, testbed: Testbed) -> Outcome:
     return Outcome(problem, verdict, ours / runs, reference)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def run_one(case: Case) -> bool:
     """Whether it passed."""
     testbed = Testbed()
@@ -74,7 +70,7 @@ def run_one(case: Case) -> bool:
     try:
         outcome = _run(case, testbed)
     except torch.OutOfMemoryError as error:
-        say(f"Checks........: FAILED\nFault.........: {_first_line(error)}")
+        say(f"Checks........: FAILED\nFault.........: {first_line(error)}")
         return False
     if case.verbosity:
         problem = outcome.problem
@@ -140,5 +136,5 @@ def _attempt(case: Case, testbed: Testbed, wants_speed: bool) -> tuple[list[str]
     try:
         outcome = _run(case, testbed)
     except Exception as error:  # whatever it is, it belongs to this case, and thousands may follow
-        return [f"{type(error).__name__}: {_first_line(error)}"], ""
+        return [first_line(error)], ""
     return outcome.faults, outcome.speed() if wants_speed else ""

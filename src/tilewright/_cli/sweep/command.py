@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -13,11 +12,10 @@ from tilewright._cli.sweep import report
 from tilewright._cli.sweep.cases import ENUMERATION, Case, enumerate_cases, read_cases, write_enumeration
 from tilewright._cli.sweep.results import OK, ResultsFile
 from tilewright._cli.sweep.worker import Worker, WorkerLost
-from tilewright._cli.terminal import counted, fail, say
+from tilewright._cli.terminal import check_plot, counted, fail, say
 
 _ENUMERATION_FILE = "enumerated_cases.csv"
 _SAMPLE = 1000  # cases whose kernels are compiled ahead
-_PLOT_SUFFIXES = ".png", ".svg", ".pdf"
 
 
 def sweep(
@@ -69,12 +67,8 @@ def _check_options(min_cosine: float, timeout: float, plot: Path | None) -> None
         raise Refusal(f"--min-cosine must be from -1 to 1, not {min_cosine}")
     if not 0 < timeout <= 1e6:
         raise Refusal(f"--timeout must be above 0 and at most 1,000,000, not {timeout}")
-    if plot is None:
-        return
-    if plot.suffix.lower() not in _PLOT_SUFFIXES or not plot.parent.is_dir():
-        raise Refusal(f"--plot needs a {', '.join(_PLOT_SUFFIXES)} file in a folder that exists, not {plot}")
-    if find_spec("matplotlib") is None:
-        raise Refusal("--plot needs Matplotlib: pip install 'tilewright[plot]'")
+    if plot is not None:
+        check_plot(plot)
 
 
 def _sweep(

@@ -11,7 +11,8 @@ from torch import Tensor
 import tilewright as tw
 from tilewright._cli.sweep.cases import Case
 from tilewright._cli.sweep.results import ERROR, OUT_OF_MEMORY, Result
-from tilewright._cli.testbed import Stopwatch, Testbed
+from tilewright._cli.terminal import first_line
+from tilewright._cli.testbed import Stopwatch, Testbed, pytorch_attention
 
 _ELEMENTS_AT_ONCE = 1 << 26
 _PLANNING = 700  # microseconds that the host may need to launch both sides of a new shape
@@ -26,11 +27,6 @@ def _operands(case: Case, device: torch.device) -> list[Tensor]:
 
 def _choose_kernel(case: Case, device: torch.device) -> None:
     tw.attention(*_operands(case, device))
-
-
-def _reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
 def compare(ours: Tensor, theirs: Tensor) -> Result:
@@ -62,7 +58,7 @@ class Bench:
         self._testbed.compile_ahead(partial(_choose_kernel, case) for case in cases)
         for head_dim, dtype in {(case.head_dim, case.dtype) for case in cases}:
             for keys in 128, 4096:  # PyTorch splits the keys of a long one
-                _reference(
+                pytorch_attention(
                     *(x.zero_() for x in _operands(Case(1, 1, 128, keys, head_dim, dtype), self._testbed.device))
                 )
 
@@ -71,14 +67,14 @@ class Bench:
             return self._measure(case)
         except Exception as error:  # whatever it is, it belongs to this case, and the sweep goes on
             status = OUT_OF_MEMORY if isinstance(error, torch.OutOfMemoryError | MemoryError) else ERROR
-            return Result(status=status, reason=f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0])
+            return Result(status=status, reason=first_line(error))
 
     def _measure(self, case: Case) -> Result:
         self._generator.manual_seed(zlib.crc32(case.as_csv().encode()))
         q, k, v = (x.normal_(generator=self._generator) for x in _operands(case, self._testbed.device))
         # PyTorch's side goes first, and the host plans ours meanwhile.
         watch = Stopwatch(self._testbed.device, _PLANNING - case.operations / _OPERATIONS_PER_MICROSECOND)
-        theirs = _reference(q, k, v)
+        theirs = pytorch_attention(q, k, v)
         watch.lap()
         with self._testbed.kernels():
             ours = tw.attention(q, k, v)

@@ -6,10 +6,10 @@ from functools import reduce
 from typing import Any
 
 import tilewright.language as T
+from tilewright._kernels.blocks.softmax import LOG2_E
 from tilewright._kernels.sparse.softmax import Softmax
 from tilewright._kernels.sparse.work import Schedule, Tile
 
-LOG2_E = math.log2(math.e)
 TOP, OFFSET, TOTAL = range(3)  # the rows of a block's summary
 
 

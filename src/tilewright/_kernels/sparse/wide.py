@@ -19,7 +19,6 @@ from tilewright._kernels.sparse.work import STEP, VALUES, Tile, Work
 HEADS, THREADS, SLOTS = 64, 384, 3
 HALF = VALUES // 2
 HELD = 496  # the columns of q that fit in the scorer's registers; the rest stays in shared memory
-LATE = 384  # the columns from here on are multiplied while the summers wake up
 ROTARY = slice(VALUES, VALUES + STEP)  # holds the keys' last columns, if they have 576, and then their weights
 
 
@@ -105,11 +104,10 @@ class Scorer:
         keys = self.shared.slots[slot]
         T.wgmma_gemm(q[:, :HALF], keys[:, :HALF], scores, transpose_B=True, clear_accum=True)
         self.cursor.take()
-        T.wgmma_gemm(self.shared.q_rest, keys[:, HELD : work.size], scores, transpose_B=True)
-        T.wgmma_gemm(q[:, HALF:LATE], keys[:, HALF:LATE], scores, transpose_B=True)
+        T.wgmma_gemm(q[:, HALF:], keys[:, HALF:HELD], scores, transpose_B=True)
         if step > 0:  # only now, so that the last step's sums start as these products end, and run under the softmax
             self.publish(self.weighed)
-        T.wgmma_gemm(q[:, LATE:], keys[:, LATE:HELD], scores, transpose_B=True)
+        T.wgmma_gemm(self.shared.q_rest, keys[:, HELD : work.size], scores, transpose_B=True)
         live = (work.is_live(tile, step, key, self.shared.rows[slot, key]) for key in (lane, lane + 32))
         low, high = [T.ballot(~test).astype(T.uint64) for test in live]
         T.wait_wgmma(0)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import UNBOUNDED, Call
-from tilewright._ops.attention.checks import INPUT_DTYPES, as_integer, as_real, check_tensor, describe_append
+from tilewright._ops.attention.checks import INPUT_DTYPES, describe_append
 from tilewright._ops.attention.operators import append_and_attend
+from tilewright._ops.checks import as_integer, as_real, check_tensor
 from tilewright._ops.errors import ArgumentError
 
 

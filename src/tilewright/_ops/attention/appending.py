@@ -5,8 +5,9 @@ from torch import Tensor
 
 from tilewright._kernels.attention.append import append_kernel
 from tilewright._ops.attention.call import Append, Call, batch_size, key_capacity
-from tilewright._ops.attention.launch import absent, batched, dtype_name
+from tilewright._ops.attention.launch import absent, batched
 from tilewright._runtime.kernel import Plan, plan
+from tilewright._runtime.tensors import dtype_name
 
 
 class AppendLaunch:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import Append, Call, batch_size, key_capacity, out_shape, result_dtype
+from tilewright._ops.checks import check_broadcast, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
+from tilewright._runtime.tensors import overlap
 
 MAX_HEAD_SIZE = 512
 MAX_LENGTH = 1 << 30  # positions, and sums of two of them, are 32-bit in the kernels
@@ -19,46 +21,9 @@ FLOATS = (torch.float32, *HALVES)
 _INDICES = (torch.int32,)
 
 
-def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise ArgumentError(name, f"must be a tensor, not {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
-        raise ArgumentError(name, "must be a plain strided tensor")
-    if value.dtype not in dtypes:
-        raise ArgumentError(name, f"must have dtype {' or '.join(map(str, dtypes))}, not {value.dtype}")
-    if device is not None and value.device != device:
-        raise ArgumentError(name, f"must be on {device}, not {value.device}")
-    return value
-
-
-def check_shape(name: str, tensor: Tensor, shape: Sequence[int | str]) -> None:
-    """A string in `shape` names an axis of any size."""
-    if tensor.dim() != len(shape) or any(
-        not isinstance(wanted, str) and wanted != found for wanted, found in zip(shape, tensor.shape, strict=True)
-    ):
-        raise ArgumentError(name, f"must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
-
-
-def _check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > len(shape) or any(found != 1 and found != wanted for found, wanted in pairs):
-        raise ArgumentError(name, f"must broadcast to {list(shape)}, but has shape {list(tensor.shape)}")
-
-
 def _check_indices(name: str, value: Tensor | None, shape: Sequence[int | str], device: torch.device) -> None:
     if value is not None:
         check_shape(name, check_tensor(name, value, _INDICES, device), shape)
-
-
-def check_writable(name: str, tensor: Tensor) -> None:
-    """Refuse a tensor in which two elements may share an address."""
-    reach = 1
-    for stride, size in sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < reach and tensor.numel():
-            raise ArgumentError(
-                name, f"is written, so its elements must not overlap; its strides are {tensor.stride()}"
-            )
-        reach += (size - 1) * stride
 
 
 def check_call(call: Call, dtypes: Sequence[torch.dtype] = INPUT_DTYPES) -> None:
@@ -126,13 +91,13 @@ def _check_scores(call: Call) -> None:
         mask = check_tensor("mask", call.mask, (torch.bool,), device)
         if call.q_starts is not None or call.k_starts is not None:
             raise ArgumentError("mask", "cannot be used with packed sequences")
-        _check_broadcast("mask", mask, (batch, heads, call.q.shape[1], key_capacity(call)))
+        check_broadcast("mask", mask, (batch, heads, call.q.shape[1], key_capacity(call)))
     if call.sink is not None:
         check_shape("sink", check_tensor("sink", call.sink, FLOATS, device), (heads,))
     for name in "alibi_slopes", "q_scale", "k_scale", "v_scale":
         if (factors := getattr(call, name)) is not None:
             shape = batch, heads if name == "alibi_slopes" else kv_heads
-            _check_broadcast(name, check_tensor(name, factors, (torch.float32,), device), shape)
+            check_broadcast(name, check_tensor(name, factors, (torch.float32,), device), shape)
 
 
 def check_out(call: Call, out: Tensor) -> None:
@@ -142,15 +107,8 @@ def check_out(call: Call, out: Tensor) -> None:
 
 def check_apart(out: Tensor, call: Call) -> None:
     """Refuse an output whose memory lies among that of an input."""
-
-    def extent(tensor: Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
-
-    first, end = extent(out)
     for name, tensor in ("q", call.q), ("k", call.k), ("v", call.v):
-        other_first, other_end = extent(tensor)
-        if first < other_end and other_first < end and out.numel() and tensor.numel() and not out.is_meta:
+        if overlap(out, tensor):
             raise ArgumentError("out", f"must not share memory with {name}")
 
 
@@ -201,23 +159,3 @@ def check_merge(parts: Tensor, part_lse: Tensor, out: Tensor) -> None:
     check_shape("part_lse", check_tensor("part_lse", part_lse, (torch.float32,), parts.device), parts.shape[:-1])
     check_shape("out", check_tensor("out", out, FLOATS, parts.device), parts.shape[1:])
     check_writable("out", out)
-
-
-def as_integer(name: str, value: object) -> int:
-    """An int, from a number or from a tensor of one element."""
-    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):  # a traced size stays symbolic
-        return value  # type: ignore[return-value]
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "is_floating_point", bool)():
-        raise ArgumentError(name, f"must be an integer, not {type(value).__name__}")
-    return int(value)
-
-
-def as_real(name: str, value: object) -> float:
-    """A float, from a number or from a tensor of one element."""
-    if isinstance(value, float):
-        return value
-    if type(value) is int:
-        return float(value)
-    if isinstance(value, bool) or not hasattr(value, "__float__") or (isinstance(value, Tensor) and value.numel() != 1):
-        raise ArgumentError(name, f"must be a number, not {type(value).__name__}")
-    return float(value)

@@ -23,6 +23,7 @@ from tilewright._ops.attention.call import (
 )
 from tilewright._ops.counters import counters
 from tilewright._runtime.kernel import Plan, plan
+from tilewright._runtime.tensors import dtype_name, has_whole_rows, padded_shape
 
 _FIRST_OPTIONAL = Call._fields.index("mask")
 _VECTORS = "q_starts", "k_starts", "q_lengths", "k_lengths", "k_padding", "cache_rows", "sink"
@@ -49,28 +50,11 @@ def signature(call: Call, *others: Tensor | None) -> Hashable | None:
     return (key, route.has_kernels(q.device) and route.sm_count(q.device)) if q.is_cpu else None
 
 
-def is_addressable(tensor: Tensor) -> bool:
-    """Whether TMA and 16-byte accesses can reach all of a tensor."""
-    piece = 16 // tensor.itemsize
-    steps = (stride for stride, size in zip(tensor.stride()[:-1], tensor.shape[:-1], strict=True) if size > 1)
-    is_whole = tensor.stride(-1) == 1 and tensor.shape[-1] % piece == 0
-    return is_whole and tensor.data_ptr() % 16 == 0 and all(stride % piece == 0 for stride in steps)
-
-
-def _padded_shape(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, ...]:
-    piece = 16 // dtype.itemsize
-    return *shape[:-1], -(-shape[-1] // piece) * piece
-
-
 def _addressable_copy(tensor: Tensor) -> Tensor:
-    shape = _padded_shape(tensor.shape, tensor.dtype)
+    shape = padded_shape(tensor.shape, tensor.dtype)
     copy = tensor.new_empty(shape) if shape == tensor.shape else tensor.new_zeros(shape)
     copy[..., : tensor.shape[-1]] = tensor.detach()
     return copy
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def batched(tensor: Tensor, rank: int) -> Tensor:
@@ -109,7 +93,7 @@ def _source(call: Call) -> Source:
     is_cache = call.k_starts is None and any(x is not None for x in (call.k_lengths, call.cache_rows, call.page_table))
     if not is_cache or not call.k.numel() or not key_capacity(call):
         return "run"
-    if not (is_addressable(call.k) and is_addressable(call.v)):
+    if not (has_whole_rows(call.k) and has_whole_rows(call.v)):
         return "elements"
     return "run" if call.page_table is None else "pages" if call.k_padding is None else "rows"
 
@@ -129,10 +113,10 @@ class Launch:
         self._config, self._schedule = tuning.choose(shape, route.sm_count(self._device), call.spare_sms)
 
         operands = ("q",) if source == "elements" else ("q", "k", "v")
-        self._copied = [name for name in operands if not is_addressable(getattr(call, name))]
+        self._copied = [name for name in operands if not has_whole_rows(getattr(call, name))]
         self._widens_sink = call.sink is not None and call.sink.dtype != torch.float32
-        padded = _padded_shape(self._out_shape, self._out_dtype)
-        is_direct = padded == self._out_shape if out is None else is_addressable(out)
+        padded = padded_shape(self._out_shape, self._out_dtype)
+        is_direct = padded == self._out_shape if out is None else has_whole_rows(out)
         self._scratch_shape = None if is_direct else padded
 
         config, schedule = self._config, self._schedule

@@ -11,12 +11,13 @@ from tilewright._ops import route
 from tilewright._ops.attention import checks, reference
 from tilewright._ops.attention.appending import AppendLaunch
 from tilewright._ops.attention.call import Append, Call, empty_results
-from tilewright._ops.attention.launch import Launch, dtype_name, signature
+from tilewright._ops.attention.launch import Launch, signature
 from tilewright._runtime.kernel import plan
+from tilewright._runtime.recent import Recent
+from tilewright._runtime.tensors import dtype_name
 
 # How to run each kind of call that has passed its checks. Nothing in here holds a caller's tensor.
-_runs: dict[Hashable, Callable[..., Any]] = {}
-_REMEMBERED = 512
+_runs: Recent[Hashable, Callable[..., Any]] = Recent(512)
 
 
 def attend(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -44,8 +45,6 @@ def _attend_in_pytorch(call: Call, out: Tensor | None) -> tuple[Tensor, Tensor |
 
 
 def _remember(key: Hashable | None, run: Callable[..., Any]) -> None:
-    if len(_runs) >= _REMEMBERED:
-        _runs.clear()
     if key is not None:
         _runs[key] = run
 

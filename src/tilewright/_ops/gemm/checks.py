@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.gemm.config import Form
+from tilewright._ops.checks import check_broadcast, check_writable
 from tilewright._ops.errors import ArgumentError
 
 LONGEST = 2**31 - 2**16  # tile corners are 32-bit
@@ -34,15 +35,6 @@ def _check_groups(form: Form, a: Tensor, b: Tensor, groups: Any) -> None:
         raise ArgumentError(name, f"must have {wanted} entries, one for each {per}, not {groups.shape[0]}")
     if form == "counts" and a.shape[0] != b.shape[0]:
         raise ArgumentError("b", f"must hold as many matrices as a, {a.shape[0]}, not {b.shape[0]}")
-
-
-def _may_overlap_itself(tensor: Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return tensor.numel() > 0
-        reach += stride * (size - 1)
-    return False
 
 
 def check_hints(expected_rows: Any, alignment: Any) -> None:
@@ -78,13 +70,10 @@ def check_product(
             raise ArgumentError("out", f"must have shape {shape}, not {tuple(out.shape)}")
         if out.dtype not in (allowed if out_dtype is None else (out_dtype,)):
             raise ArgumentError("out", f"must be {out_dtype or f'{a.dtype} or torch.float32'}, not {out.dtype}")
-        if _may_overlap_itself(out):
-            raise ArgumentError("out", f"has strides {out.stride()}, under which its elements overlap")
+        check_writable("out", out)
     if add is not None:
         _tensor("add", add, a)
         if add.dtype not in allowed:
             raise ArgumentError("add", f"must be {a.dtype} or torch.float32, not {add.dtype}")
-        pairs = zip(reversed(add.shape), reversed(shape), strict=False)
-        if add.dim() > len(shape) or any(size != 1 and size != wanted for size, wanted in pairs):
-            raise ArgumentError("add", f"has shape {tuple(add.shape)}, which does not broadcast to {shape}")
+        check_broadcast("add", add, shape)
     return shape, (out_dtype or a.dtype) if out is None else out.dtype

@@ -14,9 +14,9 @@ from tilewright._ops.gemm.checks import check_hints, check_product
 from tilewright._ops.gemm.reference import plain_product
 from tilewright._ops.gemm.tuning import Shape, cache_hints, choose, clusters_needed
 from tilewright._runtime.kernel import Plan, plan, resident_clusters
+from tilewright._runtime.recent import Recent
 from tilewright._runtime.simulation import active_simulation
-
-_REMEMBERED = 4096
+from tilewright._runtime.tensors import dtype_name, has_aligned_rows, has_whole_rows, overlap, padded_shape, reach
 
 
 @dataclass
@@ -40,7 +40,7 @@ class _Known(NamedTuple):
     launch: Plan
 
 
-_known: dict[tuple[Any, ...], _Known] = {}
+_known: Recent[tuple[Any, ...], _Known] = Recent(4096)
 
 
 def product(
@@ -85,13 +85,8 @@ def _simulated_sms() -> tuple[int] | None:
 
 
 def _is_same_view(x: Tensor, y: Tensor) -> bool:
-    return (x.data_ptr(), x.shape, x.stride(), x.dtype, x.device) == (
-        y.data_ptr(),
-        y.shape,
-        y.stride(),
-        y.dtype,
-        y.device,
-    )
+    one, other = ((z.data_ptr(), z.shape, z.stride(), z.dtype, z.device) for z in (x, y))
+    return one == other
 
 
 def _launched(known: _Known, a: Tensor, b: Tensor, groups: Any, add: Any, out: Tensor, in_place: bool) -> bool:
@@ -117,36 +112,14 @@ def _addresses(*tensors: Tensor | None) -> list[int]:
     return [tensor.data_ptr() for tensor in tensors if tensor is not None]
 
 
-def _reach(tensor: Tensor | None) -> int:
-    if tensor is None or tensor.numel() == 0:
-        return 0
-    return (1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))) * tensor.itemsize
-
-
-def _overlap(x: Tensor, y: Tensor) -> bool:
-    return not x.is_meta and -_reach(x) < x.data_ptr() - y.data_ptr() < _reach(y)
-
-
-def _has_tma_rows(tensor: Tensor) -> bool:
-    """Whether the last axis is contiguous, and every row starts on a 16-byte boundary."""
-    *outer, (width, step) = zip(tensor.shape, tensor.stride(), strict=True)
-    aligned = all(size == 1 or stride * tensor.itemsize % 16 == 0 for size, stride in outer)
-    return aligned and (step == 1 or width == 1) and tensor.data_ptr() % 16 == 0
-
-
-def _padded_like(like: Tensor) -> Tensor:
-    """An unwritten tensor of the same shape, but for rows that fill whole pieces of 16 bytes."""
-    return like.new_empty((*like.shape[:-1], -(-like.shape[-1] // 8) * 8))
-
-
 def _operand(tensor: Tensor, orders: tuple[bool, ...]) -> tuple[Tensor, bool]:
     """`tensor[..., rows, k]` as it lies in memory, and whether k is contiguous there. Copies if no order fits."""
     views = [(tensor if k_major else tensor.mT, k_major) for k_major in orders]
     for view, k_major in views:
-        if _has_tma_rows(view):
+        if has_aligned_rows(view):
             return view, k_major
     view, k_major = min(views, key=lambda pair: pair[0].stride(-1))
-    return _padded_like(view)[..., : view.shape[-1]].copy_(view), k_major
+    return view.new_empty(padded_shape(view.shape, view.dtype))[..., : view.shape[-1]].copy_(view), k_major
 
 
 @torch.no_grad()
@@ -166,8 +139,8 @@ def _carefully(
     if out.numel() == 0:
         return
     in_place = add is not None and _is_same_view(add, out) and (add is out or not out.is_meta)
-    a, b = (x.clone() if _overlap(x, out) else x for x in (a, b))
-    add = add.clone() if add is not None and not in_place and _overlap(add, out) else add
+    a, b = (x.clone() if overlap(x, out) else x for x in (a, b))
+    add = add.clone() if add is not None and not in_place and overlap(add, out) else add
     if not route.has_kernels(a.device):
         route.note_fallback(a.device)
         if not a.is_meta:
@@ -182,7 +155,7 @@ def _carefully(
     b, b_k_major = _operand(b.mT, (False,) if by_depth else either)
     groups = None if groups is None else groups.contiguous()
     n = out.shape[-1]
-    target = out if _has_tma_rows(out) and n * out.itemsize % 16 == 0 else _padded_like(out)  # TMA stores 16 at a time
+    target = out if has_whole_rows(out) else out.new_empty(padded_shape(out.shape, out.dtype))
     if target is not out and form in ("counts", "labels", "aligned_ends"):  # these leave some rows as they are
         target[..., :n] = out
     reduces = in_place and target is out and out.dtype == torch.float32
@@ -196,10 +169,8 @@ def _carefully(
     if target is not out:
         out.copy_(target[..., :n])
     elif not a.is_meta and given == _addresses(a, b, groups, add):
-        if len(_known) >= _REMEMBERED:
-            _known.clear()
-        reach = _reach(a), _reach(b), _reach(out), _reach(add)
-        _known[key] = _Known(out.shape, out.dtype, reach, addend is not None, launch)
+        reaches = reach(a), reach(b), reach(out), reach(add)
+        _known[key] = _Known(out.shape, out.dtype, reaches, addend is not None, launch)
 
 
 def _without_terms(form: Form, groups: Any, add: Tensor | None, out: Tensor) -> None:
@@ -209,10 +180,6 @@ def _without_terms(form: Form, groups: Any, add: Tensor | None, out: Tensor) -> 
         out.zero_()
     else:
         out.copy_(add)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _plan(
@@ -232,11 +199,13 @@ def _plan(
     add = add if add is None or add.dim() == 3 else add[None]
     m, n, k = out.shape[1], b.shape[1 if b_k_major else 2], a.shape[2 if a_k_major else 1]
     in_pairs = add is not None and add.stride(2) == 1 and math.gcd(2, n, add.stride(0), add.stride(1)) == 2
-    kind = "in place" if reduces else "" if add is None else _name(add.dtype)
+    kind = "in place" if reduces else "" if add is None else dtype_name(add.dtype)
     sms = route.sm_count(a.device)
     sms = min(settings.sm_limit or sms, sms)
     shape = Shape(m, n, k, max(len(b), len(out)), expected_rows, alignment)
-    config: Config = choose(form, _name(a.dtype), _name(out.dtype), a_k_major, b_k_major, kind, in_pairs, shape, sms)
+    config: Config = choose(
+        form, dtype_name(a.dtype), dtype_name(out.dtype), a_k_major, b_k_major, kind, in_pairs, shape, sms
+    )
     kernel, clusters = gemm(config), clusters_needed(config, shape)
     if not config.tiling.spread:
         at_once = resident_clusters(kernel, a.device) if config.cluster > 1 else None

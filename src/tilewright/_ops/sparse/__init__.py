@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tilewright._ops.sparse import operators
-from tilewright._ops.sparse.forward import Results
+from tilewright._ops.sparse.arguments import Call, Results
 
 __all__ = ["sparse_attention"]
 
@@ -35,6 +35,4 @@ def sparse_attention(
         `out`, and the float32 `[queries, heads]` tensors `max_logits` and `lse` (a natural logarithm). For a query
         with no live slot they hold 0, -inf and +inf.
     """
-    if out is None:
-        return operators.forward(q, kv, indices, scale, lengths, sink, False)
-    return out, *operators.forward_into(out, q, kv, indices, scale, lengths, sink, False)
+    return operators.attend(Call(q, kv, indices, scale, lengths, sink), out)

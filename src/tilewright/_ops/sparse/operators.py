@@ -1,63 +1,44 @@
-"""Sparse attention as PyTorch operators, and the entry points that choose between them and the operations."""
-
-from typing import Any
+"""Sparse attention as PyTorch operators, and the entry point that chooses between them and the operation."""
 
 import torch
 from torch import Tensor
 
 from tilewright._ops import dispatch
 from tilewright._ops.forward_only import mark_derived, refuse_backward
-from tilewright._ops.sparse import forward as operations
-from tilewright._ops.sparse.arguments import check_arguments
-from tilewright._ops.sparse.forward import Results, empty_results
+from tilewright._ops.sparse import operation
+from tilewright._ops.sparse.arguments import Call, Results, check_arguments, empty_results
 
 
-def forward(
-    q: Tensor, kv: Tensor, indices: Tensor, scale: float, lengths: Tensor | None, sink: Tensor | None, base_2: bool
-) -> Results:
-    if not dispatch.is_ordinary((q, kv, indices, lengths, sink)):
-        q, kv = dispatch.autocast((q, kv))
-        if dispatch.needs_operator((q, kv, indices, lengths, sink)):
-            dispatch.wanting_gradients((q, kv, sink))
-            return sparse_operator(q, kv, indices, scale, lengths, sink, base_2)
-    return operations.forward(q, kv, indices, scale, lengths, sink, base_2)
+def attend(call: Call, out: Tensor | None) -> Results:
+    if dispatch.is_ordinary((call.q, call.kv, call.indices, call.lengths, call.sink, out)):
+        return operation.attend(call, out)
+    q, kv = dispatch.autocast(call[:2], (out,))
+    call = Call(q, kv, *call[2:])
+    if not dispatch.needs_operator((*call, out)):
+        return operation.attend(call, out)
+    sources = dispatch.wanting_gradients((*call, out))
+    if out is None:
+        return sparse_operator(*call)
+    with torch.no_grad():
+        max_logits, lse = sparse_into(out, *call)
+    mark_derived((out, max_logits, lse), sources)
+    return out, max_logits, lse
 
 
-def forward_into(
-    out: Tensor,
-    q: Tensor,
-    kv: Tensor,
-    indices: Tensor,
-    scale: float,
-    lengths: Tensor | None,
-    sink: Tensor | None,
-    base_2: bool,
-) -> tuple[Tensor, Tensor]:
-    if not dispatch.is_ordinary((out, q, kv, indices, lengths, sink)):
-        q, kv = dispatch.autocast((q, kv), (out,))
-        if dispatch.needs_operator((out, q, kv, indices, lengths, sink)):
-            sources = dispatch.wanting_gradients((out, q, kv, sink))
-            with torch.no_grad():
-                max_logits, lse = sparse_into(out, q, kv, indices, scale, lengths, sink, base_2)
-            mark_derived((out, max_logits, lse), sources)
-            return max_logits, lse
-    return operations.forward_into(out, q, kv, indices, scale, lengths, sink, base_2)
-
-
-def _shapes(out: Tensor | None, q: Tensor, *others: Any) -> Results:
-    dispatch.check_traced(q, check_arguments, q, *others[:-1], out)
-    return empty_results(q, out)
+def _shapes(call: Call, out: Tensor | None = None) -> Results:
+    dispatch.check_traced(call.q, check_arguments, call, out)
+    return empty_results(call.q, out)
 
 
 _PARAMETERS = "Tensor q, Tensor kv, Tensor indices, float scale, Tensor? lengths, Tensor? sink, bool base_2"
 sparse_operator = dispatch.define(
     f"sparse_attention({_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
-    operations.forward,
-    lambda *arguments: _shapes(None, *arguments),
+    lambda *fields: operation.attend(Call(*fields)),
+    lambda *fields: _shapes(Call(*fields)),
 )
 sparse_into = dispatch.define(
     f"sparse_attention_into(Tensor(o!) out, {_PARAMETERS}) -> (Tensor, Tensor)",
-    operations.forward_into,
-    lambda *arguments: _shapes(*arguments)[1:],
+    lambda out, *fields: operation.attend(Call(*fields), out)[1:],
+    lambda out, *fields: _shapes(Call(*fields), out)[1:],
 )
 refuse_backward(sparse_operator)

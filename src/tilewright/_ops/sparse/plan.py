@@ -8,13 +8,14 @@ from torch import Tensor
 
 from tilewright._kernels.sparse import sparse_kernel
 from tilewright._ops.route import sm_count
+from tilewright._ops.sparse.arguments import Call, Results
 from tilewright._ops.sparse.schedules import choose_schedule
 from tilewright._runtime.kernel import is_collecting, plan
+from tilewright._runtime.recent import Recent
 
 Launch = Callable[..., None]  # takes the addresses of the results, and of q, kv, indices, lengths and sink
-MOST_PLANS = 1024
 
-_plans: dict[Hashable, Launch] = {}
+_plans: Recent[Hashable, Launch] = Recent(1024)
 
 
 def recall(*arguments: object) -> tuple[Hashable, Launch | None]:
@@ -26,17 +27,8 @@ def recall(*arguments: object) -> tuple[Hashable, Launch | None]:
         return None, None
 
 
-def prepare(
-    key: Hashable,
-    results: tuple[Tensor, Tensor, Tensor],
-    q: Tensor,
-    kv: Tensor,
-    indices: Tensor,
-    scale: float,
-    lengths: Tensor | None,
-    sink: Tensor | None,
-    base_2: bool,
-) -> Launch:
+def prepare(key: Hashable, results: Results, call: Call) -> Launch:
+    q, kv, indices, scale, lengths, sink, base_2 = call
     (queries, heads, size), sms = q.shape, sm_count(q.device)
     schedule = choose_schedule(queries, heads, indices.shape[2], sms)
     head_blocks = -(-heads // schedule.heads)
@@ -56,7 +48,5 @@ def prepare(
         tiles if schedule.splits > 1 else min(tiles, sms),
     )
     if q.is_cuda and not is_collecting():
-        if len(_plans) >= MOST_PLANS:
-            _plans.clear()
         _plans[key] = launch
     return launch

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tilewright._ops import gemm
-from tilewright._ops.errors import ArgumentError
+from tilewright._ops.errors import ArgumentError, renamed
 from tilewright.compat._drop_in import NotOffered, replaces
 from tilewright.compat.deep_gemm._operands import dense, expect_shape, indices, operand, outputs
 from tilewright.compat.deep_gemm._settings import get_mk_alignment_for_contiguous_layout
@@ -21,16 +21,12 @@ _DEEPGEMM_NAMES = {
 }
 
 
-def _renamed(error: ArgumentError) -> ArgumentError:
-    return ArgumentError(_DEEPGEMM_NAMES.get(error.argument, error.argument), error.problem)
-
-
 def _dense(layout: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
     a, b, d, c = dense(layout, a, b, d, c)
     try:
         gemm.matmul(a, b, add=c, out=d)
     except ArgumentError as error:
-        raise _renamed(error) from None
+        raise renamed(error, _DEEPGEMM_NAMES) from None
 
 
 @replaces
@@ -78,7 +74,7 @@ def _m_contiguous(
             a, b, layout, d, alignment=alignment, labels=not prefix_sums, expected_rows=expected_m or None
         )
     except ArgumentError as error:
-        raise _renamed(error) from None
+        raise renamed(error, _DEEPGEMM_NAMES) from None
 
 
 @replaces
@@ -130,7 +126,7 @@ def m_grouped_bf16_gemm_nt_masked(
     try:
         gemm.masked_matmul(a, b.mT, masked_m, expected_rows=expected_m, out=d)
     except ArgumentError as error:
-        raise _renamed(error) from None
+        raise renamed(error, _DEEPGEMM_NAMES) from None
 
 
 @replaces
@@ -167,4 +163,4 @@ def k_grouped_bf16_gemm_tn_contiguous(
     try:
         gemm.sized_grouped_matmul(a.t(), b, sizes, add=c, out=d)
     except ArgumentError as error:
-        raise _renamed(error) from None
+        raise renamed(error, _DEEPGEMM_NAMES) from None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import Call
-from tilewright._ops.attention.checks import check_tensor
+from tilewright._ops.checks import check_tensor
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat import _flash
 from tilewright.compat._drop_in import NotOffered, not_offered, replaces, replaces_forward

@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from tilewright._kernels.sparse import VALUES
-from tilewright._ops.errors import ArgumentError
-from tilewright._ops.sparse.operators import forward, forward_into
+from tilewright._ops.errors import ArgumentError, renamed
+from tilewright._ops.sparse.arguments import Call
+from tilewright._ops.sparse.operators import attend
 from tilewright.compat._drop_in import not_offered, replaces
 
 __all__ = ["flash_mla_sparse_fwd"]
@@ -33,12 +34,10 @@ def flash_mla_sparse_fwd(
     """
     if d_v != VALUES:
         raise ArgumentError("d_v", f"must be {VALUES}, not {d_v!r}")
-    arguments = q, kv, indices, sm_scale, topk_length, attn_sink, bool(return_log2_lse)
     try:
-        if out is None:
-            out, max_logits, lse = forward(*arguments)
-        else:
-            max_logits, lse = forward_into(out, *arguments)
+        out, max_logits, lse = attend(
+            Call(q, kv, indices, sm_scale, topk_length, attn_sink, bool(return_log2_lse)), out
+        )
     except ArgumentError as error:
-        raise ArgumentError(_THEIR_NAMES.get(error.argument, error.argument), error.problem) from None
+        raise renamed(error, _THEIR_NAMES) from None
     return (out, None, None) if return_log2_lse is False else (out, max_logits, lse)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention.checks import check_shape
 from tilewright._ops.attention.reference import rotate
+from tilewright._ops.checks import check_shape
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat._drop_in import not_offered
 

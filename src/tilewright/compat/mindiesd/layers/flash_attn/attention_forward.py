@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import Call
-from tilewright._ops.attention.checks import HALVES, check_tensor
+from tilewright._ops.attention.checks import HALVES
 from tilewright._ops.attention.operators import attend, plain_attention
+from tilewright._ops.checks import check_tensor
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat._drop_in import not_offered, replaces_forward
 from tilewright.compat.mindiesd.utils.exception import ParametersInvalid

@@ -1,0 +1,60 @@
+"""The checks of single arguments that the operations share. Nothing here reads an address, so fake tensors pass too."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.errors import ArgumentError
+from tilewright._runtime.tensors import may_overlap_itself
+
+
+def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ArgumentError(name, f"must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise ArgumentError(name, "must be a plain strided tensor")
+    if value.dtype not in dtypes:
+        raise ArgumentError(name, f"must have dtype {' or '.join(map(str, dtypes))}, not {value.dtype}")
+    if device is not None and value.device != device:
+        raise ArgumentError(name, f"must be on {device}, not {value.device}")
+    return value
+
+
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int | str]) -> None:
+    """A string in `shape` names an axis of any size."""
+    if tensor.dim() != len(shape) or any(
+        not isinstance(wanted, str) and wanted != found for wanted, found in zip(shape, tensor.shape, strict=True)
+    ):
+        raise ArgumentError(name, f"must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+
+
+def check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(found != 1 and found != wanted for found, wanted in pairs):
+        raise ArgumentError(name, f"must broadcast to {list(shape)}, but has shape {list(tensor.shape)}")
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    if may_overlap_itself(tensor):
+        raise ArgumentError(name, f"is written, so its elements must not overlap; its strides are {tensor.stride()}")
+
+
+def as_integer(name: str, value: object) -> int:
+    """An int, from a number or from a tensor of one element."""
+    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):  # a traced size stays symbolic
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "is_floating_point", bool)():
+        raise ArgumentError(name, f"must be an integer, not {type(value).__name__}")
+    return int(value)
+
+
+def as_real(name: str, value: object) -> float:
+    """A float, from a number or from a tensor of one element."""
+    if isinstance(value, float):
+        return value
+    if type(value) is int:
+        return float(value)
+    if isinstance(value, bool) or not hasattr(value, "__float__") or (isinstance(value, Tensor) and value.numel() != 1):
+        raise ArgumentError(name, f"must be a number, not {type(value).__name__}")
+    return float(value)

@@ -1,0 +1,56 @@
+"""What the host can tell of a tensor's memory from its sizes, its strides and its address."""
+
+import torch
+from torch import Tensor
+
+PIECE_BYTES = 16  # TMA and the widest accesses move this many at a time
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def reach(tensor: Tensor | None) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor is None or tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def overlap(x: Tensor, y: Tensor) -> bool:
+    """Whether one's memory lies among the other's."""
+    x_reach, y_reach = reach(x), reach(y)
+    return bool(x_reach and y_reach) and not x.is_meta and -x_reach < x.data_ptr() - y.data_ptr() < y_reach
+
+
+def may_overlap_itself(tensor: Tensor) -> bool:
+    last = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= last:
+            return tensor.numel() > 0
+        last += stride * (size - 1)
+    return False
+
+
+def has_aligned_strides(tensor: Tensor) -> bool:
+    """Whether rows lie whole pieces apart. An axis of one element has no stride to speak of."""
+    outer = zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
+    return all(size <= 1 or stride * tensor.itemsize % PIECE_BYTES == 0 for size, stride in outer)
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """Whether each row is contiguous and starts a piece, so that TMA can load it."""
+    is_contiguous = tensor.stride(-1) == 1 or tensor.shape[-1] == 1
+    return is_contiguous and tensor.data_ptr() % PIECE_BYTES == 0 and has_aligned_strides(tensor)
+
+
+def has_whole_rows(tensor: Tensor) -> bool:
+    """Whether each row is also whole pieces, so that a store of those touches nothing else."""
+    return tensor.shape[-1] * tensor.itemsize % PIECE_BYTES == 0 and has_aligned_rows(tensor)
+
+
+def padded_shape(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, ...]:
+    """With rows of whole pieces."""
+    piece = PIECE_BYTES // dtype.itemsize
+    return *shape[:-1], -(-shape[-1] // piece) * piece
