@@ -12,6 +12,7 @@ from tilewright._kernels.attention.loading import Operands
 from tilewright._kernels.attention.masks import Scoring, apply_all
 from tilewright._kernels.attention.output import Output
 from tilewright._kernels.attention.problem import Problem
+from tilewright._kernels.attention.sources import Boxes, PageFeed
 from tilewright._kernels.attention.work import Rows, Work
 from tilewright._kernels.blocks.ring import Cursor
 from tilewright._kernels.blocks.softmax import OnlineSoftmax
@@ -34,10 +35,7 @@ def decode(
     with T.ws(0, auto_sync=False):
         T.dec_max_nreg(_EVEN_REGISTERS - _LENT_REGISTERS)
         if T.uniform(T.int32(has_keys)) != 0:
-            if config.source == "rows":
-                operands.gather(work, step)
-            elif T.thread_in_role() < 32:
-                operands.load([work], step, streams)
+            _load(config, work, step, operands, streams)
         T.sync_threads(returned)
         T.inc_max_nreg(_EVEN_REGISTERS)
 
@@ -79,6 +77,27 @@ def _own_work(config: Config, problem: Problem) -> Work:
     )  # fmt: skip
 
 
+def _blocks(work: Work, step: Any) -> Any:
+    return T.serial(T.uniform(work.last_key), T.uniform(work.first_key) - 1, -step, unroll=False)
+
+
+@T.macro
+def _load(config: Config, work: Work, step: Any, operands: Operands, streams: Any) -> None:
+    """Pages take many instructions. So keys and values each have a warp, or for small pages all four."""
+    if config.source == "rows":
+        feeds = [PageFeed(stream, operands.page_table, work) for stream in (operands.keys, operands.values)]
+        for key in _blocks(work, step):
+            for feed in feeds:
+                feed.load(key)
+                feed.look_up(T.max(key - step, 0))
+    else:
+        for warp, stream in enumerate((operands.keys, operands.values)):
+            if T.thread_in_role() // 32 == warp:
+                boxes, cursor = Boxes(config, operands.page_table, streams), Cursor(stream.ring)
+                for key in _blocks(work, step):
+                    boxes.load(stream, cursor, work, T.assume_within(key, 0))
+
+
 @T.macro
 def _attend(
     config: Config, work: Work, step: Any, operands: Operands, changes: list[Any], softmax: OnlineSoftmax
@@ -90,7 +109,7 @@ def _attend(
     out = T.alloc_fragment((ROWS, config.value_size), T.float32)
     T.clear(scores)
     T.clear(out)
-    for key in T.serial(highest, T.uniform(work.first_key) - 1, -step, unroll=False):
+    for key in _blocks(work, step):
         stage = key_cursor.take()
         T.wgmma_gemm(queries, keys.tiles[stage, :, : config.depth], scores, transpose_B=True, clear_accum=True)
         T.wait_wgmma(0)

@@ -1,21 +1,17 @@
-"""The attention kernel: its parameters, its grid, and the roles of its warpgroups."""
-
-from typing import Any
+"""The attention kernel: its parameters, its grid, and the parts that its two schedules share."""
 
 import tilewright.language as T
 from tilewright._ir.program import Program
 from tilewright._kernels.attention.config import Config
-from tilewright._kernels.attention.consumer import Consumer, Shared, Turns
 from tilewright._kernels.attention.decoding import decode
-from tilewright._kernels.attention.halves import Exchange
-from tilewright._kernels.attention.loading import TRANSPOSERS, Operands
+from tilewright._kernels.attention.loading import Operands
 from tilewright._kernels.attention.masks import Band, Scoring
 from tilewright._kernels.attention.output import Output, Results
+from tilewright._kernels.attention.persistent import take_tiles
 from tilewright._kernels.attention.pieces import Pieces, piece_shape
 from tilewright._kernels.attention.problem import Problem, Tables
-from tilewright._kernels.attention.scheduler import Division, Scheduler
+from tilewright._kernels.attention.scheduler import Division
 from tilewright._kernels.attention.tensors import operand, table
-from tilewright._kernels.attention.work import WorkQueue
 from tilewright._runtime.kernel import library_kernel
 
 
@@ -80,39 +76,6 @@ def attention_kernel(config: Config) -> Program:
                 decode(config, problem, operands, scoring, output, streams)
             else:
                 division = Division(tiles, whole_tiles, shares, lanes_at_once, counters, look_ahead, stretch)
-                _take_tiles(config, problem, division, operands, scoring, output, streams)
+                take_tiles(config, problem, division, operands, scoring, output, streams)
 
     return attention
-
-
-@T.macro
-def _take_tiles(
-    config: Config,
-    problem: Problem,
-    division: Division,
-    operands: Operands,
-    scoring: Scoring,
-    output: Output,
-    streams: Any,
-) -> None:
-    """The persistent schedule: a producer warpgroup chooses tiles and loads them, and the consumers multiply."""
-    consumers = config.consumers
-    queue = WorkQueue(readers=4 * consumers + 1 + TRANSPOSERS * config.is_narrow)
-    exchange = Exchange(config, output.epilogue and output.epilogue.staging) if config.halves else None
-    turns = Turns(consumers)
-
-    with T.ws(0, auto_sync=False):
-        if consumers > 1:
-            T.dec_max_nreg(config.producer_registers)
-        if T.thread_in_role() < 32:
-            problem.tables.prefetch()
-            operands.load(queue.follow(), config.keys, streams)
-        elif config.is_narrow and T.thread_in_role() >= 128 - 32 * TRANSPOSERS:
-            operands.transpose(queue)
-        elif T.thread_in_role() == 32:
-            Scheduler(config, problem, division, queue).run()
-
-    with T.replicated(*range(1, 1 + consumers), auto_sync=False) as consumer:
-        if consumers > 1:
-            T.inc_max_nreg(config.consumer_registers)
-        Consumer(config, consumer, Shared(queue, operands, turns, scoring, output, exchange, problem.group)).run()
