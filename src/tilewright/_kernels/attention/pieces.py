@@ -59,7 +59,10 @@ class Pieces:
     def absorb(self, consumer: Any, piece: Any, softmax: OnlineSoftmax, values: Any) -> None:
         """Takes in all of a consumer's rows, some columns at a time, or the loads would fill the registers."""
         place, start = self._place(piece), consumer * ROWS
-        ours, (theirs,) = softmax.absorb([_statistics(self.partials, place, start, ROWS)])
+        part = Part(T.alloc_fragment(ROWS, T.float32), T.alloc_fragment(ROWS, T.float32))
+        for i in T.Parallel(ROWS):
+            part.top[i], part.total[i] = self.partials[place, -1, start + i, 0], self.partials[place, -1, start + i, 1]
+        ours, theirs = softmax.absorb(part)
         spare = self.config.consumer_registers - (values.shape[1] + self.config.keys) // 2
         width = 64 if spare >= 96 else 16 if self.config.consumers == 3 or self.config.is_narrow else 32
         for first in T.static_range(0, values.shape[1], width):
@@ -72,28 +75,29 @@ class Pieces:
 
     @T.macro
     def absorb_many(self, row: Any, first: Any, count: Any, softmax: OnlineSoftmax, values: Any) -> None:
-        """Takes in a few rows of `count` pieces. Latency is all that counts, so many are loaded at once."""
-        at_once = 16 if values.shape[1] <= 128 else 6
-        partials = T.bounded(self.partials, 0, self._place(first + count))
+        """Takes in one row of `count` pieces for each warp. Latency is all that counts, so many are loaded at once.
+
+        Each lane works out the weight of one piece.
+        """
+        (rows, width), weight = values.shape, T.alloc_var(T.float32)
+        at_once, partials = 16 * 128 // width, T.bounded(self.partials, 0, self._place(first + count))
         for done in T.serial(0, count, at_once, unroll=False):
-            parts, stored = [], [T.alloc_fragment(values.shape, T.float32) for _ in T.static_range(at_once)]
-            for step, fragment in enumerate(stored):
-                place = T.assume_within(self._place(first + done), 0, 1 << 30) + step * self.config.cluster
-                parts.append(_statistics(partials, place, row, values.shape[0]))
-                for i, j in T.Parallel(*values.shape):
+            start = T.assume_within(self._place(first + done), 0, 1 << 30)
+            stored = [T.alloc_fragment(values.shape, T.float32) for _ in T.static_range(at_once)]
+            for lane, fragment in enumerate(stored):
+                place = start + lane * self.config.cluster
+                for i, j in T.Parallel(rows, width):
                     fragment[i, j] = partials[place, j // self.strip, row + i, j % self.strip]
-            for step, part in enumerate(parts):
-                for i in T.Parallel(values.shape[0]):
-                    part.top[i] = part.top[i] if done + step < count else LOWEST
-            ours, theirs = softmax.absorb(parts)
-            for i, j in T.Parallel(*values.shape):
-                terms = [fragment[i, j] * weight[i] for fragment, weight in zip(stored, theirs, strict=True)]
+            parts = Part(T.alloc_fragment((rows, 32), T.float32), T.alloc_fragment((rows, 32), T.float32))
+            for i, lane in T.Parallel(rows, 32):
+                own, counts = start + lane * self.config.cluster, lane < T.min(count - done, at_once)
+                parts.top[i, lane] = partials[own, -1, row + i, 0] if counts else LOWEST
+                parts.total[i, lane] = partials[own, -1, row + i, 1] if counts else 0.0
+
+            ours, theirs = softmax.absorb_all(parts)
+            for i, lane in T.Parallel(rows, 32):
+                weight = theirs[i, lane]
+            weights = [T.shfl_sync(weight, lane) for lane in T.static_range(at_once)]
+            for i, j in T.Parallel(rows, width):
+                terms = [fragment[i, j] * factor for fragment, factor in zip(stored, weights, strict=True)]
                 values[i, j] = sum(terms, values[i, j] * ours[i])
-
-
-@T.macro
-def _statistics(partials: Any, place: Any, row: Any, count: int) -> Part:
-    part = Part(T.alloc_fragment(count, T.float32), T.alloc_fragment(count, T.float32))
-    for i in T.Parallel(count):
-        part.top[i], part.total[i] = [partials[place, -1, row + i, column] for column in T.static_range(2)]
-    return part

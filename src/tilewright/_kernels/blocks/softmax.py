@@ -1,7 +1,6 @@
 """Online softmax: the weights of a row, block by block, without ever holding the whole row."""
 
 import math
-from functools import reduce
 from typing import Any, NamedTuple
 
 import tilewright.language as T
@@ -124,18 +123,29 @@ class OnlineSoftmax:
         T.merge_partials(self.total)
 
     @T.macro
-    def absorb(self, parts: list[Part]) -> tuple[Any, list[Any]]:
-        """Takes in other keys. Returns the factors for our sum of weighted values, and for each part's."""
-        ours, *theirs = [T.alloc_fragment(self.rows, T.float32) for _ in [self, *parts]]
+    def absorb(self, part: Part) -> tuple[Any, Any]:
+        """Takes in other keys. Returns the factors for our sum of weighted values, and for the part's."""
+        ours, theirs = T.alloc_fragment(self.rows, T.float32), T.alloc_fragment(self.rows, T.float32)
         for i in T.Parallel(self.rows):
-            joint = reduce(T.max, [part.top[i] for part in parts], self.top[i])
-            ours[i] = self._weight(self.top[i], joint)
-            self.top[i] = joint
-            self.total[i] *= ours[i]
-            for part, factor in zip(parts, theirs, strict=True):
-                factor[i] = self._weight(part.top[i], joint)
-                self.total[i] += part.total[i] * factor[i]
+            joint = T.max(self.top[i], part.top[i])
+            ours[i], theirs[i] = self._weight(self.top[i], joint), self._weight(part.top[i], joint)
+            self.top[i], self.total[i] = joint, self.total[i] * ours[i] + part.total[i] * theirs[i]
         return ours, theirs
+
+    @T.macro
+    def absorb_all(self, parts: Part) -> tuple[Any, Any]:
+        """`absorb`, for parts that are the columns of [rows, parts]. It uses them up."""
+        ours = T.alloc_fragment(self.rows, T.float32)
+        T.copy(self.top, ours)
+        T.reduce_max(parts.top, self.top, clear=False)
+        for i in T.Parallel(self.rows):
+            ours[i] = self._weight(ours[i], self.top[i])
+            self.total[i] *= ours[i]
+        for i, j in T.Parallel(*parts.top.shape):
+            parts.top[i, j] = self._weight(parts.top[i, j], self.top[i])
+            parts.total[i, j] *= parts.top[i, j]
+        T.reduce_sum(parts.total, self.total, clear=False)
+        return ours, parts.top
 
     @T.macro
     def normaliser(self, i: Any, sink: Any = None) -> tuple[Any, Any]:

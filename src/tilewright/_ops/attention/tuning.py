@@ -97,16 +97,18 @@ def _decodes(shape: Shape) -> bool:
 
 def _decoding(shape: Shape, sms: int) -> tuple[Config, Schedule]:
     size, value_size = (next(n for n in HEAD_SIZES if n >= wanted) for wanted in (shape.size, shape.value_size))
-    keys = 128 if max(size, value_size) <= 64 else 64 if max(size, value_size) <= 128 else 32
+    widest, tiles = max(size, value_size), shape.batch * shape.kv_heads
+    keys, stages = 128 if widest <= 64 else 64 if widest <= 128 else 32, 2  # an H200 reads best with 64 KiB in flight
+    pieces = _pieces(tiles, -(-shape.seen_keys // keys), shape.shared_rows, shape.is_uneven and shape.batch > 1, sms)
+    if tiles * pieces > sms and keys == 64:  # two blocks to a multiprocessor, so each should have less in flight
+        keys, stages = 128, 1
     source, page_rows = _source(keys, shape)
     config = Config(
-        shape.dtype, shape.out_dtype, size, value_size, 1, keys, stages=2, query_stages=1, out_panels=0,
+        shape.dtype, shape.out_dtype, size, value_size, 1, keys, stages, query_stages=1, out_panels=0,
         packs_heads=True, splits=True, general=not shape.extras <= {"k_lengths", "page_table"},
         boolean_mask=shape.boolean_mask, source=source, page_rows=page_rows,
         decoded_rows=FEW_ROWS if shape.most_shared_rows <= FEW_ROWS else ROWS,
     )  # fmt: skip
-    tiles, steps = shape.batch * shape.kv_heads, -(-shape.seen_keys // keys)
-    pieces = _pieces(tiles, steps, shape.shared_rows, shape.is_uneven and shape.batch > 1, sms)
     streams = tiles * shape.seen_keys * (shape.size + shape.value_size) * 2 < STREAM_BYTES
     return config, Schedule(pieces, tiles, tiles, tiles * pieces if pieces > 1 else 0, streams=streams)
 
@@ -120,8 +122,9 @@ def _pieces(tiles: int, steps: int, rows: int, is_uneven: bool, sms: int) -> int
         blocks = tiles * pieces
         last_wave = (blocks - 1) % (2 * sms) + 1
         idle = max(0.75 - last_wave / sms, 0.06 if is_uneven else 0.03)  # three quarters of them use all the bandwidth
-        join = 1 + 0.8 * -(-pieces // 16) * -(-rows // 8) if pieces > 1 else 0
-        return -(-steps // pieces) * idle + join + 0.5 * blocks / sms
+        join = 0.5 + 1.25 * -(-pieces // 16) * -(-rows // 8) if pieces > 1 else 0
+        turns = -(-blocks // sms)  # of a multiprocessor. A third block starts with memory idle.
+        return -(-steps // pieces) * idle + join + (turns / 2 if turns <= 2 else turns + 3)
 
     return min(range(1, max(min(steps, sms), 1) + 1), key=delay) if tiles < counters.COUNT else 1
 
