@@ -6,6 +6,7 @@ A round fixes what selects a kernel, and a scale for the sizes. Its trials draw 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from attention_oracle import E4M3, assert_accurate, assert_accurate_lse
@@ -89,7 +90,7 @@ def products(form):
     return round_of
 
 
-def attention(rng, device):
+def attention(rng, device, decodes=False):
     size = rng.choice([64, 64, 128, 128, 256, 512, 8 * rng.randint(1, 32), rng.randint(1, 512)])
     kind = {
         "sizes": [(size, rng.choice([size, size, size, 128]))],
@@ -97,6 +98,10 @@ def attention(rng, device):
         "layouts": [rng.choice(LAYOUTS)],
         "longest": between(rng, 200, 1500),
     }
+    if decodes:
+        size = rng.choice([64, 128, 128, 8 * rng.randint(1, 32)])
+        kind |= {"sizes": [(size, size)], "dtypes": [rng.choice([BF16, FP16])], "decodes": True}
+        kind["longest"] *= 4
 
     def draw():
         (q, k, v), options = random_problem(rng.getrandbits(31), device, **kind)
@@ -145,5 +150,6 @@ ROUNDS = {
     "groups_along_k": products("depth_ends"),
     "masked_matmul": products("counts"),
     "attention": attention,
+    "decoding": partial(attention, decodes=True),
     "sparse_attention": sparse_attention,
 }

@@ -86,6 +86,18 @@ def test_attention(size, bits, layout, longest):
         under_every_order(lambda: [check_attention(*operands, **options)], sms=4)
 
 
+@pytest.mark.parametrize("sms", [1, 16])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("size", HEAD_SIZES)
+def test_decoding(size, layout, sms):
+    """Blocks share one multiprocessor, or tiles are cut into pieces to fill many."""
+    seed = random.Random(f"{size} {layout} {sms}").getrandbits(31)
+    kind = {"sizes": [(size, size)], "dtypes": [BF16, FP16], "layouts": [layout], "longest": 900}
+    operands, options = random_problem(seed, "cpu", extras=layout != "dense", decodes=True, **kind)
+    if operands[0].numel():
+        under_every_order(lambda: [check_attention(*operands, **options)], sms=sms)
+
+
 @pytest.mark.parametrize("size", [512, 576])
 @pytest.mark.parametrize("schedule", schedules.SCHEDULES, ids=str)
 def test_sparse_attention(schedule, size):

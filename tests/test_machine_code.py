@@ -71,6 +71,10 @@ def attentions():
         attend(pitch=1, k_lengths=ints(4))
         for page in 1, 16, 256:
             attend(page, 4096, page_table=ints(4, 4096 // page), k_lengths=ints(4))
+    for size, queries, page, softcap in product((80, 96, 128), (1, 8), (1, 16, 4096), (None, 30.0)):
+        q, kv = empty(64, queries, 16, size), empty(4096, page, 4, size)  # enough sequences to share multiprocessors
+        options = {"page_table": ints(64, 4096 // page)} if page < 4096 else {"cache_rows": ints(64)} if softcap else {}
+        tw.attention(q, *[kv if options else kv[:64]] * 2, k_lengths=ints(64), softcap=softcap, **options)
     for dtype, table in product((BF16, FP16, E4M3), (None, empty(99, 32, dtype=FP32))):
         new, kv = empty(4, 1, 4, 128, dtype=dtype), empty(4, 99, 4, 128, dtype=dtype)
         tw.attention(new, kv, kv, new_k=new, new_v=new, k_lengths=ints(4), rotary_cos=table, rotary_sin=table)

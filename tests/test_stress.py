@@ -1,4 +1,4 @@
-"""5,000 random calls on the GPU, each made twice. Most of the time goes into compiling, so all cores take part."""
+"""5,600 random calls on the GPU, each made twice. Most of the time goes into compiling, so all cores take part."""
 
 import multiprocessing
 
@@ -9,6 +9,7 @@ from tilewright._cli.terminal import cores
 
 ROUND_COUNTS = {
     "attention": 10,
+    "decoding": 6,
     "sparse_attention": 10,
     "matmul": 16,
     "groups_of_rows": 6,

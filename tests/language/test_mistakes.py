@@ -1,5 +1,6 @@
 """A mistake in a kernel is reported at its author's line, which is marked `here`, before anything is compiled."""
 
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from marked_lines import marks
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright._compiler.fragments import LayoutConflict
 
 MISTAKES = {}
 
@@ -200,6 +202,19 @@ def test_a_mistake_names_its_line(name):
         kernel_of(body, threads)
     assert marks(caught.value.site) == {"here"}
     assert "body(x)" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        tw.KernelError("wrong"),
+        tw.SimulationError("race", "wrong"),
+        LayoutConflict(SimpleNamespace(name="x"), "is wrong"),
+    ],
+    ids=["kernel", "simulation", "layout"],
+)
+def test_a_mistake_can_leave_a_worker_process(error):
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 
 @pytest.mark.nvrtc

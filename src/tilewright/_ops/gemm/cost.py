@@ -27,6 +27,7 @@ class Card(NamedTuple):
     latency: float  # of memory, which the ring's rows in flight must cover
     pair_latency: float
     memory_bytes: float  # in a cycle
+    short_reads: float  # a factor for reading only 128 bytes of each row at a time
     l2_drag: float  # power is limited, so each row that the GPU reads from L2 slows the tensor cores
     idle_gain: float  # and multiprocessors that idle in the last wave speed the others up
     store_bytes: float  # in a cycle
@@ -44,9 +45,9 @@ class Card(NamedTuple):
 
 HOPPER = Card(
     operand_read=1.21, three=1.01, tall=1.02, alternate=0.976, column_pair=1.03, zero_row=0.747, load_step=235,
-    overhang=45, box=70.1, latency=914, pair_latency=0.947, memory_bytes=2620, l2_drag=0.328, idle_gain=0.157,
-    store_bytes=14.7, ragged_store=1.05, alternate_store=0.597, drain=220, start=2600, fill=2.45, merge=1860,
-    merge_bytes=7.36, crowding=0.173, overlap=2.74, memory_overlap=3.48,
+    overhang=45, box=70.1, latency=914, pair_latency=0.947, memory_bytes=2670, short_reads=1.04, l2_drag=0.328,
+    idle_gain=0.157, store_bytes=14.7, ragged_store=1.05, alternate_store=0.597, drain=220, start=2600, fill=2.45,
+    merge=1860, merge_bytes=7.36, crowding=0.173, overlap=2.74, memory_overlap=3.48,
 )  # fmt: skip
 
 
@@ -100,7 +101,8 @@ class Candidates:
         end = np.where(self.spread, merge + card.crowding * np.maximum(busy - 0.6, 0) * loop, store)
         exposed_ends = (most - 1) * np.where(self.alternate, card.alternate_store, 1)
         work = (most - card.idle_gain * (most - share)) * loop + exposed_ends * end
-        memory = groups * ((m + n) * k * 2 + m * n * out_bytes) / card.memory_bytes
+        reading = np.where(self.kind.b_k_major & (self.depth == 1), card.short_reads, 1)
+        memory = groups * ((m + n * reading) * k * 2 + m * n * out_bytes) / card.memory_bytes
         edges = card.start + card.fill * multiply * self.depth + end
         return np.where(self.short & (m > SHORT_ROWS), np.inf, edges + _norm(card.memory_overlap, work, memory))
 

@@ -50,6 +50,8 @@ def _tilings(form: Form, split: bool) -> Iterator[Tiling]:
         if split and columns <= 128:
             yield Tiling(1, 64, columns, depth, spread=True)
             yield Tiling(2, 64, columns, spread=True)
+    if not split:
+        yield Tiling(1, 64, 128, 128)
     for columns in range(32, 257, 16) if form == "dense" else (128, 160, 192, 208, 224, 256):
         yield from (Tiling(2, 64, columns, pair=pair) for pair in row_pairs)
     for columns, pair in product((128, 160, 192) + (208,) * (form != "labels"), (*row_pairs, "columns")):
