@@ -18,6 +18,13 @@ def piece_shape(config: Config) -> tuple[int, int, int]:
     return T.ceildiv(config.value_size, strip) + 1, config.decoded_rows or config.rows, strip
 
 
+def _pieces_at_once(config: Config) -> int:
+    """Of how many pieces the registers hold a row. A persistent block also keeps the state of its loop in them."""
+    if config.value_size <= 128:
+        return 16
+    return 8 if config.decodes else 4 if config.source == "elements" else 6
+
+
 class Pieces:
     @T.macro
     def __init__(self, config: Config, partials: Any, counters: Any) -> None:
@@ -80,7 +87,7 @@ class Pieces:
         Each lane works out the weight of one piece.
         """
         (rows, width), weight = values.shape, T.alloc_var(T.float32)
-        at_once, partials = 16 * 128 // width, T.bounded(self.partials, 0, self._place(first + count))
+        at_once, partials = _pieces_at_once(self.config), T.bounded(self.partials, 0, self._place(first + count))
         for done in T.serial(0, count, at_once, unroll=False):
             start = T.assume_within(self._place(first + done), 0, 1 << 30)
             stored = [T.alloc_fragment(values.shape, T.float32) for _ in T.static_range(at_once)]
