@@ -51,6 +51,10 @@ def test_a_cache_that_grows_keeps_its_kernel(choices):
     assert choices[0][1].workers == 1 < choices[-1][1].workers
 
 
+def test_a_roomy_cache_takes_little_scratch():
+    assert max(tiles * tuning._pieces(tiles, 2**14, 4, True, 132) for tiles in range(1, 2000, 37)) <= 16 * 132
+
+
 def test_multiprocessors_that_must_stay_free_do(choices):
     q, (k, v) = randn(6, 1, 2, 64), randn(2, 6, 20, 1, 64)
     with tw.simulate(sms=4):

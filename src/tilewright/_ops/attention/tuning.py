@@ -14,6 +14,7 @@ _HALF_SIZES = (64, 128, 192, 256)
 _SHARED_BYTES = 226 * 1024  # of 227, leaving one for barriers and posts
 _L2_BYTES = 32 << 20  # of 50, for the keys and values in use
 _FEW_KEYS = 256
+_MOST_PIECES = 16  # for each multiprocessor. They take scratch, and a cache may be far emptier than its capacity.
 _GRID_EXTENT = 65535  # along y and z
 _TILE_TIMES = {1: 0.72, 2: 1.0, 3: 1.25}  # by consumers
 
@@ -126,7 +127,8 @@ def _pieces(tiles: int, steps: int, rows: int, is_uneven: bool, sms: int) -> int
         turns = -(-blocks // sms)  # of a multiprocessor. A third block starts with memory idle.
         return -(-steps // pieces) * idle + join + (turns / 2 if turns <= 2 else turns + 3)
 
-    return min(range(1, max(min(steps, sms), 1) + 1), key=delay) if tiles < counters.COUNT else 1
+    most = min(steps, sms, _MOST_PIECES * sms // tiles) if tiles < counters.COUNT else 1
+    return min(range(1, max(most, 1) + 1), key=delay)
 
 
 def _tile_shape(shape: Shape, sms: int) -> Config:
