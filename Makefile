@@ -9,15 +9,15 @@ demo: $(READY)
 	$(BIN)/tilewright demo
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/python -m pytest -n 2 -m "not slow"
 
 test-all: lint
-	$(BIN)/pytest -n auto
+	$(BIN)/python -m pytest -n auto
 
 # Needs a Hopper GPU and the CUDA toolkit. Without its caching allocator, PyTorch gives each tensor exact bounds.
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-		--kernel-name-exclude kns=at6native $(BIN)/pytest -m "small and not slow" $(TESTS)
+		--kernel-name-exclude kns=at6native $(BIN)/python -m pytest -m "small and not slow" $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check
