@@ -53,6 +53,11 @@ class Shape(NamedTuple):
         return (self.packed_rows or self.q_length) * self.heads // self.kv_heads
 
     @property
+    def halves(self) -> bool:
+        """A head is too wide for one block."""
+        return max(self.size, self.value_size) > HEAD_SIZES[-1]
+
+    @property
     def general(self) -> bool:
         return bool(self.extras)
 
@@ -83,13 +88,19 @@ def choose(shape: Shape, sms: int, spare_sms: int) -> tuple[Config, Schedule]:
     return replace(config, splits=shape.general or shape.has_stretches or schedule.shares > 0), schedule
 
 
+def _compiled_sizes(shape: Shape) -> list[int]:
+    """The columns of keys and of values that one block takes."""
+    sizes, parts = (_HALF_SIZES, 2) if shape.halves else (HEAD_SIZES, 1)
+    return [next(n for n in sizes if n * parts >= wanted) for wanted in (shape.size, shape.value_size)]
+
+
 def _packs_heads(shape: Shape) -> bool:
     """Alone, a head's queries come faster by TMA, unless they are so few that joining their pieces takes longer."""
     return shape.q_length <= (ROWS if shape.heads > shape.kv_heads else FEW_ROWS)
 
 
 def _decodes(shape: Shape) -> bool:
-    is_plain = T.dtype(shape.dtype).bits == 16 and max(shape.size, shape.value_size) <= HEAD_SIZES[-1]
+    is_plain = T.dtype(shape.dtype).bits == 16 and not shape.halves
     fits_grid = max(shape.batch, shape.kv_heads) <= _GRID_EXTENT
     return (
         is_plain and shape.source != "elements" and fits_grid and _packs_heads(shape) and shape.most_shared_rows <= ROWS
@@ -97,7 +108,7 @@ def _decodes(shape: Shape) -> bool:
 
 
 def _decoding(shape: Shape, sms: int) -> tuple[Config, Schedule]:
-    size, value_size = (next(n for n in HEAD_SIZES if n >= wanted) for wanted in (shape.size, shape.value_size))
+    size, value_size = _compiled_sizes(shape)
     widest, tiles = max(size, value_size), shape.batch * shape.kv_heads
     keys, stages = 128 if widest <= 64 else 64 if widest <= 128 else 32, 2  # an H200 reads best with 64 KiB in flight
     pieces = _pieces(tiles, -(-shape.seen_keys // keys), shape.shared_rows, shape.is_uneven and shape.batch > 1, sms)
@@ -133,9 +144,7 @@ def _pieces(tiles: int, steps: int, rows: int, is_uneven: bool, sms: int) -> int
 
 def _tile_shape(shape: Shape, sms: int) -> Config:
     """Each choice was timed against its neighbours on an H100."""
-    halves = max(shape.size, shape.value_size) > HEAD_SIZES[-1]
-    sizes, parts = (_HALF_SIZES, 2) if halves else (HEAD_SIZES, 1)
-    size, value_size = (next(n for n in sizes if n * parts >= wanted) for wanted in (shape.size, shape.value_size))
+    halves, (size, value_size) = shape.halves, _compiled_sizes(shape)
     widest, is_narrow = max(size, value_size), T.dtype(shape.dtype).bits == 8
     packs_heads = _packs_heads(shape)
     keys = 64 if halves else _keys(shape, widest, is_narrow)
@@ -143,7 +152,7 @@ def _tile_shape(shape: Shape, sms: int) -> Config:
     is_lean = not (halves or shape.boolean_mask or _source(keys, shape)[0] in ("rows", "elements"))
     fits_three = is_lean and widest <= (80 if keys <= 80 else 128 if is_narrow else 64)
     is_alone = packs_heads or (shape.source == "elements" and widest > 192)  # its producer needs the registers
-    consumers = 1 if is_alone else _consumers(shape, 3 if fits_three else 2, sms // parts)
+    consumers = 1 if is_alone else _consumers(shape, 3 if fits_three else 2, sms // 2 if halves else sms)
     if consumers == 3 and widest > 64:
         keys = min(keys, 96)
     holds_queries = is_lean and not packs_heads and widest <= (40 if consumers == 3 else 128)
