@@ -207,6 +207,105 @@ def stores_hidden_from_wgmma(x, out, broken):
             T.copy(sums, out)
 
 
+@T.macro
+def refill_after_reading(x, out, auto_sync, fence):
+    with T.Kernel(1, threads=256):
+        shared, full, empty = T.alloc_shared((32, 64), "float16"), T.alloc_barrier(128), T.alloc_barrier(128)
+        with T.ws(0):
+            for half in range(2):
+                T.mbarrier_wait_parity(empty, 1 - half)
+                T.tma_copy(x[32 * half, 0], shared, full)  # here
+                T.mbarrier_arrive(full)
+        with T.ws(1, auto_sync=auto_sync):
+            for half in range(2):
+                T.mbarrier_wait_parity(full, half)
+                T.copy(shared, out[32 * half, 0])  # there
+                if fence:
+                    T.fence_proxy_async()
+                T.mbarrier_arrive(empty)
+
+
+@fault("missing proxy fence", "which warp 4 of block 0 reads")
+def tma_overtakes_a_load(x, out, broken):
+    refill_after_reading(x, out, auto_sync=False, fence=not broken)
+
+
+@fault("missing proxy fence", "a TMA load")
+def the_compiler_fences_a_role_that_lets_it(x, out, broken):
+    refill_after_reading(x, out, auto_sync=not broken, fence=False)
+
+
+@fault("missing proxy fence", "global_memory=True")
+def a_fence_for_shared_memory_leaves_global_stores_hidden(x, out, broken):
+    with T.Kernel(1), T.ws(0, auto_sync=False):
+        shared, full = tile(), T.alloc_barrier(128)
+        T.copy(x, out)  # here
+        T.fence_proxy_async(global_memory=not broken)
+        T.sync_threads()
+        T.tma_copy(out, shared, full)  # there
+        T.mbarrier_arrive(full)
+        T.mbarrier_wait_parity(full, 0)
+
+
+@T.macro
+def hand_over_in_a_cluster(x, out, releases, acquires):
+    with T.ClusterKernel(2, cluster_dims=2) as block:
+        inbox, filled = tile(), T.alloc_barrier(128)
+        if block == 0:
+            T.copy(x, T.remote(inbox, 1))  # here
+            T.mbarrier_arrive(filled, 1, cluster_scope=releases)
+        else:
+            T.mbarrier_wait_parity(filled, 0, cluster_scope=acquires)
+            T.copy(inbox, out)  # there
+        T.cluster_sync()
+
+
+@fault("missing release", "cluster_scope=True")
+def an_arrival_at_the_scope_of_its_block(x, out, broken):
+    hand_over_in_a_cluster(x, out, releases=not broken, acquires=True)
+
+
+@fault("missing release", "cluster_scope=True")
+def a_wait_at_the_scope_of_its_block(x, out, broken):
+    hand_over_in_a_cluster(x, out, releases=True, acquires=not broken)
+
+
+@fault("missing release", "only the copies")
+def an_arrival_after_copies_does_not_carry_stores(x, out, broken):
+    with T.Kernel(1, threads=256):
+        shared, ready = tile(), T.alloc_barrier(128)
+        with T.ws(0, auto_sync=False):
+            T.copy(x, shared)  # here
+            (T.mbarrier_arrive_after_copies if broken else T.mbarrier_arrive)(ready)
+        with T.ws(1):
+            T.mbarrier_wait_parity(ready, 0)
+            T.copy(shared, out)  # there
+
+
+@fault("race", "T.sync_warp()")
+def no_barrier_between_the_lanes_of_a_warp(x, out, broken):
+    with T.Kernel(1), T.ws(0, auto_sync=False):
+        shared, thread = tile(), T.get_thread_binding()
+        for i in range(32):
+            shared[2 * i + thread // 64, thread % 64] = x[2 * i + thread // 64, thread % 64]  # here
+        if not broken:
+            T.sync_warp()
+        for i in range(32):
+            out[2 * i + thread // 64, thread % 64 ^ 1] = shared[2 * i + thread // 64, thread % 64 ^ 1]  # there
+
+
+@fault("race", "updates")
+def a_plain_load_beside_an_atomic(x, out, broken):
+    with T.Kernel(1, threads=256):
+        count = T.make_tensor(x.address + 2 * 64 * 64, 1, "int32")
+        with T.ws(0):
+            T.atomic_add(count[0], 1)  # here
+        with T.ws(1):
+            seen = count[0] if broken else T.atomic_load(count[0])  # there
+            for i, j in T.Parallel(64, 64):
+                out[i, j] = x[i, j] if seen >= 0 else 0
+
+
 @fault("deadlock", "lacks 1 of 129 arrivals")
 def an_arrival_too_few(x, out, broken):
     with T.Kernel(1):
@@ -300,6 +399,17 @@ def a_zero_weight_does_not_hide_unwritten_memory(x, out, broken):
             kept = held[i, j] * (i < 32) if broken else T.if_then_else(i < 32, held[i, j], 0)
             held[i, j] = kept + x[i, j] * (i >= 32)
         T.copy(held, out)  # there
+
+
+@fault("unwritten memory", "`sums`")
+def a_fragment_that_was_never_cleared(x, out, broken):
+    with T.Kernel(1):
+        sums = T.alloc_fragment((64, 64), "float16")
+        if not broken:
+            T.clear(sums)
+        for i, j in T.Parallel(64, 64):
+            sums[i, j] += x[i, j]  # here
+        T.copy(sums, out)  # there
 
 
 @fault("misaligned", "column 4")

@@ -76,7 +76,7 @@ def _lower(traced: Program, architecture: str, most_stages: int) -> Lowered:
     layouts = infer_layouts(program.body, varies)
     insert_exchanges(program, layouts, varies)
     share_memory(program, left_alone)
-    insert_barriers(program.body, Team(0, program.threads), hoist=not traced.is_scheduled)
+    insert_barriers(program.body, Team(0, program.threads), inferred=not traced.is_scheduled)
     if program.prefilled:
         alternate_warpgroups(program)
     mark_finished_products(program.body)

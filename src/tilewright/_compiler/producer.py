@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from tilewright._compiler.accesses import changed_by, touched_by
+from tilewright._compiler.accesses import touched_by
 from tilewright._compiler.budgets import RESERVED, registers_at_entry
 from tilewright._compiler.epilogues import store_by_tma
 from tilewright._compiler.lower_tma import fits_tma
@@ -56,6 +56,7 @@ class _Ring:
         return builder.let(turn % self.stages, "stage"), turn // self.stages
 
     def release(self, stage: Expr) -> None:
+        """`auto_sync` adds the proxy fence that ordinary loads and stores of the slot need."""
         builder.call(sync.WarpSync())
         with builder.when(THREAD % 32 == 0):
             builder.call(sync.MbarrierArrive(), self.empty.locate([stage]))
@@ -209,8 +210,6 @@ class _Specializer:
                     if loop:
                         self._release_a_turn_late(loop, ring, stage)
                     else:
-                        if not changed_by(users).isdisjoint(ring.tiles):
-                            builder.call(sync.ProxyFence())
                         ring.release(stage)
             for refill in group:
                 for user in users:

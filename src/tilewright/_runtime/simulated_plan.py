@@ -25,7 +25,7 @@ def _live_tensor_at(address: int) -> Span | None:
             except (RuntimeError, NotImplementedError):  # a tensor that only stands for one, as in a trace
                 continue
             if start <= address < start + storage.nbytes():
-                return Span("a tensor reached through a pointer", start, start + storage.nbytes())
+                return Span("a tensor reached through a pointer", start, start + storage.nbytes(), written=True)
     return None
 
 
@@ -61,11 +61,10 @@ class SimulatedPlan:
         for var, (recipe, pointer, offset, sizes, strides) in zip(kernel.arguments, binding.maps, strict=False):
             address, box = addresses[pointer] + offset, tuple(recipe.box)
             arguments[var] = SimulatedMap(as_dtype(recipe.dtype), address, sizes, strides, box, recipe.swizzle)
-        spans = _merged(
-            [Span(parameter.name, start, start + size, parameter.written) for parameter, start, size in places]
-        )
-        # Only a kernel that was handed raw addresses may touch more than its arguments.
-        find_span = _live_tensor_at if kernel.program.follows_pointers else lambda address: None
+        # A kernel that was handed raw addresses may write to any argument, and may touch more than those.
+        is_free = kernel.program.follows_pointers
+        spans = _merged([Span(x.name, start, start + size, x.written or is_free) for x, start, size in places])
+        find_span = _live_tensor_at if is_free else lambda address: None
         simulation = active_simulation() or Simulation()
         simulation.launches.append(binding.interface.name)
         self._simulator.run(Launch(binding.grid, arguments, spans, find_span, simulation.sms, simulation.seed))

@@ -99,7 +99,7 @@ def _lazy(node: Op, args: list[Value], function: Callable[..., Any]) -> Value:
 def _read(node: Read) -> Value:
     space, where, dtype = node.space, compile_value(node.args[0]), node.dtype
     if isinstance(space, Registers):
-        return lambda strand: strand.group.array(space).get(where(strand), dtype, strand.mask)
+        return lambda strand: strand.read_registers(strand.group.array(space), where(strand), dtype)
 
     def load(strand: Strand) -> Any:
         address = where(strand)

@@ -1,19 +1,22 @@
 """The state of mbarriers and of counting barriers. Each passes the clocks of those who arrive to those who wait."""
 
-import numpy as np
-
 from tilewright._ir.instructions.base import Array
 from tilewright._ir.source import SimulationError
+from tilewright._simulator.clocks import Columns
 
 
 class Mbarrier:
-    """It is the agent of the copies that land on it; their time is the phase in which they do."""
+    """It is the agent of the copies that land on it; their time is the phase in which they do.
 
-    def __init__(self, name: str, count: int, agent: int, time: int, agents: int) -> None:
+    What other blocks release at the cluster's scope is gathered apart: only a wait at that scope acquires it.
+    """
+
+    def __init__(self, name: str, count: int, agent: int, time: int, columns: Columns) -> None:
         self.name, self.count, self.agent, self.time = name, count, agent, time
         self.pending, self.bytes_due, self.phases = count, 0, 0
-        self.gathered = np.zeros((2, agents), np.int32)
-        self.released = self.gathered.copy()
+        self.gathered, self.released = columns.new_clock(), columns.new_clock()
+        self.gathered_in_cluster: Array | None = None
+        self.released_in_cluster: Array | None = None
 
     def update(self, arrivals: int, bytes_due: int) -> None:
         self.bytes_due += bytes_due
@@ -24,6 +27,8 @@ class Mbarrier:
         if self.pending == 0 and self.bytes_due == 0:
             self.gathered[:, self.agent] = self.time
             self.released = self.gathered.copy()
+            if self.gathered_in_cluster is not None:
+                self.released_in_cluster = self.gathered_in_cluster.copy()
             self.pending, self.phases, self.time = self.count, self.phases + 1, self.time + 1
 
     def has_passed(self, parity: int) -> bool:
@@ -45,9 +50,9 @@ class Mbarrier:
 class Round:
     """One use of a named barrier or of the cluster's barrier."""
 
-    def __init__(self, name: str, threads: int, agents: int) -> None:
+    def __init__(self, name: str, threads: int, columns: Columns) -> None:
         self.name, self.threads, self.arrived = name, threads, 0
-        self.gathered: Array = np.zeros((2, agents), np.int32)
+        self.gathered = columns.new_clock()
         self.complete = False
 
     def __str__(self) -> str:

@@ -42,19 +42,18 @@ class Simulator:
             self.code = Steps(kernel)
 
     def run(self, launch: Launch) -> None:
-        """If unwritten shared memory is read, run again with other bytes in it: the stores must not change."""
+        """If anything unwritten is read, runs again with other bytes in it: the stores must not change."""
         first = _Run(self, launch, _FILLERS[0]).finish()
-        if first.unwritten_read is None:
+        if not first.unwritten_reads:
             return
         for segment, addresses, old in reversed(first.undo):
             segment.put(addresses, old)
         second = _Run(self, launch, _FILLERS[1]).finish()
         for ours, theirs in itertools.zip_longest(first.stores, second.stores):
             if ours != theirs:
-                name, site = first.unwritten_read
-                message = (
-                    f"this store depends on shared memory that nothing has written; the first such read is of `{name}`"
-                )
+                names = " or ".join(f"`{name}`" for name in first.unwritten_reads)
+                message = f"this store depends on an element of {names} that was read before anything wrote it"
+                site = next(iter(first.unwritten_reads.values()))
                 raise SimulationError("unwritten memory", message, (ours or theirs)[1], site)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from tilewright._ir.instructions.base import Array
 from tilewright._ir.source import SimulationError
-from tilewright._simulator.shadow import Actor, Names, Shadow
+from tilewright._simulator.clocks import Actor, Names
+from tilewright._simulator.shadow import Shadow
 
 _CARRIERS: dict[int, Any] = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64, 16: np.dtype("V16")}
 
@@ -92,4 +93,4 @@ class AddressSpace:
                     "out of bounds", f"an access of {width} bytes crosses the end of `{segment.name}`"
                 )
             share, left = left[inside], left[~inside]
-            yield segment, share, actor._replace(warp=actor.warp[share]) if np.ndim(actor.warp) else actor
+            yield segment, share, actor._replace(thread=actor.thread[share]) if np.ndim(actor.thread) else actor

@@ -11,8 +11,8 @@ import numpy as np
 from tilewright._ir.buffers import Scope
 from tilewright._ir.instructions.base import RANK_SHIFT, Array
 from tilewright._ir.source import SimulationError
+from tilewright._simulator.clocks import Actor, agent_of
 from tilewright._simulator.memory import Segment
-from tilewright._simulator.shadow import Actor, agent_of
 
 if TYPE_CHECKING:
     from tilewright._simulator.strand import Strand
@@ -40,7 +40,7 @@ class Port:
             ):
                 raise SimulationError("out of bounds", f"this access leaves its tile and lands in `{segment.name}`")
             if self.asynchronous or target is not block:
-                for visit in actor.stamps[np.unique(actor.warp)]:
+                for visit in actor.stamps[np.unique(actor.thread >> 5) << 5]:
                     target.visits[int(agent_of(visit))] = visit
             yield segment, share, actor
 
@@ -48,9 +48,9 @@ class Port:
         data, gpu = np.empty((addresses.size, width), np.uint8), self.strand.group.block.gpu
         for segment, share, actor in self._parts(space, addresses, width):
             mine = addresses[share]
-            written = segment.shadow is None or segment.shadow.read(mine - segment.base, width, actor)
-            if not written and space is not Scope.GLOBAL and gpu.unwritten_read is None:
-                gpu.unwritten_read = segment.name, self.strand.place.site
+            written = segment.shadow is None or segment.shadow.use("reads", mine - segment.base, width, actor)
+            if not written and space is not Scope.GLOBAL:
+                gpu.unwritten_reads.setdefault(segment.name, self.strand.place.site)
             data[share] = segment.get(mine, width)
         return data
 
@@ -62,7 +62,7 @@ class Port:
             mine, new = addresses[share], data[share]
             old = segment.get(mine, width)
             if atomic:
-                segment.watch().read(mine - segment.base, width, actor, "adds to")
+                segment.watch().use("adds to", mine - segment.base, width, actor)
                 new = (old.view(data.dtype) + new).view(np.uint8)
             else:
                 segment.watch().write(mine - segment.base, width, actor, self.asynchronous or (old != new).any(axis=1))
@@ -75,13 +75,17 @@ class Port:
                 gpu.note_store(segment, mine, old, new, self.strand.place.site)
 
     def update(self, space: Scope, addresses: Array, values: Array, combine: Any) -> Array:
-        """Atomics. They count as reads, so they conflict with plain stores and not with each other."""
+        """Atomics, or without `combine` an atomic load."""
         width, gpu, before = values.itemsize, self.strand.group.block.gpu, np.empty_like(values)
         for segment, share, actor in self._parts(space, addresses, width):
             mine, positions = addresses[share], np.arange(addresses.size)[share]
             shadow, old = segment.watch(), segment.get(mine, width)
-            if not shadow.read(mine - segment.base, width, actor, "updates") and space is not Scope.GLOBAL:
-                gpu.unwritten_read = gpu.unwritten_read or (segment.name, self.strand.place.site)
+            written = shadow.use("updates" if combine else "polls", mine - segment.base, width, actor)
+            if not written and space is not Scope.GLOBAL:
+                gpu.unwritten_reads.setdefault(segment.name, self.strand.place.site)
+            if not combine:
+                before[share] = old.view(values.dtype)[:, 0]
+                continue
             while positions.size:  # each round serves one thread for each address
                 _, first = np.unique(addresses[positions], return_index=True)
                 served, positions = positions[first], np.delete(positions, first)

@@ -21,10 +21,12 @@ class Loan(NamedTuple):
 class RegisterArray:
     """Held as [word, thread], with narrow elements packed as on the GPU."""
 
-    def __init__(self, registers: Registers) -> None:
+    def __init__(self, registers: Registers, filler: int) -> None:
         self.name, self.packing = registers.name, registers.packing
-        # All ones are NaN, so a use of an unwritten register shows.
-        self.words: Array = np.full((registers.words, 128), -1).astype(UNSIGNED[max(registers.dtype.bits, 32)].numpy)
+        word = UNSIGNED[max(registers.dtype.bits, 32)]
+        self.words: Array = np.full((registers.words, 128 * word.bytes), filler, np.uint8).view(word.numpy)
+        self._unwritten: Array | None = np.full_like(self.words, np.iinfo(word.numpy).max)  # None once all are written
+        self.has_read_unwritten = False
         self.loans: dict[Loan, tuple[int, Site | None]] = {}  # with the group that ends each
 
     def _check(self, index: Any, packing: int, mask: Any, writes: bool) -> Any:
@@ -41,9 +43,9 @@ class RegisterArray:
             return np.clip(index, 0, limit - 1)
         return index
 
-    def _elements(self, dtype: DType) -> tuple[Array, int]:
-        packing = max(32 // dtype.bits, 1)
-        return self.words.view(dtype.numpy).reshape(len(self.words), 128, packing), packing
+    @staticmethod
+    def _elements(words: Array, dtype: DType) -> Array:
+        return words.view(dtype.numpy).reshape(len(words), 128, -1)
 
     @staticmethod
     def _key(index: Any, packing: int) -> tuple[Any, ...]:
@@ -53,19 +55,40 @@ class RegisterArray:
         return (index, slice(None), 0) if packing == 1 else (index // packing, slice(None), index % packing)
 
     def get(self, index: Any, dtype: DType, mask: Any) -> Array:
-        elements, packing = self._elements(dtype)
-        found = elements[self._key(self._check(index, packing, mask, False), packing)]
-        return found if index.ndim else found.copy()
+        elements = self._elements(self.words, dtype)
+        packing = elements.shape[-1]
+        key = self._key(self._check(index, packing, mask, False), packing)
+        if self._unwritten is not None and not self.has_read_unwritten:
+            unwritten = self._elements(self._unwritten, UNSIGNED[8 * dtype.bytes])[key] != 0
+            self.has_read_unwritten = bool((unwritten if mask is None else unwritten & mask).any())
+        return elements[key] if index.ndim else elements[key].copy()
 
     def set(self, index: Any, value: Any, dtype: DType, mask: Any) -> None:
-        elements, packing = self._elements(dtype)
+        elements = self._elements(self.words, dtype)
+        packing = elements.shape[-1]
         index = self._check(index, packing, mask, True)
         if mask is None and np.ndim(value) <= max(index.ndim, 1):
-            elements[self._key(index, packing)] = value
-            return
-        index, value, threads, running = np.broadcast_arrays(index, value, THREADS, True if mask is None else mask)
-        index = index[running]
-        elements[index // packing, threads[running], index % packing] = value[running]
+            key = self._key(index, packing)
+        else:
+            index, value, threads, running = np.broadcast_arrays(index, value, THREADS, True if mask is None else mask)
+            index, value = index[running], value[running]
+            key = index // packing, threads[running], index % packing
+        elements[key] = value
+        if self._unwritten is not None:
+            self._elements(self._unwritten, UNSIGNED[8 * dtype.bytes])[key] = 0
+            self._forget_if_all_written(self._unwritten)
+
+    def lend(self, loan: Loan, is_read: bool, until: int, site: Site | None) -> Array:
+        self.loans[loan] = until, site
+        if self._unwritten is not None:
+            self.has_read_unwritten |= is_read and bool(self._unwritten[loan.start : loan.end].any())
+            if loan.written:
+                self._unwritten[loan.start : loan.end] = 0
+                self._forget_if_all_written(self._unwritten)
+        return self.words[loan.start : loan.end]
+
+    def _forget_if_all_written(self, unwritten: Array) -> None:
+        self._unwritten = unwritten if unwritten.any() else None
 
     def end_loans(self, group: int) -> None:
         self.loans = {loan: held for loan, held in self.loans.items() if held[0] > group}

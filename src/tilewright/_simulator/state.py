@@ -15,9 +15,9 @@ from tilewright._ir.program import Lowered
 from tilewright._ir.source import SimulationError, Site
 from tilewright._ir.statements import Registers
 from tilewright._simulator.barriers import Mbarrier, Round
+from tilewright._simulator.clocks import GENERIC, ORDERED, ROWS, Columns, Names, agent_of, author_of, stamp, time_of
 from tilewright._simulator.memory import AddressSpace, Segment, Span
 from tilewright._simulator.registers import RegisterArray
-from tilewright._simulator.shadow import SEEN, Names, agent_of, time_of
 
 if TYPE_CHECKING:
     from tilewright._simulator.strand import Strand
@@ -30,7 +30,7 @@ _AGENT_NAMES = "{}", "a cp.async of {}", "a TMA store of {}", "a TMA store of {}
 
 
 class Gpu:
-    """What the blocks of one launch share. Unwritten shared memory holds the byte `filler`."""
+    """What the blocks of one launch share. Unwritten registers and shared memory hold the byte `filler`."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Gpu:
         self.prints = True  # off in a second run of the same launch
         self.warps = -(-kernel.program.threads // 128) * 4
         self.agents_per_block = self.warps * AGENTS_PER_WARP + sum(len(b.counts) for b in kernel.program.barriers)
-        self.now = np.ones(resident_blocks * self.agents_per_block + 1, np.int32)  # each agent's time, and ACQUIRED
+        self.now = np.ones(resident_blocks * self.agents_per_block, np.int32)  # each agent's time
         self.names = Names(sites, self.now.size)
 
         def discover(address: int) -> Segment | None:
@@ -54,7 +54,7 @@ class Gpu:
         self.memory = AddressSpace([Segment.over(span, self.names) for span in spans], discover)
         self.released: dict[int, Array] = {}  # the clocks that atomics have left at addresses
         self.changes = 0  # grows with every change that a spinning thread could see
-        self.unwritten_read: tuple[str, Site | None] | None = None
+        self.unwritten_reads: dict[str, Site | None] = {}  # each buffer's first
         self.undo: list[tuple[Segment, Array, Array]] = []
         self.stores: list[tuple[int, Site | None]] = []  # a checksum of each global store
 
@@ -66,6 +66,8 @@ class Gpu:
 class Cluster:
     def __init__(self, gpu: Gpu, slot: int, indices: list[tuple[int, int, int]]) -> None:
         self.gpu, self.slot = gpu, slot
+        first_agents = (slot * len(indices) + np.arange(len(indices))) * gpu.agents_per_block
+        self.columns = Columns(gpu.now.size, (first_agents[:, None] + np.arange(gpu.warps) * AGENTS_PER_WARP).ravel())
         self.blocks = [Block(self, rank, slot * len(indices) + rank, index) for rank, index in enumerate(indices)]
         self.memory = AddressSpace([segment for block in self.blocks for segment in block.segments])
         self.round: Round | None = None
@@ -120,11 +122,11 @@ class Block:
         agent = self.first_agent + self.gpu.warps * AGENTS_PER_WARP + len(self.mbarriers)
         name = f"`{segment.name}[{(address - segment.start) // 8}]` of {self}"
         self.gpu.names.give(agent, int(self.gpu.now[agent]), f"a TMA load on {name}")
-        self.mbarriers[address] = Mbarrier(name, count, agent, int(self.gpu.now[agent]), self.gpu.now.size)
+        self.mbarriers[address] = Mbarrier(name, count, agent, int(self.gpu.now[agent]), self.cluster.columns)
 
     def exit(self) -> None:
         self.exited, names = True, self.gpu.names
-        known = np.max([group.clocks[:, SEEN].max(axis=0) for group in self.groups], axis=0)
+        known = np.max([group.clocks[:, ORDERED].max(axis=0) for group in self.groups], axis=0)
         for visit in self.visits.values():
             if time_of(visit) > known[agent_of(visit)]:
                 message = (
@@ -150,19 +152,22 @@ class Warpgroup:
         self.threads = np.arange(128, dtype=np.int32) + np.int32(128 * self.number)
         self.alive = self.threads < gpu.kernel.program.threads
         self.agents = self.block.first_agent + warps * AGENTS_PER_WARP
-        self.clocks = np.zeros((4, 2, gpu.now.size), np.int32)
-        self.clocks[np.arange(4), SEEN, self.agents] = gpu.now[self.agents]
+        self.columns, self.thread_agents = self.block.cluster.columns, self.agents.repeat(32)
+        own_stamps = stamp(self.thread_agents, 0, 0, self.threads % 32)
+        self.authors, self.thread_columns = author_of(own_stamps), self.columns.of(own_stamps)
+        self.clocks = np.zeros((4, ROWS, self.columns.count), np.int32)
+        self.clocks[np.arange(4), GENERIC, self.agents] = gpu.now[self.agents, None]
         for warp, first in zip(warps, self.agents.tolist(), strict=True):
             for agent, name in enumerate(_AGENT_NAMES, first):
                 gpu.names.give(agent, int(gpu.now[agent]), name.format(f"warp {warp} of {self.block}"))
 
     def array(self, registers: Registers) -> RegisterArray:
         if registers not in self.arrays:
-            self.arrays[registers] = RegisterArray(registers)
+            self.arrays[registers] = RegisterArray(registers, self.block.gpu.filler)
         return self.arrays[registers]
 
     def tick(self, warps: Any) -> None:
         """Start a new time, so that what follows is not covered by the clock just handed out."""
         now, agents = self.block.gpu.now, self.agents[warps]
         now[agents] += 1
-        self.clocks[warps, SEEN, agents] = now[agents]
+        self.clocks[warps, GENERIC, agents] = now[agents, None]

@@ -8,17 +8,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright._ir.buffers import Scope
-from tilewright._ir.dtypes import uint32
+from tilewright._ir.dtypes import DType, uint32
 from tilewright._ir.expr import Var
 from tilewright._ir.instructions.base import RANK_SHIFT, Array, Queue
 from tilewright._ir.source import SimulationError, Site
 from tilewright._simulator.barriers import Mbarrier, Round
+from tilewright._simulator.clocks import (
+    ACQUIRED,
+    FENCED,
+    FENCED_GLOBAL,
+    FENCED_SHARED,
+    GENERIC,
+    ORDERED,
+    SEEN,
+    Actor,
+    stamp,
+)
 from tilewright._simulator.ports import Port
 from tilewright._simulator.registers import THREADS, Loan, RegisterArray
-from tilewright._simulator.shadow import ACQUIRED, FENCED, SEEN, Actor, stamp
 from tilewright._simulator.state import COPIES, PRODUCTS, STORE_READS, STORE_WRITES, WARP, Warpgroup
 
-_WARP_OF = THREADS // 32
+_LANES = THREADS % 32
+_ALL_ROWS = slice(None)
+_ORDER_ALONE = slice(ORDERED, ORDERED + 1)
 _ALL_WARPS = np.arange(4)
 _EVERYONE = np.ones(128, bool)
 
@@ -36,17 +48,20 @@ class Words:
         self.strand, self.array, self.start, self.count = strand, array, start, count
 
     def get(self) -> Array:
-        return np.stack([self.array.get(self.start + word, uint32, self.strand.mask) for word in range(self.count)])
+        return np.stack(
+            [self.strand.read_registers(self.array, self.start + word, uint32) for word in range(self.count)]
+        )
 
     def set(self, words: Array) -> None:
         for word in range(self.count):
             self.array.set(self.start + word, words[word], uint32, self.strand.mask)
 
-    def lend(self, written: bool) -> Array:
+    def lend(self, read: bool, written: bool) -> Array:
         group, start = self.strand.group, int(self.start)
         time = int(group.block.gpu.now[group.agents[0] + PRODUCTS])
-        self.array.loans[Loan(start, start + self.count, written)] = time, self.strand.place.site
-        return self.array.words[start : start + self.count]
+        words = self.array.lend(Loan(start, start + self.count, written), read, time, self.strand.place.site)
+        self.strand.note_unwritten(self.array)
+        return words
 
 
 class Strand:
@@ -87,12 +102,22 @@ class Strand:
 
     # Memory
 
-    def _actor(self, offset: int, warp: Any, sees: int = SEEN) -> Actor:
-        agents = self.group.agents + offset
-        return Actor(self.group.clocks, stamp(agents, self.gpu.now[agents], self.place.number), warp, sees)
+    def read_registers(self, array: RegisterArray, index: Any, dtype: DType) -> Array:
+        values = array.get(index, dtype, self.mask)
+        self.note_unwritten(array)
+        return values
+
+    def note_unwritten(self, array: RegisterArray) -> None:
+        if array.has_read_unwritten:
+            self.gpu.unwritten_reads.setdefault(array.name, self.place.site)
+
+    def _actor(self, offset: int, thread: Any, sees: int = SEEN) -> Actor:
+        group, agents = self.group, self.group.thread_agents + offset
+        stamps = stamp(agents, self.gpu.now[agents], self.place.number, _LANES)
+        return Actor(group.clocks, group.columns, stamps, group.authors, thread, sees)
 
     def _port(self, threads: Array, queued: bool) -> Port:
-        actor = self._actor(COPIES if queued else WARP, _WARP_OF[threads])
+        actor = self._actor(COPIES if queued else WARP, threads)
         return Port(self, actor, actor, queued)
 
     def load(self, space: Scope, address: Any, width: int, where: Any = True, queued: bool = False) -> Array:
@@ -107,12 +132,13 @@ class Strand:
 
     def update(self, space: Scope, address: Any, value: Any, combine: Any, order: str) -> Array:
         mask, (threads, addresses, values) = self._running(address, value)
-        before, released, warps = np.zeros(mask.shape, values.dtype), self.gpu.released, self.warps()
-        for where in set(addresses.tolist()) if order != "relaxed" else ():
+        before, released, columns = np.zeros(mask.shape, values.dtype), self.gpu.released, self.group.columns
+        for where in sorted(set(addresses.tolist())) if order != "relaxed" else ():
+            own = threads[addresses == where]
             if order != "release" and where in released:
-                self._acquire(warps, released[where])
+                self._acquire(np.unique(own >> 5), columns.imported(released[where]))
             if order != "acquire":
-                self._release(warps, released.setdefault(where, np.zeros_like(self.group.clocks[0])))
+                self._release(own, released.setdefault(where, columns.new_clock()))
                 released[where][SEEN, ACQUIRED] = 1
         before[mask] = self._port(threads, False).update(space, addresses, values, combine)
         return before
@@ -121,18 +147,22 @@ class Strand:
 
     def engine(self, queue: Queue, thread: int = 0) -> Port:
         if queue == "store":
-            reads, writes = (self._actor(offset, thread // 32, FENCED) for offset in (STORE_READS, STORE_WRITES))
-            return Port(self, reads, writes, True)
+            reader = self._actor(STORE_READS, thread, FENCED_SHARED)
+            return Port(self, reader, self._actor(STORE_WRITES, thread, FENCED_GLOBAL), True)
         # Each of the four warps reads for itself, so the product may rely only on what all of them know.
-        actor = self._actor(PRODUCTS, 0, FENCED)._replace(clocks=self.group.clocks.min(axis=0, keepdims=True))
+        actor = self._actor(PRODUCTS, 0, FENCED_SHARED)._replace(clocks=self.group.clocks.min(axis=0, keepdims=True))
         return Port(self, actor, actor, True)
 
-    def loader(self, thread: int, barrier: int, size: int) -> Port:
-        target = self._mbarrier(barrier)
-        stamps = np.full(4, stamp(target.agent, target.time, self.place.number))
+    def loader(self, thread: Any, barrier: int, size: int, is_tma: bool = True) -> Port:
+        target, group = self._mbarrier(barrier), self.group
+        stamps = np.full(128, stamp(target.agent, target.time, self.place.number))
         target.update(0, -size)
-        actor = Actor(self.group.clocks, stamps, thread // 32, FENCED)
-        return Port(self, actor, actor, True)
+        actor = Actor(group.clocks, group.columns, stamps, group.authors, thread)
+        if is_tma:
+            return Port(self, actor._replace(sees=FENCED_SHARED), actor._replace(sees=FENCED_GLOBAL), True)
+        clocks = group.clocks.copy()  # st.async needs no proxy fence, but may follow an access that one has ended
+        clocks[:, SEEN] = np.maximum(clocks[:, SEEN], clocks[:, FENCED_SHARED])
+        return Port(self, actor._replace(clocks=clocks), actor, True)
 
     def _queues(self, queue: Queue) -> Iterator[tuple[Any, int, list[int]]]:
         """For each queue of the running threads: the warps that it serves, its agent, and its committed groups."""
@@ -156,22 +186,48 @@ class Strand:
         for warps, agent, groups in self._queues(queue):
             if len(groups) > pending:
                 time, clocks = groups[-1 - pending], self.group.clocks
-                rows = slice(SEEN + 1 if queue == "copy" else None)
+                rows = GENERIC if queue == "copy" else _ALL_ROWS
                 for ended in range(agent, agent + 1 + (queue == "store" and not reads_only)):
                     clocks[warps, rows, ended] = np.maximum(clocks[warps, rows, ended], time)
                 if queue == "product":
                     for array in self.group.arrays.values():
                         array.end_loans(time)
 
-    def fence_proxy(self) -> None:
-        warps = self.warps()
-        self.group.clocks[warps, FENCED] = self.group.clocks[warps, SEEN]
+    def _own_accesses(self, threads: Array) -> tuple[Array, Array]:
+        """The columns of these threads, and the present times that cover all that they have done."""
+        return self.group.thread_columns[threads], self.gpu.now[self.group.thread_agents[threads]]
+
+    def fence_proxy(self, everywhere: bool) -> None:
+        threads, warps, clocks = np.flatnonzero(self.active()) % 128, self.warps(), self.group.clocks
+        columns, times = self._own_accesses(threads)
+        for row in (FENCED_SHARED, FENCED_GLOBAL) if everywhere else (FENCED_SHARED,):
+            clocks[warps, row] = np.maximum(clocks[warps, row], clocks[warps, SEEN])
+            clocks[threads >> 5, row, columns] = times
         self.group.tick(warps)
 
     # Barriers
 
-    def _release(self, warps: Array, into: Array) -> None:
-        np.maximum(into, self.group.clocks[warps].max(axis=0), out=into)
+    def _whole_warps(self) -> Array:
+        return (32 * self.warps()[:, None] + np.arange(32)).ravel()
+
+    def sync_warp(self) -> None:
+        threads = self._whole_warps()
+        columns, times = self._own_accesses(threads)
+        self.group.clocks[threads >> 5, GENERIC, columns] = times[:, None]
+        self.group.tick(self.warps())
+
+    def _clock_of(self, threads: Array, warps: Array) -> Array:
+        clock = self.group.clocks[warps].max(axis=0)
+        columns, times = self._own_accesses(threads)
+        clock[GENERIC, columns] = times
+        return clock
+
+    def _release(self, threads: Array, into: Array, *rows: slice) -> None:
+        """Hands on what these threads have done and what their warps know: in some `rows` of the clock, or in all."""
+        warps = np.unique(threads >> 5)
+        clock = self._clock_of(threads, warps)
+        for part in rows or (_ALL_ROWS,):
+            np.maximum(into[part], clock[part], out=into[part])
         self.group.tick(warps)
         self.gpu.changes += 1
 
@@ -187,29 +243,43 @@ class Strand:
             raise SimulationError("out of bounds", "no mbarrier lies at this index")
         return found
 
-    def _by_barrier(self, address: Any, value: Any) -> Iterator[tuple[int, int, int, Array]]:
-        """Each address and value, with the number of threads that have them and those threads' warps."""
+    def _by_barrier(self, address: Any, value: Any) -> Iterator[tuple[int, int, Array]]:
+        """Each address and value, with the threads that have them."""
         if not np.ndim(address) and not np.ndim(value):
-            yield int(address), int(value), int(np.count_nonzero(self.active())), self.warps()
+            yield int(address), int(value), np.flatnonzero(self.active()) % 128
             return
         _, (threads, addresses, values) = self._running(address, value)
         for pair in sorted(set(zip(addresses.tolist(), values.tolist(), strict=True))):
-            chosen = threads[(addresses == pair[0]) & (values == pair[1])]
-            yield *pair, chosen.size, np.unique(chosen // 32)
+            yield *pair, threads[(addresses == pair[0]) & (values == pair[1])]
 
-    def arrive(self, address: Any, arrivals: int = 1, expected_bytes: Any = 0, after_copies: bool = False) -> None:
-        for where, size, count, warps in self._by_barrier(address, expected_bytes):
+    def arrive(self, address: Any, arrivals: int = 1, expected_bytes: Any = 0, cluster_scope: bool = False) -> None:
+        for where, size, threads in self._by_barrier(address, expected_bytes):
             barrier = self._mbarrier(where)
-            if after_copies:  # data published this way needs no proxy fence
-                agents = self.group.agents[warps] + COPIES
-                barrier.gathered[:, agents] = self.gpu.now[agents]
-                self.gpu.now[agents] += 1
             if where >> RANK_SHIFT != self.rank:
-                visits, stamps = self.block.cluster.block_at(where).visits, self._actor(WARP, 0).stamps
-                visits.update(zip(self.group.agents[warps].tolist(), stamps[warps], strict=True))
-            if arrivals:
-                self._release(warps, barrier.gathered)
-            barrier.update(count * arrivals, count * size)
+                self._arrive_remotely(where, threads, cluster_scope)
+            elif arrivals:
+                self._release(threads, barrier.gathered)
+            barrier.update(threads.size * arrivals, threads.size * size)
+
+    def _arrive_remotely(self, address: int, threads: Array, cluster_scope: bool) -> None:
+        """At the block's scope, another block learns only of accesses that a wait or a proxy fence has ended."""
+        barrier, visits = self._mbarrier(address), self.block.cluster.block_at(address).visits
+        visits.update(
+            zip(self.group.thread_agents[threads].tolist(), self._actor(WARP, 0).stamps[threads], strict=True)
+        )
+        if cluster_scope:
+            if barrier.gathered_in_cluster is None:
+                barrier.gathered_in_cluster = self.group.columns.new_clock()
+            self._release(threads, barrier.gathered_in_cluster)
+        self._release(threads, barrier.gathered, _ORDER_ALONE, FENCED)
+
+    def arrive_after_copies(self, address: Any) -> None:
+        for where, _, threads in self._by_barrier(address, 0):
+            barrier, agents = self._mbarrier(where), np.unique(self.group.thread_agents[threads]) + COPIES
+            barrier.gathered[:FENCED_GLOBAL, agents] = self.gpu.now[agents]  # so published, they need no proxy fence
+            self.gpu.now[agents] += 1
+            self._release(threads, barrier.gathered, _ORDER_ALONE, FENCED)
+            barrier.update(threads.size, 0)
 
     def phase_obstacle(self, address: Any, parity: Any) -> Any:
         pairs = self._by_barrier(address, parity) if address.ndim or parity.ndim else [(int(address), int(parity))]
@@ -218,24 +288,27 @@ class Strand:
                 return barrier
         return None
 
-    def pass_phase(self, address: Any) -> None:
-        for where, _, _, warps in self._by_barrier(address, 0):
-            self._acquire(warps, self._mbarrier(where).released)
+    def pass_phase(self, address: Any, cluster_scope: bool) -> None:
+        for where, _, threads in self._by_barrier(address, 0):
+            barrier, warps = self._mbarrier(where), np.unique(threads >> 5)
+            self._acquire(warps, barrier.released)
+            if cluster_scope and barrier.released_in_cluster is not None:
+                self._acquire(warps, barrier.released_in_cluster)
 
-    def join_barrier(self, number: int | None, threads: int) -> None:
-        cluster, warps, agents = self.block.cluster, self.warps(), self.gpu.now.size
+    def join_barrier(self, number: int | None, threads: int, relaxed: bool = False) -> None:
+        cluster, warps = self.block.cluster, self.warps()
         if number is None:
             everyone = 32 * sum(block.live_warps() for block in cluster.blocks)
-            current = cluster.round = cluster.round or Round("the cluster's barrier", everyone, agents)
+            current = cluster.round = cluster.round or Round("the cluster's barrier", everyone, cluster.columns)
         else:
-            current = self.block.rounds.get(number) or Round(f"named barrier {number}", threads, agents)
+            current = self.block.rounds.get(number) or Round(f"named barrier {number}", threads, cluster.columns)
             self.block.rounds[number] = current
             if threads != current.threads or current.arrived + 32 * warps.size > threads:
                 raise SimulationError(
                     "wrong count", f"{32 * warps.size} threads come, expecting {threads}, to {current}"
                 )
         current.arrived += 32 * warps.size
-        self._release(warps, current.gathered)
+        self._release(self._whole_warps(), current.gathered, _ORDER_ALONE if relaxed else _ALL_ROWS)
         self.group.joined.update({(warp, number): current for warp in warps.tolist()})
         cluster.settle()
 

@@ -160,5 +160,5 @@ def cluster_sync() -> None:
 
 
 def fence_proxy_async(*, global_memory: bool = False) -> None:
-    """Shows this thread's earlier stores to TMA and `wgmma`: those to shared memory, or to global memory too."""
+    """Orders earlier loads and stores before TMA and `wgmma`: those in shared memory, or in global memory too."""
     builder.call(sync.ProxyFence(global_memory))

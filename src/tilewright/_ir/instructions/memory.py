@@ -69,7 +69,7 @@ class AsyncStoreWords(Instruction):
         for first in range(0, 128, 32):
             lanes = running & (np.arange(128) // 32 == first // 32)
             if lanes.any():
-                engine = hardware.loader(first, hardware.uniform(args[2]), data[lanes].size)
+                engine = hardware.loader(np.nonzero(lanes)[-1], hardware.uniform(args[2]), data[lanes].size, False)
                 engine.write(Scope.CLUSTER, addresses[lanes], data[lanes])
 
 
@@ -229,4 +229,4 @@ class AcquireLoad(Instruction):
         return "ld.acquire.gpu.global.b32 $1, [$0];"
 
     def simulate(self, hardware: Hardware, *args: Any) -> Any:
-        return hardware.update(Scope.GLOBAL, args[0], self.dtype.numpy.type(0), lambda old, _: old, "acquire")
+        return hardware.update(Scope.GLOBAL, args[0], self.dtype.numpy.type(0), None, "acquire")

@@ -42,7 +42,7 @@ class MbarrierArrive(Instruction):
         return f"mbarrier.arrive{order}.shared::{'cluster' if self.remote else 'cta'}.b64 _, [$0];"
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
-        hardware.arrive(args[0])
+        hardware.arrive(args[0], cluster_scope=self.cluster_scope)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class MbarrierArriveAfterCopies(Instruction):
         return "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];"
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
-        hardware.arrive(args[0], after_copies=True)
+        hardware.arrive_after_copies(args[0])
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class MbarrierWait(Instruction):
         return hardware.phase_obstacle(*args)
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
-        hardware.pass_phase(args[0])
+        hardware.pass_phase(args[0], self.cluster_scope)
 
 
 @dataclass(frozen=True)
@@ -115,17 +115,18 @@ class NamedBarrier(Instruction):
 
 @dataclass(frozen=True)
 class WarpSync(Instruction):
-    """The simulator orders a warp's own accesses, so there this only gathers its threads."""
-
     together = 32
 
     def ptx(self) -> str:
         return "bar.warp.sync 0xffffffff;"
 
+    def simulate(self, hardware: Hardware, *args: Any) -> None:
+        hardware.sync_warp()
+
 
 @dataclass(frozen=True)
 class ClusterArrive(Instruction):
-    """A `relaxed` arrival does not wait for this thread's stores; the simulator takes it to release them too."""
+    """A `relaxed` arrival does not release this thread's accesses."""
 
     relaxed: bool = False
     architecture = 90
@@ -135,7 +136,7 @@ class ClusterArrive(Instruction):
         return f"barrier.cluster.arrive{'.relaxed' * self.relaxed};"
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
-        hardware.join_barrier(None, 0)
+        hardware.join_barrier(None, 0, self.relaxed)
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ class MapToBlock(Instruction):
 
 @dataclass(frozen=True)
 class ProxyFence(Instruction):
-    """Shows ordinary stores to TMA and `wgmma`: those to shared memory, or those to global memory too."""
+    """Orders ordinary loads and stores before TMA and `wgmma`: in shared memory, or in global memory too."""
 
     everywhere: bool = False
     architecture = 90
@@ -179,7 +180,7 @@ class ProxyFence(Instruction):
         return "fence.proxy.async;" if self.everywhere else "fence.proxy.async.shared::cta;"
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
-        hardware.fence_proxy()
+        hardware.fence_proxy(self.everywhere)
 
 
 @dataclass(frozen=True)

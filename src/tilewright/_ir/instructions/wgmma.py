@@ -120,14 +120,17 @@ class Wgmma(Instruction):
             a = self._from_shared(hardware, self.a, a_operand + a_advance, 64, self.a_type)
         else:
             run = 4 // self.a_type.bytes
-            held = operand_values(a_operand.lend(False).view(np.uint8), self.a_type).reshape(4, 128, run)
+            held = operand_values(a_operand.lend(read=True, written=False).view(np.uint8), self.a_type).reshape(
+                4, 128, run
+            )
             a = np.empty((64, 8 * run))
             a.ravel()[_positions(8 * run, run)] = held.swapaxes(1, 2).reshape(-1, 128)
         b = self._from_shared(hardware, self.b, b_operand + b_advance, self.n, self.b_type)
         # In float64 a step's sum is all but exact, so BLAS's order of addition does not reach the result's bits.
         product = (a @ b.T).take(_positions(self.n, 2))
-        sums = accumulator.lend(True).view(OPERAND_TYPES[self.a_type].accumulator.numpy)
-        sums[...] = product + sums if hardware.uniform(add) else product
+        adds = bool(hardware.uniform(add))
+        sums = accumulator.lend(read=adds, written=True).view(OPERAND_TYPES[self.a_type].accumulator.numpy)
+        sums[...] = product + sums if adds else product
 
     @staticmethod
     def _from_shared(hardware: Hardware, descriptor: Descriptor, word: Any, rows: int, dtype: DType) -> Array:

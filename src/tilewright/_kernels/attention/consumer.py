@@ -173,6 +173,7 @@ class Consumer:
             self.q_stage = 0 if self.config.packs_heads else self.query_cursor.take()
             if self.held is not None:
                 T.copy(self._own_queries(), self.held)
+                T.fence_proxy_async()  # before TMA refills the tile
             self.k_stage = self.key_cursor.take()
         return exists
 

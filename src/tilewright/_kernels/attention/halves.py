@@ -32,6 +32,7 @@ class Exchange:
 
     @T.macro
     def invite(self, consumer: Any) -> None:
+        T.fence_proxy_async()  # the twin's stores must not overtake this warp's loads from the inbox
         T.sync_warp()
         if T.elect():
             T.mbarrier_arrive_expect_tx(self.filled[consumer], ROWS * self.config.keys * 4)

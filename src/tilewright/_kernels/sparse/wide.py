@@ -32,7 +32,9 @@ class Shared:
             self.rows = T.overlay(self.factors, (SLOTS, STEP), T.int32)
         else:
             self.rows = T.alloc_shared((SLOTS, STEP), T.int32)
-        self.halves = Ring(2 * SLOTS, readers=4, writers=128)  # the scorer's warps read a half, and a summer fills it
+        self.halves = Ring(
+            2 * SLOTS, readers=4, writers=128 + 1
+        )  # the scorer's warps read a half, and a summer fills it
         self.weights_read = T.alloc_named_barrier(256, SLOTS)
 
     def summary(self) -> Any:
@@ -155,6 +157,8 @@ class Feed:
         def gather(columns: slice, target: Any) -> None:
             T.async_copy(T.gather(work.kv[:, columns], self.rows), target, commit=False)
 
+        if T.elect():  # releases the summer's loads of the factors, which an arrival after copies does not
+            T.mbarrier_arrive(half.full)
         if self.number >= work.tile_count:
             T.mbarrier_arrive(half.full)  # the last output still needs its turnover
         else:
