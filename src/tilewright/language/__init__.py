@@ -4,8 +4,9 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from tilewright._ir.dtypes import as_dtype as dtype
+from tilewright._ir.buffers import Region
 from tilewright._ir.dtypes import (
+    DType,
     bfloat16,
     float8_e4m3fn,
     float8_e5m2,
@@ -21,8 +22,11 @@ from tilewright._ir.dtypes import (
     uint32,
     uint64,
 )
+from tilewright._ir.dtypes import as_dtype as dtype
 from tilewright._ir.dtypes import boolean as bool
+from tilewright._ir.expr import Expr
 from tilewright._ir.layouts import row_in_slot
+from tilewright._ir.program import Program
 from tilewright.language._allocation import (
     alloc_fragment,
     alloc_local,
@@ -33,9 +37,13 @@ from tilewright.language._allocation import (
     make_tensor,
     overlay,
     remote,
+    row_layout,
+    wgmma_layout,
 )
 from tilewright.language._atomics import atomic_add, atomic_exchange, atomic_load, atomic_max, atomic_min
 from tilewright.language._barriers import (
+    Mbarrier,
+    NamedBarrier,
     alloc_barrier,
     alloc_named_barrier,
     cluster_arrive,
@@ -108,6 +116,7 @@ from tilewright.language._reductions import (
     reduce_sum,
 )
 from tilewright.language._refusals import refusal as _refusal
+from tilewright.language._staging import capture as named
 from tilewright.language._threads import (
     ClusterKernel,
     Kernel,
@@ -152,6 +161,7 @@ from tilewright.language._tiles import (
     wait_wgmma,
     wgmma_gemm,
 )
+from tilewright.language._types import Bool, Float, GlobalTensor, Int, RegisterTile, SharedTile, Tile
 from tilewright.language._views import annotate_safe_value, reshape, view
 
 # TileLang's other spellings.

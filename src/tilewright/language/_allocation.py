@@ -8,12 +8,12 @@ from tilewright._ir.buffers import Buffer, Gather, Region, Scope
 from tilewright._ir.dtypes import as_dtype, int32, int64
 from tilewright._ir.expr import Expr, Var, constant
 from tilewright._ir.instructions.sync import MapToBlock
-from tilewright._ir.layouts import SharedLayout
+from tilewright._ir.layouts import Layout, SharedLayout, coalesced_layout, matrix_layout
 from tilewright._ir.program import shared_tile
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Call, Let
 from tilewright.language._program import TensorType, extents, ptr
-from tilewright.language._scopes import UNNAMED, current
+from tilewright.language._scopes import UNNAMED, current, current_team
 from tilewright.language._staging import Variable
 
 
@@ -40,10 +40,25 @@ def alloc_shared(shape: Any, dtype: Any, scope: str = "shared", *, swizzle: int 
     return tile
 
 
-def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Buffer:
-    """An unwritten tile in the registers of the threads that use it."""
-    place = Scope.LOCAL if scope == "local" else Scope.FRAGMENT
-    return Buffer(UNNAMED, place, as_dtype(dtype), _static(shape), site=current().site())
+def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment", *, layout: Layout | None = None) -> Buffer:
+    """An unwritten tile in the registers of the threads that use it. Without a `layout`, the compiler chooses one."""
+    place, sizes = Scope.LOCAL if scope == "local" else Scope.FRAGMENT, _static(shape)
+    if layout is not None and (not isinstance(layout, Layout) or layout.shape != sizes):
+        raise KernelError(f"this fragment takes a layout of shape {sizes} from T.wgmma_layout or T.row_layout")
+    return Buffer(UNNAMED, place, as_dtype(dtype), sizes, layout=layout, site=current().site())
+
+
+def wgmma_layout(shape: tuple[int, int], run: int = 2) -> Layout:
+    """How a warpgroup holds an accumulator or a register operand, with `run` neighbouring columns to a thread."""
+    rows, columns = _static(shape)
+    if rows % 64 or columns % (4 * run):
+        raise KernelError(f"a wgmma tile has 64m rows and {4 * run}n columns, not {shape}")
+    return matrix_layout(rows, columns, run)
+
+
+def row_layout(shape: tuple[int, int], row_threads: int, run: int) -> Layout:
+    """The role's threads take whole rows in groups of `row_threads`, with `run` neighbouring columns to a thread."""
+    return coalesced_layout(_static(shape), current_team().count, run, row_threads)
 
 
 def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Buffer:

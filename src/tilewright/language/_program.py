@@ -101,9 +101,13 @@ def dynamic(name: str, dtype: Any = "int32", *, multiple: int = 1) -> Any:
     return sizes if len(sizes) > 1 else sizes[0]
 
 
-def declare(program: Program, name: str, kind: Any) -> Buffer | Var | None:
+def declare(program: Program, name: str, kind: Any) -> Any:
     if kind is None:
         return None
+    if isinstance(kind, tuple):  # a group: a named tuple's fields are parameters, in order
+        if hasattr(kind, "_fields"):
+            return type(kind)(*(declare(program, *field) for field in zip(kind._fields, kind, strict=True)))
+        return tuple(declare(program, f"{name}{index}", item) for index, item in enumerate(kind))
     if isinstance(kind, TensorType):
         pointer = Pointer(name, int64, multiple=16 if kind.aligned else kind.dtype.bytes)
         program.params.append(pointer)

@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import tilewright.language as T
-from tilewright._ir.program import Program
 from tilewright._kernels.attention.tensors import table
 from tilewright._runtime.kernel import library_kernel
 
@@ -66,7 +65,7 @@ def _copy_token(source: Any, target: Any, rotary: Rotary, position: Any) -> None
 
 
 @library_kernel
-def append_kernel(dtype: str, table_dtype: str | None) -> Program:
+def append_kernel(dtype: str, table_dtype: str | None) -> T.Program:
     """`table_dtype` is None if nothing is turned. Block n takes new token n, query n and sequence n."""
     turns = table_dtype is not None
 

@@ -1,7 +1,6 @@
 """The attention kernel: its parameters, its grid, and the parts that its two schedules share."""
 
 import tilewright.language as T
-from tilewright._ir.program import Program
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.decoding import decode
 from tilewright._kernels.attention.loading import Operands
@@ -16,7 +15,7 @@ from tilewright._runtime.kernel import library_kernel
 
 
 @library_kernel
-def attention_kernel(config: Config) -> Program:
+def attention_kernel(config: Config) -> T.Program:
     general, is_aligned = config.general, config.source != "elements"
     partial_shape = T.dynamic("pieces"), *piece_shape(config)
 

@@ -1,14 +1,13 @@
 """Joins attentions that a caller has run over disjoint keys."""
 
 import tilewright.language as T
-from tilewright._ir.program import Program
 from tilewright._kernels.attention.tensors import table
 from tilewright._kernels.blocks.softmax import LOWEST
 from tilewright._runtime.kernel import library_kernel
 
 
 @library_kernel
-def merge_kernel(dtype: str) -> Program:
+def merge_kernel(dtype: str) -> T.Program:
     @T.prim_func
     def attention_merge(
         parts: table("parts", 5, T.float32),

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import tilewright.language as T
-from tilewright._ir.layouts import coalesced_layout
 from tilewright._kernels.attention.config import FEW_ROWS, ROWS, Config, first_column
 from tilewright._kernels.attention.pieces import Pieces
 from tilewright._kernels.attention.work import Rows
@@ -73,8 +72,8 @@ class Output:
         self, pieces: Pieces, rows: Rows, scale: Any, factor: Any, joiner: Any = 0, joiners: int = 1
     ) -> None:
         """Run by each of some warpgroups, which take the rows in turns."""
-        values = T.alloc_fragment((_WARPS, T.ceildiv(self.config.value_size, 128) * 128), T.float32)
-        values.layout = coalesced_layout(values.shape, 128, run=4, row_threads=32)  # a row to a warp
+        shape = _WARPS, T.ceildiv(self.config.value_size, 128) * 128
+        values = T.alloc_fragment(shape, T.float32, layout=T.row_layout(shape, row_threads=32, run=4))
         for row in T.serial(joiner * _WARPS, T.uniform(rows.count()), joiners * _WARPS, unroll=False):
             T.anew()
             row = T.assume_within(row, 0, (self.config.decoded_rows or FEW_ROWS) - _WARPS)

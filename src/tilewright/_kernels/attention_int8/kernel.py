@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tilewright.language as T
-from tilewright._ir.program import Program
 from tilewright._kernels.attention import config as floats
 from tilewright._kernels.attention.config import ROWS
 from tilewright._kernels.attention.masks import Band, BandMask
@@ -199,7 +198,7 @@ def _operand(name: str) -> Any:
 
 
 @library_kernel
-def int8_attention_kernel(config: Config) -> Program:
+def int8_attention_kernel(config: Config) -> T.Program:
     @T.prim_func
     def int8_attention(
         q: _operand("q"),

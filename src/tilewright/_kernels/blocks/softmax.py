@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import tilewright.language as T
-from tilewright._ir.layouts import matrix_layout
 
 LOG2_E = math.log2(math.e)
 LOWEST = -3.4028234663852886e38  # the least finite float32
@@ -28,8 +27,8 @@ class Part(NamedTuple):
 def _has_saturated(weights: Any) -> Any:
     """Whether one of this thread's e4m3 weights is 448, which is 0x7E. It tests them four at a time."""
     rows, keys = weights.shape
-    carries, found = T.alloc_fragment((rows, keys // 4), T.uint32), T.alloc_var(T.uint32)
-    carries.layout = matrix_layout(rows, keys // 4, run=1)
+    carries = T.alloc_fragment((rows, keys // 4), T.uint32, layout=T.wgmma_layout((rows, keys // 4), run=1))
+    found = T.alloc_var(T.uint32)
     for i, word in T.Parallel(*carries.shape):
         a, b, c, d = [T.uint32(T.reinterpret(weights[i, 4 * word + byte], T.uint8)) for byte in T.static_range(4)]
         carries[i, word] = (a | b << 8 | c << 16 | d << 24) + 0x02020202

@@ -4,7 +4,6 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.blocks.boxes import load_box
-from tilewright.language._staging import capture
 
 
 def piece_extent(extent: int, k_major: bool) -> int:
@@ -25,7 +24,7 @@ class Operand:
         self.pieces = extent // self.piece
 
     def captured(self, name: str) -> "Operand":
-        capture(self.tiles, name)
+        T.named(self.tiles, name)
         return self
 
     @T.macro

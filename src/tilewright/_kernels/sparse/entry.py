@@ -1,7 +1,6 @@
 """The parameters and the grid that all schedules of sparse attention share."""
 
 import tilewright.language as T
-from tilewright._ir.program import Program
 from tilewright._kernels.sparse import narrow, wide
 from tilewright._kernels.sparse.results import Results
 from tilewright._kernels.sparse.work import VALUES, Schedule, Work
@@ -9,7 +8,7 @@ from tilewright._runtime.kernel import library_kernel
 
 
 @library_kernel
-def sparse_kernel(size: int, schedule: Schedule) -> Program:
+def sparse_kernel(size: int, schedule: Schedule) -> T.Program:
     """`lengths` and `sink` are empty where the caller has none. Both statistics are multiplied by `log_unit`."""
     queries, heads, rows, topk, length_count, sink_count = T.dynamic("queries heads rows topk length_count sink_count")
     q_strides = T.dynamic("q_query q_head", T.int64, multiple=8)
