@@ -4,8 +4,6 @@ Each owns 64 queries, and they take turns on the tensor cores. In its turn one s
 for the next, which may belong to the next tile. It works out the softmax, and stores a tile, during the others' turns.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import tilewright.language as T
@@ -15,34 +13,8 @@ from tilewright._kernels.attention.loading import Operands
 from tilewright._kernels.attention.masks import Scoring, apply_all
 from tilewright._kernels.attention.output import Output
 from tilewright._kernels.attention.work import Rows, WorkQueue
-from tilewright._kernels.blocks.ring import Cursor
-from tilewright._kernels.blocks.softmax import OnlineSoftmax
-
-
-class Turns:
-    """Turns on the tensor cores, in a circle. Left alone, the consumers would fall into step and all idle at once."""
-
-    def __init__(self, consumers: int) -> None:
-        self.consumers = consumers
-        self.barriers = T.alloc_named_barrier(256, consumers) if consumers > 1 else None
-
-    @T.macro
-    def open(self, consumer: Any) -> None:
-        if self.barriers is not None and consumer == self.consumers - 1:
-            T.named_barrier_arrive(self.barriers[0])
-
-    @contextmanager
-    def take(self, consumer: Any) -> Iterator[None]:
-        if self.barriers is not None:
-            T.sync_threads(self.barriers[consumer])
-        yield
-        if self.barriers is not None:
-            T.named_barrier_arrive(self.barriers[(consumer + 1) % self.consumers])
-
-    @T.macro
-    def close(self, consumer: Any) -> None:
-        if self.barriers is not None and consumer == 0:
-            T.sync_threads(self.barriers[0])
+from tilewright._kernels.common.pipeline import PingPong, PipelineState
+from tilewright._kernels.common.softmax import OnlineSoftmax
 
 
 class Shared(NamedTuple):
@@ -50,7 +22,7 @@ class Shared(NamedTuple):
 
     queue: WorkQueue
     operands: Operands
-    turns: Turns
+    turns: PingPong
     scoring: Scoring
     output: Output
     exchange: Exchange | None
@@ -62,8 +34,8 @@ class Consumer:
     def __init__(self, config: Config, index: Any, shared: Shared) -> None:
         self.config, self.index, self.shared = config, index, shared
         self.queries, self.keys, self.values = shared.operands.queries, shared.operands.keys, shared.operands.values
-        self.works, self.query_cursor = Cursor(shared.queue.ring), Cursor(self.queries.ring)
-        self.key_cursor, self.value_cursor = Cursor(self.keys.ring), Cursor(self.values.ring)
+        self.works, self.query_cursor = PipelineState(shared.queue.pipeline), PipelineState(self.queries.pipeline)
+        self.key_cursor, self.value_cursor = PipelineState(self.keys.pipeline), PipelineState(self.values.pipeline)
         self.post, self.q_stage, self.k_stage = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
         self.scores = T.alloc_fragment((ROWS, config.keys), T.float32)
         self.weights = T.alloc_fragment((ROWS, config.keys), config.dtype)
@@ -77,7 +49,7 @@ class Consumer:
         turns = self.shared.turns
         turns.open(self.index)
         if self._take_tile():
-            with turns.take(self.index):
+            with turns.turn(self.index):
                 self._start_scores()
             T.wait_wgmma(0)
             while True:
@@ -117,15 +89,15 @@ class Consumer:
             self._next_block(key == highest)
             key -= self.config.keys
 
-        v_stage, has_next = self.value_cursor.take(), self._take_tile()
+        v_stage, has_next = self.value_cursor.consumer_wait(), self._take_tile()
         if has_next:
-            with shared.turns.take(index):
+            with shared.turns.turn(index):
                 self._start_values(v_stage, highest == lowest)
                 self._start_scores()
             softmax.settle()
             T.wait_wgmma(1)
         else:
-            with shared.turns.take(index):
+            with shared.turns.turn(index):
                 self._start_values(v_stage, highest == lowest)
             softmax.settle()
             T.wait_wgmma(0)
@@ -140,10 +112,10 @@ class Consumer:
     @T.macro
     def _next_block(self, is_first: Any) -> None:
         """One turn: adds the weighted values of this block of keys, and finds the scores of the next."""
-        shared, v_stage = self.shared, self.value_cursor.take()
-        self.k_stage = self.key_cursor.take()
+        shared, v_stage = self.shared, self.value_cursor.consumer_wait()
+        self.k_stage = self.key_cursor.consumer_wait()
         if shared.exchange is None:
-            with shared.turns.take(self.index):
+            with shared.turns.turn(self.index):
                 self._start_values(v_stage, is_first)
                 self._start_scores()
             T.wait_wgmma(1)
@@ -152,7 +124,7 @@ class Consumer:
             self.keys.release(self.k_stage)
         else:  # scores first, so that they travel while the values are multiplied
             shared.exchange.invite(self.index)
-            with shared.turns.take(self.index):
+            with shared.turns.turn(self.index):
                 self._start_scores()
                 self._start_values(v_stage, is_first)
             T.wait_wgmma(1)
@@ -164,17 +136,17 @@ class Consumer:
     @T.macro
     def _take_tile(self) -> Any:
         """Waits for the next tile's queries and first keys. Returns whether there is one."""
-        self.post = self.works.take()
+        self.post = self.works.consumer_wait()
         exists = T.uniform(self.shared.queue.at(self.post).pieces) != 0
         if exists:
             if self.config.packs_heads:
                 T.anew()
                 self.shared.operands.fetch_packed_queries(self._rows(self.post), self.index)
-            self.q_stage = 0 if self.config.packs_heads else self.query_cursor.take()
+            self.q_stage = 0 if self.config.packs_heads else self.query_cursor.consumer_wait()
             if self.held is not None:
                 T.copy(self._own_queries(), self.held)
                 T.fence_proxy_async()  # before TMA refills the tile
-            self.k_stage = self.key_cursor.take()
+            self.k_stage = self.key_cursor.consumer_wait()
         return exists
 
     def _rows(self, post: Any) -> Rows:

@@ -14,8 +14,8 @@ from tilewright._kernels.attention.output import Output
 from tilewright._kernels.attention.problem import Problem
 from tilewright._kernels.attention.sources import Boxes, PageFeed
 from tilewright._kernels.attention.work import Rows, Work
-from tilewright._kernels.blocks.ring import Cursor
-from tilewright._kernels.blocks.softmax import OnlineSoftmax
+from tilewright._kernels.common.pipeline import PipelineState
+from tilewright._kernels.common.softmax import OnlineSoftmax
 
 _EVEN_REGISTERS, _LENT_REGISTERS = 128, 72
 _WIDEST_PRODUCT = 128  # ptxas wants any one wgmma to fit the even budget
@@ -93,7 +93,7 @@ def _load(config: Config, work: Work, step: Any, operands: Operands, streams: An
     else:
         for warp, stream in enumerate((operands.keys, operands.values)):
             if T.thread_in_role() // 32 == warp:
-                boxes, cursor = Boxes(config, operands.page_table, streams), Cursor(stream.ring)
+                boxes, cursor = Boxes(config, operands.page_table, streams), PipelineState(stream.pipeline)
                 for key in _blocks(work, step):
                     boxes.load(stream, cursor, work, T.assume_within(key, 0))
 
@@ -104,13 +104,17 @@ def _attend(
 ) -> Any:
     """Returns the sums of weighted values. Memory is slower than this loop, so it overlaps nothing."""
     queries, keys, values = operands.queries.tiles[0, :, : config.depth], operands.keys, operands.values
-    key_cursor, value_cursor, highest = Cursor(keys.ring), Cursor(values.ring), T.uniform(work.last_key)
+    key_cursor, value_cursor, highest = (
+        PipelineState(keys.pipeline),
+        PipelineState(values.pipeline),
+        T.uniform(work.last_key),
+    )
     scores, weights = [T.alloc_fragment((ROWS, config.keys), dtype) for dtype in (T.float32, config.dtype)]
     out = T.alloc_fragment((ROWS, config.value_size), T.float32)
     T.clear(scores)
     T.clear(out)
     for key in _blocks(work, step):
-        stage = key_cursor.take()
+        stage = key_cursor.consumer_wait()
         T.wgmma_gemm(queries, keys.tiles[stage, :, : config.depth], scores, transpose_B=True, clear_accum=True)
         T.wait_wgmma(0)
         keys.release(stage)
@@ -118,7 +122,7 @@ def _attend(
         apply_all(changes, scores, key)
         softmax.step(scores, weights, out, key == highest)
 
-        stage = value_cursor.take()
+        stage = value_cursor.consumer_wait()
         for first in T.static_range(0, config.value_size, _WIDEST_PRODUCT):
             columns = slice(first, min(first + _WIDEST_PRODUCT, config.value_size))
             T.wgmma_gemm(weights, values.tiles[stage, :, columns], out[:, columns])

@@ -6,7 +6,7 @@ import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config
 from tilewright._kernels.attention.sources import Boxes, RowByRow, Stream, box_of
 from tilewright._kernels.attention.work import Rows, WorkQueue
-from tilewright._kernels.blocks.ring import Cursor
+from tilewright._kernels.common.pipeline import PipelineState
 
 TRANSPOSERS = 2  # the last warps of the producer, for 8-bit values
 
@@ -35,7 +35,9 @@ class Operands:
         """Run by the producer's first warp. Keys that `streams` push nothing else out of L2."""
         config, gathers = self.config, self.config.source in ("rows", "elements")
         source = RowByRow(config, self.page_table) if gathers else Boxes(config, self.page_table, streams)
-        queries, keys, values = [Cursor(stream.ring) for stream in (self.queries, self.keys, self.stored_values)]
+        queries, keys, values = [
+            PipelineState(stream.pipeline) for stream in (self.queries, self.keys, self.stored_values)
+        ]
         for work in queue.follow():
             if not config.packs_heads:
                 self._load_queries(work, queries)
@@ -45,7 +47,7 @@ class Operands:
                 source.load(self.stored_values, values, work, T.assume_within(first_key, 0))
 
     @T.macro
-    def _load_queries(self, work: Any, cursor: Cursor) -> None:
+    def _load_queries(self, work: Any, cursor: PipelineState) -> None:
         stream = self.queries
         q = T.bounded(stream.tensor, 1, work.q_start + work.q_length) if self.config.general else stream.tensor
         box = box_of(q, (work.q_batch, work.q_start + work.first_row, work.head), self.config.rows, stream)
@@ -77,7 +79,10 @@ class Operands:
             end = done + T.uniform(work.last_key - work.first_key) // config.keys + 1
             while done < end:
                 T.anew()
-                stage, slot = Cursor(stored.ring, done).take(), Cursor(turned.ring, done).acquire()
+                stage, slot = (
+                    PipelineState(stored.pipeline, done).consumer_wait(),
+                    PipelineState(turned.pipeline, done).producer_acquire(),
+                )
                 done += 1
                 height = 32 if config.value_size > 192 else config.keys
                 for top in T.static_range(0, config.keys, height):
@@ -85,5 +90,5 @@ class Operands:
                     T.transpose_bytes(source, turned.tiles[slot.stage, :, top : top + height])
                 T.fence_proxy_async()
                 T.mbarrier_arrive(slot.full)
-                T.mbarrier_arrive(stored.ring.empty[stage])
+                T.mbarrier_arrive(stored.pipeline.empty[stage])
                 T.sync_warp()

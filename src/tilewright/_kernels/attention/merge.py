@@ -2,7 +2,7 @@
 
 import tilewright.language as T
 from tilewright._kernels.attention.tensors import table
-from tilewright._kernels.blocks.softmax import LOWEST
+from tilewright._kernels.common.softmax import LOWEST
 from tilewright._runtime.kernel import library_kernel
 
 

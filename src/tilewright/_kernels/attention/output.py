@@ -6,8 +6,8 @@ import tilewright.language as T
 from tilewright._kernels.attention.config import FEW_ROWS, ROWS, Config, first_column
 from tilewright._kernels.attention.pieces import Pieces
 from tilewright._kernels.attention.work import Rows
-from tilewright._kernels.blocks.epilogue import PANEL_BYTES, Epilogue
-from tilewright._kernels.blocks.softmax import OnlineSoftmax
+from tilewright._kernels.common.epilogue import PANEL_BYTES, Epilogue
+from tilewright._kernels.common.softmax import OnlineSoftmax
 
 _WARPS = 4
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.attention.config import Config
-from tilewright._kernels.attention.consumer import Consumer, Shared, Turns
+from tilewright._kernels.attention.consumer import Consumer, PingPong, Shared
 from tilewright._kernels.attention.halves import Exchange
 from tilewright._kernels.attention.loading import TRANSPOSERS, Operands
 from tilewright._kernels.attention.masks import Scoring
@@ -27,7 +27,7 @@ def take_tiles(
     consumers = config.consumers
     queue = WorkQueue(readers=4 * consumers + 1 + TRANSPOSERS * config.is_narrow)
     exchange = Exchange(config, output.epilogue and output.epilogue.staging) if config.halves else None
-    turns = Turns(consumers)
+    turns = PingPong(consumers)
 
     with T.ws(0, auto_sync=False):
         if consumers > 1:

@@ -9,7 +9,7 @@ from typing import Any
 import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config
 from tilewright._kernels.attention.work import Rows
-from tilewright._kernels.blocks.softmax import LOWEST, OnlineSoftmax, Part
+from tilewright._kernels.common.softmax import LOWEST, OnlineSoftmax, Part
 
 
 def piece_shape(config: Config) -> tuple[int, int, int]:

@@ -10,7 +10,7 @@ import tilewright.language as T
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.problem import Problem, is_given
 from tilewright._kernels.attention.work import Work, WorkQueue
-from tilewright._kernels.blocks.ring import Cursor
+from tilewright._kernels.common.pipeline import PipelineState
 
 
 class Division(NamedTuple):
@@ -37,7 +37,7 @@ class Scheduler:
     def __init__(self, config: Config, problem: Problem, division: Division, queue: WorkQueue) -> None:
         self.config, self.problem, self.division, self.queue = config, problem, division, queue
         self.packed = _positive(problem.group) if config.packs_heads else 1
-        self.cursor = Cursor(queue.ring)
+        self.cursor = PipelineState(queue.pipeline)
 
     @T.macro
     def run(self) -> None:
@@ -48,10 +48,10 @@ class Scheduler:
             self._serve(_natural(ticket))
             workers = T.get_grid_extent() // cluster
             if division.look_ahead > 0:
-                finished = Cursor(self.queue.ring)
+                finished = PipelineState(self.queue.pipeline)
                 finished.stage, finished.phase = self.cursor.stage, self.cursor.phase
                 finished.skip(WorkQueue.STAGES - 1 - division.look_ahead)
-                finished.acquire()  # a ticket drawn early would be one that an idle block lacks
+                finished.producer_acquire()  # a ticket drawn early would be one that an idle block lacks
                 drawn = T.atomic_add(division.counters[0], 1, return_prev=True)
                 if drawn == division.whole_tiles + division.shares - 1:
                     T.atomic_exchange(division.counters[0], 0)

@@ -4,8 +4,8 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.attention.config import Config, first_column, tile_width
-from tilewright._kernels.blocks.boxes import load_box
-from tilewright._kernels.blocks.ring import Cursor, Ring, Slot
+from tilewright._kernels.common.pipeline import Pipeline, PipelineState, Slot
+from tilewright._kernels.common.tma import load_box
 
 
 class Stream:
@@ -18,15 +18,15 @@ class Stream:
         dtype = config.dtype
         stages, rows, self.columns = shape
         self.whole_columns = T.ceildiv(self.columns * T.dtype(dtype).bytes, 16) * 16 // T.dtype(dtype).bytes
-        self.tensor, self.ring = tensor, Ring(stages, readers, writers)
+        self.tensor, self.pipeline = tensor, Pipeline(stages, readers, writers)
         self.first_column = first_column(config, self.columns)
         width = self.columns if tensor is None else tile_width(self.columns, dtype)
         self.tiles = T.alloc_shared((stages, rows, width), dtype)
 
     @T.macro
-    def acquire_for_boxes(self, cursor: Cursor) -> Slot:
+    def acquire_for_boxes(self, cursor: PipelineState) -> Slot:
         """A whole warp waits for a free tile, and announces the bytes that will fill it."""
-        slot = cursor.acquire()
+        slot = cursor.producer_acquire()
         T.sync_warp()
         if T.shuffle_elect(32):
             T.mbarrier_arrive_expect_tx(slot.full, T.size_in_bytes(self.tiles[0]))
@@ -34,7 +34,7 @@ class Stream:
 
     @T.macro
     def release(self, stage: Any) -> None:
-        self.ring.release(stage)
+        self.pipeline.consumer_release(stage)
         T.sync_warp()  # or ptxas takes the loops to diverge, and keeps no descriptor in a uniform register
 
 
@@ -53,7 +53,7 @@ class Boxes:
         """Nothing to prepare."""
 
     @T.macro
-    def load(self, stream: Stream, cursor: Cursor, work: Any, first_key: Any) -> None:
+    def load(self, stream: Stream, cursor: PipelineState, work: Any, first_key: Any) -> None:
         config, tensor = self.config, stream.tensor
         if config.source == "run":
             run = T.bounded(tensor, 1, work.k_start + work.k_length) if config.has_lengths else tensor
@@ -97,8 +97,8 @@ class RowByRow:
         T.sync_warp()
 
     @T.macro
-    def load(self, stream: Stream, cursor: Cursor, work: Any, first_key: Any) -> None:
-        slot, column, columns = cursor.acquire(), stream.first_column, stream.whole_columns
+    def load(self, stream: Stream, cursor: PipelineState, work: Any, first_key: Any) -> None:
+        slot, column, columns = cursor.producer_acquire(), stream.first_column, stream.whole_columns
         cache = stream.tensor[:, :, work.kv_head, column : column + columns]
         rows = 1 if self.config.source == "elements" else 4 if columns > 64 else 8
         for part in T.serial(self.config.keys // rows, unroll=False):
@@ -124,7 +124,7 @@ class PageFeed:
 
     @T.macro
     def __init__(self, stream: Stream, page_table: Any, work: Any) -> None:
-        self.stream, self.page_table, self.work, self.cursor = stream, page_table, work, Cursor(stream.ring)
+        self.stream, self.page_table, self.work, self.cursor = stream, page_table, work, PipelineState(stream.pipeline)
         self.page_size = T.assume_within(stream.tensor.shape[1], 1)
         self.pages = T.alloc_fragment(stream.tiles.shape[1], T.int32)
         self.look_up(work.last_key)
@@ -143,7 +143,7 @@ class PageFeed:
         stream, tokens = self.stream, T.alloc_fragment(self.pages.shape, T.int32)
         for i in T.Parallel(*tokens.shape):
             tokens[i] = self._token(first_key + i) % self.page_size
-        slot, columns = self.cursor.acquire(), stream.whole_columns
+        slot, columns = self.cursor.producer_acquire(), stream.whole_columns
         source = T.gather(stream.tensor[:, :, self.work.kv_head, :columns], self.pages, tokens)
         T.async_copy(source, stream.tiles[slot.stage, :, :columns], commit=False)
         T.mbarrier_arrive_after_copies(slot.full)

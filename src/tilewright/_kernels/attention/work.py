@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS, Config
-from tilewright._kernels.blocks.ring import Cursor, Ring
+from tilewright._kernels.common.pipeline import Pipeline, PipelineState
 
 
 class Work(NamedTuple):
@@ -50,7 +50,7 @@ class WorkQueue:
     STAGES = 4
 
     def __init__(self, readers: int) -> None:
-        self.ring = Ring(self.STAGES, readers=readers)
+        self.pipeline = Pipeline(self.STAGES, consumers=readers)
         self.posts = T.alloc_shared((self.STAGES + 1, len(Work._fields)), T.int32, swizzle=0)
 
     def draft(self, **fields: Any) -> None:
@@ -59,8 +59,8 @@ class WorkQueue:
             self.posts[self.STAGES, Work._fields.index(field)] = value
 
     @T.macro
-    def post(self, cursor: Cursor, **fields: Any) -> None:
-        slot = cursor.acquire()
+    def post(self, cursor: PipelineState, **fields: Any) -> None:
+        slot = cursor.producer_acquire()
         for index, field in enumerate(Work._fields):
             self.posts[slot.stage, index] = fields[field] if field in fields else self.posts[self.STAGES, index]
         T.mbarrier_arrive(slot.full)
@@ -72,15 +72,15 @@ class WorkQueue:
     def release(self, stage: Any) -> None:
         T.sync_warp()
         if T.shuffle_elect(32):
-            T.mbarrier_arrive(self.ring.empty[stage])
+            T.mbarrier_arrive(self.pipeline.empty[stage])
         T.sync_warp()
 
     @T.macro
     def follow(self) -> Iterator[Any]:
         """Yields each work to whole warps."""
-        cursor = Cursor(self.ring)
+        cursor = PipelineState(self.pipeline)
         while True:
-            stage = cursor.take()
+            stage = cursor.consumer_wait()
             if T.uniform(self.at(stage).pieces) == 0:
                 break
             yield self.at(stage)

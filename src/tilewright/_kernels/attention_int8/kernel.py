@@ -17,8 +17,8 @@ from tilewright._kernels.attention.scheduler import Division, Scheduler
 from tilewright._kernels.attention.tensors import table
 from tilewright._kernels.attention.work import Rows, WorkQueue
 from tilewright._kernels.attention_int8.softmax import ROUNDER, ExactSoftmax
-from tilewright._kernels.blocks.epilogue import Epilogue
-from tilewright._kernels.blocks.ring import Cursor, Ring
+from tilewright._kernels.common.epilogue import Epilogue
+from tilewright._kernels.common.pipeline import Pipeline, PipelineState
 from tilewright._runtime.kernel import library_kernel
 
 GROUP = 32  # the columns that lie together in an interleaved tensor
@@ -50,12 +50,12 @@ class Stream:
     def __init__(self, config: Config, tensor: Any, shape: tuple[int, int, int], readers: int) -> None:
         self.tensor, self.groups = tensor, config.groups(shape[2])
         self.tiles = T.alloc_shared(shape, T.int8, swizzle=GROUP if config.interleaved else None)
-        self.ring = Ring(shape[0], readers)
+        self.pipeline = Pipeline(shape[0], readers)
 
     @T.macro
-    def load(self, cursor: Cursor, batch: Any, token: Any, head: Any) -> None:
+    def load(self, cursor: PipelineState, batch: Any, token: Any, head: Any) -> None:
         if T.elect():
-            slot, rows = cursor.acquire(T.size_in_bytes(self.tiles[0])), self.tiles.shape[1]
+            slot, rows = cursor.producer_acquire(T.size_in_bytes(self.tiles[0])), self.tiles.shape[1]
             for group, columns in enumerate(self.groups):
                 box = self.tensor[batch, token : token + rows, head, group, 0 : columns.stop - columns.start]
                 T.tma_load(box, self.tiles[slot.stage, :, columns], slot.full)
@@ -69,14 +69,14 @@ class Operands:
         self.keys = Stream(config, k, (config.stages, config.keys, config.size), consumers)
         self.values = Stream(config, v, (_VALUE_STAGES, config.keys, config.value_size), 32 * _TRANSPOSERS)
         self.transposed = T.alloc_shared((_VALUE_STAGES, config.value_size, config.keys), T.int8)
-        self.transposed_ring = Ring(_VALUE_STAGES, consumers, writers=32 * _TRANSPOSERS)
+        self.transposed_ring = Pipeline(_VALUE_STAGES, consumers, producers=32 * _TRANSPOSERS)
 
     def walk(self, work: Any) -> Any:
         return T.serial(T.uniform(work.first_key), T.uniform(work.last_key) + 1, self.step, unroll=False)
 
     @T.macro
     def load(self, queue: WorkQueue) -> None:
-        queries, keys, values = [Cursor(stream.ring) for stream in (self.queries, self.keys, self.values)]
+        queries, keys, values = [PipelineState(stream.pipeline) for stream in (self.queries, self.keys, self.values)]
         for work in queue.follow():
             self.queries.load(queries, work.q_batch, work.q_start + work.first_row, work.head)
             for key in self.walk(work):
@@ -87,14 +87,14 @@ class Operands:
 
     @T.macro
     def transpose(self, queue: WorkQueue) -> None:
-        loaded, transposed = Cursor(self.values.ring), Cursor(self.transposed_ring)
+        loaded, transposed = PipelineState(self.values.pipeline), PipelineState(self.transposed_ring)
         for work in queue.follow():
             for _ in self.walk(work):
-                stage, slot = loaded.take(), transposed.acquire()
+                stage, slot = loaded.consumer_wait(), transposed.producer_acquire()
                 T.transpose_bytes(self.values.tiles[stage], self.transposed[slot.stage])
                 T.fence_proxy_async()
                 T.mbarrier_arrive(slot.full)
-                T.mbarrier_arrive(self.values.ring.empty[stage])
+                T.mbarrier_arrive(self.values.pipeline.empty[stage])
 
 
 class Scoring(NamedTuple):
@@ -129,18 +129,18 @@ class Consumer:
     @T.macro
     def __init__(self, config: Config, index: Any, operands: Operands, band: Band) -> None:
         self.config, self.index, self.operands, self.band = config, index, operands, band
-        self.queries, self.keys = Cursor(operands.queries.ring), Cursor(operands.keys.ring)
-        self.values = Cursor(operands.transposed_ring)
+        self.queries, self.keys = PipelineState(operands.queries.pipeline), PipelineState(operands.keys.pipeline)
+        self.values = PipelineState(operands.transposed_ring)
 
     @T.macro
     def attend(self, work: Any, scoring: Scoring, softmax: ExactSoftmax) -> Any:
         """The sums of weighted values."""
-        stage, top = self.queries.take(), self.index * ROWS
+        stage, top = self.queries.consumer_wait(), self.index * ROWS
         queries = self.operands.queries.tiles[stage, top : top + ROWS, :]
         self._observe(work, queries, scoring, softmax)
         softmax.settle()
         sums = self._weigh(work, queries, scoring, softmax)
-        self.queries.ring.release(stage)
+        self.queries.pipeline.consumer_release(stage)
         return sums
 
     @T.macro
@@ -149,10 +149,10 @@ class Consumer:
         mask = BandMask(self.band, scoring.rows, work.k_length, self.config.keys)
         T.clear(products)
         for key in self.operands.walk(work):
-            stage = self.keys.take()
+            stage = self.keys.consumer_wait()
             T.wgmma_gemm(queries, self.operands.keys.tiles[stage], products, transpose_B=True, clear_accum=True)
             T.wait_wgmma(0)
-            self.keys.ring.release(stage)
+            self.keys.pipeline.consumer_release(stage)
             softmax.observe(scoring.scores(products, key, mask))
 
     @T.macro
@@ -165,17 +165,17 @@ class Consumer:
         T.clear(products)
         T.clear(sums)
         for key in self.operands.walk(work):
-            key_stage, value_stage = self.keys.take(), self.values.take()
+            key_stage, value_stage = self.keys.consumer_wait(), self.values.consumer_wait()
             for first in 0, half:
                 part = slice(first, first + half)
                 T.wgmma_gemm(queries, keys[key_stage, part, :], products, transpose_B=True, clear_accum=True)
                 T.wait_wgmma(0)
                 if first:
-                    self.keys.ring.release(key_stage)
+                    self.keys.pipeline.consumer_release(key_stage)
                 softmax.weigh(scoring.scores(products, key + first, mask), weights)
                 T.wgmma_gemm(weights, values[value_stage, :, part], sums, transpose_B=True)
             T.wait_wgmma(0)
-            self.values.ring.release(value_stage)
+            self.values.pipeline.consumer_release(value_stage)
         return sums
 
     @T.macro

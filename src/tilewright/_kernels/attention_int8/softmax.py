@@ -4,7 +4,7 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.attention.config import ROWS
-from tilewright._kernels.blocks.softmax import LOG2_E, LOWEST
+from tilewright._kernels.common.softmax import LOG2_E, LOWEST
 
 ROUNDER = 1.5 * 2**23  # in a sum with this, a small number is rounded to even, and its integer is the low bits
 

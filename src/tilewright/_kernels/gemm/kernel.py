@@ -6,8 +6,8 @@ Every element is the same chain of `wgmma` steps whatever the tiling, so a row's
 from typing import Any
 
 import tilewright.language as T
-from tilewright._kernels.blocks.epilogue import Epilogue
-from tilewright._kernels.blocks.ring import Cursor, Ring
+from tilewright._kernels.common.epilogue import Epilogue
+from tilewright._kernels.common.pipeline import Pipeline, PipelineState
 from tilewright._kernels.gemm.config import SPLIT_UNIT, Config
 from tilewright._kernels.gemm.operand import Operand
 from tilewright._kernels.gemm.schedule import Schedule, Tile
@@ -61,15 +61,15 @@ def gemm(config: Config) -> Any:
                 if budgets and not tiling.spread:
                     T.dec_max_nreg(budgets[0])
                 if T.elect():
-                    cursor = Cursor(loop.ring)
+                    cursor = PipelineState(loop.pipeline)
                     for tile in schedule.tiles():
                         loop.load(cursor, tile, a, b)
-                    cursor.outlive_readers()
+                    cursor.producer_tail()
 
             with T.replicated(*consumers, auto_sync=False) as consumer:
                 if budgets and not tiling.spread:
                     T.inc_max_nreg(budgets[1])
-                cursor = Cursor(loop.ring)
+                cursor = PipelineState(loop.pipeline)
                 first_row = 0 if tiling.alternate else consumer * tiling.own_rows
                 mine = T.alloc_var("bool", consumer == 0)
                 if tiling.alternate and mine:
@@ -103,7 +103,7 @@ class MainLoop:
         rows, columns, depth = tiling.loaded_rows, config.loaded_columns, tiling.depth
         self.a = Operand(dtype, config.a_k_major, stages, rows, depth, tiling.pair == "columns", streams_a)
         self.b = Operand(dtype, config.b_k_major, stages, columns, depth, tiling.pair == "rows", streams_b)
-        self.ring = Ring(stages, 1 if tiling.alternate else tiling.consumers, cluster=2 if tiling.pair else 1)
+        self.pipeline = Pipeline(stages, 1 if tiling.alternate else tiling.consumers, cluster=2 if tiling.pair else 1)
         self.turns: Any = T.alloc_named_barrier(256, 2) if tiling.alternate else None
 
     def steps(self, begin: Any, end: Any) -> Any:
@@ -120,7 +120,7 @@ class MainLoop:
         return self._part(tile, T.block_rank_in_cluster()) if self.tiling.spread else (tile.k_begin, tile.k_end)
 
     @T.macro
-    def load(self, cursor: Cursor, tile: Tile, a: Any, b: Any) -> None:
+    def load(self, cursor: PipelineState, tile: Tile, a: Any, b: Any) -> None:
         form = self.config.form
         by_depth = form.startswith("depth")
         if by_depth:
@@ -132,7 +132,7 @@ class MainLoop:
         pieces = needed if needed <= whole // 2 else whole  # more would take longer to issue than the zeros to fill
         for step in T.serial(self.steps(begin, end), unroll=False):
             k = begin + step * self.tiling.depth
-            slot = cursor.acquire(self.a.stage_bytes // whole * pieces + self.b.stage_bytes)
+            slot = cursor.producer_acquire(self.a.stage_bytes // whole * pieces + self.b.stage_bytes)
             self.b.load(b, 0 if by_depth else tile.group, tile.column, k, slot, tile.shares_b)
             if pieces == whole:
                 self.a.load(a, matrix, tile.row, k, slot)
@@ -140,15 +140,15 @@ class MainLoop:
                 self.a.load_pieces(a, matrix, tile.row, k, slot, pieces)
 
     @T.macro
-    def sit_out(self, cursor: Cursor, tile: Tile) -> None:
+    def sit_out(self, cursor: PipelineState, tile: Tile) -> None:
         """A consumer whose rows all lie past the group's end leaves the tensor cores to the other."""
         for _ in T.serial(self.steps(tile.k_begin, tile.k_end), unroll=False):
-            stage = cursor.take()
+            stage = cursor.consumer_wait()
             T.sync_threads()  # no warp may fall a whole turn of the ring behind
-            self.ring.release(stage)
+            self.pipeline.consumer_release(stage)
 
     @T.macro
-    def multiply(self, cursor: Cursor, tile: Tile, consumer: Any, first_row: Any) -> Any:
+    def multiply(self, cursor: PipelineState, tile: Tile, consumer: Any, first_row: Any) -> Any:
         """This consumer's rows of the tile."""
         shape = self.tiling.own_rows, self.tiling.columns
         sums = T.alloc_fragment(shape, "float32")
@@ -166,22 +166,22 @@ class MainLoop:
         return total
 
     @T.macro
-    def _sum(self, cursor: Cursor, steps: Any, consumer: Any, first_row: Any, sums: Any) -> None:
+    def _sum(self, cursor: PipelineState, steps: Any, consumer: Any, first_row: Any, sums: Any) -> None:
         config, tiling = self.config, self.tiling
         previous = T.alloc_var("int32")
         for step in T.serial(steps, unroll=False):
-            stage = cursor.take()
+            stage = cursor.consumer_wait()
             a = self.a.part(stage, first_row, min(tiling.own_rows, tiling.loaded_rows))
             b = self.b.part(stage, 0, tiling.columns)
             T.wgmma_gemm(a, b, sums, not config.a_k_major, config.b_k_major, clear_accum=step == 0)
             T.wait_wgmma(1)
             if step > 0:
-                self.ring.release(previous)
+                self.pipeline.consumer_release(previous)
             previous = stage
         if tiling.alternate:
             T.named_barrier_arrive(self.turns[1 - consumer])
         T.wait_wgmma(0)
-        self.ring.release(previous)
+        self.pipeline.consumer_release(previous)
 
 
 class _Output:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import tilewright.language as T
-from tilewright._kernels.blocks.boxes import load_box
+from tilewright._kernels.common.tma import load_box
 
 
 def piece_extent(extent: int, k_major: bool) -> int:

@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 import tilewright.language as T
-from tilewright._kernels.blocks.ring import Cursor, Ring
+from tilewright._kernels.common.pipeline import Pipeline, PipelineState
 from tilewright._kernels.sparse.results import Results
 from tilewright._kernels.sparse.softmax import Softmax
 from tilewright._kernels.sparse.work import STEP, VALUES, Tile, Work
@@ -27,7 +27,7 @@ class Pieces:
         count = (ROOM - 2 * heads * (size + STEP)) // (2 * STEP * width + 4 * STEP)
         self.slots = T.alloc_shared((count, STEP, width), T.bfloat16)
         self.rows = T.alloc_shared((count, STEP), T.int32)  # a step's indices come with its last piece
-        self.ring = Ring(count, readers=1, writers=128)
+        self.pipeline = Pipeline(count, consumers=1, producers=128)
         self.out_width = VALUES if heads * VALUES <= STEP * width else VALUES // 2  # of the output, in one piece
 
 
@@ -42,7 +42,7 @@ def attend(work: Work, results: Results) -> None:
 
 @T.macro
 def gather(work: Work, pieces: Pieces) -> None:
-    cursor = Cursor(pieces.ring)
+    cursor = PipelineState(pieces.pipeline)
     rows, next_rows = T.alloc_fragment(STEP, T.int32), T.alloc_fragment(STEP, T.int32)
     for number in work.own_tiles():
         tile = work.tile(number)
@@ -51,22 +51,22 @@ def gather(work: Work, pieces: Pieces) -> None:
             T.copy(next_rows, rows)
             work.read_rows(tile, step + 1, next_rows)
             for columns in pieces.columns:
-                slot = cursor.acquire()
+                slot = cursor.producer_acquire()
                 T.async_copy(T.gather(work.kv[:, columns], rows), pieces.slots[slot.stage], commit=False)
                 if columns is pieces.columns[-1]:
                     work.copy_rows(tile, step, pieces.rows[slot.stage])
                 T.mbarrier_arrive_after_copies(slot.full)
         if work.schedule.splits == 1:
             for _ in T.static_range(0, VALUES, pieces.out_width):  # empty pieces, through which the output leaves
-                T.mbarrier_arrive(cursor.acquire().full)
-    for _ in T.serial(pieces.ring.stages, unroll=False):  # these threads must outlive their copies
-        cursor.acquire()
+                T.mbarrier_arrive(cursor.producer_acquire().full)
+    for _ in T.serial(pieces.pipeline.stages, unroll=False):  # these threads must outlive their copies
+        cursor.producer_acquire()
 
 
 class Attender:
     @T.macro
     def __init__(self, work: Work, results: Results, pieces: Pieces) -> None:
-        self.work, self.results, self.pieces, self.cursor = work, results, pieces, Cursor(pieces.ring)
+        self.work, self.results, self.pieces, self.cursor = work, results, pieces, PipelineState(pieces.pipeline)
         self.heads = heads = work.schedule.heads
         self.q = T.alloc_shared((heads, work.size), T.bfloat16)
         self.q_full = T.alloc_barrier(1)
@@ -113,7 +113,7 @@ class Attender:
         pieces, scores, live = self.pieces, self.scores, T.alloc_fragment(STEP, T.bool)
         held: list[Any] = []
         for columns in pieces.columns:
-            slot = self.cursor.take()
+            slot = self.cursor.consumer_wait()
             T.wgmma_gemm(pieces.slots[slot], self.q[:, columns], scores, transpose_B=True, clear_accum=not held)
             held.append(slot)
         for key in T.Parallel(STEP):
@@ -154,9 +154,9 @@ class Attender:
             T.wgmma_gemm(values, self.weights, self.out[part, :], transpose_A=True, transpose_B=True)
             if index:
                 T.wait_wgmma(1)
-                self.pieces.ring.release(held[index - 1])
+                self.pieces.pipeline.consumer_release(held[index - 1])
         T.wait_wgmma(0)
-        self.pieces.ring.release(held[-1])
+        self.pieces.pipeline.consumer_release(held[-1])
 
     @T.macro
     def write(self, tile: Tile) -> None:
@@ -169,7 +169,7 @@ class Attender:
         else:
             held = []
             for first in T.static_range(0, VALUES, width):
-                held.append(self.cursor.take())
+                held.append(self.cursor.consumer_wait())
                 staged = T.overlay(self.pieces.slots[held[-1]], (heads, width), T.bfloat16)
                 for column, head in T.Parallel(width, heads):
                     staged[head, column] = self.out[first + column, head] * self.softmax.shrink[head]
@@ -182,4 +182,4 @@ class Attender:
             if T.elect():
                 T.tma_store_wait()
             for slot in held:
-                self.pieces.ring.release(slot)
+                self.pieces.pipeline.consumer_release(slot)

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any
 
 import tilewright.language as T
-from tilewright._kernels.blocks.softmax import LOG2_E
+from tilewright._kernels.common.softmax import LOG2_E
 from tilewright._kernels.sparse.softmax import Softmax
 from tilewright._kernels.sparse.work import Schedule, Tile
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import tilewright.language as T
-from tilewright._kernels.blocks.softmax import FUSABLE
+from tilewright._kernels.common.softmax import FUSABLE
 
 LOWEST = -3.0e38  # finite, so that the distance from it to a dead slot's -inf is no NaN
 SLACK = 8  # a weight may reach 2 ** SLACK

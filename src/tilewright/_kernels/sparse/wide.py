@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tilewright.language as T
-from tilewright._kernels.blocks.ring import Cursor, Ring, Slot
+from tilewright._kernels.common.pipeline import Pipeline, PipelineState, Slot
 from tilewright._kernels.sparse.results import Results
 from tilewright._kernels.sparse.softmax import Softmax
 from tilewright._kernels.sparse.work import STEP, VALUES, Tile, Work
@@ -32,8 +32,8 @@ class Shared:
             self.rows = T.overlay(self.factors, (SLOTS, STEP), T.int32)
         else:
             self.rows = T.alloc_shared((SLOTS, STEP), T.int32)
-        self.halves = Ring(
-            2 * SLOTS, readers=4, writers=128 + 1
+        self.halves = Pipeline(
+            2 * SLOTS, consumers=4, producers=128 + 1
         )  # the scorer's warps read a half, and a summer fills it
         self.weights_read = T.alloc_named_barrier(256, SLOTS)
 
@@ -59,7 +59,7 @@ def attend(work: Work, results: Results) -> None:
 class Scorer:
     @T.macro
     def __init__(self, work: Work, results: Results, shared: Shared) -> None:
-        self.work, self.results, self.shared, self.cursor = work, results, shared, Cursor(shared.halves)
+        self.work, self.results, self.shared, self.cursor = work, results, shared, PipelineState(shared.halves)
         self.q = T.alloc_fragment((HEADS, HELD), T.bfloat16)
         self.scores = T.alloc_fragment((HEADS, STEP), T.float32)
         self.factors = T.alloc_fragment(HEADS, T.float32)
@@ -89,8 +89,8 @@ class Scorer:
 
     @T.macro
     def turn_over(self, takes_q: bool) -> None:
-        shared, slot = self.shared, slot_of(self.cursor.take())
-        self.cursor.take()
+        shared, slot = self.shared, slot_of(self.cursor.consumer_wait())
+        self.cursor.consumer_wait()
         T.copy(self.factors, shared.factors[slot])
         if takes_q:
             T.copy(shared.slots[slot, :, HELD : self.work.size], shared.q_rest)
@@ -102,10 +102,10 @@ class Scorer:
     @T.macro
     def score(self, tile: Tile, step: Any) -> Any:
         work, q, scores, lane = self.work, self.q, self.scores, T.thread_in_role() % 32
-        slot = slot_of(self.cursor.take())
+        slot = slot_of(self.cursor.consumer_wait())
         keys = self.shared.slots[slot]
         T.wgmma_gemm(q[:, :HALF], keys[:, :HALF], scores, transpose_B=True, clear_accum=True)
-        self.cursor.take()
+        self.cursor.consumer_wait()
         T.wgmma_gemm(q[:, HALF:], keys[:, HALF:HELD], scores, transpose_B=True)
         if step > 0:  # only now, so that the last step's sums start as these products end, and run under the softmax
             self.publish(self.weighed)
@@ -195,12 +195,12 @@ class Feed:
 
 @T.macro
 def sum_values(work: Work, results: Results, shared: Shared, side: Any) -> None:
-    cursor, feed, own = Cursor(shared.halves), Feed(work, shared, side), slice(side * HALF, side * HALF + HALF)
+    cursor, feed, own = PipelineState(shared.halves), Feed(work, shared, side), slice(side * HALF, side * HALF + HALF)
     out = T.alloc_fragment((HEADS, HALF), T.float32)
     factors = T.alloc_fragment(HEADS, T.float32)
 
     def take_half() -> Slot:
-        half = cursor.acquire()
+        half = cursor.producer_acquire()
         cursor.advance()  # past the other summer's
         return half
 

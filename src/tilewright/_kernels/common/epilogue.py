@@ -1,14 +1,13 @@
 """Sends an accumulator to global memory by TMA, one panel at a time."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import tilewright.language as T
 
 PANEL_BYTES = 128
 
 
-def panels(columns: int, dtype: Any) -> Iterator[tuple[int, int]]:
+def panels(columns: int, dtype: T.DType | str) -> Iterator[tuple[int, int]]:
     """The first column and the width of each panel: 128 bytes wide, then narrower ones for the rest."""
     first = 0
     while first < columns:
@@ -24,14 +23,16 @@ class Epilogue:
     """
 
     @T.macro
-    def __init__(self, groups: int, depth: int, dtype: Any, by_warp: bool = False) -> None:
+    def __init__(self, groups: int, depth: int, dtype: T.DType | str, by_warp: bool = False) -> None:
         self.depth, self.dtype = depth, dtype
         self.threads, self.sync = (32, T.sync_warp) if by_warp else (128, T.sync_threads)
         self.staging = T.alloc_shared((groups * depth, 64, PANEL_BYTES // T.dtype(dtype).bytes), dtype)
         self.turn = T.alloc_var("int32")
 
     @T.macro
-    def store(self, group: Any, values: Any, target: Any, add: bool = False, eviction: str | None = None) -> None:
+    def store(
+        self, group: T.Int, values: T.Tile, target: T.Tile, add: bool = False, eviction: str | None = None
+    ) -> None:
         """One warpgroup writes or adds a slice of a fragment, 64 rows high, to a region of the same shape.
 
         The region may be wider, to fill its last panel, if the columns that it has more lie beyond its tensor.

@@ -1,1 +1,0 @@
-"""Building blocks that kernels share. They are ordinary code in the tile language."""

@@ -1,0 +1,1 @@
+"""The parts that kernels share. They are ordinary code in the tile language."""
