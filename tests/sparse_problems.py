@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._ops.sparse.reference import reference_into
+from tilewright._ops.mla.reference import reference_into
 
 INT32 = torch.iinfo(torch.int32)
 

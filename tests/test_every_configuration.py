@@ -17,8 +17,9 @@ from sparse_problems import assert_same_bits, problem
 import tilewright as tw
 from tilewright._kernels.gemm.config import Config
 from tilewright._ops.attention.tuning import HEAD_SIZES
-from tilewright._ops.gemm import launch, tuning
-from tilewright._ops.sparse import plan, schedules
+from tilewright._ops.gemm import heuristics, launch
+from tilewright._ops.mla import heuristics as mla_heuristics
+from tilewright._ops.mla import launch as mla_launch
 
 pytestmark = pytest.mark.slow
 
@@ -40,12 +41,12 @@ def under_every_order(run, sms):
 def gemm_configs():
     """Each tiling once, for one of the kinds of product that may use it."""
     rng = random.Random(0)
-    for family, splits in ("dense", 1), ("dense", tuning.splits(64, SPLIT_K)), ("ends", 1), ("depth_ends", 1):
+    for family, splits in ("dense", 1), ("dense", heuristics.splits(64, SPLIT_K)), ("ends", 1), ("depth_ends", 1):
         orders = {"dense": product((True, False), repeat=2), "ends": [(True, True), (True, False)]}
         kinds = list(product(FORMS[family], ("bfloat16", "float32"), orders.get(family, [(False, False)])))
-        for tiling in tuning._tilings(family, splits > 1):
+        for tiling in heuristics._tilings(family, splits > 1):
             configs = [Config(form, "bfloat16", out, *order, "", False, splits, tiling) for form, out, order in kinds]
-            if legal := [config for config in configs if tuning._is_legal(config, 1)]:
+            if legal := [config for config in configs if heuristics._is_legal(config, 1)]:
                 yield rng.choice(legal)
 
 
@@ -99,9 +100,9 @@ def test_decoding(size, layout, sms):
 
 
 @pytest.mark.parametrize("size", [512, 576])
-@pytest.mark.parametrize("schedule", schedules.SCHEDULES, ids=str)
+@pytest.mark.parametrize("schedule", mla_heuristics.SCHEDULES, ids=str)
 def test_sparse_attention(schedule, size):
     queries, topk = (3, 300) if schedule.splits == 1 else (1, 140 * schedule.splits)
     inputs = problem("cpu", queries=queries, heads=schedule.heads + 3, size=size, topk=topk, dead=0.1, sink=True)
-    with mock.patch.object(plan, "choose_schedule", lambda *sizes: schedule):
+    with mock.patch.object(mla_launch, "choose_schedule", lambda *sizes: schedule):
         under_every_order(inputs.check, sms=2)

@@ -7,7 +7,7 @@ from tilewright._ops.attention.api import attention as attention
 from tilewright._ops.gemm import grouped_matmul as grouped_matmul
 from tilewright._ops.gemm import masked_matmul as masked_matmul
 from tilewright._ops.gemm import matmul as matmul
-from tilewright._ops.sparse import sparse_attention as sparse_attention
+from tilewright._ops.mla.api import sparse_attention as sparse_attention
 from tilewright._runtime.simulation import simulate as simulate
 from tilewright.language._autotune import autotune as autotune
 from tilewright.language._jit import compile as compile

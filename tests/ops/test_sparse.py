@@ -10,7 +10,7 @@ from sparse_problems import INT32, assert_same_bits, inside_padding, problem
 
 import tilewright as tw
 from tilewright._kernels.sparse import Schedule
-from tilewright._ops.sparse import plan, schedules
+from tilewright._ops.mla import heuristics, launch
 
 FAMILIES = [Schedule(64, 1), Schedule(16, 1), Schedule(64, 2), Schedule(16, 2)]
 
@@ -18,14 +18,14 @@ FAMILIES = [Schedule(64, 1), Schedule(16, 1), Schedule(64, 2), Schedule(16, 2)]
 @pytest.fixture(params=FAMILIES, ids=str)
 def schedule(request, monkeypatch):
     """Forces one schedule on every call, whatever its shape."""
-    monkeypatch.setattr(plan, "choose_schedule", lambda *sizes: request.param)
-    monkeypatch.setattr(plan, "_plans", {})
+    monkeypatch.setattr(launch, "choose_schedule", lambda *sizes: request.param)
+    monkeypatch.setattr(launch, "_plans", {})
     return request.param
 
 
 def every_schedule(test):
     quick = [*FAMILIES, Schedule(8, 1), Schedule(32, 1), Schedule(8, 8)]
-    cases = [pytest.param(s, marks=[] if s in quick else [pytest.mark.slow]) for s in schedules.SCHEDULES]
+    cases = [pytest.param(s, marks=[] if s in quick else [pytest.mark.slow]) for s in heuristics.SCHEDULES]
     return pytest.mark.parametrize("schedule", cases, indirect=True, ids=str)(test)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from sparse_problems import assert_same_bits, problem
 
-from tilewright._ops.sparse import reference
+from tilewright._ops.mla import reference
 
 
 def by_definition(inputs, query, head):

@@ -12,8 +12,8 @@ from torch.distributed.tensor.experimental import register_sharding
 from tilewright._ops.attention.call import UNBOUNDED, Call
 from tilewright._ops.attention.operators import attention_operator
 from tilewright._ops.forward_only import missing_gradient
-from tilewright._ops.gemm.operators import product_operator
-from tilewright._ops.sparse.operators import sparse_operator
+from tilewright._ops.gemm.torch_ops import product_operator
+from tilewright._ops.mla.torch_ops import sparse_operator
 
 __all__: list[str] = []
 

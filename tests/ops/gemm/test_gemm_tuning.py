@@ -3,7 +3,7 @@ import torch
 from gemm_problems import BF16, FP32
 
 import tilewright as tw
-from tilewright._ops.gemm.tuning import Shape, choose
+from tilewright._ops.gemm.heuristics import Shape, choose
 from tilewright._runtime.kernel import collecting
 
 

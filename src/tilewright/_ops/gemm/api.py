@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.dispatch import is_ordinary
-from tilewright._ops.gemm import launch, operators
+from tilewright._ops.gemm import launch, torch_ops
 
 
 def matmul(
@@ -16,7 +16,7 @@ def matmul(
     else `out_dtype`, else theirs. `add` broadcasts to the result and may be `out` itself.
     A row's bits depend on that row, on `b` and on its row of `add` alone: not on m, its position or the run.
     """
-    product = launch.product if is_ordinary((a, b, add, out)) else operators.product
+    product = launch.product if is_ordinary((a, b, add, out)) else torch_ops.product
     return product("dense", a, b, None, add, out, out_dtype)
 
 
@@ -36,7 +36,7 @@ def grouped_matmul(
     between the one before it and the axis's length. The rest is as in `matmul`.
     """
     cuts_depth = isinstance(b, Tensor) and b.dim() == 2
-    product = launch.product if is_ordinary((a, b, ends, add, out)) else operators.product
+    product = launch.product if is_ordinary((a, b, ends, add, out)) else torch_ops.product
     return product("depth_ends" if cuts_depth else "ends", a, b, ends, add, out, out_dtype)
 
 
@@ -48,7 +48,7 @@ def masked_matmul(
     Later rows of `a` have no effect, and later rows of the result are not written. `expected_rows`, a typical count,
     changes only the speed.
     """
-    product = launch.product if is_ordinary((a, b, counts, out)) else operators.product
+    product = launch.product if is_ordinary((a, b, counts, out)) else torch_ops.product
     return product("counts", a, b, counts, None, out, None, expected_rows)
 
 
@@ -56,11 +56,11 @@ def aligned_grouped_matmul(
     a: Tensor, b: Tensor, layout: Tensor, out: Tensor, *, alignment: int, labels: bool, expected_rows: int | None = None
 ) -> Tensor:
     """Groups of rows that start at multiples of `alignment`. `layout` holds each row's group, or each group's end."""
-    product = launch.product if is_ordinary((a, b, layout, out)) else operators.product
+    product = launch.product if is_ordinary((a, b, layout, out)) else torch_ops.product
     return product("labels" if labels else "aligned_ends", a, b, layout, None, out, None, expected_rows, alignment)
 
 
 def sized_grouped_matmul(a: Tensor, b: Tensor, sizes: Tensor, *, add: Tensor | None, out: Tensor) -> Tensor:
     """`grouped_matmul` along k, from the groups' sizes."""
-    product = launch.product if is_ordinary((a, b, sizes, add, out)) else operators.product
+    product = launch.product if is_ordinary((a, b, sizes, add, out)) else torch_ops.product
     return product("depth_sizes", a, b, sizes, add, out, None)

@@ -11,8 +11,8 @@ from tilewright._kernels.gemm.config import Config, Form
 from tilewright._kernels.gemm.kernel import gemm
 from tilewright._ops import route
 from tilewright._ops.gemm.checks import check_hints, check_product
+from tilewright._ops.gemm.heuristics import Shape, cache_hints, choose, clusters_needed
 from tilewright._ops.gemm.reference import plain_product
-from tilewright._ops.gemm.tuning import Shape, cache_hints, choose, clusters_needed
 from tilewright._runtime.kernel import Plan, plan, resident_clusters
 from tilewright._runtime.recent import Recent
 from tilewright._runtime.simulation import active_simulation

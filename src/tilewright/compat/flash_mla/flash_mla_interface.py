@@ -4,8 +4,8 @@ from torch import Tensor
 
 from tilewright._kernels.sparse import VALUES
 from tilewright._ops.errors import ArgumentError, renamed
-from tilewright._ops.sparse.arguments import Call
-from tilewright._ops.sparse.operators import attend
+from tilewright._ops.mla.checks import Call
+from tilewright._ops.mla.torch_ops import attend
 from tilewright.compat._drop_in import not_offered, replaces
 
 __all__ = ["flash_mla_sparse_fwd"]

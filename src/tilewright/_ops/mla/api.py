@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from tilewright._ops.sparse import operators
-from tilewright._ops.sparse.arguments import Call, Results
+from tilewright._ops.mla import torch_ops
+from tilewright._ops.mla.checks import Call, Results
 
 __all__ = ["sparse_attention"]
 
@@ -35,4 +35,4 @@ def sparse_attention(
         `out`, and the float32 `[queries, heads]` tensors `max_logits` and `lse` (a natural logarithm). For a query
         with no live slot they hold 0, -inf and +inf.
     """
-    return operators.attend(Call(q, kv, indices, scale, lengths, sink), out)
+    return torch_ops.attend(Call(q, kv, indices, scale, lengths, sink), out)

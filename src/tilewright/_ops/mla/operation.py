@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.errors import ArgumentError
+from tilewright._ops.mla.checks import Call, Results, check_arguments, empty_results
+from tilewright._ops.mla.launch import prepare, recall
+from tilewright._ops.mla.reference import reference_into
 from tilewright._ops.route import has_kernels, note_fallback, served
-from tilewright._ops.sparse.arguments import Call, Results, check_arguments, empty_results
-from tilewright._ops.sparse.plan import prepare, recall
-from tilewright._ops.sparse.reference import reference_into
 from tilewright._runtime.tensors import PIECE_BYTES, overlap
 
 

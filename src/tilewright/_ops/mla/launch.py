@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.sparse import sparse_kernel
+from tilewright._ops.mla.checks import Call, Results
+from tilewright._ops.mla.heuristics import choose_schedule
 from tilewright._ops.route import sm_count
-from tilewright._ops.sparse.arguments import Call, Results
-from tilewright._ops.sparse.schedules import choose_schedule
 from tilewright._runtime.kernel import is_collecting, plan
 from tilewright._runtime.recent import Recent
 

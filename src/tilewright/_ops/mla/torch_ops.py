@@ -5,8 +5,8 @@ from torch import Tensor
 
 from tilewright._ops import dispatch
 from tilewright._ops.forward_only import mark_derived, refuse_backward
-from tilewright._ops.sparse import operation
-from tilewright._ops.sparse.arguments import Call, Results, check_arguments, empty_results
+from tilewright._ops.mla import operation
+from tilewright._ops.mla.checks import Call, Results, check_arguments, empty_results
 
 
 def attend(call: Call, out: Tensor | None) -> Results:
