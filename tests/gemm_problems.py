@@ -6,8 +6,10 @@ from unittest import mock
 import torch
 
 from tilewright._kernels.gemm.config import Config
+from tilewright._ops import op
 from tilewright._ops.gemm import launch
-from tilewright._ops.gemm.reference import plain_product
+from tilewright._ops.gemm.call import Call
+from tilewright._ops.gemm.reference import reference
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GUARD = 12345.0
@@ -38,7 +40,7 @@ class Guarded:
 def expected(form, a, b, groups, add, like, alignment=1):
     """Rows that a form does not write stay NaN."""
     result = torch.full(like.shape, torch.nan, dtype=torch.float64, device=like.device)
-    plain_product(form, a, b, groups, add, result, alignment)
+    reference(Call(a, b, form, groups, add, alignment=alignment), result)
     return result.to(like.dtype)
 
 
@@ -50,5 +52,5 @@ def tiled(tiling):
     def forced(*args) -> Config:
         return choose(*args)._replace(tiling=tiling)
 
-    with mock.patch.object(launch, "choose", forced), mock.patch.object(launch, "_known", {}):
+    with mock.patch.object(launch, "choose", forced), mock.patch.object(op, "_plans", {}):
         yield

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._ops.mla.reference import reference_into
+from tilewright._ops.mla.call import Call
+from tilewright._ops.mla.reference import reference
 
 INT32 = torch.iinfo(torch.int32)
 
@@ -37,7 +38,7 @@ class Problem:
         queries, heads, _ = self.q.shape
         shapes = (queries, heads, 512), (queries, heads), (queries, heads)
         results = [self.q.new_empty(shape, dtype=torch.float64) for shape in shapes]
-        reference_into(*results, self.q, self.kv, self.indices, self.scale, self.lengths, self.sink)
+        reference(Call(self.q, self.kv, self.indices, self.scale, self.lengths, self.sink), *results)
         return results
 
     def check(self, results=None):

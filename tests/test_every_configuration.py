@@ -16,8 +16,11 @@ from sparse_problems import assert_same_bits, problem
 
 import tilewright as tw
 from tilewright._kernels.gemm.config import Config
+from tilewright._ops import op
 from tilewright._ops.attention.tuning import HEAD_SIZES
-from tilewright._ops.gemm import heuristics, launch
+from tilewright._ops.gemm import heuristics
+from tilewright._ops.gemm.call import Call
+from tilewright._ops.gemm.torch_ops import gemm_op
 from tilewright._ops.mla import heuristics as mla_heuristics
 from tilewright._ops.mla import launch as mla_launch
 
@@ -67,7 +70,7 @@ def test_gemm(config):
     def run():
         out = Guarded(shape, FP32 if config.out_dtype == "float32" else BF16, "cpu")
         with tiled(tiling):
-            launch.product(form, a, b, groups, None, out.view, None)
+            gemm_op.call(Call(a, b, form, groups, out=out.view))
         out.check(expected(form, a, b, groups, None, out.view))
         return []
 
@@ -104,5 +107,5 @@ def test_decoding(size, layout, sms):
 def test_sparse_attention(schedule, size):
     queries, topk = (3, 300) if schedule.splits == 1 else (1, 140 * schedule.splits)
     inputs = problem("cpu", queries=queries, heads=schedule.heads + 3, size=size, topk=topk, dead=0.1, sink=True)
-    with mock.patch.object(mla_launch, "choose_schedule", lambda *sizes: schedule):
+    with mock.patch.object(mla_launch, "choose_schedule", lambda *sizes: schedule), mock.patch.object(op, "_plans", {}):
         under_every_order(inputs.check, sms=2)

@@ -4,9 +4,9 @@ from tilewright import compat as compat
 from tilewright._ir.source import KernelError as KernelError
 from tilewright._ir.source import SimulationError as SimulationError
 from tilewright._ops.attention.api import attention as attention
-from tilewright._ops.gemm import grouped_matmul as grouped_matmul
-from tilewright._ops.gemm import masked_matmul as masked_matmul
-from tilewright._ops.gemm import matmul as matmul
+from tilewright._ops.gemm.api import grouped_matmul as grouped_matmul
+from tilewright._ops.gemm.api import masked_matmul as masked_matmul
+from tilewright._ops.gemm.api import matmul as matmul
 from tilewright._ops.mla.api import sparse_attention as sparse_attention
 from tilewright._runtime.simulation import simulate as simulate
 from tilewright.language._autotune import autotune as autotune

@@ -10,6 +10,7 @@ from sparse_problems import INT32, assert_same_bits, inside_padding, problem
 
 import tilewright as tw
 from tilewright._kernels.sparse import Schedule
+from tilewright._ops import op
 from tilewright._ops.mla import heuristics, launch
 
 FAMILIES = [Schedule(64, 1), Schedule(16, 1), Schedule(64, 2), Schedule(16, 2)]
@@ -19,7 +20,7 @@ FAMILIES = [Schedule(64, 1), Schedule(16, 1), Schedule(64, 2), Schedule(16, 2)]
 def schedule(request, monkeypatch):
     """Forces one schedule on every call, whatever its shape."""
     monkeypatch.setattr(launch, "choose_schedule", lambda *sizes: request.param)
-    monkeypatch.setattr(launch, "_plans", {})
+    monkeypatch.setattr(op, "_plans", {})
     return request.param
 
 

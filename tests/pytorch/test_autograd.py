@@ -120,3 +120,30 @@ def test_a_sink_alone_may_want_gradients():
     q, sink = halves("cpu", (1, 4, 2, 16), (2,))
     with pytest.raises(NotImplementedError, match="no backward pass"):
         tw.attention(q, q, q, sink=sink.requires_grad_()).sum().backward()
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_torch_func_gives_autograd_s_gradients(name):
+    ours, plain, *shapes = PRODUCTS[name]
+    inputs = halves("cpu", *shapes, (24,))
+    exact = leaves(inputs, torch.float64)
+    found = torch.func.grad(lambda *tensors: ours(*tensors).float().sum(), (0, 1, 2))(*inputs)
+    assert_rounded(found, torch.autograd.grad((plain(*exact[:2]) + exact[2]).sum(), exact))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_for_each_sample(compiled):
+    def per_sample(product, samples, weight):
+        return torch.vmap(torch.func.grad(lambda weight, x: product(x, weight).sum()), (None, 0))(weight, samples)
+
+    samples, weight = halves("cpu", (3, 8, 64), (64, 32))
+    torch.compiler.reset()
+    ours = torch.compile(per_sample, backend="aot_eager") if compiled else per_sample
+    assert_rounded([ours(tw.matmul, samples, weight)], [per_sample(torch.mm, samples.double(), weight.double())])
+
+
+def test_torch_func_names_a_missing_backward_pass():
+    function, make = CALLS["sparse_attention"]
+    q, *others = make("cpu", 24)
+    with pytest.raises(NotImplementedError, match="Tilewright's attention"):
+        torch.func.grad(lambda q: function(q, *others)[0].sum())(q)

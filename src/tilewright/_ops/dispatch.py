@@ -20,6 +20,18 @@ _library = torch.library.Library("tilewright", "DEF")
 _HALVES = torch.bfloat16, torch.float16
 
 
+def is_intercepted() -> bool | int:
+    """Whether PyTorch has a part in every call at present, whatever its tensors. Each eager call pays for this test."""
+    return (
+        is_dynamo_compiling()
+        or _is_any_autocast_enabled()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
 def is_ordinary(arguments: Iterable[Any]) -> bool:
     """Whether PyTorch has no part in a call with these tensors. Every eager call pays for this test."""
     return not (is_dynamo_compiling() or _is_any_autocast_enabled() or needs_operator(arguments))
@@ -86,8 +98,17 @@ def define(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> 
     return getattr(torch.ops.tilewright, name).default
 
 
-def define_gradient(operator: Any, backward: Callable[..., Any], remember: Callable[..., None]) -> None:
-    torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
+def define_gradient(operator: Any, gradient: Callable[..., Any], remember: Callable[..., None]) -> Callable[..., Any]:
+    """Returns the operator in a form for `torch.func`, which `register_autograd` does not serve."""
+    torch.library.register_autograd(operator, gradient, setup_context=remember, lib=_library)
+
+    class Transformable(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda *arguments: operator(*arguments))
+        setup_context = staticmethod(remember)
+        backward = staticmethod(gradient)
+
+    return torch._disable_dynamo(Transformable.apply)  # which cannot trace it, and then runs the transform eagerly
 
 
 def check_traced(like: Tensor, check: Callable[..., Any], *arguments: Any) -> None:

@@ -1,6 +1,6 @@
 """Operations with no backward pass. They take tensors that require gradients, and raise if backward reaches them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -22,17 +22,20 @@ missing_gradient = define(
 )
 
 
-def refuse_backward(operator: Any) -> None:
-    """For an operator whose arguments are tensors and scalars."""
+def refuse_backward(operator: Any) -> Callable[..., Any]:
+    """For an operator whose arguments are tensors and scalars. Returns its form for `torch.func`."""
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         # Shapes alone, so that a forward pass keeps no activations alive.
-        ctx.wanted = [(x.shape, x.dtype) if isinstance(x, Tensor) and x.requires_grad else None for x in inputs]
+        ctx.kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
 
     def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(x and missing_gradient(gradient, gradient.new_empty(x[0], dtype=x[1])) for x in ctx.wanted)
+        return tuple(
+            missing_gradient(gradient, gradient.new_empty(kind[0], dtype=kind[1])) if is_needed else None
+            for kind, is_needed in zip(ctx.kinds, ctx.needs_input_grad, strict=True)
+        )
 
-    define_gradient(operator, backward, remember)
+    return define_gradient(operator, backward, remember)
 
 
 _derived = define(

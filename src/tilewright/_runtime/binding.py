@@ -1,7 +1,7 @@
 """Checks a call's arguments against a kernel's interface, and works out all that does not depend on addresses."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,6 +54,8 @@ def _read_sizes(parameter: Parameter, tensor: Any, values: dict[str, Any], solve
         raise ValueError(f"`{parameter.name}` must have dtype {parameter.dtype}, not {tensor.dtype}")
     if tensor.dim() != len(parameter.shape):
         raise ValueError(f"`{parameter.name}` must have rank {len(parameter.shape)}, not shape {tuple(tensor.shape)}")
+    if tensor.is_neg():
+        raise ValueError(f"`{parameter.name}` is a negated view, whose memory has the other sign; use `resolve_neg()`")
     filled = tensor.numel() > 0
     for size, stride, size_is, stride_is in zip(
         tensor.shape, tensor.stride(), parameter.shape, parameter.strides, strict=True
@@ -127,6 +129,23 @@ def read_arguments(
                     f"`{parameter.name}` is on {value.device}, but the arguments before it are on {device}"
                 )
     return solved | values, device
+
+
+def in_order(interface: Interface, named: Mapping[str, Any]) -> list[Any]:
+    """Arguments by name, in the parameters' order. For a tensor, None becomes a meta tensor with no elements."""
+    names = [parameter.name for parameter in interface.parameters]
+    if unknown := [name for name in named if name not in names]:
+        raise TypeError(f"`{interface.name}` has no parameter `{unknown[0]}`; it takes {', '.join(names)}")
+    if missing := [name for name in names if name not in named]:
+        raise TypeError(f"`{interface.name}` was given no {', '.join(missing)}")
+    return [_empty(p) if named[p.name] is None else named[p.name] for p in interface.parameters]
+
+
+def _empty(parameter: Parameter) -> torch.Tensor:
+    shape = [size if type(size) is int else 0 for size in parameter.shape]
+    if 0 not in shape:
+        raise TypeError(f"`{parameter.name}` cannot be None, since it is no tensor that can be empty")
+    return torch.empty(shape, dtype=getattr(torch, parameter.dtype), device="meta")
 
 
 def bind(interface: Interface, args: Sequence[Any]) -> Binding:

@@ -12,7 +12,7 @@ from tilewright._compiler.aligning import wanted_multiples, with_multiples
 from tilewright._ir.program import HOPPER, Program
 from tilewright._runtime.binding import read_arguments
 from tilewright._runtime.interface import Parameter, calculate, symbol
-from tilewright._runtime.kernel import Kernel, Plan, device_of, is_collecting, load, plan
+from tilewright._runtime.kernel import Kernel, Plan, device_of, load, plan
 from tilewright._runtime.profiler import Profiler, TensorSupplyType
 from tilewright._runtime.recent import Recent
 from tilewright._runtime.simulation import active_simulation
@@ -85,7 +85,9 @@ class JITKernel(Kernel):
     def __call__(self, *inputs: Any) -> Any:
         key: tuple[Any, ...] = tuple(
             [
-                (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else (type(x), repr(x))
+                (x.shape, x.stride(), x.dtype, x.device, x.is_neg())
+                if isinstance(x, torch.Tensor)
+                else (type(x), repr(x))
                 for x in inputs
             ]
         )
@@ -99,7 +101,7 @@ class JITKernel(Kernel):
             args.insert(index, torch.empty_strided(shape, strides, dtype=dtype, device=device))
         if not plans:
             plans = [plan(launch, *args) for launch in (self._launches_for(args) if aligned else self._launches)]
-            if any(isinstance(x, torch.Tensor) for x in inputs) and not is_collecting() and not active_simulation():
+            if any(isinstance(x, torch.Tensor) and not x.is_meta for x in inputs) and not active_simulation():
                 self._calls[key] = outputs, plans
         addresses = [x.data_ptr() if isinstance(x := args[at], torch.Tensor) else int(x) for at in self._addressed]
         for launch in plans:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -19,7 +19,7 @@ from tilewright._ir.program import HOPPER, Lowered, Program
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Call, walk
 from tilewright._runtime import cache, driver, nvrtc
-from tilewright._runtime.binding import bind
+from tilewright._runtime.binding import bind, in_order
 from tilewright._runtime.gpu_plan import GpuPlan
 from tilewright._runtime.interface import Interface, describe
 from tilewright._runtime.simulated_plan import SimulatedPlan
@@ -158,29 +158,49 @@ def device_of(args: Sequence[Any]) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
-def plan(kernel: Kernel, *args: Any, overlap: bool = False) -> Plan:
+def plan(kernel: Kernel, *args: Any) -> Plan:
     """Checks the arguments, and prepares launches that differ from them only in where the tensors lie.
 
     Call the plan with `data_ptr()` of each tensor or pointer parameter. Absent parameters may be given as None here.
-    With `overlap`, a launch may start before the stream's previous kernel has ended.
     """
     args = tuple(arg for arg in args if arg is not None)
-    if (collected := _collected.get()) is not None:
-        collected.append(kernel)
-        return _skip
     device = device_of(args)
+    if device.type == "meta" and is_collecting():
+        collect([kernel])
+        return _skip
+    return _launcher(kernel, device, args, pdl=False)
+
+
+def prepare(kernel: Kernel, device: torch.device, named: Mapping[str, Any], *, pdl: bool) -> tuple[Plan, list[str]]:
+    """`plan`, from arguments by name, whose tensors may be meta stand-ins. Also names the addresses that it takes.
+
+    None is a tensor with no elements. With `pdl`, a launch may start before the stream's previous kernel has ended.
+    """
+    interface = _interface_on(kernel, device)
+    pointers = [parameter.name for parameter in interface.parameters if parameter.kind != "scalar"]
+    return _launcher(kernel, device, in_order(interface, named), pdl), pointers
+
+
+def _interface_on(kernel: Kernel, device: torch.device) -> Interface:
     if device.type == "cuda":
-        binding = bind(kernel._binary(driver.architecture(device.index)).interface, args)
-        return GpuPlan(binding, kernel._function(device.index), device.index, overlap) if all(binding.grid) else _skip
+        return kernel._binary(driver.architecture(device.index)).interface
     if device.type != "cpu":
         raise ValueError(f"a kernel runs on CUDA or CPU tensors, not on {device}")
-    binding = bind(kernel._interface, args)
-    return SimulatedPlan(binding, kernel._simulator, args) if all(binding.grid) else _skip
+    return kernel._interface
+
+
+def _launcher(kernel: Kernel, device: torch.device, args: Sequence[Any], pdl: bool) -> Plan:
+    binding = bind(_interface_on(kernel, device), args)
+    if not all(binding.grid):
+        return _skip
+    if device.type == "cuda":
+        return GpuPlan(binding, kernel._function(device.index), device.index, pdl)
+    return SimulatedPlan(binding, kernel._simulator, args)
 
 
 def resident_clusters(kernel: Kernel, device: torch.device) -> int | None:
-    """How many of a kernel's clusters a GPU runs at once. None where the simulator stands in."""
-    return kernel._resident_clusters(device.index) if device.type == "cuda" and not is_collecting() else None
+    """How many of a kernel's clusters a GPU runs at once. None on any other device."""
+    return kernel._resident_clusters(device.index) if device.type == "cuda" else None
 
 
 def compiled(kernel: Kernel) -> cache.Binary:
@@ -200,13 +220,18 @@ def load(kernel: Kernel, device: torch.device) -> None:
 
 @contextmanager
 def collecting() -> Iterator[list[Kernel]]:
-    """Within this, `plan` launches nothing, and lists the kernels that it was asked for. They can be pickled."""
+    """Lists the kernels that calls on meta tensors would launch on an H100. They can be pickled."""
     kernels: list[Kernel] = []
     token = _collected.set(kernels)
     try:
         yield kernels
     finally:
         _collected.reset(token)
+
+
+def collect(kernels: Sequence[Kernel]) -> None:
+    if (collected := _collected.get()) is not None:
+        collected += kernels
 
 
 def is_collecting() -> bool:

@@ -1,10 +1,13 @@
+from unittest import mock
+
 import pytest
 import torch
 from gemm_problems import BF16, FP32
 
-import tilewright as tw
+from tilewright._ops.gemm.call import Call
 from tilewright._ops.gemm.heuristics import Shape, choose
-from tilewright._runtime.kernel import collecting
+from tilewright._ops.gemm.torch_ops import gemm_op
+from tilewright._ops.plan import LaunchOptions, Plan
 
 
 @pytest.mark.parametrize(("n", "k"), [(576, 7168), (7168, 2048), (129280, 7168)])
@@ -19,7 +22,16 @@ def test_every_row_count_shares_eight_kernels_that_sum_alike(n, k):
 def test_aligned_operands_take_one_launch_and_no_scratch(m):
     a, b = torch.empty(m, 7168, dtype=BF16, device="meta"), torch.empty(576, 7168, dtype=BF16, device="meta").T
     out = torch.empty(m, 576, dtype=FP32, device="meta")
-    with collecting() as kernels, torch.profiler.profile() as trace:
-        tw.matmul(a, b, add=out, out=out)
-    assert len(kernels) == 1
-    assert not [event.name for event in trace.events() if "empty" in event.name or "copy" in event.name]
+    plan = gemm_op.plan(Call(a, b, out=out, accumulate=True))
+    assert len(plan.kernels) == 1
+    assert not plan.allocations
+
+
+@pytest.mark.parametrize("sms", [2, 4, 16, 100])
+@pytest.mark.parametrize(("m", "n", "k"), [(16, 576, 7168), (1, 1024, 4096), (128, 256, 7168), (4096, 4096, 512)])
+def test_no_launch_has_more_blocks_than_the_cap(monkeypatch, sms, m, n, k):
+    monkeypatch.setattr(gemm_op, "options", LaunchOptions(sm_limit=sms))
+    a, b = torch.empty(m, k, dtype=BF16, device="meta"), torch.empty(n, k, dtype=BF16, device="meta").T
+    with mock.patch.object(Plan, "launch") as launch:
+        gemm_op.plan(Call(a, b))
+    assert 0 < launch.call_args.kwargs["blocks"] <= sms

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from tilewright._ops.dispatch import is_ordinary
-from tilewright._ops.gemm import launch, torch_ops
+from tilewright._kernels.gemm.config import Form
+from tilewright._ops.dispatch import needs_operator
+from tilewright._ops.gemm.call import Call
+from tilewright._ops.gemm.torch_ops import gemm_op
 
 
 def matmul(
@@ -16,8 +18,9 @@ def matmul(
     else `out_dtype`, else theirs. `add` broadcasts to the result and may be `out` itself.
     A row's bits depend on that row, on `b` and on its row of `add` alone: not on m, its position or the run.
     """
-    product = launch.product if is_ordinary((a, b, add, out)) else torch_ops.product
-    return product("dense", a, b, None, add, out, out_dtype)
+    if add is not None and out is not None and _is_same_view(add, out):
+        return gemm_op.call(Call(a, b, "dense", None, None, out, True, out_dtype))[0]
+    return gemm_op.call(Call(a, b, "dense", None, add, out, False, out_dtype))[0]
 
 
 def grouped_matmul(
@@ -35,9 +38,8 @@ def grouped_matmul(
     as zero. With `b[k, n]` they cut k, and the result is `[G, m, n]`. The host never reads `ends`: each is clamped
     between the one before it and the axis's length. The rest is as in `matmul`.
     """
-    cuts_depth = isinstance(b, Tensor) and b.dim() == 2
-    product = launch.product if is_ordinary((a, b, ends, add, out)) else torch_ops.product
-    return product("depth_ends" if cuts_depth else "ends", a, b, ends, add, out, out_dtype)
+    cuts_k = isinstance(b, Tensor) and b.dim() == 2
+    return _grouped("depth_ends" if cuts_k else "ends", a, b, ends, add, out, out_dtype)
 
 
 def masked_matmul(
@@ -48,19 +50,36 @@ def masked_matmul(
     Later rows of `a` have no effect, and later rows of the result are not written. `expected_rows`, a typical count,
     changes only the speed.
     """
-    product = launch.product if is_ordinary((a, b, counts, out)) else torch_ops.product
-    return product("counts", a, b, counts, None, out, None, expected_rows)
+    return gemm_op.call(Call(a, b, "counts", counts, out=out, expected_rows=expected_rows))[0]
 
 
 def aligned_grouped_matmul(
     a: Tensor, b: Tensor, layout: Tensor, out: Tensor, *, alignment: int, labels: bool, expected_rows: int | None = None
 ) -> Tensor:
     """Groups of rows that start at multiples of `alignment`. `layout` holds each row's group, or each group's end."""
-    product = launch.product if is_ordinary((a, b, layout, out)) else torch_ops.product
-    return product("labels" if labels else "aligned_ends", a, b, layout, None, out, None, expected_rows, alignment)
+    form: Form = "labels" if labels else "aligned_ends"
+    return gemm_op.call(Call(a, b, form, layout, out=out, expected_rows=expected_rows, alignment=alignment))[0]
 
 
 def sized_grouped_matmul(a: Tensor, b: Tensor, sizes: Tensor, *, add: Tensor | None, out: Tensor) -> Tensor:
     """`grouped_matmul` along k, from the groups' sizes."""
-    product = launch.product if is_ordinary((a, b, sizes, add, out)) else torch_ops.product
-    return product("depth_sizes", a, b, sizes, add, out, None)
+    return _grouped("depth_sizes", a, b, sizes, add, out, None)
+
+
+def _grouped(
+    form: Form, a: Tensor, b: Tensor, groups: Tensor, add: Tensor | None, out: Tensor | None, dtype: torch.dtype | None
+) -> Tensor:
+    accumulate = add is not None and out is not None and _is_same_view(add, out)
+    return gemm_op.call(Call(a, b, form, groups, None if accumulate else add, out, accumulate, dtype))[0]
+
+
+def _is_same_view(add: Tensor, out: Tensor) -> bool:
+    """Where addresses cannot be read, only an object is known to be itself. The result is right either way."""
+    if add is out:
+        return True
+    if needs_operator((add, out)) or not (isinstance(add, Tensor) and isinstance(out, Tensor)):
+        return False
+    if add.layout is not torch.strided or out.layout is not torch.strided or add.data_ptr() != out.data_ptr():
+        return False
+    one, other = ((x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in (add, out))
+    return one == other and not add.is_meta

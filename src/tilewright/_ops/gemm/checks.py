@@ -1,4 +1,4 @@
-"""Checks a product's arguments, and gives its result's shape and type."""
+"""What a GEMM asks of its arguments. Nothing here reads an address."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewright._kernels.gemm.config import Form
 from tilewright._ops.checks import check_broadcast, check_writable
 from tilewright._ops.errors import ArgumentError
+from tilewright._ops.gemm.call import Call, result_shape
 
 LONGEST = 2**31 - 2**16  # tile corners are 32-bit
 _GROUP_NAMES = {"ends": "ends", "depth_ends": "ends", "counts": "counts", "depth_sizes": "sizes"}
@@ -37,16 +38,15 @@ def _check_groups(form: Form, a: Tensor, b: Tensor, groups: Any) -> None:
         raise ArgumentError("b", f"must hold as many matrices as a, {a.shape[0]}, not {b.shape[0]}")
 
 
-def check_hints(expected_rows: Any, alignment: Any) -> None:
-    if expected_rows is not None and (not isinstance(expected_rows, int) or expected_rows < 0):
+def _check_hints(expected_rows: Any, alignment: Any) -> None:
+    if expected_rows is not None and (not isinstance(expected_rows, int | torch.SymInt) or expected_rows < 0):
         raise ArgumentError("expected_rows", f"must be an integer that is not negative, not {expected_rows!r}")
     if alignment != 1 and (alignment % 64 or not 0 < alignment <= 2**15):
         raise ArgumentError("alignment", f"must be a multiple of 64, not {alignment}")
 
 
-def check_product(
-    form: Form, a: Any, b: Any, groups: Any, add: Any, out: Any, out_dtype: Any
-) -> tuple[tuple[int, ...], torch.dtype]:
+def check(call: Call) -> None:
+    a, b, form, groups, add, out, _, out_dtype, expected_rows, alignment = call
     by_depth = form.startswith("depth")
     _tensor("a", a, a, 3 if form == "counts" else 2)
     _tensor("b", b, a, 2 if form == "dense" or by_depth else 3)
@@ -60,7 +60,7 @@ def check_product(
         )
     if form != "dense":
         _check_groups(form, a, b, groups)
-    shape = (*groups.shape, a.shape[0], b.shape[1]) if by_depth else (*a.shape[:-1], b.shape[-1])
+    shape = result_shape(call)
     allowed = a.dtype, torch.float32
     if out_dtype is not None and out_dtype not in allowed:
         raise ArgumentError("out_dtype", f"must be {a.dtype} or torch.float32, not {out_dtype}")
@@ -76,4 +76,4 @@ def check_product(
         if add.dtype not in allowed:
             raise ArgumentError("add", f"must be {a.dtype} or torch.float32, not {add.dtype}")
         check_broadcast("add", add, shape)
-    return shape, (out_dtype or a.dtype) if out is None else out.dtype
+    _check_hints(expected_rows, alignment)

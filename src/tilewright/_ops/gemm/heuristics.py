@@ -114,12 +114,23 @@ def choose(
     add_in_pairs: bool,
     shape: Shape,
     sms: int,
+    is_capped: bool = False,
 ) -> Config:
+    """If `is_capped`, the GPU has more than `sms` multiprocessors, so a launch must not have more blocks."""
     parts = splits(shape.n, shape.k) if form == "dense" else 1
     kind = Config(form, dtype, out_dtype, a_k_major, b_k_major, add, add_in_pairs, parts, Tiling(1, 64, SHORT_ROWS))
     rows, depth = _typical_group(form, shape)
     rows += -rows % (SHORT_ROWS if rows <= 256 else 64)  # so that a new row count is seldom a new question
-    return _fastest(kind, rows, shape.n, depth, shape.groups, shape.alignment, sms)
+    config = _fastest(kind, rows, shape.n, depth, shape.groups, shape.alignment, sms)
+    if is_capped and config.tiling.spread and clusters_needed(config, shape) * config.cluster > sms:
+        return _fastest_persistent(kind, rows, shape.n, depth, sms)
+    return config
+
+
+@lru_cache(maxsize=4096)
+def _fastest_persistent(kind: Config, rows: int, n: int, k: int, sms: int) -> Config:
+    candidates = _candidates(kind, 1, sms)
+    return candidates.configs[int(np.where(candidates.spread, np.inf, candidates.times(rows, n, k)).argmin())]
 
 
 @lru_cache(maxsize=4096)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.gemm.config import Form
+from tilewright._ops.gemm.call import Call
 
 _CHUNK_ELEMENTS = 1 << 26
 
@@ -42,15 +43,13 @@ def _pieces(form: Form, a: Tensor, b: Tensor, groups: Any, alignment: int) -> It
             yield (rows, a[rows], b[group]) if group < len(b) else (rows, a[rows, :0], b.new_empty(0, b.shape[2]))
 
 
-def plain_product(
-    form: Form, a: Tensor, b: Tensor, groups: Tensor | None, add: Tensor | None, out: Tensor, alignment: int = 1
-) -> None:
+def reference(call: Call, out: Tensor) -> None:
     """Sums in float32, or in float64 if `out` has that type."""
     wide = torch.promote_types(out.dtype, torch.float32)
-    with torch.no_grad(), torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
-        for place, left, right in _pieces(form, a, b, groups, alignment):
-            right, step = right.to(wide), max(_CHUNK_ELEMENTS // max(*right.shape, 1), 1)
-            for first in range(0, len(left), step):
-                rows = slice(first, first + step)
-                sums = left[rows].to(wide) @ right
-                out[place][rows] = sums if add is None else sums + add.expand(out.shape)[place][rows]
+    add = out if call.accumulate else call.add
+    for place, left, right in _pieces(call.form, call.a, call.b, call.groups, call.alignment):
+        right, step = right.to(wide), max(_CHUNK_ELEMENTS // max(*right.shape, 1), 1)
+        for first in range(0, len(left), step):
+            rows = slice(first, first + step)
+            acc = left[rows].to(wide) @ right
+            out[place][rows] = acc if add is None else acc + add.expand(out.shape)[place][rows]

@@ -1,4 +1,4 @@
-"""The matrix products as PyTorch operators, with their gradients."""
+"""GEMM as an operation, and as PyTorch's operators with their gradients."""
 
 from typing import Any
 
@@ -6,71 +6,22 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.gemm.config import Form
-from tilewright._ops import dispatch
-from tilewright._ops.errors import ArgumentError
-from tilewright._ops.gemm import launch
-from tilewright._ops.gemm.checks import check_hints, check_product
+from tilewright._ops.gemm.call import Call, shapes
+from tilewright._ops.gemm.checks import check
+from tilewright._ops.gemm.launch import plan_gemm
+from tilewright._ops.gemm.reference import reference
+from tilewright._ops.op import Op
+from tilewright._ops.operators import Gradient
 
-
-def product(
-    form: Form,
-    a: Tensor,
-    b: Tensor,
-    groups: Tensor | None,
-    add: Tensor | None,
-    out: Tensor | None,
-    out_dtype: torch.dtype | None,
-    expected_rows: int | None = None,
-    alignment: int = 1,
-) -> Tensor:
-    """`launch.product`, for the calls that are not ordinary."""
-    a, b = dispatch.autocast((a, b), (out,))
-    if not dispatch.needs_operator((a, b, groups, add, out)):
-        return launch.product(form, a, b, groups, add, out, out_dtype, expected_rows, alignment)
-    wants_gradients = dispatch.wanting_gradients((a, b, add, out))
-    if out is None:
-        return product_operator(a, b, groups, add, alignment, form, out_dtype, expected_rows)
-    if wants_gradients:
-        raise ArgumentError("out", "cannot be used where gradients are wanted: leave it out, or use torch.no_grad()")
-    product_into(out, a, b, groups, None if add is out else add, add is out, alignment, form, out_dtype, expected_rows)
-    return out
-
-
-def _run(a: Tensor, b: Tensor, groups: Any, add: Any, alignment: int, form: Form, dtype: Any, rows: Any) -> Tensor:
-    return launch.product(form, a, b, groups, add, None, dtype, rows, alignment)
-
-
-def _shapes(a: Tensor, b: Tensor, groups: Any, add: Any, alignment: int, form: Form, dtype: Any, rows: Any) -> Tensor:
-    dispatch.check_traced(a, check_product, form, a, b, groups, add, None, dtype)
-    shape = (*groups.shape, a.shape[0], b.shape[1]) if form.startswith("depth") else (*a.shape[:-1], b.shape[-1])
-    return a.new_empty(shape, dtype=dtype)
-
-
-def _run_into(out: Tensor, a: Tensor, b: Tensor, groups: Any, add: Any, accumulate: bool, *options: Any) -> None:
-    alignment, form, dtype, rows = options
-    launch.product(form, a, b, groups, out if accumulate else add, out, dtype, rows, alignment)
-
-
-def _check_into(out: Tensor, a: Tensor, b: Tensor, groups: Any, add: Any, accumulate: bool, *options: Any) -> None:
-    alignment, form, dtype, _ = options
-    dispatch.check_traced(a, check_product, form, a, b, groups, add, out, dtype)
-    check_hints(None, alignment)
-
-
-# DTensor tells calls apart by their tensors, and by the arguments from the first `int` on.
-_TENSORS = "Tensor a, Tensor b, Tensor? groups, Tensor? add"
-_OPTIONS = "int alignment, str form, ScalarType? out_dtype, SymInt? expected_rows"
-product_operator = dispatch.define(f"product({_TENSORS}, {_OPTIONS}) -> Tensor", _run, _shapes)
-product_into = dispatch.define(
-    f"product_into(Tensor(a!) out, {_TENSORS}, bool accumulate, {_OPTIONS}) -> ()", _run_into, _check_into
-)
+gemm_op = Op(Call, check=check, shapes=shapes, reference=reference, plan=plan_gemm, autocast=("a", "b"))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, groups, add, _, ctx.form, *_ = inputs
     ctx.dtype, ctx.add = a.dtype, None if add is None else (add.shape, add.dtype)
     ctx.transposed = [x.stride(-1) != 1 for x in (a, b)]
-    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None, groups)
+    wants_a, wants_b = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(a if wants_b else None, b if wants_a else None, groups)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -89,7 +40,7 @@ def _multiply(form: Form, left: Tensor, right: Tensor, groups: Tensor | None, tr
     """A gradient that lies in memory as its weight does is accumulated without a copy."""
     if transposed:
         return _multiply(form, right.mT, left.mT, groups).mT
-    return product(form, left, right, groups, None, None, None)
+    return gemm_op.call(Call(left, right, form, groups))[0]
 
 
 def _counted_rows(x: Tensor, counts: Tensor) -> Tensor:
@@ -115,4 +66,8 @@ def _gradient_of_b(form: Form, gradient: Tensor, a: Tensor, groups: Any, transpo
     return _multiply("dense" if form == "dense" else "depth_ends", a.mT, gradient, groups, transposed)
 
 
-dispatch.define_gradient(product_operator, _backward, _remember)
+# DTensor tells calls apart by their tensors, and by the arguments from the first `int` on.
+_TENSORS = "Tensor a, Tensor b, Tensor? groups, Tensor? add"
+_OPTIONS = "int alignment, str form, ScalarType? out_dtype, SymInt? expected_rows"
+product_operator = gemm_op.define(f"product({_TENSORS}, {_OPTIONS}) -> Tensor", Gradient(_backward, _remember))
+gemm_op.define(f"product_into(Tensor(a!) out, {_TENSORS}, bool accumulate, {_OPTIONS}) -> ()")

@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
-from tilewright._ops.mla import torch_ops
-from tilewright._ops.mla.checks import Call, Results
-
-__all__ = ["sparse_attention"]
+from tilewright._ops.mla.call import Call
+from tilewright._ops.mla.torch_ops import sparse_op
 
 
 def sparse_attention(
@@ -17,7 +15,7 @@ def sparse_attention(
     lengths: Tensor | None = None,
     sink: Tensor | None = None,
     out: Tensor | None = None,
-) -> Results:
+) -> tuple[Tensor, Tensor, Tensor]:
     """Attention of each query over the rows of `kv` that its `indices` name, as in DeepSeek's sparse MLA prefill.
 
     A row of `kv` is the key, and its first 512 columns are the value. All heads of a query share its indices.
@@ -35,4 +33,4 @@ def sparse_attention(
         `out`, and the float32 `[queries, heads]` tensors `max_logits` and `lse` (a natural logarithm). For a query
         with no live slot they hold 0, -inf and +inf.
     """
-    return torch_ops.attend(Call(q, kv, indices, scale, lengths, sink), out)
+    return sparse_op.call(Call(q, kv, indices, scale, lengths, sink, out))

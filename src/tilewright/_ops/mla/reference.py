@@ -5,24 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from tilewright._ops.dispatch import without_autocast
+from tilewright._ops.mla.call import Call
 
 CHUNK_ELEMENTS = 1 << 22  # the queries of one pass gather about this many
 
 
-@without_autocast()
-def reference_into(
-    out: Tensor,
-    max_logits: Tensor,
-    lse: Tensor,
-    q: Tensor,
-    kv: Tensor,
-    indices: Tensor,
-    scale: float,
-    lengths: Tensor | None,
-    sink: Tensor | None,
-) -> None:
-    """Fill the three results. The arithmetic is done in the dtype of `lse`."""
+def reference(call: Call, out: Tensor, max_logits: Tensor, lse: Tensor) -> None:
+    """Fills the three results. The arithmetic is done in the dtype of `lse`."""
+    q, kv, indices, scale, lengths, sink, *_ = call
     queries, heads, size = q.shape
     rows, topk = kv.shape[0], indices.shape[2]
     if not rows or not topk:
@@ -49,3 +39,6 @@ def reference_into(
         out[chunk] = weights @ keys[..., : out.shape[-1]] / divisor.masked_fill(empty, 1)[..., None]
         max_logits[chunk] = top
         lse[chunk] = (top + total.log()).masked_fill_(empty, math.inf)
+    if call.base_2:
+        max_logits /= math.log(2)
+        lse /= math.log(2)

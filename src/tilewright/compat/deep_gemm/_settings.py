@@ -6,8 +6,8 @@ from numbers import Integral
 
 import torch
 
-from tilewright._ops import gemm
 from tilewright._ops.errors import ArgumentError
+from tilewright._ops.gemm.torch_ops import gemm_op
 from tilewright._ops.route import H100_SMS
 from tilewright._runtime.simulation import active_simulation
 from tilewright.compat._drop_in import shared_setting
@@ -37,23 +37,23 @@ def _all_sms() -> int:
 
 
 def get_num_sms() -> int:
-    return gemm.settings.sm_limit or _all_sms()
+    return gemm_op.options.sm_limit or _all_sms()
 
 
 @shared_setting
 def set_num_sms(new_num_sms: int) -> None:
     """Cap the multiprocessors that a product uses. 0 means all."""
-    gemm.settings.sm_limit = _in_range("num_sms", new_num_sms, 0, _all_sms())
+    gemm_op.options = gemm_op.options._replace(sm_limit=_in_range("num_sms", new_num_sms, 0, _all_sms()))
 
 
 def get_pdl() -> bool:
-    return gemm.settings.pdl
+    return gemm_op.options.pdl
 
 
 @shared_setting
 def set_pdl(new_enable_pdl: bool) -> None:
     """Use programmatic dependent launch: a product's set-up then overlaps the kernel before it."""
-    gemm.settings.pdl = bool(new_enable_pdl)
+    gemm_op.options = gemm_op.options._replace(pdl=bool(new_enable_pdl))
 
 
 def get_tc_util() -> int:

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from tilewright._kernels.sparse import VALUES
 from tilewright._ops.errors import ArgumentError, renamed
-from tilewright._ops.mla.checks import Call
-from tilewright._ops.mla.torch_ops import attend
+from tilewright._ops.mla.call import Call
+from tilewright._ops.mla.torch_ops import sparse_op
 from tilewright.compat._drop_in import not_offered, replaces
 
 __all__ = ["flash_mla_sparse_fwd"]
@@ -35,8 +35,8 @@ def flash_mla_sparse_fwd(
     if d_v != VALUES:
         raise ArgumentError("d_v", f"must be {VALUES}, not {d_v!r}")
     try:
-        out, max_logits, lse = attend(
-            Call(q, kv, indices, sm_scale, topk_length, attn_sink, bool(return_log2_lse)), out
+        out, max_logits, lse = sparse_op.call(
+            Call(q, kv, indices, sm_scale, topk_length, attn_sink, out, bool(return_log2_lse))
         )
     except ArgumentError as error:
         raise renamed(error, _THEIR_NAMES) from None

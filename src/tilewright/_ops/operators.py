@@ -1,0 +1,105 @@
+"""An operation as PyTorch's operators, whose parameters are matched to its record's fields by name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import _are_functorch_transforms_active
+from torch.compiler import is_dynamo_compiling
+
+from tilewright._ops import dispatch
+from tilewright._ops.errors import ArgumentError
+from tilewright._ops.forward_only import mark_derived, refuse_backward
+
+
+class Gradient(NamedTuple):
+    """As for `torch.library.register_autograd`."""
+
+    backward: Callable[..., Any]
+    setup_context: Callable[..., None]
+
+
+class _Operator(NamedTuple):
+    apply: Callable[..., Any]
+    transformable: Callable[..., Any]  # the same, under `torch.func`
+    parameters: tuple[str, ...]
+    returns: int
+    omits_out: bool  # from its results
+
+
+class Operators:
+    """`run`, `check` and `shapes` each take a record."""
+
+    def __init__(
+        self,
+        record: Any,
+        tensor_fields: tuple[str, ...],
+        *,
+        run: Callable[[Any], Sequence[Any]],
+        check: Callable[[Any], None],
+        shapes: Callable[[Any], Sequence[Any]],
+    ) -> None:
+        self._record, self._tensor_fields = record, tensor_fields
+        self._run, self._check, self._shapes = run, check, shapes
+        self._defined: list[_Operator] = []
+        self._has_gradient = False
+
+    def define(self, schema: str, gradient: Gradient | None) -> Any:
+        parsed = torch._C.parse_schema(schema)
+        parameters = tuple(parameter.name for parameter in parsed.arguments)
+        if unknown := [name for name in parameters if name not in self._record._fields]:
+            raise TypeError(f"`{parsed.name}` has parameters that {self._record.__name__} lacks: {', '.join(unknown)}")
+        omits_out = any(x.name == "out" and isinstance(x.type, torch.TensorType) for x in parsed.arguments)
+
+        def serving(compute: Callable[[Any], Sequence[Any]]) -> Callable[..., Any]:
+            def kernel(*arguments: Any) -> Any:
+                call = self._record(**dict(zip(parameters, arguments, strict=False)))
+                results = compute(call)[1:] if omits_out else compute(call)
+                out = getattr(call, "out", None)
+                returned = [call[0].new_empty(0, dtype=torch.float32) if x is None or x is out else x for x in results]
+                return returned[0] if len(returned) == 1 else tuple(returned) or None
+
+            return kernel
+
+        operator = transformable = dispatch.define(schema, serving(self._run), serving(self._traced_shapes))
+        if gradient is not None:
+            transformable, self._has_gradient = dispatch.define_gradient(operator, *gradient), True
+        elif not parsed.is_mutable:
+            transformable = refuse_backward(operator)
+        self._defined.append(_Operator(operator, transformable, parameters, len(parsed.returns), omits_out))
+        return operator
+
+    def _traced_shapes(self, call: Any) -> Sequence[Any]:
+        dispatch.check_traced(call[0], self._check, call)
+        return self._shapes(call)
+
+    def call(self, call: Any, written: tuple[str, ...]) -> Sequence[Any]:
+        """`written` names the tensors that the call changes in place."""
+        given = [name for name in self._tensor_fields if getattr(call, name) is not None]
+        operator = self._operator_for(given)
+        arguments = [getattr(call, name) for name in operator.parameters]
+        sources = dispatch.wanting_gradients([getattr(call, name) for name in given])
+        if not written:
+            is_transformed = _are_functorch_transforms_active() and (sources or not is_dynamo_compiling())
+            apply = operator.transformable if is_transformed else operator.apply
+            return _listed(apply(*arguments), operator.returns)
+        if sources and self._has_gradient and "out" in written:
+            raise ArgumentError(
+                "out", "cannot be used where gradients are wanted: leave it out, or use torch.no_grad()"
+            )
+        with torch.no_grad():
+            results = _listed(operator.apply(*arguments), operator.returns)
+        if "out" in written:
+            results = call.out, *(results if operator.omits_out else results[1:])
+        mark_derived(results, sources)
+        return results
+
+    def _operator_for(self, given: list[str]) -> _Operator:
+        for operator in self._defined:
+            if all(name in operator.parameters for name in given):
+                return operator
+        raise NotImplementedError(f"Tilewright has no PyTorch operator for a call with {', '.join(given)}")
+
+
+def _listed(returned: Any, count: int) -> tuple[Any, ...]:
+    return (returned,) if count == 1 else tuple(returned) if count else ()
