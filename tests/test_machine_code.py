@@ -102,6 +102,8 @@ def settings(value, name=""):
 
 def features(kernel):
     function, arguments = kernel._recipe
+    if function is kernel_for:
+        function, arguments = arguments[0], arguments[1:]
     return set(settings(arguments, function.__name__))
 
 

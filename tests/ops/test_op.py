@@ -11,10 +11,9 @@ import tilewright as tw
 import tilewright.language as T
 from tilewright._ops.checks import check_tensor
 from tilewright._ops.op import Op
-from tilewright._runtime.kernel import library_kernel
+from tilewright._runtime.kernel import kernel_for
 
 
-@library_kernel
 def affine():
     n, biases, step = T.dynamic("n, biases, step")
 
@@ -30,6 +29,9 @@ def affine():
                 y[i] = x[i] * factor + bias[i]
 
     return affine
+
+
+KERNEL = kernel_for(affine)
 
 
 class Call(NamedTuple):
@@ -50,9 +52,9 @@ def shapes(call):
 def twice(plan, call, out):
     """Of all but the first element."""
     between = plan.scratch(out.shape, out.dtype)
-    plan.launch(affine(), factor=call.factor, y=between, bias=None, x=call.x[1:])
+    plan.launch(KERNEL, factor=call.factor, y=between, bias=None, x=call.x[1:])
     plan.apply(Tensor.neg_, between[:2])
-    plan.launch(affine(), factor=call.factor, y=out, bias=call.bias, x=between)
+    plan.launch(KERNEL, factor=call.factor, y=out, bias=call.bias, x=between)
 
 
 def wanted(x, factor=2.0, bias=0):
@@ -114,7 +116,7 @@ def test_a_plan_keeps_no_tensor_alive(device):
 
 def test_planning_launches_nothing():
     with tw.simulate() as simulation:
-        assert operation().plan(Call(numbers(20))).kernels == [affine(), affine()]
+        assert operation().plan(Call(numbers(20))).kernels == [KERNEL, KERNEL]
     assert not simulation.launches
 
 
@@ -130,7 +132,7 @@ def test_planning_launches_nothing():
 def test_a_mistake_in_a_plan_is_named(change, message):
     def plan(plan, call, out):
         arguments = {"x": call.x[1:], "bias": None, "y": out, "factor": 1.0} | change
-        plan.launch(affine(), **{name: value for name, value in arguments.items() if value is not ...})
+        plan.launch(KERNEL, **{name: value for name, value in arguments.items() if value is not ...})
 
     with tw.simulate(), pytest.raises(TypeError, match=message):
         operation(plan).call(Call(numbers(20)))
@@ -148,7 +150,7 @@ def test_pytorch_s_lazy_tensors_give_their_values(device):
 
 
 def test_a_users_kernel_refuses_a_negated_view(device):
-    kernel, x, y = tw.compile(affine()._trace()), numbers(8, device), numbers(8, device)
+    kernel, x, y = tw.compile(affine()), numbers(8, device), numbers(8, device)
     kernel(x, x, y, 1.0)
     with pytest.raises(ValueError, match="`x` is a negated view"):
         kernel(torch._neg_view(x), x, y, 1.0)

@@ -108,7 +108,7 @@ def define_gradient(operator: Any, gradient: Callable[..., Any], remember: Calla
         setup_context = staticmethod(remember)
         backward = staticmethod(gradient)
 
-    return torch._disable_dynamo(Transformable.apply)  # which cannot trace it, and then runs the transform eagerly
+    return Transformable.apply
 
 
 def check_traced(like: Tensor, check: Callable[..., Any], *arguments: Any) -> None:

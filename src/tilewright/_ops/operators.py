@@ -80,8 +80,12 @@ class Operators:
         arguments = [getattr(call, name) for name in operator.parameters]
         sources = dispatch.wanting_gradients([getattr(call, name) for name in given])
         if not written:
-            is_transformed = _are_functorch_transforms_active() and (sources or not is_dynamo_compiling())
-            apply = operator.transformable if is_transformed else operator.apply
+            apply = operator.apply
+            if _are_functorch_transforms_active():
+                if not is_dynamo_compiling():
+                    apply = operator.transformable
+                elif sources:  # unless one graph is demanded, this only makes Dynamo leave the transform to Python
+                    raise NotImplementedError("torch.func's gradients of Tilewright's functions cannot be compiled")
             return _listed(apply(*arguments), operator.returns)
         if sources and self._has_gradient and "out" in written:
             raise ArgumentError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -62,7 +62,8 @@ class Kernel:
     def __repr__(self) -> str:
         if self._recipe is None:
             return self._interface.name
-        return f"{self._recipe[0].__name__}({', '.join(map(repr, self._recipe[1]))})"
+        build, *args = self._recipe[1] if self._recipe[0] is kernel_for else (self._recipe[0], *self._recipe[1])
+        return f"{build.__name__}({', '.join(map(repr, args))})"
 
     def _lower(self, architecture: str) -> Lowered:
         with _building:
@@ -238,11 +239,17 @@ def is_collecting() -> bool:
     return _collected.get() is not None
 
 
-def library_kernel(build: Callable[Arguments, Program]) -> Callable[Arguments, Kernel]:
-    """Decorates a function from hashable arguments, whose `repr` says all about them, to a program.
+@functools.cache
+def kernel_for(build: Callable[..., Program], *args: Hashable) -> Kernel:
+    """The library's kernel `build(*args)`, for arguments whose `repr` says all about them.
 
     Its cache entry is keyed by the package's files and those arguments, so a hit traces nothing.
     """
+    return Kernel(lambda: build(*args), (kernel_for, (build, *args)))
+
+
+def library_kernel(build: Callable[Arguments, Program]) -> Callable[Arguments, Kernel]:
+    """`kernel_for`, as a decorator."""
 
     @functools.cache
     @functools.wraps(build)

@@ -40,19 +40,19 @@ def waits_by_line(program):
 def multiply_with(program):
     """One cluster of two blocks, with two tiles each."""
     a, b = integers(256, DEPTH), integers(DEPTH, 512, transposed=True)
-    with tw.simulate(sms=2), tiled(TILING), mock.patch.object(launch, "gemm", lambda config: Kernel.of(program)):
+    with tw.simulate(sms=2), tiled(TILING), mock.patch.object(launch, "kernel_for", lambda *recipe: Kernel.of(program)):
         return tw.matmul(a, b, out_dtype=FP32), a.float() @ b.float()
 
 
 def test_the_kernel_passes_with_all_its_waits():
-    program = gemm(CONFIG)._trace()
+    program = gemm(CONFIG)
     assert len(waits_by_line(program)) == WAITS
     assert torch.equal(*multiply_with(program))
 
 
 @pytest.mark.parametrize("which", range(WAITS))
 def test_deleting_a_wait_is_reported_with_a_line(which):
-    program = gemm(CONFIG)._trace()
+    program = gemm(CONFIG)
     for block, wait in waits_by_line(program)[which]:
         block[:] = [stmt for stmt in block if stmt is not wait]
     with pytest.raises(SimulationError, match=r'_kernels.*\.py", line \d+'):

@@ -41,7 +41,7 @@ class Config(NamedTuple):
     out_dtype: str
     a_k_major: bool
     b_k_major: bool
-    add: str  # "" for none, "in place" to add to the output through TMA, or the dtype of a tensor to add
+    add: str  # "" for none, "in place" to add to the output through TMA, "out" to read it, or another tensor's dtype
     add_in_pairs: bool  # neighbouring elements of that tensor can be read as one
     splits: int  # k is summed in this many parts, which are then added in order
     tiling: Tiling

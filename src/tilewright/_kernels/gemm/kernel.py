@@ -11,7 +11,6 @@ from tilewright._kernels.common.pipeline import Pipeline, PipelineState
 from tilewright._kernels.gemm.config import SPLIT_UNIT, Config
 from tilewright._kernels.gemm.operand import Operand
 from tilewright._kernels.gemm.schedule import Schedule, Tile
-from tilewright._runtime.kernel import library_kernel
 
 
 def _matrices(name: str, rows: Any, columns: Any, dtype: str) -> Any:
@@ -26,10 +25,10 @@ def _addend(config: Config, m: Any) -> Any:
     pair = 2 if config.add_in_pairs else 1
     strides = T.dynamic("add_matrix, add_pitch, add_step", "int64", multiple=pair)
     shape = T.dynamic("out_count"), m, T.dynamic("add_columns", multiple=pair)
-    return T.StridedTensor(shape, (*strides[:2], 1 if pair == 2 else strides[2]), config.add, aligned=pair == 2)
+    dtype = config.out_dtype if config.add == "out" else config.add
+    return T.StridedTensor(shape, (*strides[:2], 1 if pair == 2 else strides[2]), dtype, aligned=pair == 2)
 
 
-@library_kernel
 def gemm(config: Config) -> Any:
     tiling, (m, n, k) = config.tiling, T.dynamic("m, n, k")
     consumers = range(1, tiling.consumers + 1)
@@ -211,6 +210,8 @@ class StagedOutput(_Output):
                 if self.add is not None:
                     for i, j in T.Parallel(64, width):
                         sums[top + i, left + j] += self.add[matrix, y + i, x + j]
+                if self.config.add == "out":  # TMA overwrites what these loads have read
+                    T.fence_proxy_async(global_memory=True)
                 values, target = sums[top : top + 64, left : left + width], out[matrix, y : y + 64, x : x + width]
                 self.epilogue.store(consumer, values, target, self.config.add == "in place")
 

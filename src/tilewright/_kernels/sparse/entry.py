@@ -4,10 +4,8 @@ import tilewright.language as T
 from tilewright._kernels.sparse import narrow, wide
 from tilewright._kernels.sparse.results import Results
 from tilewright._kernels.sparse.work import VALUES, Schedule, Work
-from tilewright._runtime.kernel import library_kernel
 
 
-@library_kernel
 def sparse_kernel(size: int, schedule: Schedule) -> T.Program:
     """`lengths` and `sink` are empty where the caller has none. Both statistics are multiplied by `log_unit`."""
     queries, heads, rows, topk, length_count, sink_count = T.dynamic("queries heads rows topk length_count sink_count")

@@ -10,6 +10,7 @@ from tilewright._kernels.gemm.kernel import gemm
 from tilewright._ops.gemm.call import Call
 from tilewright._ops.gemm.heuristics import Shape, cache_hints, choose, clusters_needed
 from tilewright._ops.plan import Plan
+from tilewright._runtime.kernel import kernel_for
 from tilewright._runtime.tensors import PIECE_BYTES, dtype_name, has_aligned_rows, has_whole_rows, padded_shape
 
 
@@ -36,6 +37,8 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor) -> None:
     add_kind = "" if add is None else dtype_name(add.dtype)
     if call.accumulate and target is out and out.dtype == torch.float32:
         add, add_kind = None, "in place"
+    elif call.accumulate and target is out:
+        add_kind = "out"
     if add is not None:
         add = _stacked((plan.aligned_copy(add) if add.data_ptr() % PIECE_BYTES else add).expand(out.shape))
     in_pairs = add is not None and add.stride(2) == 1 and math.gcd(2, n, add.stride(0), add.stride(1)) == 2
@@ -49,7 +52,7 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor) -> None:
     band_rows, streams_a, streams_b = cache_hints(config, shape, plan.sms)
     optional = {name: x for name, x in {"add": add, "groups": groups}.items() if x is not None}
     plan.launch(
-        gemm(config),
+        kernel_for(gemm, config),
         a=a,
         b=b,
         out=padded,
@@ -81,7 +84,7 @@ def _operand(plan: Plan, tensor: Tensor, orders: tuple[bool, ...]) -> tuple[Tens
 def _blocks(plan: Plan, config: Config, shape: Shape) -> int:
     clusters = clusters_needed(config, shape)
     if not config.tiling.spread:
-        resident = plan.resident_clusters(gemm(config)) if config.cluster > 1 else None
+        resident = plan.resident_clusters(kernel_for(gemm, config)) if config.cluster > 1 else None
         clusters = min(clusters, plan.sms // config.cluster, resident or plan.sms)
     return clusters * config.cluster
 

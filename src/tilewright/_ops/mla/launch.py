@@ -9,6 +9,7 @@ from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla.call import Call
 from tilewright._ops.mla.heuristics import choose_schedule
 from tilewright._ops.plan import Plan
+from tilewright._runtime.kernel import kernel_for
 from tilewright._runtime.tensors import PIECE_BYTES
 
 
@@ -23,7 +24,7 @@ def plan_sparse_attention(plan: Plan, call: Call, out: Tensor, max_logits: Tenso
     head_blocks = -(-heads // schedule.heads)
     tiles = queries * head_blocks
     plan.launch(
-        sparse_kernel(size, schedule),
+        kernel_for(sparse_kernel, size, schedule),
         out=out,
         max_logits=max_logits,
         lse=lse,
