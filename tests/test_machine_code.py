@@ -16,7 +16,7 @@ import tilewright as tw
 import tilewright.language as T
 from tilewright._cli import warm
 from tilewright._ops.attention_int8 import Int8Attention
-from tilewright._runtime.kernel import collecting
+from tilewright._runtime.kernel import collecting, kernel_for
 from tilewright.compat import deep_gemm, flash_attn_interface
 
 pytestmark = pytest.mark.nvrtc
@@ -100,10 +100,16 @@ def settings(value, name=""):
     return [setting for field, part in fields for setting in settings(part, f"{name}.{field}")]
 
 
-def features(kernel):
+KERNEL_NAMES = r"@library_kernel\ndef (\w+)|(?<!def )kernel_for\((\w+)"
+
+
+def recipe(kernel):
     function, arguments = kernel._recipe
-    if function is kernel_for:
-        function, arguments = arguments[0], arguments[1:]
+    return (arguments[0], arguments[1:]) if function is kernel_for else (function, arguments)
+
+
+def features(kernel):
+    function, arguments = recipe(kernel)
     return set(settings(arguments, function.__name__))
 
 
@@ -139,9 +145,9 @@ def assert_clean(chosen):
 
 
 def test_the_set_covers_every_kernel_and_setting():
-    sources = "".join(path.read_text() for path in (ROOT / "src/tilewright/_kernels").rglob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "src/tilewright").glob("_[ko]*/**/*.py"))  # _kernels, _ops
     chosen = kernels()[:IN_CI]
-    assert {x._recipe[0].__name__ for x in chosen} == set(re.findall(r"@library_kernel\ndef (\w+)", sources))
+    assert {recipe(x)[0].__name__ for x in chosen} == {"".join(names) for names in re.findall(KERNEL_NAMES, sources)}
     assert set().union(*map(features, chosen)) == set().union(*map(features, kernels()))
 
 

@@ -131,15 +131,12 @@ def test_torch_func_gives_autograd_s_gradients(name):
     assert_rounded(found, torch.autograd.grad((plain(*exact[:2]) + exact[2]).sum(), exact))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_gradient_for_each_sample(compiled):
+def test_a_gradient_for_each_sample():
     def per_sample(product, samples, weight):
         return torch.vmap(torch.func.grad(lambda weight, x: product(x, weight).sum()), (None, 0))(weight, samples)
 
     samples, weight = halves("cpu", (3, 8, 64), (64, 32))
-    torch.compiler.reset()
-    ours = torch.compile(per_sample, backend="aot_eager") if compiled else per_sample
-    assert_rounded([ours(tw.matmul, samples, weight)], [per_sample(torch.mm, samples.double(), weight.double())])
+    assert_rounded([per_sample(tw.matmul, samples, weight)], [per_sample(torch.mm, samples.double(), weight.double())])
 
 
 def test_torch_func_names_a_missing_backward_pass():

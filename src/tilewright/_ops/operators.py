@@ -80,12 +80,8 @@ class Operators:
         arguments = [getattr(call, name) for name in operator.parameters]
         sources = dispatch.wanting_gradients([getattr(call, name) for name in given])
         if not written:
-            apply = operator.apply
-            if _are_functorch_transforms_active():
-                if not is_dynamo_compiling():
-                    apply = operator.transformable
-                elif sources:  # unless one graph is demanded, this only makes Dynamo leave the transform to Python
-                    raise NotImplementedError("torch.func's gradients of Tilewright's functions cannot be compiled")
+            is_transformed = not is_dynamo_compiling() and _are_functorch_transforms_active()
+            apply = operator.transformable if is_transformed else operator.apply
             return _listed(apply(*arguments), operator.returns)
         if sources and self._has_gradient and "out" in written:
             raise ArgumentError(
