@@ -14,8 +14,8 @@ import torch
 
 import tilewright as tw
 from tilewright._ops.route import served
-from tilewright.compat import _overlay
-from tilewright.compat._drop_in import LIBRARIES
+from tilewright.compat._hooks import overlay
+from tilewright.compat._hooks.drop_in import LIBRARIES
 
 REAL_FLASH_ATTN = {
     "flash_attn/__init__.py": """
@@ -82,8 +82,8 @@ def provide(tmp_path, monkeypatch):
     importlib.import_module("tilewright._api")
     hidden = forget_libraries()
     monkeypatch.setattr(sys, "path", [str(tmp_path), *(folder for folder in sys.path if not holds_library(folder))])
-    monkeypatch.setattr(sys, "meta_path", [finder for finder in sys.meta_path if finder is not _overlay._finder])
-    monkeypatch.setattr(_overlay, "_finder", _overlay._Finder())
+    monkeypatch.setattr(sys, "meta_path", [finder for finder in sys.meta_path if finder is not overlay._finder])
+    monkeypatch.setattr(overlay, "_finder", overlay._Finder())
     yield write
     forget_libraries()
     sys.modules.update(hidden)
@@ -145,7 +145,7 @@ def test_only_the_named_modules_are_replaced_and_calls_add_up():
         importlib.metadata.version("flash-attn")
     tw.compat.install("flash_attn")
     assert importlib.util.find_spec("flash_attn") and importlib.util.find_spec("flash_mla")
-    assert sys.meta_path.count(_overlay._finder) == 1
+    assert sys.meta_path.count(overlay._finder) == 1
 
 
 @pytest.mark.parametrize("name", ["flash-attn", "", ["flash_mla"]])

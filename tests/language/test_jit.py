@@ -126,7 +126,7 @@ def test_tuning_keeps_the_fastest_that_builds_and_is_right(device, monkeypatch):
     def by_threads(profiler, *args, **kwargs):
         return profiler.func.prim_func.threads
 
-    monkeypatch.setattr("tilewright._runtime.profiler.Profiler.do_bench", by_threads)
+    monkeypatch.setattr("tilewright.language._profiler.Profiler.do_bench", by_threads)
     configs = [{"amount": a, "threads": t} for a, t in [(1, 96), (1, 0), (2, 32), (1, 64)]]
     tuned = tw.autotune(configs, ref_prog=lambda x: x + 1)(tw.jit(adding, out_idx=1))
     assert (tuned().config, tuned().latency) == (configs[-1], 64)

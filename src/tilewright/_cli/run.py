@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from tilewright._cli.startup import OPTIONS_VARIABLE
-from tilewright.compat._drop_in import LIBRARIES
-from tilewright.compat._overlay import check_names
+from tilewright.compat._hooks.drop_in import LIBRARIES
+from tilewright.compat._hooks.overlay import check_names
 
 _SITE = Path(__file__).parent / "startup" / "site"
 

@@ -1,5 +1,5 @@
 """Drop-in modules for the libraries that Tilewright replaces."""
 
-from tilewright.compat._overlay import install
+from tilewright.compat._hooks.overlay import install
 
 __all__ = ["install"]

@@ -15,7 +15,7 @@ from tilewright._ops.attention.checks import FLOATS
 from tilewright._ops.checks import as_integer, check_tensor
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright.compat import _flash
-from tilewright.compat._drop_in import LIBRARIES, NotOffered, not_offered, replaces, replaces_forward
+from tilewright.compat._hooks.drop_in import LIBRARIES, NotOffered, not_offered, replaces, replaces_forward
 
 __all__ = [
     "flash_attn_combine",

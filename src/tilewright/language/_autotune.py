@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from tilewright._ir.source import KernelError
-from tilewright._runtime.jit_kernel import JITKernel
-from tilewright._runtime.profiler import TensorSupplyType
 from tilewright.language._jit import JITFunction, frozen, prepared
+from tilewright.language._jit_kernel import JITKernel
+from tilewright.language._profiler import TensorSupplyType
 
 Config = dict[str, Any]
 

@@ -14,8 +14,8 @@ import torch
 
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
-from tilewright._runtime.jit_kernel import JITKernel
 from tilewright.language._eager import EagerFunction, Reading
+from tilewright.language._jit_kernel import JITKernel
 
 _BACKENDS = None, "auto", "cython", "nvrtc", "tvm_ffi"
 _WITHOUT_PRODUCER = "tl.disable_warp_specialized", "tl.disable_tma_lower"

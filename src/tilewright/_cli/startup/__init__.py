@@ -5,7 +5,7 @@ import os
 from importlib import import_module
 
 from tilewright.compat import install
-from tilewright.compat._importing import after_import, provide
+from tilewright.compat._hooks.importing import after_import, provide
 
 OPTIONS_VARIABLE = "TILEWRIGHT_RUN"
 

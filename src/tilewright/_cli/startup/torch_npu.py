@@ -2,7 +2,7 @@
 
 import torch
 
-from tilewright.compat._drop_in import NotOffered, not_offered
+from tilewright.compat._hooks.drop_in import NotOffered, not_offered
 
 __getattr__ = not_offered("torch_npu")
 npu = torch.npu  # type: ignore[attr-defined]

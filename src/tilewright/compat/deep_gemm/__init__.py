@@ -1,7 +1,7 @@
 """DeepGEMM's BF16 products on Tilewright's kernels. Importing this does not start CUDA, so a caller can still fork."""
 
-from tilewright.compat._drop_in import LIBRARIES as _LIBRARIES
-from tilewright.compat._drop_in import not_offered as _not_offered
+from tilewright.compat._hooks.drop_in import LIBRARIES as _LIBRARIES
+from tilewright.compat._hooks.drop_in import not_offered as _not_offered
 from tilewright.compat.deep_gemm import testing, utils
 from tilewright.compat.deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
 from tilewright.compat.deep_gemm._products import (

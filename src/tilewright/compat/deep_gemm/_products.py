@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright._ops.gemm import api as gemm
-from tilewright.compat._drop_in import NotOffered, replaces
+from tilewright.compat._hooks.drop_in import NotOffered, replaces
 from tilewright.compat.deep_gemm._operands import dense, expect_shape, indices, operand, outputs
 from tilewright.compat.deep_gemm._settings import get_mk_alignment_for_contiguous_layout
 

@@ -10,7 +10,7 @@ from tilewright._ops.errors import ArgumentError
 from tilewright._ops.gemm.torch_ops import gemm_op
 from tilewright._ops.route import H100_SMS
 from tilewright._runtime.simulation import active_simulation
-from tilewright.compat._drop_in import shared_setting
+from tilewright.compat._hooks.drop_in import shared_setting
 
 _DEFAULT_ALIGNMENT = 128
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
 
 __getattr__ = not_offered(__name__)
 __all__ = ["bench", "bench_kineto", "calc_diff", "count_bytes", "get_arch_major"]

@@ -1,6 +1,6 @@
 """FlashAttention-2's forward functions, on our kernels."""
 
-from tilewright.compat._drop_in import LIBRARIES, not_offered
+from tilewright.compat._hooks.drop_in import LIBRARIES, not_offered
 from tilewright.compat.flash_attn.flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,

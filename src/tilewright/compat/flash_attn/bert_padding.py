@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
 
 __all__ = ["index_first_axis", "pad_input", "unpad_input"]
 

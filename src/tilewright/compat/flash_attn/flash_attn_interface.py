@@ -10,7 +10,7 @@ from tilewright._ops.attention.call import Call
 from tilewright._ops.checks import check_tensor
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat import _flash
-from tilewright.compat._drop_in import NotOffered, not_offered, replaces, replaces_forward
+from tilewright.compat._hooks.drop_in import NotOffered, not_offered, replaces, replaces_forward
 
 __all__ = [
     "flash_attn_func",

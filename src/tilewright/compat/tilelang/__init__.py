@@ -2,13 +2,13 @@
 
 # ruff: noqa: F401
 
-from tilewright._runtime.jit_kernel import JITKernel
-from tilewright._runtime.profiler import Profiler, TensorSupplyType
-from tilewright.compat._drop_in import LIBRARIES, not_offered
+from tilewright.compat._hooks.drop_in import LIBRARIES, not_offered
 from tilewright.compat.tilelang import autotuner, language, layout, math, profiler, tvm
 from tilewright.compat.tilelang.math import cdiv, next_power_of_2
 from tilewright.language._autotune import autotune
 from tilewright.language._jit import compile, jit, par_compile
+from tilewright.language._jit_kernel import JITKernel
+from tilewright.language._profiler import Profiler, TensorSupplyType
 
 __version__ = LIBRARIES["tilelang"].version
 __getattr__ = not_offered(__name__)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright._ir.program import Program
-from tilewright._runtime.jit_kernel import JITKernel
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
 from tilewright.language._autotune import Config, Trial, autotune, set_autotune_inputs
 from tilewright.language._jit import compile
+from tilewright.language._jit_kernel import JITKernel
 
 __all__ = ["AutoTuner", "autotune", "set_autotune_inputs"]
 __getattr__ = not_offered(__name__)

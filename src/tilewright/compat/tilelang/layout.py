@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
 from tilewright.language import Fragment, Layout
 
 __all__ = ["Fragment", "Layout", "make_linear_layout", "make_swizzled_layout"]

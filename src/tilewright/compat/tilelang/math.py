@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
 from tilewright.language import ceildiv
 
 __getattr__ = not_offered(__name__)

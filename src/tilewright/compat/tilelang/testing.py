@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 
-from tilewright._runtime.profiler import torch_assert_close as torch_assert_close
 from tilewright._runtime.simulation import active_simulation
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
+from tilewright.language._profiler import torch_assert_close as torch_assert_close
 
 __getattr__ = not_offered(__name__)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from tilewright._ops.attention.call import UNBOUNDED, Call
 from tilewright._ops.attention.operators import attend
 from tilewright._ops.errors import ArgumentError
-from tilewright.compat._drop_in import NotOffered
+from tilewright.compat._hooks.drop_in import NotOffered
 from tilewright.compat.transformers._masks import Visible, visible_keys
 
 # Options of some models that change the result, so that none may be passed over.

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from tilewright._ops.attention.call import UNBOUNDED
-from tilewright.compat._drop_in import NotOffered
+from tilewright.compat._hooks.drop_in import NotOffered
 
 
 class Visible(NamedTuple):

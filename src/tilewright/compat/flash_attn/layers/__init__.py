@@ -1,5 +1,5 @@
 """Of FlashAttention's layers, we offer the rotary function."""
 
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
 
 __getattr__ = not_offered(__name__)

@@ -6,7 +6,7 @@ from torch import Tensor
 from tilewright._ops.attention.reference import rotate
 from tilewright._ops.checks import check_shape
 from tilewright._ops.errors import ArgumentError
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
 
 __all__ = ["apply_rotary_emb", "apply_rotary_emb_func"]
 

@@ -1,5 +1,5 @@
 """A package on the path by which programs import from MindIE-SD."""
 
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
 
 __getattr__ = not_offered(__name__)

@@ -1,6 +1,6 @@
 """MindIE-SD's error for a bad argument."""
 
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
 
 __all__ = ["ParametersInvalid"]
 

@@ -3,7 +3,7 @@
 import torch
 
 from tilewright._ir.dtypes import DType, float8_e4m3fn, float8_e5m2
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
 
 __getattr__ = not_offered(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from tilewright._runtime.kernel import device_of
-from tilewright._runtime.profiler import KernelParam, TensorSupplyType, torch_assert_close
-from tilewright.compat._drop_in import not_offered
+from tilewright.compat._hooks.drop_in import not_offered
+from tilewright.language._profiler import KernelParam, TensorSupplyType, torch_assert_close
 
 __all__ = ["TensorSupplyType", "get_tensor_supply", "torch_assert_close"]
 __getattr__ = not_offered(__name__)

@@ -11,7 +11,7 @@ from tilewright._ops.attention.checks import HALVES
 from tilewright._ops.attention.operators import attend, plain_attention
 from tilewright._ops.checks import check_tensor
 from tilewright._ops.errors import ArgumentError
-from tilewright.compat._drop_in import not_offered, replaces_forward
+from tilewright.compat._hooks.drop_in import not_offered, replaces_forward
 from tilewright.compat.mindiesd.utils.exception import ParametersInvalid
 
 __all__ = ["attention_forward"]

@@ -10,8 +10,8 @@ import torch
 
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.route import has_kernels, served
-from tilewright.compat._drop_in import NotOffered, Role, role_of
-from tilewright.compat._importing import loaded_modules
+from tilewright.compat._hooks.drop_in import NotOffered, Role, role_of
+from tilewright.compat._hooks.importing import loaded_modules
 
 Call = Callable[..., Any]
 

@@ -7,7 +7,7 @@ from importlib.metadata import Distribution, DistributionFinder
 from pathlib import Path
 from typing import Any
 
-from tilewright.compat._drop_in import LIBRARIES
+from tilewright.compat._hooks.drop_in import LIBRARIES
 
 
 class _StandIn(Distribution):
@@ -22,7 +22,7 @@ class _StandIn(Distribution):
         return self._files.get(filename)
 
     def locate_file(self, path: Any) -> Any:
-        return Path(__file__).parent / path
+        return Path(__file__).parents[1] / path
 
 
 def stand_ins(modules: Iterable[str], context: Any, asker: object) -> Iterator[Distribution]:

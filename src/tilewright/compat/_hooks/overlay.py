@@ -14,8 +14,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tilewright.compat._drop_in import LIBRARIES
-from tilewright.compat._importing import Intercept, SearchPath, loaded_modules, spec_behind, spec_of_alias
+from tilewright.compat._hooks.drop_in import LIBRARIES
+from tilewright.compat._hooks.importing import Intercept, SearchPath, loaded_modules, spec_behind, spec_of_alias
 
 _OURS = "tilewright.compat."
 
@@ -52,7 +52,7 @@ class _Finder:
         return spec_of_alias(name, partial(_stand_in, name, drop_in))
 
     def find_distributions(self, context: Any = None) -> Iterable[Any]:
-        from tilewright.compat._metadata import stand_ins
+        from tilewright.compat._hooks.metadata import stand_ins
 
         return stand_ins([name for name in sorted(self.libraries) if self.drop_in_for(name)], context, self)
 
@@ -90,7 +90,7 @@ class _Finder:
         try:
             execute()
         except Exception as error:  # a checkout that was never built, or a build for another PyTorch
-            from tilewright.compat._metadata import is_installed
+            from tilewright.compat._hooks.metadata import is_installed
 
             if is_installed(_LIBRARY_OF[name], self):
                 warnings.warn(f"the installed {name} fails to import ({error}); Tilewright stands in", stacklevel=2)
@@ -132,7 +132,7 @@ def _stand_in(name: str, drop_in: str) -> ModuleType:
 def _lay_over(name: str, drop_in: str) -> None:
     if name in LIBRARIES and LIBRARIES[name].language:
         return
-    from tilewright.compat._handover import lay_over
+    from tilewright.compat._hooks.handover import lay_over
 
     top = name.partition(".")[0]
     lay_over(sys.modules[name], importlib.import_module(drop_in), top if top in _LIBRARY_OF else name)

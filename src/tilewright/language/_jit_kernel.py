@@ -13,9 +13,9 @@ from tilewright._ir.program import HOPPER, Program
 from tilewright._runtime.binding import read_arguments
 from tilewright._runtime.interface import Parameter, calculate, symbol
 from tilewright._runtime.kernel import Kernel, Plan, device_of, load, plan
-from tilewright._runtime.profiler import Profiler, TensorSupplyType
 from tilewright._runtime.recent import Recent
 from tilewright._runtime.simulation import active_simulation
+from tilewright.language._profiler import Profiler, TensorSupplyType
 
 _REMEMBERED = 256  # kinds of call
 _Output = tuple[list[int], list[int], torch.dtype, torch.device]
