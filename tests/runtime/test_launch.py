@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -116,3 +117,37 @@ def test_one_plan_serves_many_tensors(device):
         out = torch.empty_like(x)
         launch(x.data_ptr(), out.data_ptr())
         assert torch.equal(out, x * 0.5 + 200 - 4 + 1.5 + 1)
+
+
+@pytest.mark.nvrtc
+def test_the_placeholder_is_a_variable_of_a_module(monkeypatch):
+    cuda = SimpleNamespace(
+        cuModuleLoadData=lambda cubin: (0, cubin),
+        cuModuleGetGlobal=lambda cubin, name: (0, 4096, 16) if b"\0" + name + b"\0" in cubin else (500,),
+    )
+    monkeypatch.setattr(driver, "library", lambda: cuda)
+    monkeypatch.setattr(driver, "context", nullcontext)
+    monkeypatch.setattr(driver, "architecture", lambda device: "sm_90a")
+    assert driver.placeholder.__wrapped__(0, False) == 4096
+
+
+@pytest.mark.gpu
+def test_an_empty_tensor_reads_as_zeros_beside_a_graph_s_temporaries():
+    driver.placeholder.cache_clear()
+    x, out = torch.empty(0, 32, device="cuda"), torch.ones(8, 32, device="cuda")
+
+    @T.prim_func
+    def first_rows(x: T.Tensor((rows, 32)), out: T.Tensor((8, 32))):
+        with T.Kernel(1):
+            tile, full = T.alloc_shared((8, 32), "float32"), T.alloc_barrier(128)
+            T.tma_copy(x[0, 0], tile, full)
+            T.mbarrier_arrive(full)
+            T.mbarrier_wait_parity(full, 0)
+            T.copy(tile, out)
+
+    kernel, graph = tw.compile(first_rows), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.full((1 << 16,), torch.nan, device="cuda")
+        kernel(x, out)
+    graph.replay()
+    assert not out.any()

@@ -1,5 +1,8 @@
 """Without NVIDIA's libraries the simulator works, and whatever needs them says what to install."""
 
+from enum import IntEnum
+from types import SimpleNamespace
+
 import pytest
 import torch
 from programs import python
@@ -63,3 +66,27 @@ def test_importing_loads_nothing_slow():
     added = python("-c", IMPORTING).stdout.split()
     slow = "cuda", "ml_dtypes", "torch._dynamo", "torch.distributed", "sympy", "triton", "typer", "rich"
     assert "tilewright" in added and not [name for name in added if name.startswith(slow)]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"), [(13, "supports CUDA 12, and cannot load what NVRTC 13"), (12, "reports")]
+)
+def test_a_compiler_that_is_newer_than_the_driver(monkeypatch, compiler, message):
+    failure = IntEnum("CUresult", ["CUDA_ERROR_INVALID_IMAGE"])(1)
+    cuda = SimpleNamespace(cuModuleLoadData=lambda cubin: (failure, None), cuDriverGetVersion=lambda: (0, 12080))
+    monkeypatch.setattr(driver, "library", lambda: cuda)
+    monkeypatch.setattr(nvrtc, "version", lambda: (compiler, 9))
+    with pytest.raises(RuntimeError, match=f"{message}.*CUDA_ERROR_INVALID_IMAGE"):
+        driver._load_module(b"")
+
+
+@pytest.mark.nvrtc
+def test_nvrtc_writes_into_no_bytes_object(monkeypatch):
+    """Python shares those of one byte, which is the size of an empty log."""
+    library, buffers = nvrtc._library(), []
+    get_log = library.nvrtcGetProgramLog
+    monkeypatch.setattr(
+        library, "nvrtcGetProgramLog", lambda program, log: buffers.append(log) or get_log(program, log)
+    )
+    assert b".entry nothing" in nvrtc.compile_cuda('extern "C" __global__ void nothing() {}', "compute_80", "PTX")[0]
+    assert [type(buffer) for buffer in buffers] == [bytearray]

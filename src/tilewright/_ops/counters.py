@@ -5,8 +5,7 @@ clearing it.
 """
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from concurrent.futures import Future
 
 import torch
 
@@ -32,10 +31,16 @@ def counters(device: torch.device) -> torch.Tensor:
 def _lasting_zeros(device: torch.device) -> torch.Tensor:
     """Made by another thread: while `torch.compile` warms up a CUDA graph, this one allocates from the graph's pool."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    made: Future[torch.Tensor] = Future()
 
-    def make() -> torch.Tensor:
-        with nullcontext() if stream is None else torch.cuda.stream(stream):
-            return torch.zeros(COUNT, dtype=torch.int32, device=device)
+    def make() -> None:
+        try:
+            if stream is not None:
+                # For good: to restore a new thread's stream would select GPU 0, and make a context there.
+                torch.cuda.set_stream(stream)
+            made.set_result(torch.zeros(COUNT, dtype=torch.int32, device=device))
+        except Exception as error:
+            made.set_exception(error)
 
-    with ThreadPoolExecutor(1) as helper:
-        return helper.submit(make).result()
+    threading.Thread(target=make).start()  # not an executor, which refuses work once the main thread has returned
+    return made.result()

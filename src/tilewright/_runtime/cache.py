@@ -27,12 +27,9 @@ class Binary(NamedTuple):
 
 
 def folder() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen).expanduser()
-    try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tilewright"
-    except RuntimeError:  # a user without a home: container runtimes take that to be the root folder
-        return Path("/.cache/tilewright")
+    # Under the root, so that a user without a home gets no folder named "~" in the working directory.
+    default = Path("/", os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tilewright")
+    return Path(os.path.expanduser(os.environ.get(CACHE_VARIABLE) or default))
 
 
 def entries() -> list[Path]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tilewright._compiler.printer import entry_name
+from tilewright._runtime import nvrtc
 from tilewright._runtime.cache import Binary
 from tilewright._runtime.interface import MapRecipe
 
@@ -75,10 +76,20 @@ def context(device: int) -> Iterator[None]:
         library().cuCtxPopCurrent()
 
 
+def _load_module(cubin: bytes) -> Any:
+    result = library().cuModuleLoadData(cubin)
+    if result[0] != 0 and (compiler := nvrtc.version()[0]) > (supported := driver_version()[0]):
+        raise RuntimeError(
+            f"the driver supports CUDA {supported}, and cannot load what NVRTC {compiler} compiles ({result[0].name}); "
+            f"update the driver, or install PyTorch and cuda-bindings for CUDA {supported}"
+        )
+    return checked(result)
+
+
 def load(binary: Binary, device: int) -> Any:
     cuda = library()
     with context(device):
-        module = checked(cuda.cuModuleLoadData(binary.cubin))
+        module = _load_module(binary.cubin)
         function = checked(cuda.cuModuleGetFunction(module, entry_name(binary.interface.name).encode()))
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cuda.cuFuncSetAttribute(function, limit, binary.interface.shared_bytes))
@@ -132,6 +143,12 @@ def tensor_map(device: int, address: int, sizes: Sequence[int], strides: Sequenc
 
 
 @cache
-def placeholder(device: int, written: bool) -> torch.Tensor:
-    """Stands in for an empty tensor, which a tensor map cannot describe."""
-    return torch.zeros(16, dtype=torch.uint8, device=torch.device("cuda", device))
+def placeholder(device: int, written: bool) -> int:
+    """The address of 16 bytes that stand in for an empty tensor, which a tensor map cannot describe.
+
+    Unless `written`, they stay zero. They are a module's variable, since PyTorch's allocator may be handing out a CUDA
+    graph's memory, and the driver's may not be called while a stream captures.
+    """
+    cubin, _ = nvrtc.compile_cuda("__device__ __align__(128) unsigned char placeholder[16];", architecture(device))
+    with context(device):
+        return int(checked(library().cuModuleGetGlobal(_load_module(cubin), b"placeholder")))

@@ -88,7 +88,7 @@ class _Arguments:
         recipe, pointer, offset, sizes, strides = shape
         address = addresses[pointer] + offset
         if min(sizes) <= 0:
-            address = driver.placeholder(self._device, self._binding.pointers[pointer].written).data_ptr()
+            address = driver.placeholder(self._device, self._binding.pointers[pointer].written)
             sizes, strides = (1,) * len(sizes), (16,) * len(strides)
         self.changing[place : place + _MAP_BYTES] = driver.tensor_map(self._device, address, sizes, strides, recipe)
 

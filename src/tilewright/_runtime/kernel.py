@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -211,7 +212,7 @@ def compiled(kernel: Kernel) -> cache.Binary:
 
 def is_cached(kernel: Kernel) -> bool:
     """Whether the disk cache has an entry for Hopper."""
-    return kernel._cache_path(HOPPER).exists()
+    return os.path.exists(kernel._cache_path(HOPPER))  # `Path.exists` raises under a folder that we may not enter
 
 
 def load(kernel: Kernel, device: torch.device) -> None:

@@ -66,9 +66,9 @@ def compile_cuda(source: str, architecture: str, output: str = "CUBIN") -> tuple
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
 
     def fetch(what: str) -> bytes:
-        data = b" " * _checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program))
+        data = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
         _checked(getattr(nvrtc, f"nvrtcGet{what}")(program, data))
-        return data
+        return bytes(data)
 
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
