@@ -262,3 +262,17 @@ def test_products_are_right_on_few_sms_with_dependent_launch(device, sms):
     deep_gemm.bf16_gemm_nt(a, b, d[0])
     deep_gemm.bf16_gemm_nt(d[0], b, d[1])
     assert torch.equal(d[1], product(product(a, b.T).to(BF16), b.T).to(BF16))
+
+
+@pytest.mark.parametrize("last", [(100,), (True,), (False, None), (True, 100)])
+def test_both_releases_orders_of_arguments(last):
+    a, b, d = small(128, 16), small(1, 8, 16), nans(128, 8)
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, ints([128]), "nk", True, *last)
+    assert torch.equal(d, product(a, b[0].T).to(BF16))
+
+
+def test_k_groups_follow_the_alignment(anywhere):
+    deep_gemm.set_mk_alignment_for_contiguous_layout(64)
+    ks, a, d = [192, 64], small(256, 16, device=anywhere), torch.zeros(2, 16, 16, device=anywhere)
+    deep_gemm.k_grouped_bf16_gemm_tn_contiguous(a, a, d, ks, ints(ks, anywhere), d)
+    assert torch.equal(d, torch.stack([product(x.T, x) for x in a.split(ks)]))

@@ -33,8 +33,15 @@ def test_fp8_casts(kind, height, width, powers_of_two):
     expected = torch.tensor(largest).clamp_min(1e-4) / 448
     assert torch.equal(scales, expected.double().log2().ceil().exp2().float() if powers_of_two else expected)
     each = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[:40, :70]
-    assert torch.equal(values.float(), (x.float() / each).to(torch.float8_e4m3fn).float())
+    assert torch.equal(values.float(), (x.float() * (1 / each)).to(torch.float8_e4m3fn).float())
     assert values.dtype == torch.float8_e4m3fn and values.is_contiguous()
+
+
+def test_a_cast_multiplies_by_the_reciprocal():
+    x = torch.randn(256, 128).bfloat16()
+    values, scales = utils.per_token_cast_to_fp8(x, False)
+    multiplied, divided = (y.to(torch.float8_e4m3fn).float() for y in (x * (1 / scales), x / scales))
+    assert torch.equal(values.float(), multiplied) and not torch.equal(multiplied, divided)
 
 
 def test_fp4_cast_takes_the_nearest_code_and_transposes():

@@ -175,3 +175,28 @@ def test_rotary_is_a_complex_product(interleaved):
     packed = x.flatten(0, 1)
     apply_rotary_emb(packed, angles.cos(), angles.sin(), interleaved, True, offsets, ints([0, 5, 10]))
     assert torch.equal(x, turned)
+
+
+@pytest.mark.parametrize("function", [fa3.flash_attn_func, fa3.flash_attn_with_kvcache])
+def test_descales_mean_nothing_for_16_bits(function):
+    q, k, v = torch.randn(3, 2, 9, 2, 16).half()
+    assert_accurate(function(q, k, v, **dict.fromkeys(DESCALES.split(), torch.full((2, 2), 3.0))), q, k, v)
+
+
+def test_a_cache_sized_for_a_larger_batch(device):
+    q, new_k, new_v = (randn(2, 1, 1, 64, device=device) for _ in range(3))
+    k, v = (randn(5, 8, 1, 64, device=device) for _ in range(2))
+    wanted_k, wanted_v = k.clone(), v.clone()
+    wanted_k[:2, 3:4], wanted_v[:2, 3:4] = new_k, new_v
+    out = fa2.flash_attn_with_kvcache(q, k, v, new_k, new_v, cache_seqlens=3)
+    assert torch.equal(k, wanted_k) and torch.equal(v, wanted_v)
+    assert_accurate(out, q, wanted_k[:2, :4], wanted_v[:2, :4])
+
+
+def test_rotary_leaves_tokens_beyond_its_tables():
+    x, cos, sin = torch.randn(1, 5, 2, 8, requires_grad=True), -torch.ones(4, 4), torch.zeros(4, 4)
+    signs = torch.tensor([-1.0, -1, -1, 1, 1]).view(1, 5, 1, 1).expand_as(x)
+    turned = apply_rotary_emb(x, cos, sin, seqlen_offsets=ints([1]))
+    assert torch.equal(turned, x * signs)
+    assert torch.equal(torch.autograd.grad(turned.sum(), x)[0], signs)
+    assert torch.equal(apply_rotary_emb(x[0], cos[:3], sin[:3], cu_seqlens=ints([0, 5])), turned[0])

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from collections import Counter
 
+import public_calls
 import pytest
 import torch
 
@@ -224,6 +225,49 @@ def test_the_real_library_keeps_a_call_whole(provide, q, change, options):
     assert isinstance(flash_attn_func(q, q, q), torch.Tensor)
 
 
+@pytest.mark.parametrize("module", ["flash_attn.flash_attn_interface", "flash_attn_interface"])
+def test_a_forward_function_stays_beside_its_real_backward(provide, q, module):
+    provide(REAL_FLASH_ATTN, {"flash_attn_interface.py": REAL_FLASH_ATTN["flash_attn/flash_attn_interface.py"]})
+    tw.compat.install()
+    options = (0.0, 1.0, True, -1, -1, 0.0, None, False) if "." in module else ()
+    with torch.no_grad():
+        assert importlib.import_module(module)._flash_attn_forward(q, q, q, *options) == "real forward"
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+@pytest.mark.parametrize(
+    ("module", "name", "call", "parameters", "added"),
+    [
+        ("flash_attn_interface", "flash_attn_func", "flash_attn_3", "q, k, v, **options", "return_attn_probs"),
+        ("flash_attn_interface", "flash_attn_with_kvcache", "flash_attn_3 cache", "*args, **options", "page_table"),
+        ("flash_attn", "flash_attn_varlen_func", "flash_attn packed", "*args, **options", "softcap"),
+        ("flash_mla", "flash_mla_sparse_fwd", "flash_mla", "q, kv, indices, sm_scale, **options", "attn_sink"),
+    ],
+)
+def test_a_release_with_other_results_keeps_its_calls(
+    provide, monkeypatch, module, name, call, parameters, added, is_older
+):
+    parameters = parameters if is_older else parameters.replace("**", f"{added}=None, **")
+    provide({f"{module}.py": f"def {name}({parameters}): return 'real'"})
+    tw.compat.install(module)
+    monkeypatch.setattr(getattr(public_calls, module), name, getattr(importlib.import_module(module), name))
+    function, make = public_calls.CALLS[call]
+    assert isinstance(function(*make("cpu", 24)), str) == is_older
+
+
+def test_arguments_by_position_mean_what_the_real_release_says(provide, q):
+    """Before soft caps came, the slopes stood in their place."""
+    parameters = "q, k, v, dropout_p, softmax_scale, causal, window_size, alibi_slopes, unknown=None"
+    provide({"flash_attn.py": f"def flash_attn_func({parameters}): return 'real'"})
+    tw.compat.install()
+    from flash_attn import flash_attn_func
+
+    q, slopes = q[:, :, :1], torch.tensor([2.0])
+    arguments = q, q, q, 0.0, None, False, (-1, -1), slopes
+    assert torch.equal(flash_attn_func(*arguments), tw.attention(q, q, q, alibi_slopes=slopes))
+    assert flash_attn_func(*arguments, 1) == "real"
+
+
 def test_weights_under_no_grad_are_ours(provide, q):
     provide(REAL_FLASH_ATTN)
     tw.compat.install()
@@ -288,7 +332,10 @@ def test_a_broken_installation_is_replaced_with_a_warning(provide):
 
 
 def test_vllm_gets_our_sparse_prefill_and_keeps_its_decoding(provide):
-    source = "def flash_mla_sparse_fwd(*args): return 'real'\ndef flash_mla_with_kvcache(): return 'real decoding'"
+    source = """
+        def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512, attn_sink=None): return "real"
+        def flash_mla_with_kvcache(): return "real decoding"
+    """
     provide({"vllm/__init__.py": "", "vllm/third_party/flashmla/flash_mla_interface.py": source})
     tw.compat.install("flash_mla")
     from vllm.third_party.flashmla.flash_mla_interface import flash_mla_sparse_fwd, flash_mla_with_kvcache

@@ -15,7 +15,7 @@ from tilewright._ops.attention.checks import FLOATS
 from tilewright._ops.checks import as_integer, check_tensor
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright.compat import _flash
-from tilewright.compat._hooks.drop_in import LIBRARIES, NotOffered, not_offered, replaces, replaces_forward
+from tilewright.compat._hooks.drop_in import LIBRARIES, NotOffered, not_offered, replaces, replaces_forward, since
 
 __all__ = [
     "flash_attn_combine",
@@ -69,6 +69,8 @@ def _describe(
 ) -> Call:
     if qv is not None:
         raise NotOffered("qv")
+    if getattr(operands[0], "dtype", None) is not torch.float8_e4m3fn:
+        descales = None, None, None  # upstream reads them for FP8 alone, so callers pass a cache's scales always
     spare_sms = max(0, sm_margin if type(sm_margin) is int else as_integer("sm_margin", sm_margin))
     return Call(*operands, 1.0, None, bool(return_lse), -torch.inf, spare_sms, None, None, None, *descales, **sequences)
 
@@ -85,6 +87,7 @@ def _run_on_cache(call: Call, names: Mapping[str, str], appended: tuple[Any, ...
 
 
 @replaces_forward
+@since("return_attn_probs")
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -111,6 +114,7 @@ def flash_attn_func(
 
 
 @replaces_forward
+@since("return_attn_probs")
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     softmax_scale: float | None = None,
@@ -141,6 +145,7 @@ def flash_attn_qkvpacked_func(
 
 
 @replaces_forward
+@since("return_attn_probs")
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -176,6 +181,7 @@ def flash_attn_varlen_func(
 
 
 @replaces
+@since("page_table")
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -225,7 +231,7 @@ def flash_attn_with_kvcache(
     return _run_on_cache(call, _CACHE_NAMES, appended)
 
 
-@replaces_forward
+# Not marked: a real backward function needs the `lse` of its own forward.
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,

@@ -79,8 +79,28 @@ def replaces(function: Function) -> Function:
 
 
 def replaces_forward(function: Function) -> Function:
-    """Like `replaces`, where the real function has a backward pass: calls that want gradients stay with it."""
+    """Like `replaces`, where the real function has a backward pass: calls that want gradients stay with it.
+
+    A function that is one half of a pair, whose results a caller may feed to the real backward function, takes no mark.
+    """
     return _mark(function, Role.FORWARD_CALL)
+
+
+def since(parameter: str) -> Callable[[Function], Function]:
+    """A real function that lacks this parameter may return other results than ours, so it keeps all its calls.
+
+    Version strings do not tell those releases apart.
+    """
+
+    def mark(function: Function) -> Function:
+        vars(function)["_drop_in_since"] = parameter
+        return function
+
+    return mark
+
+
+def since_of(function: Callable[..., Any]) -> str | None:
+    return vars(function).get("_drop_in_since")
 
 
 def shared_setting(function: Function) -> Function:

@@ -1,8 +1,10 @@
 """Our functions laid over those of a real library, which keeps the calls that we would refuse or serve slowly."""
 
 import functools
+import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.route import has_kernels, served
-from tilewright.compat._hooks.drop_in import NotOffered, Role, role_of
+from tilewright.compat._hooks.drop_in import NotOffered, Role, role_of, since_of
 from tilewright.compat._hooks.importing import loaded_modules
 
 Call = Callable[..., Any]
@@ -51,15 +53,40 @@ def _both(ours: Call, real: Call) -> Call:
     return setter
 
 
+def _parameters(function: Call) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # a function of a C++ extension
+        return {}
+
+
+def _positions(ours: Call, real: Call) -> tuple[int, list[str]]:
+    """How many leading parameters the two share, and the names of those that the real one takes by position after them.
+
+    Releases insert parameters in the middle, so those arguments must reach ours by name.
+    """
+    our_names, real_names = (
+        [name for name, parameter in _parameters(function).items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+        for function in (ours, real)
+    )
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(our_names, real_names, strict=False))))
+    return shared, real_names[shared:]
+
+
 def _either(ours: Call, real: Call, role: Role) -> Call:
     real_has_backward = role is Role.FORWARD_CALL
+    is_our_release = since_of(ours) is None or since_of(ours) in _parameters(real)
+    shared, renamed = _positions(ours, real)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if _handover.active:
             return real(*args, **kwargs)
-        if _suits_us((*args, *kwargs.values()), real_has_backward):
+        if is_our_release and _suits_us((*args, *kwargs.values()), real_has_backward):
             try:
-                return ours(*args, **kwargs)
+                if not renamed or len(args) <= shared:
+                    return ours(*args, **kwargs)
+                if len(args) <= shared + len(renamed):
+                    return ours(*args[:shared], **dict(zip(renamed, args[shared:], strict=False)), **kwargs)
             except (NotOffered, ArgumentError):
                 pass
             except TypeError as error:

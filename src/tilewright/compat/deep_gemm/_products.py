@@ -1,5 +1,6 @@
 """DeepGEMM's BF16 products. `compiled_dims` is ignored: sizes are run-time arguments of our kernels."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -86,7 +87,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     compiled_dims: str = "nk",
     use_psum_layout: bool = False,
     expected_m_for_psum_layout: int | None = None,
-    *,
+    *later: int | None,
     ensure_zero_padding: bool = True,
 ) -> None:
     """d[r] = a[r] @ b[g].T for each row r of group g, with b as [G, n, k].
@@ -94,6 +95,10 @@ def m_grouped_bf16_gemm_nt_contiguous(
     Groups start at multiples of the alignment. `grouped_layout` gives each row's group, or -1 for padding; with
     `use_psum_layout` it gives each group's end. Zero padding beside real rows always gives zeros.
     """
+    if isinstance(expected_m_for_psum_layout, bool):  # from 2.6.1 on, `ensure_zero_padding` stands in its place
+        expected_m_for_psum_layout, later = later[0] if later else None, later[1:]
+    if later:
+        raise ArgumentError("expected_m_for_psum_layout", "is the last argument that can be given by position")
     _m_contiguous(a, b, d, grouped_layout, True, use_psum_layout, expected_m_for_psum_layout)
 
 
@@ -154,8 +159,9 @@ def k_grouped_bf16_gemm_tn_contiguous(
     a, b = operand("a", a, 2, row_major=True), operand("b", b, 2, row_major=True)
     (total, m), n = a.shape, b.shape[1]
     expect_shape("b", b, (total, n), "K, n")
-    if not isinstance(ks, list | tuple) or sum(ks) != total or any(k < 0 or k % _K_GROUP_MULTIPLE for k in ks):
-        raise ArgumentError("ks", f"must list multiples of {_K_GROUP_MULTIPLE} that sum to K = {total}, not {ks}")
+    multiple = math.gcd(_K_GROUP_MULTIPLE, get_mk_alignment_for_contiguous_layout())  # 2.6.1 takes the alignment
+    if not isinstance(ks, list | tuple) or sum(ks) != total or any(k < 0 or k % multiple for k in ks):
+        raise ArgumentError("ks", f"must list multiples of {multiple} that sum to K = {total}, not {ks}")
     if c is None:
         raise ArgumentError("c", "is required; pass d itself to accumulate in place")
     d, c = outputs(d, c, (len(ks), m, n), "G, m, n")

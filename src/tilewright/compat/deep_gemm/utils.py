@@ -56,7 +56,8 @@ def _scaled(x: Tensor, block: tuple[int, int], largest: float, use_ue8m0: bool) 
     scales = blocks.abs().amax((1, 3)).clamp_min(1e-4) / largest
     if use_ue8m0:  # any bit of the mantissa carries into the exponent
         scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
-    return (blocks / scales[:, None, :, None]).reshape(padded.shape)[:rows, :columns].contiguous(), scales
+    inverses = scales.reciprocal()  # as upstream does: a division would round some values otherwise
+    return (blocks * inverses[:, None, :, None]).reshape(padded.shape)[:rows, :columns].contiguous(), scales
 
 
 def _token_scales(scales: Tensor, use_ue8m0: bool, packed: bool) -> Tensor:

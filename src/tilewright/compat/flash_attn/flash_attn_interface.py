@@ -10,7 +10,7 @@ from tilewright._ops.attention.call import Call
 from tilewright._ops.checks import check_tensor
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat import _flash
-from tilewright.compat._hooks.drop_in import NotOffered, not_offered, replaces, replaces_forward
+from tilewright.compat._hooks.drop_in import NotOffered, not_offered, replaces, replaces_forward, since
 
 __all__ = [
     "flash_attn_func",
@@ -129,6 +129,7 @@ def flash_attn_qkvpacked_func(
 
 
 @replaces_forward
+@since("softcap")
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -154,6 +155,7 @@ def flash_attn_varlen_func(
 
 
 @replaces_forward
+@since("softcap")
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -178,6 +180,7 @@ def flash_attn_varlen_kvpacked_func(
 
 
 @replaces_forward
+@since("softcap")
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -221,6 +224,11 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Writes k and v, if given, into the cache at `cache_seqlens`, and attends over the cache."""
+    batch = _flash.leading_size("q", q)
+    if cache_batch_idx is None and block_table is None and _flash.leading_size("k_cache", k_cache) > batch:
+        if _flash.leading_size("v_cache", v_cache) != len(k_cache):
+            raise ArgumentError("v_cache", f"must have {len(k_cache)} rows, as k_cache has, not {len(v_cache)}")
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]  # sized for a larger batch
     call = Call(
         q,
         k_cache,
@@ -229,7 +237,7 @@ def flash_attn_with_kvcache(
         return_lse=bool(return_softmax_lse),
         empty_lse=torch.inf,
         alibi_slopes=alibi_slopes,
-        k_lengths=_flash.cache_lengths(cache_seqlens, _flash.leading_size("q", q), k_cache, block_table, k),
+        k_lengths=_flash.cache_lengths(cache_seqlens, batch, k_cache, block_table, k),
         k_padding=cache_leftpad,
         cache_rows=cache_batch_idx,
         page_table=block_table,
@@ -238,7 +246,7 @@ def flash_attn_with_kvcache(
     return result if return_softmax_lse else result[0]
 
 
-@replaces_forward
+# The underscore functions are not marked: a real backward function needs the `lse` of its own forward.
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -257,7 +265,6 @@ def _flash_attn_forward(
     return *_attend((q, k, v, *scores), _NAMES, dropout_p, alibi_slopes, True), q.new_empty(2, dtype=torch.int64)
 
 
-@replaces_forward
 def _flash_attn_varlen_forward(
     q: Tensor,
     k: Tensor,

@@ -6,7 +6,7 @@ from tilewright._kernels.sparse import VALUES
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright._ops.mla.call import Call
 from tilewright._ops.mla.torch_ops import sparse_op
-from tilewright.compat._hooks.drop_in import not_offered, replaces
+from tilewright.compat._hooks.drop_in import not_offered, replaces, since
 
 __all__ = ["flash_mla_sparse_fwd"]
 __getattr__ = not_offered(__name__)
@@ -15,6 +15,7 @@ _THEIR_NAMES = {"scale": "sm_scale", "sink": "attn_sink", "lengths": "topk_lengt
 
 
 @replaces
+@since("attn_sink")
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,

@@ -21,7 +21,10 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """Turns token t of each sequence by row `seqlen_offsets` + t of the tables, which are [positions, pairs]."""
+    """Turns token t of each sequence by row `seqlen_offsets` + t of the tables, which are [positions, pairs].
+
+    A token that a tensor of offsets or `cu_seqlens` puts beyond the tables stays as it is.
+    """
     check_shape("x", x, (*(("batch", "length") if cu_seqlens is None else ("total",)), "heads", "size"))
     check_shape("cos", cos, ("positions", "pairs"))
     check_shape("sin", sin, cos.shape)
@@ -38,7 +41,8 @@ def apply_rotary_emb(
         positions = tokens + seqlen_offsets
     else:
         raise ArgumentError("cos", f"has {len(cos)} rows, too few for {len(tokens)} tokens from {seqlen_offsets} on")
-    turned = rotate(x, cos, sin, positions, interleaved)
+    inside = positions.clamp(0, len(cos) - 1)
+    turned = torch.where((inside == positions)[..., None, None], rotate(x, cos, sin, inside, interleaved), x)
     return x.copy_(turned) if inplace else turned
 
 
