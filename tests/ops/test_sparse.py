@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sparse_problems import INT32, assert_same_bits, inside_padding, problem
 
 import tilewright as tw
-from tilewright._kernels.sparse import Schedule
+from tilewright._kernels.mla import Schedule
 from tilewright._ops import op
 from tilewright._ops.mla import heuristics, launch
 

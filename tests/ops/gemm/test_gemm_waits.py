@@ -12,7 +12,7 @@ from tilewright._ir.instructions.tma import TmaStoreWait
 from tilewright._ir.source import SimulationError
 from tilewright._ir.statements import Call, Sync, WaitGemm, walk
 from tilewright._kernels.gemm.config import Config, Tiling
-from tilewright._kernels.gemm.kernel import gemm
+from tilewright._kernels.gemm.sm90 import gemm
 from tilewright._ops.gemm import launch
 from tilewright._runtime.kernel import Kernel
 

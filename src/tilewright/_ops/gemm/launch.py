@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.gemm.config import Config
-from tilewright._kernels.gemm.kernel import gemm
+from tilewright._kernels.gemm.sm90 import gemm
 from tilewright._ops.gemm.call import Call
 from tilewright._ops.gemm.heuristics import Shape, cache_hints, choose, clusters_needed
 from tilewright._ops.plan import Plan

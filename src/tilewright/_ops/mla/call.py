@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._kernels.sparse import VALUES
+from tilewright._kernels.mla import VALUES
 
 
 class Call(NamedTuple):

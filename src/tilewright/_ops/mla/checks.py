@@ -5,7 +5,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from tilewright._kernels.sparse import VALUES
+from tilewright._kernels.mla import VALUES
 from tilewright._ops.checks import check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla.call import Call

@@ -1,6 +1,6 @@
 """Chooses the schedule of a sparse attention call, by a model of its time."""
 
-from tilewright._kernels.sparse import STEP, Schedule
+from tilewright._kernels.mla import STEP, Schedule
 
 # Microseconds on an H100, by the heads of a block: one step of a block that runs alone, and the end of a tile.
 STEP_TIME = {8: 1.05, 16: 1.17, 32: 1.37, 64: 1.5}

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from tilewright._kernels.sparse import sparse_kernel
+from tilewright._kernels.mla import sparse_kernel
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla.call import Call
 from tilewright._ops.mla.heuristics import choose_schedule

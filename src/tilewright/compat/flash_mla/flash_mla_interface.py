@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tilewright._kernels.sparse import VALUES
+from tilewright._kernels.mla import VALUES
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright._ops.mla.call import Call
 from tilewright._ops.mla.torch_ops import sparse_op

@@ -10,9 +10,9 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.common.pipeline import Pipeline, PipelineState
-from tilewright._kernels.sparse.results import Results
-from tilewright._kernels.sparse.softmax import Softmax
-from tilewright._kernels.sparse.work import STEP, VALUES, Tile, Work
+from tilewright._kernels.mla.epilogue import Results
+from tilewright._kernels.mla.scheduler import STEP, VALUES, Tile, Work
+from tilewright._kernels.mla.softmax import Softmax
 
 THREADS = 256
 ROOM = 222 * 1024  # shared memory, less barriers and the scratch of reductions

@@ -12,9 +12,9 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.common.pipeline import Pipeline, PipelineState, Slot
-from tilewright._kernels.sparse.results import Results
-from tilewright._kernels.sparse.softmax import Softmax
-from tilewright._kernels.sparse.work import STEP, VALUES, Tile, Work
+from tilewright._kernels.mla.epilogue import Results
+from tilewright._kernels.mla.scheduler import STEP, VALUES, Tile, Work
+from tilewright._kernels.mla.softmax import Softmax
 
 HEADS, THREADS, SLOTS = 64, 384, 3
 HALF = VALUES // 2

@@ -10,7 +10,7 @@ from tilewright._kernels.common.epilogue import Epilogue
 from tilewright._kernels.common.pipeline import Pipeline, PipelineState
 from tilewright._kernels.gemm.config import SPLIT_UNIT, Config
 from tilewright._kernels.gemm.operand import Operand
-from tilewright._kernels.gemm.schedule import Schedule, Tile
+from tilewright._kernels.gemm.scheduler import Schedule, Tile
 
 
 def _matrices(name: str, rows: Any, columns: Any, dtype: str) -> Any:

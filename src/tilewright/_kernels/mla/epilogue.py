@@ -7,8 +7,8 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.common.softmax import LOG2_E
-from tilewright._kernels.sparse.softmax import Softmax
-from tilewright._kernels.sparse.work import Schedule, Tile
+from tilewright._kernels.mla.scheduler import Schedule, Tile
+from tilewright._kernels.mla.softmax import Softmax
 
 TOP, OFFSET, TOTAL = range(3)  # the rows of a block's summary
 

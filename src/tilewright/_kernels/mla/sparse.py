@@ -1,9 +1,9 @@
 """The parameters and the grid that all schedules of sparse attention share."""
 
 import tilewright.language as T
-from tilewright._kernels.sparse import narrow, wide
-from tilewright._kernels.sparse.results import Results
-from tilewright._kernels.sparse.work import VALUES, Schedule, Work
+from tilewright._kernels.mla import sm90_sparse, sm90_sparse_swap_ab
+from tilewright._kernels.mla.epilogue import Results
+from tilewright._kernels.mla.scheduler import VALUES, Schedule, Work
 
 
 def sparse_kernel(size: int, schedule: Schedule) -> T.Program:
@@ -12,7 +12,7 @@ def sparse_kernel(size: int, schedule: Schedule) -> T.Program:
     q_strides = T.dynamic("q_query q_head", T.int64, multiple=8)
     out_strides = T.dynamic("out_query out_head", T.int64, multiple=8)
     kv_stride, index_stride = T.dynamic("kv_row", multiple=8), T.dynamic("indices_query", T.int64)
-    body = wide if schedule.heads == wide.HEADS else narrow
+    body = sm90_sparse if schedule.heads == sm90_sparse.HEADS else sm90_sparse_swap_ab
 
     @T.prim_func
     def sparse_attn_fwd(
