@@ -16,7 +16,8 @@ TESTS = {"lt": 2, "le": 2, "eq": 2, "ne": 2}
 SHARED = {"add": 2, "sub": 2, "mul": 2, "neg": 1, "max": 2, "min": 2, "abs": 1, **TESTS}
 FUNCTIONS = ["floor", "ceil", "rint", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "tanh", "sin", "cos", "erf"]
 FLOATS = SHARED | dict.fromkeys(FUNCTIONS, 1) | {"div": 2, "pow": 2, "fma": 3}
-DIVISIONS = dict.fromkeys(["floordiv", "floormod", "truncdiv", "truncmod"], 2)
+FLOATS |= {"float_floordiv": 2, "float_floormod": 2}
+DIVISIONS = dict.fromkeys(["floordiv", "floormod", "ceildiv", "truncdiv", "truncmod"], 2)
 INTEGERS = SHARED | DIVISIONS | dict.fromkeys(["bitand", "bitor", "bitxor", "shl", "shr"], 2) | {"invert": 1}
 
 # For each type of argument, the operators that take it and how many arguments each has.
@@ -24,7 +25,7 @@ ARITIES = {
     "float32": FLOATS
     | dict.fromkeys(["fast_exp2", "fast_log2", "fast_rcp", "fast_tanh", *(f"to_{name}" for name in NARROW)], 1)
     | dict.fromkeys(["rounded_mul", *(f"pack_{name}" for name in NARROW)], 2),
-    "float64": FLOATS,
+    "float64": FLOATS | {"rounded_mul64": 2},
     "int32": INTEGERS | {"uniform": 1, "within": 3},
     "int64": INTEGERS | {"opaque": 1},
     "uint32": {"pick_bytes": 3},

@@ -182,3 +182,44 @@ def test_a_notebook_cell_can_be_edited_and_run_again(tmp_path, monkeypatch):
         shell.run_cell(CELL.format(value)).raise_error()
         assert x.tolist() == [value] * 4
     assert "T.fill(X, T.nothing)" in str(shell.run_cell(CELL.format("T.nothing")).error_in_exec)
+
+
+def test_a_constant_has_its_value_from_the_start(device):
+    seen = set()
+
+    @tw.jit
+    def shown(X):
+        M, N = T.const("M, N")
+        seen.add((M, N))
+        X: T.Tensor((M, N), T.float32)
+        Out = T.empty((M, N), T.float32)
+        with T.Kernel(1):
+            T.copy(X, Out)
+        return Out
+
+    @tw.jit
+    def hidden(X):
+        rows, columns = T.const("M, N")
+        threads = {(3, 64): 32}[rows, columns]
+        shape = rows, columns
+        X: T.Tensor(shape, T.float32)
+        Out = T.empty(shape, T.float32)
+        with T.Kernel(1, threads=threads):
+            T.copy(X, Out)
+        return Out
+
+    x = whole(3, 64).to(device)
+    assert torch.equal(shown(x), x) and torch.equal(hidden(x), x)
+    assert seen == {(3, 64)}
+    with pytest.raises(tw.KernelError, match="2, 64"):
+        hidden(x[:2])
+
+
+def test_jit_keeps_only_its_recent_kernels(monkeypatch):
+    monkeypatch.setattr("tilewright.language._jit._MOST_KEPT", 3)
+    jitted = tw.jit(adding)
+    favourite, forgotten = jitted(0.0, 32), weakref.ref(jitted(-0.0, 32))
+    for amount in range(5):
+        assert jitted(amount, 32) is not favourite is jitted(0.0, 32)
+    gc.collect()
+    assert forgotten() is None

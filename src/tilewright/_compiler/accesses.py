@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tilewright._ir.buffers import Buffer, Gather, Load, Region
-from tilewright._ir.expr import Expr
+from tilewright._ir.expr import Expr, Op
+from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.statements import Stmt, Store, loads, walk
 
 
@@ -48,3 +49,9 @@ def touched_by(block: Iterable[Stmt]) -> set[Buffer]:
 
 def changed_by(block: Iterable[Stmt]) -> set[Buffer]:
     return {buffer for stmt in walk(block) for buffer, changes in own_footprint(stmt) if changes}
+
+
+def has_conditional_reads(stmt: Stmt) -> bool:
+    """Whether a test within the statement may keep some of its reads from happening."""
+    nodes = (node for value in stmt.expressions() for node in walk_expr(value))
+    return any(isinstance(node, Op) and node.op in ("select", "and", "or") for node in nodes)

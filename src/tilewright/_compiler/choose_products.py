@@ -9,7 +9,7 @@ from tilewright._compiler.products import operand_layouts, product_shape, warpgr
 from tilewright._compiler.tilings import Tiling
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Region, Scope
-from tilewright._ir.dtypes import DType, float32, float64, int32
+from tilewright._ir.dtypes import DType, float64, int32, int64
 from tilewright._ir.expr import Expr
 from tilewright._ir.instructions.wgmma import OPERAND_TYPES, STEP_BYTES
 from tilewright._ir.layouts import Layout, SharedLayout
@@ -41,7 +41,21 @@ def _is_whole_fragment(region: Region) -> bool:
 def _operand_types(a: DType, b: DType) -> tuple[DType, DType]:
     if a.is_float != b.is_float:
         raise KernelError(f"T.gemm cannot multiply {a} by {b}; convert one of them first")
-    return (a, b) if a.bits == b.bits == 8 else (arith.common_type(a, b),) * 2
+    if a is b or (a.bits == b.bits == 8 and a in OPERAND_TYPES and b in OPERAND_TYPES):
+        return a, b
+    common = arith.common_type(a, b) if a.is_float else arith.accumulator_type(a, b)
+    return common, common
+
+
+def _sum_type(operand: DType, result: DType) -> DType:
+    """That of the tensor cores where they apply. Plain sums are as wide as their operands or their result."""
+    if operand in OPERAND_TYPES:
+        return OPERAND_TYPES[operand].accumulator
+    return float64 if operand.is_float else int64 if 64 in (operand.bits, result.bits) else int32
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    return wide.is_float == narrow.is_float and wide.bits >= narrow.bits
 
 
 def _entry(region: Region, transposed: bool, row: Expr, column: Expr) -> Expr:
@@ -90,15 +104,22 @@ class _Chooser:
         if not _is_whole_fragment(a) or product.transpose_a or a.dtype is not a_type or a.buffer is c.buffer:
             a = self.in_shared(a, a_type, product)
         b = self.in_shared(b, b_type, product)
-        kind = float64 if a_type is float64 else float32 if a_type.is_float else int32
-        sums = c
-        if not _is_whole_fragment(c) or c.dtype is not kind:
-            sums = Buffer(f"{c.buffer.name}_sums", Scope.FRAGMENT, kind, c.shape).region
-            with builder.when(product.accumulate):
-                builder.emit(Copy(c, sums))
-        product_shape(_as_gemm(builder.emit(replace(product, a=a, b=b, c=sums))), may_repeat=False)
-        if sums is not c:
+        kind = _sum_type(a_type, c.dtype)
+        if _is_whole_fragment(c) and c.dtype is kind:
+            product_shape(_as_gemm(builder.emit(replace(product, a=a, b=b, c=c))), may_repeat=False)
+            return
+        sums = Buffer(f"{c.buffer.name}_sums", Scope.FRAGMENT, kind, c.shape).region
+        passes_through = _holds(kind, c.dtype)  # or else C's old values would lose digits on the way
+        accumulate = product.accumulate if passes_through else arith.lift(False)
+        with builder.when(accumulate):
+            builder.emit(Copy(c, sums))
+        product_shape(_as_gemm(builder.emit(replace(product, a=a, b=b, c=sums, accumulate=accumulate))), False)
+        if passes_through:
             builder.emit(Copy(sums, c))
+            return
+        with builder.inside(parallel_loop(c.shape)) as loop:
+            old = arith.select(product.accumulate, c[loop.vars], 0)
+            c[loop.vars] = old.astype(arith.accumulator_type(kind, c.dtype)) + sums[loop.vars]
 
     def fits_wgmma(self, product: Product) -> bool:
         if not self.use_wgmma or product.c.shape[0] % 64:

@@ -41,6 +41,12 @@ template <class T> INLINE void set_element(u32* words, int i, T x) {
 }
 """
 
+# C leaves a shift by the width or more undefined.
+_SHIFTS = """\
+template <class T> INLINE bool shifts_within(T n) { return n >= 0 && n < (T)(8 * sizeof(T)); }
+template <class T> INLINE T shift_left(T a, T n) { return shifts_within(n) ? (T)(a << n) : (T)0; }
+template <class T> INLINE T shift_right(T a, T n) { return shifts_within(n) ? (T)(a >> n) : (T)(a < 0 ? -1 : 0); }"""
+
 BUILTINS = {
     THREAD: "threadIdx.x",
     BLOCK[0]: "blockIdx.x",
@@ -65,7 +71,7 @@ def _constant(value: Const) -> str:
     if dtype is boolean:
         return "true" if value.value else "false"
     if dtype is float32:
-        rounded = float(dtype.numpy.type(value.value)) if abs(value.value) < 3.5e38 else value.value * math.inf
+        rounded = value.value
         if math.isfinite(rounded):
             return f"{rounded:.9e}f" if rounded != int(rounded) or abs(rounded) > 1e9 else f"{rounded}f"
         return f"__uint_as_float({struct.unpack('I', struct.pack('f', rounded))[0]:#x})"
@@ -89,6 +95,7 @@ class CudaText:
         """The author's name with a suffix, which keeps it clear of C++'s and CUDA's words."""
         if thing not in self._names:
             stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_") or "x"
+            stem = f"x{stem}" if stem[0].isdigit() else stem
             name = next(name for n in range(len(self._taken) + 1) if (name := f"{stem}_{n or ''}") not in self._taken)
             self._taken.add(name)
             self._names[thing] = name
@@ -114,24 +121,55 @@ class CudaText:
 
     def _operator(self, node: Op) -> str:
         args, kind = [self.expr(arg) for arg in node.args], node.dtype.cuda
+        if node.op == "cast" and node.dtype.is_integer and node.args[0].dtype.is_float:
+            return self._to_integer(node, args[0])
         if node.op == "cast":
             return f"(({kind}){args[0]})"
         if node.op == "reinterpret":
             return f"bit_cast<{kind}>({args[0]})"
-        if node.op in ("floordiv", "floormod"):
-            divisor, quotient = node.args[1], node.op == "floordiv"
-            if isinstance(divisor, Const) and divisor.lo > 0 and divisor.lo & divisor.lo - 1 == 0:
-                shift, mask = divisor.lo.bit_length() - 1, self.expr(Const(divisor.lo - 1, node.dtype))
-                return f"({kind})({args[0]} >> {shift})" if quotient else f"({kind})({args[0]} & {mask})"
-            if node.args[0].lo >= 0 and divisor.lo >= 0:
-                unsigned = "u64" if node.dtype.bits == 64 else "u32"
-                return f"({kind})(({unsigned}){args[0]} {'/' if quotient else '%'} ({unsigned}){args[1]})"
+        if node.op in ("floordiv", "floormod", "ceildiv") and (cheaper := self._division(node, *args)):
+            return f"({kind})({cheaper})"
+        if node.op in ("shl", "shr") and not 0 <= node.args[1].lo <= node.args[1].hi < node.dtype.bits:
+            self.functions["shifts"] = "", _SHIFTS
+            return f"shift_{'left' if node.op == 'shl' else 'right'}<{kind}>({args[0]}, {args[1]})"
         operator = OPERATORS[node.op]
+        if operator.helper:
+            self.functions[operator.helper] = "", operator.helper
         if operator.ptx:
             function = self._function(node.op, node.op, operator.ptx, node.args, [node.dtype], pure=True)
             return f"({kind}){function}({', '.join(args)})"
         text = operator.cuda.format(*args, f="f" if node.dtype is float32 else "")
         return f"({kind}){text}" if node.dtype.is_integer and node.dtype.bits < 32 else text
+
+    def _division(self, node: Op, a: str, b: str) -> str | None:
+        """By a shift or a mask, or as unsigned, where the operands allow."""
+        dividend, divisor = node.args
+        is_power_of_two = isinstance(divisor, Const) and divisor.lo > 0 and divisor.lo.bit_count() == 1
+        shift, unsigned = divisor.lo.bit_length() - 1, "u64" if node.dtype.bits == 64 else "u32"
+        is_natural = dividend.lo >= 0 and divisor.lo >= 0
+        if node.op == "ceildiv":  # the sum needs one more bit
+            if is_natural and node.dtype in (int32, int64):
+                return f"(({unsigned}){a} + ({unsigned}){b} - 1) / ({unsigned}){b}"
+            return f"((i64){a} + {divisor.lo - 1}) >> {shift}" if is_power_of_two and node.dtype is int32 else None
+        if is_power_of_two:
+            mask = self.expr(Const(divisor.lo - 1, node.dtype))
+            return f"{a} >> {shift}" if node.op == "floordiv" else f"{a} & {mask}"
+        return f"({unsigned}){a} {'/' if node.op == 'floordiv' else '%'} ({unsigned}){b}" if is_natural else None
+
+    def _to_integer(self, cast: Op, value: str) -> str:
+        """C leaves a float that is out of range undefined. PTX saturates, but not always to zero for NaN."""
+        source, target = cast.args[0].dtype, cast.dtype
+        kind = f"{'u' if target.limits[0] == 0 else 's'}{target.bits}"
+        if target.bits == 8:  # in a register of 16 bits
+            low, high = target.limits
+            ptx = f"cvt.rzi.s16.f{source.bits} $1, $0; max.s16 $1, $1, {low}; min.s16 $1, $1, {high};"
+        else:
+            ptx = f"cvt.rzi.{kind}.f{source.bits} $1, $0;"
+        if source is float64 or target.bits == 64:
+            zeroed = f"selp.b{max(target.bits, 16)} $1, 0, $1, p;"
+            ptx = f"{{.reg .pred p; setp.nan.f{source.bits} p, $0, $0; {ptx} {zeroed}}}"
+        function = self._function(ptx, f"to_{target}", ptx, cast.args, [target], pure=True)
+        return f"({target.cuda}){function}({value})"
 
     def _read(self, read: Read) -> str:
         space, where = read.space, self.expr(read.args[0])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright._compiler.accesses import Access, accesses, changed_by, own_accesses, own_footprint
+from tilewright._compiler.carrying import accumulators, subjects_read, updated_subject
 from tilewright._compiler.copies import parallel_loop
 from tilewright._compiler.fragments import LayoutConflict, check_access, distributed_axes
 from tilewright._compiler.inference import Layouts, reduced_layout
@@ -30,11 +31,29 @@ def _has_racing_copies(loop: Parallel) -> bool:
     for stmt in walk(loop.body):
         if isinstance(stmt, Call):
             read.update(buffer.root for buffer in stmt.writes)
-    assignments = [stmt for stmt in walk(loop.body) if isinstance(stmt, Assign)]
-    totals = {x.var for x in assignments if x.var in x.value.free} - {x.var for x in assignments if x.declares}
-    # With a fragment in the loop, every holder of an element is meant to see it.
-    counts = bool(totals) and all(access.buffer.scope is not Scope.FRAGMENT for access in accesses(loop.body))
-    return counts or any(buffer.in_memory for buffer in read & changed_by(loop.body))
+    if any(buffer.in_memory for buffer in read & changed_by(loop.body)):
+        return True
+    totals = accumulators(loop)
+    others = (stmt for stmt in walk(loop.body) if updated_subject(stmt) not in totals)
+    return bool(totals) and any(x in totals for s in others for value in s.expressions() for x in subjects_read(value))
+
+
+def _in_first_copy(loop: Parallel, body: list[Stmt]) -> If:
+    assert loop.layout
+    return If(loop.layout.is_first_copy(loop.team.rank), body=body, site=loop.site, team=loop.team)
+
+
+def _counted_once(loop: Parallel) -> Parallel:
+    """Of the threads that repeat an iteration, one does what must not happen twice."""
+    if _has_racing_copies(loop):
+        return replace(loop, body=[_in_first_copy(loop, loop.body)])
+    if loop.layout is None or loop.layout.copies == 1 or not (totals := accumulators(loop)):
+        return loop
+
+    def guard(update: Stmt) -> None:
+        builder.emit(_in_first_copy(loop, [update]) if updated_subject(update) in totals else update)
+
+    return replace(loop, body=builder.expanded(loop.body, Assign | Store, guard))
 
 
 class _Mirrored(Rewriter):
@@ -122,10 +141,7 @@ class _Exchanges:
         if mirrors:
             stmt = self.redirected(stmt, mirrors, returning, strays)
         if isinstance(stmt, Parallel):
-            if _has_racing_copies(stmt):
-                assert stmt.layout
-                once = If(stmt.layout.is_first_copy(stmt.team.rank), body=stmt.body, site=stmt.site, team=stmt.team)
-                stmt = replace(stmt, body=[once])
+            stmt = _counted_once(stmt)
         else:
             for inner in stmt.blocks:
                 inner[:] = self.block(inner)
@@ -183,7 +199,8 @@ class _Exchanges:
         if stmt.partial or layout == self.layouts[target]:
             builder.emit(stmt)
             return
-        result = Buffer(f"{target.name}_reduced", Scope.FRAGMENT, target.dtype, target.shape)
+        dtype = target.dtype if stmt.clear else arith.accumulator_type(stmt.source.dtype, target.dtype)
+        result = Buffer(f"{target.name}_reduced", Scope.FRAGMENT, dtype, target.shape)
         self.layouts[result] = layout
         builder.emit(replace(stmt, target=result, clear=True))
         loop = replace(parallel_loop(target.shape), layout=self.layouts[target], site=stmt.site, team=stmt.team)

@@ -11,6 +11,8 @@ from tilewright._ir.expr import Expr, Var, evaluate, expand
 from tilewright._ir.layouts import Layout
 from tilewright._ir.source import KernelError
 
+MOST_REPLICATED = 64  # elements of a fragment that every thread may hold in full
+
 
 class LayoutConflict(KernelError):
     """A thread needs elements of a fragment that other threads hold."""

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from tilewright._compiler.accesses import Access, accesses, own_accesses
-from tilewright._compiler.fragments import LayoutConflict
+from tilewright._compiler.fragments import MOST_REPLICATED, LayoutConflict
 from tilewright._compiler.products import operand_layouts
 from tilewright._ir import builder
 from tilewright._ir.buffers import Buffer, Scope
@@ -17,8 +17,6 @@ from tilewright._ir.layouts import Layout, coalesced_layout, replicated_layout
 from tilewright._ir.statements import Gemm, Parallel, Reduce, Stmt, WarpGemm
 
 Layouts = dict[Buffer, Layout]
-
-_MOST_REPLICATED = 64  # elements of a fragment that every thread may hold in full
 
 
 def reduced_layout(reduction: Reduce, source: Layout) -> Layout:
@@ -79,7 +77,7 @@ def _replicate_scalars(
     by_thread = {access.buffer for access in scalar if access.writes and any(map(varies, access.indices))}
     for access in sorted(scalar, key=lambda access: -access.stmt.team.count):
         buffer = access.buffer
-        if buffer not in in_loops or (math.prod(buffer.shape) <= _MOST_REPLICATED and buffer not in by_thread):
+        if buffer not in in_loops or (math.prod(buffer.shape) <= MOST_REPLICATED and buffer not in by_thread):
             layouts.setdefault(buffer, replicated_layout(buffer.shape, access.stmt.team.count))
 
 
@@ -140,7 +138,7 @@ def _choose_one(loops: dict[Parallel, list[Access]], reductions: list[Reduce], l
     """Settle the largest thing that nothing else decides."""
     for loop, touched in loops.items():
         for access in touched:
-            if loop.layout and access.buffer not in layouts and math.prod(access.buffer.shape) <= _MOST_REPLICATED:
+            if loop.layout and access.buffer not in layouts and math.prod(access.buffer.shape) <= MOST_REPLICATED:
                 layouts[access.buffer] = replicated_layout(access.buffer.shape, loop.team.count)
                 return True
     if open_loops := [loop for loop in loops if loop.layout is None]:

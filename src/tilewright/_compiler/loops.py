@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright._compiler.accesses import Access, accesses
+from tilewright._compiler.accesses import Access, accesses, has_conditional_reads
 from tilewright._compiler.fragments import check_access, register_behind
 from tilewright._compiler.movers import Mover, choose_mover, vector_mover
 from tilewright._compiler.scalars import Scalars
@@ -34,6 +34,7 @@ from tilewright._ir.statements import (
 )
 
 _MOST_AT_ONCE = 64  # elements of a thread, in a loop that only streams through memory
+_LARGEST_INLINED = 64  # nodes of an index. Without a limit, a chain of names could double the source at each link.
 
 
 class _Deferred(NamedTuple):
@@ -54,8 +55,7 @@ def _may_be_skipped(access: Access) -> bool:
     sizes = zip(access.indices, access.buffer.shape, strict=True)
     if access.buffer.scope is Scope.GLOBAL or all(index.lo >= 0 and index.hi < size for index, size in sizes):
         return False
-    nodes = (node for value in access.stmt.expressions() for node in walk_expr(value))
-    return any(isinstance(node, Op) and node.op in ("select", "and", "or") for node in nodes)
+    return has_conditional_reads(access.stmt)
 
 
 def lower_parallel(loop: Parallel, outer: Scalars) -> None:
@@ -117,7 +117,7 @@ class _LoopBody(Scalars):
             if isinstance(stmt, Let | Assign):
                 stmt = replace(stmt, value=substitute(stmt.value, names))
                 if isinstance(stmt, Let) and stmt.value.dtype.is_integer and self._is_stable(stmt.value):
-                    names[stmt.var] = stmt.value
+                    names[stmt.var] = stmt.value if stmt.value.size <= _LARGEST_INLINED else stmt.var
             elif isinstance(stmt, Store):
                 indices = tuple(substitute(index, names) for index in stmt.indices)
                 stmt = replace(stmt, indices=indices, value=substitute(stmt.value, names))

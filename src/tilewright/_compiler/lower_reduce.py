@@ -7,7 +7,7 @@ from tilewright._compiler.fragments import LayoutConflict
 from tilewright._compiler.inference import reduced_layout
 from tilewright._compiler.resources import Resources
 from tilewright._ir import arith, builder
-from tilewright._ir.dtypes import DType, float32, int32
+from tilewright._ir.dtypes import DType, int32
 from tilewright._ir.expr import Expr, Var
 from tilewright._ir.instructions.warp import Shuffle
 from tilewright._ir.layouts import Digit, weighted
@@ -15,13 +15,11 @@ from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Fold, MergePartials, Read, Reduce, Registers, Stmt, Write
 
 
-def _working_type(dtype: DType) -> DType:
-    return dtype if dtype.bits >= 32 else float32 if dtype.is_float else int32
-
-
 def _identity(op: str, dtype: DType) -> Expr:
-    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
-    return arith.cast({"add": -0.0 if dtype.is_float else 0, "max": low, "min": high}[op], dtype)
+    if dtype.is_float:
+        return arith.cast(-0.0 if op == "add" else math.nan, dtype)  # a maximum or a minimum skips NaN
+    low, high = dtype.limits
+    return arith.cast({"add": 0, "max": low, "min": high}[op], dtype)
 
 
 def _fold(op: str, count: int, value: Callable[[Expr], Expr], initial: Expr | None) -> Expr:
@@ -88,7 +86,7 @@ def lower_reduce(stmt: Reduce, resources: Resources) -> None:
             f"`{stmt.source.name}` has copies in several threads, which partial results would count twice"
         )
     source, target = resources.registers(stmt.source), resources.registers(stmt.target)
-    dtype = _working_type(target.dtype)
+    dtype = arith.accumulator_type(source.dtype, target.dtype)
     along = [(d.extent, weight) for d, weight in weighted(layout.register_digits) if d.axis == axis]
     others = [(d.extent, weight) for d, weight in weighted(layout.register_digits) if d.axis != axis]
     # A maximum may take in the old value early, since taking it in several threads changes nothing.

@@ -33,7 +33,7 @@ def _byte_strides(tensor: Buffer) -> list[Expr]:
 
 def _folded_axes(tensor: Buffer, box: tuple[int, ...]) -> list[int]:
     """The axes that a bounded view's map has no room for. The kernel adds their part of the address itself."""
-    strides = _byte_strides(tensor.parent or tensor)
+    strides = _byte_strides(tensor)
     excess = len(box) - _MOST_AXES + (0 if tensor.bounded_axis is None else len(_SHIFT_STRIDES))
     foldable = [x for x, step in enumerate(strides) if x != tensor.bounded_axis and box[x] == 1 and step.multiple >= 16]
     if excess > (0 if tensor.bounded_axis is None else len(foldable)):

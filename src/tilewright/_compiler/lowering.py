@@ -146,8 +146,7 @@ def lower_to_threads(program: Program, layouts: Layouts, architecture: str) -> L
             builder.emit(Let(allocation.var, SHARED_BASE + allocation.offset))
         _start_barriers(resources)
         if any(WARPGROUP in value.free for stmt in walk(body) for value in stmt.expressions()):
-            assert WARPGROUP.definition is not None
-            builder.emit(Let(WARPGROUP, WARPGROUP.definition))
+            builder.emit(Let(WARPGROUP, arith.rebuild("uniform", (THREAD // 128,), int32)))
     body = opening + body
     params = set(program.params)
     nodes = (node for stmt in walk(body) for value in stmt.expressions() for node in walk_expr(value))

@@ -2,18 +2,17 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
-from tilewright._compiler.accesses import accesses, changed_by, touched_by
-from tilewright._compiler.copies import expand_copies, parallel_loop
+from tilewright._compiler.accesses import accesses, has_conditional_reads
+from tilewright._compiler.copies import parallel_loop
 from tilewright._compiler.refills import leaves_its_loop
 from tilewright._compiler.rewriting import Rewriter
 from tilewright._ir import arith, builder
-from tilewright._ir.buffers import Buffer, Load, Region, Scope, flattened, unflattened
+from tilewright._ir.buffers import Buffer, Load, Scope, flattened, unflattened
 from tilewright._ir.dtypes import UNSIGNED
 from tilewright._ir.expr import Const, Expr, Op, Var, expand
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Copy, Fill, For, If, Let, Parallel, Stmt, Store, walk
+from tilewright._ir.statements import For, If, Let, Parallel, Stmt, Store, walk
 
 _MOST_UNROLLED = 8
 _LONGEST_GUARDED = 1024  # a run-time extent that cannot exceed this needs only a guard
@@ -21,27 +20,6 @@ _LONGEST_GUARDED = 1024  # a run-time extent that cannot exceed this needs only 
 
 def tidy_loops(block: list[Stmt]) -> list[Stmt]:
     return builder.expanded(_Views().block(block), Parallel, lambda loop: _bound(_merged(loop)))
-
-
-def serialise_private_loops(block: list[Stmt]) -> list[Stmt]:
-    """A local array belongs to one thread, so each thread runs all of a copy, a fill or a loop that only fills one."""
-
-    def copy_or_fill(stmt: Copy | Fill) -> None:
-        sides = stmt.target, getattr(stmt, "source", None)
-        if any(isinstance(side, Region) and side.buffer.scope is Scope.LOCAL for side in sides):
-            for new in builder.expanded(expand_copies([stmt]), Parallel, partial(_serialise, unroll=True)):
-                builder.emit(new)
-        else:
-            builder.emit(stmt)
-
-    def loop(stmt: Parallel) -> None:
-        held = any(buffer.scope is Scope.FRAGMENT for buffer in touched_by(stmt.body))
-        if not held and {buffer.scope for buffer in changed_by(stmt.body)} == {Scope.LOCAL}:
-            _serialise(stmt, unroll=True)
-        else:
-            builder.emit(stmt)
-
-    return builder.expanded(builder.expanded(block, Copy | Fill, copy_or_fill), Parallel, loop)
 
 
 def fix_fragment_indices(block: list[Stmt]) -> list[Stmt]:
@@ -88,11 +66,11 @@ def _merged(loop: Parallel) -> Parallel:
             break
         body = loop.body[:-1] + inner.body
         loop = replace(loop, vars=loop.vars + inner.vars, extents=loop.extents + inner.extents, body=body)
-    return replace(loop, body=builder.expanded(loop.body, Parallel, _serialise))
+    return replace(loop, body=builder.expanded(loop.body, Parallel, serialise))
 
 
-def _serialise(loop: Parallel, unroll: bool | None = None) -> None:
-    body = builder.expanded(loop.body, Parallel, _serialise)
+def serialise(loop: Parallel, unroll: bool | None = None) -> None:
+    body = builder.expanded(loop.body, Parallel, serialise)
     for var, extent in reversed(list(zip(loop.vars, loop.extents, strict=True))):
         start, stop, step = (arith.cast(bound, var.dtype) for bound in (0, extent, 1))
         body = [For(var, start, stop, step, unroll, body=body, site=loop.site, team=loop.team)]
@@ -102,7 +80,7 @@ def _serialise(loop: Parallel, unroll: bool | None = None) -> None:
 def _limit(loop: Parallel, var: Var, extent: Expr) -> int | None:
     """The most turns that a run-time extent can have: a fragment's axis that the variable walks sets one."""
     held = [access for access in accesses(loop.body) if access.buffer.scope is Scope.FRAGMENT]
-    unguarded = [access for access in held if any(access.stmt is stmt for stmt in loop.body)]
+    unguarded = [x for x in held if x.stmt in loop.body and (x.writes or not has_conditional_reads(x.stmt))]
     sizes = [size for x in unguarded for at, size in zip(x.indices, x.buffer.shape, strict=True) if at is var]
     return max(sizes) if sizes else max(extent.hi, 1) if extent.hi <= _LONGEST_GUARDED else None
 

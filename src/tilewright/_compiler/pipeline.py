@@ -1,7 +1,9 @@
 """The passes, in order."""
 
+from contextlib import suppress
 from dataclasses import replace
 
+from tilewright._compiler.aliasing import merge_aliases, overlapping_tensors
 from tilewright._compiler.alternating import alternate_warpgroups
 from tilewright._compiler.auto_sync import insert_barriers
 from tilewright._compiler.budgets import check_register_budgets
@@ -10,7 +12,8 @@ from tilewright._compiler.copies import expand_copies
 from tilewright._compiler.exchanges import insert_exchanges
 from tilewright._compiler.inference import infer_layouts
 from tilewright._compiler.lowering import lower_to_threads
-from tilewright._compiler.nests import fix_fragment_indices, serialise_private_loops, tidy_loops
+from tilewright._compiler.nests import fix_fragment_indices, tidy_loops
+from tilewright._compiler.ownership import serialise_private_operations, share_fragments
 from tilewright._compiler.prefetching import prefetch_in_loops
 from tilewright._compiler.producer import add_producer
 from tilewright._compiler.products import mark_finished_products
@@ -22,6 +25,7 @@ from tilewright._compiler.teams import assign_teams
 from tilewright._compiler.updates import split_updates
 from tilewright._ir import builder
 from tilewright._ir.program import HOPPER, Lowered, Program
+from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Compound, For, If, Stmt, Team, walk
 
 
@@ -39,19 +43,22 @@ def lower(traced: Program, architecture: str = HOPPER) -> Lowered:
     """Thread IR for a traced program, which stays as it is. Loops get as many of their stages as fit."""
     architecture = traced.target or architecture
     with builder.standing_for(Stmt(site=traced.site)):  # a failure that names no line of its own
-        return _deepest(traced, architecture)
+        if not traced.is_scheduled and overlapping_tensors(traced):
+            with suppress(KernelError):  # some threads cannot meet at a barrier, so their order is the author's
+                return _deepest(traced, architecture, orders_aliases=True)
+        return _deepest(traced, architecture, orders_aliases=False)
 
 
-def _deepest(traced: Program, architecture: str) -> Lowered:
+def _deepest(traced: Program, architecture: str, orders_aliases: bool) -> Lowered:
     for stages in range(max((stmt.stages for stmt in walk(traced.body) if isinstance(stmt, For)), default=0), 0, -1):
         try:
-            return _lower(traced, architecture, stages)
+            return _lower(traced, architecture, stages, orders_aliases)
         except OutOfSharedMemory:
             continue
-    return _lower(traced, architecture, 0)
+    return _lower(traced, architecture, 0, orders_aliases)
 
 
-def _lower(traced: Program, architecture: str, most_stages: int) -> Lowered:
+def _lower(traced: Program, architecture: str, most_stages: int, orders_aliases: bool) -> Lowered:
     program = replace(
         traced,
         body=_cloned(traced.body),
@@ -61,7 +68,10 @@ def _lower(traced: Program, architecture: str, most_stages: int) -> Lowered:
     )
     left_alone = tiles_of_the_author(program)
     order_blocks(program)
-    program.body = serialise_private_loops(program.body)
+    if orders_aliases:
+        merge_aliases(program)
+    serialise_private_operations(program)
+    share_fragments(program)
     if not traced.is_scheduled:
         program.body = fix_fragment_indices(program.body)
     varies = assign_teams(program.body, Team(0, program.threads))

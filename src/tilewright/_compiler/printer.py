@@ -38,7 +38,8 @@ from tilewright._ir.statements import (
 
 def entry_name(name: str) -> str:
     """The kernel's symbol."""
-    return "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in name) + "_kernel"
+    stem = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in name)
+    return f"_{stem}_kernel" if stem[:1].isdigit() else f"{stem}_kernel"
 
 
 def print_cuda(lowered: Lowered) -> str:

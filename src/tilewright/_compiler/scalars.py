@@ -9,6 +9,7 @@ from tilewright._compiler.resources import Resources
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Scope, flattened
 from tilewright._ir.expr import Expr, Var, rewrite
+from tilewright._ir.instructions.memory import Atomic
 from tilewright._ir.layouts import replicated_layout
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import (
@@ -118,6 +119,9 @@ class Scalars:
         for buffer in call.writes:
             if buffer.scope is Scope.GLOBAL:
                 self.resources.note_write(buffer)
+        match call.instruction:
+            case Atomic(op="add", dtype="bfloat16") as atomic if self.resources.architecture.startswith("sm_8"):
+                call = replace(call, instruction=replace(atomic, is_emulated=True))
         args = tuple(self.value(arg) if isinstance(arg, Expr) else arg for arg in call.args)
         if not call.writes or self.sole_writer.lo:
             builder.emit(replace(call, args=args))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from functools import reduce
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 
 from tilewright._ir import expr as nodes
 from tilewright._ir import linear
-from tilewright._ir.dtypes import UNSIGNED, DType, boolean, float32, int32, int64, uint64
+from tilewright._ir.dtypes import UNSIGNED, DType, boolean, float32, float64, int32, int64, uint32, uint64
 from tilewright._ir.operators import OPERATORS, meaning
 from tilewright._ir.source import KernelError
+from tilewright._ir.tracer import active
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _INTEGER_ONLY = ("shl", "shr", "bitand", "bitor", "bitxor", "truncdiv", "truncmod")
@@ -26,7 +28,7 @@ def is_scalar(value: Any) -> bool:
 def lift(value: Any) -> nodes.Expr:
     """An expression for a Python number: int32 where it fits, and float32."""
     if isinstance(value, nodes.Expr):
-        return value
+        return active.tracer.read(value) if isinstance(value, nodes.Mutable) else value
     if isinstance(value, bool | np.bool_):
         return nodes.Const(value, boolean)
     if isinstance(value, int | np.integer):
@@ -48,6 +50,8 @@ def _apply(op: str, args: tuple[nodes.Expr, ...], dtype: DType) -> nodes.Expr:
 
 
 def cast(value: Any, dtype: DType) -> nodes.Expr:
+    if dtype is float64 and isinstance(value, float | np.floating):  # a literal keeps all its digits
+        return nodes.Const(value, float64)
     source = lift(value)
     if source.dtype is dtype:
         return source
@@ -57,8 +61,6 @@ def cast(value: Any, dtype: DType) -> nodes.Expr:
         return nodes.Op(f"to_{dtype}", (cast(source, float32),), dtype)
     if dtype is boolean:
         return binary("ne", source, 0)
-    if isinstance(source, nodes.Const) and (dtype.is_float or not source.dtype.is_float):
-        return nodes.Const(source.value, dtype)
     return _apply("cast", (source,), dtype)
 
 
@@ -68,7 +70,12 @@ def reinterpret(value: Any, dtype: DType) -> nodes.Expr:
         raise KernelError(f"{source.dtype} cannot be reinterpreted as {dtype}: their sizes differ")
     if isinstance(source, nodes.Op) and source.op == "reinterpret":
         source = source.args[0]
-    return source if source.dtype is dtype else _apply("reinterpret", (source,), dtype)
+    if source.dtype is dtype:
+        return source
+    result = _apply("reinterpret", (source,), dtype)
+    if isinstance(result, nodes.Const) and math.isnan(result.value):  # a constant would forget which NaN it is
+        return nodes.Op("reinterpret", (source,), dtype)
+    return result
 
 
 def bits_of(value: nodes.Expr) -> nodes.Expr:
@@ -87,10 +94,18 @@ def common_type(a: DType, b: DType) -> DType:
     return float32 if a.is_float else a if a.startswith("u") else b
 
 
+def accumulator_type(source: DType, target: DType) -> DType:
+    """The type that a reduction or a scan works in: at least 32 bits, with room for the values of both."""
+    if source.is_float or target.is_float:
+        return float64 if float64 in (source, target) else float32
+    low, high = min(source.limits[0], target.limits[0]), max(source.limits[1], target.limits[1])
+    fitting = (x for x in (int32, uint32, int64, uint64) if x.limits[0] <= low and high <= x.limits[1])
+    return next(fitting, uint64 if source is uint64 else int64)
+
+
 def _promoted(*values: Any) -> tuple[tuple[nodes.Expr, ...], DType]:
-    args = [lift(value) for value in values]
-    dtype = reduce(common_type, (arg.dtype for arg in args))
-    return tuple(cast(arg, dtype) for arg in args), dtype
+    dtype = reduce(common_type, (lift(value).dtype for value in values))
+    return tuple(cast(value, dtype) for value in values), dtype
 
 
 def call(op: str, *values: Any) -> nodes.Expr:
@@ -111,7 +126,7 @@ def unary(op: str, value: Any) -> nodes.Expr:
             raise KernelError(f"~ needs an integer, not {arg.dtype}")
         return call(op, arg)
     if op == "abs":
-        return arg if arg.lo >= 0 else binary("max", arg, -arg)
+        return arg if arg.lo >= 0 else binary("max", arg, unary("neg", arg))
     return binary("sub", nodes.Const(0, arg.dtype), arg) if op == "neg" else _apply(op, (arg,), arg.dtype)
 
 
@@ -138,14 +153,15 @@ def _logical(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
 def _on_floats(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
     if op in _INTEGER_ONLY:
         raise KernelError(f"this operator needs integers, not {a.dtype}")
-    if op == "floordiv":
-        return call("floor", a / b)
-    return a - a // b * b if op == "floormod" else call(op, a, b)
+    if op == "ceildiv":
+        return unary("neg", call("float_floordiv", unary("neg", a), b))
+    return call(f"float_{op}" if op in ("floordiv", "floormod") else op, a, b)
 
 
 def _compare(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
     low, high = a.lo - b.hi, a.hi - b.lo
-    if a.dtype in (int32, int64) and isinstance(gap := a - b, nodes.Const) and low <= gap.value <= high:
+    gap = _on_integers("sub", a, b) if a.dtype in (int32, int64) else None
+    if isinstance(gap, nodes.Const) and low <= gap.value <= high:
         low = high = gap.value
     if op in ("eq", "ne"):
         decided = low == high or low > 0 or high < 0
@@ -166,9 +182,14 @@ def _on_integers(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
     if op == "pow":
         if known is None or known < 0:
             raise KernelError("an integer power needs a constant exponent that is not negative")
-        return reduce(lambda x, y: x * y, [a] * known, cast(1, dtype))
-    if known == 0 and op in ("floordiv", "floormod", "truncdiv", "truncmod"):
+        return _power(a, known)
+    if known == 0 and op in ("floordiv", "floormod", "ceildiv", "truncdiv", "truncmod"):
         raise KernelError("division by zero")
+    if op == "ceildiv" and known is not None and known > 0 and a.multiple % known == 0:
+        return _on_integers("floordiv", a, b)
+    if op == "ceildiv" and b.lo >= 0 and a.lo > dtype.limits[0] - b.lo and a.hi + b.hi - 1 <= dtype.limits[1]:
+        rounded_up = _on_integers("add", a, _on_integers("sub", b, nodes.Const(1, dtype)))
+        return _on_integers("floordiv", rounded_up, b)
     if op in ("min", "max") and (a is b or a.hi <= b.lo or b.hi <= a.lo):
         return a if (a.hi <= b.lo) == (op == "min") else b
     if op in ("bitxor", "bitor", "shl", "shr") and known == 0:
@@ -183,6 +204,14 @@ def _on_integers(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
         if op in ("floordiv", "floormod") and known is not None and known > 0:
             return linear.divide(a, known)[op == "floormod"]
     return _apply(op, (a, b), dtype)
+
+
+def _power(base: nodes.Expr, exponent: int) -> nodes.Expr:
+    if exponent <= 1:
+        return base if exponent else nodes.Const(1, base.dtype)
+    root = _power(base, exponent // 2)
+    square = _on_integers("mul", root, root)
+    return _on_integers("mul", square, base) if exponent % 2 else square
 
 
 def select(test: Any, chosen: Any, otherwise: Any) -> nodes.Expr:

@@ -10,9 +10,10 @@ from typing import Any
 
 from tilewright._ir import arith, linear
 from tilewright._ir.dtypes import DType, int32, int64
-from tilewright._ir.expr import Const, Expr, Op, Sum, constant, expand
+from tilewright._ir.expr import Expr, Op, Sum, constant, expand
 from tilewright._ir.layouts import Layout, SharedLayout
 from tilewright._ir.source import KernelError, Site
+from tilewright._ir.tracer import active
 
 
 class Scope(Enum):
@@ -31,7 +32,8 @@ class _Indexable:
         raise NotImplementedError
 
     def __getitem__(self, key: Any) -> Any:
-        return self.region.part(key if isinstance(key, tuple) else (key,))
+        part = self.region.part(key if isinstance(key, tuple) else (key,))
+        return active.tracer.read(part) if isinstance(part, Load) else part
 
     def __setitem__(self, key: Any, value: Any) -> None:
         from tilewright._ir.builder import store
@@ -140,15 +142,19 @@ def _within(index: Expr, size: Expr) -> Expr:
 
 
 class Load(Expr):
-    """An element of a buffer: its value, the target of a store, or the corner of a region."""
+    """An element of a buffer: its value, the target of a store, or the corner of a region.
 
-    def __init__(self, buffer: Buffer, indices: Sequence[Expr]) -> None:
-        self.buffer = buffer
+    `point` is the tracer's note of where Python read it.
+    """
+
+    def __init__(self, buffer: Buffer, indices: Sequence[Expr], point: Any = None) -> None:
+        self.buffer, self.point = buffer, point
         self._describe(buffer.dtype, tuple(indices))
         self.pure = False
+        self.size += 2 * sum(index.size for index in indices)  # bounds checks and swizzles repeat the indices
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
-        return Load(self.buffer, args)
+        return Load(self.buffer, args, self.point)
 
     def __repr__(self) -> str:
         return f"{self.buffer.name}{list(self.args)}"
@@ -203,7 +209,9 @@ class Region(_Indexable):
             else:
                 start, extents[axis] = self._position(item, axis), 1
             starts[axis] += start
-            self._check(axis, start, extents[axis])
+            first = item.start if isinstance(item, slice) else item
+            if not (isinstance(first, Expr) and start.hi < 0):  # a run-time guard may keep that from running
+                self._check(axis, start, extents[axis])
         return Region(self.buffer, tuple(starts), tuple(extents), tuple(axes)) if axes else Load(self.buffer, starts)
 
     def _completed(self, key: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -217,14 +225,15 @@ class Region(_Indexable):
         return key + (slice(None),) * missing
 
     def _position(self, item: Any, axis: int) -> Expr:
-        index = arith.lift(item)
+        index = active.tracer.computed(arith.lift(item))
         if index.dtype.is_float:
             raise KernelError(f"an index of `{self.buffer.name}` must be an integer, not {index.dtype}")
         if self.buffer.scope is Scope.GLOBAL and arith.lift(self.buffer.shape[axis]).hi > int32.limits[1]:
             index = _without_overflow(expand(index))
         wide = index.dtype.bits == 64 or index.hi > int32.limits[1]
         index = arith.cast(index, int64 if wide and self.buffer.scope is Scope.GLOBAL else int32)
-        return index + self.extents[axis] if isinstance(index, Const) and index.value < 0 else index
+        # An expression never counts from the end: whether it folds to a constant must not change its meaning.
+        return index + self.extents[axis] if not isinstance(item, Expr) and item < 0 else index
 
     def _check(self, axis: int, start: Expr, extent: Any) -> None:
         if not isinstance(extent, int):

@@ -14,6 +14,7 @@ from tilewright._ir.expr import Const, Expr, Mutable, Var
 from tilewright._ir.instructions.base import Instruction
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Call, Compound, Each, Fill, If, Let, Run, Stmt, Store
+from tilewright._ir.tracer import NO_TRACER, Tracer, traced_by
 
 S = TypeVar("S", bound=Stmt)
 C = TypeVar("C", bound=Compound)
@@ -39,12 +40,13 @@ def into(block: list[Stmt]) -> Iterator[list[Stmt]]:
 
 
 @contextmanager
-def stamping(stamp: Callable[[Stmt], None]) -> Iterator[None]:
+def stamping(stamp: Callable[[Stmt], None], tracer: Tracer = NO_TRACER) -> Iterator[None]:
     """Pass each new statement to `stamp`, which gives it its source line."""
     depth = len(_state.blocks)
     _state.stamps.append(stamp)
     try:
-        yield
+        with traced_by(tracer):
+            yield
     finally:
         _state.stamps.pop()
         del _state.blocks[depth:]  # an error may leave a generator's blocks open
@@ -79,6 +81,10 @@ def expanded(block: list[Stmt], kind: Any, expand: Callable[[Any], object]) -> l
                 for inner in stmt.blocks:
                     inner[:] = expanded(inner, kind, expand)
     return result
+
+
+def open_block() -> list[Stmt]:
+    return _state.blocks[-1]
 
 
 def emit(stmt: S) -> S:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright._ir.source import KernelError
+from tilewright._ir.tracer import active
 
 if TYPE_CHECKING:
     import torch
@@ -33,7 +34,9 @@ class DType(str):
         from tilewright._ir.arith import cast
         from tilewright._ir.program import Size
 
-        return Size(f"size{next(_unnamed)}", self, (0, self.limits[1])) if value is ... else cast(value, self)
+        if value is ...:
+            return Size(f"size{next(_unnamed)}", self, (0, self.limits[1]))
+        return active.tracer.computed(cast(value, self))
 
     @cached_property
     def is_float(self) -> bool:

@@ -8,9 +8,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from tilewright._ir.dtypes import DType, as_dtype
 from tilewright._ir.operators import meaning
 from tilewright._ir.source import KernelError
+from tilewright._ir.tracer import active
+
+# Proofs look through a name only up to here, which keeps their time and their stack bounded in a long chain of names.
+_LARGEST_DEFINITION, _DEEPEST_DEFINITION = 2000, 80
 
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _publishing = threading.Lock()
@@ -26,7 +32,8 @@ def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Expr]:
     def method(self: Expr, other: Any) -> Expr:
         if not arith.is_scalar(other):
             return NotImplemented
-        return arith.binary(name, other, self) if swapped else arith.binary(name, self, other)
+        left, right = (other, self) if swapped else (self, other)
+        return active.tracer.computed(arith.binary(name, left, right))
 
     return method
 
@@ -35,6 +42,7 @@ class Expr:
     """A run-time value. An integer lies in `lo..hi` and is divisible by `multiple`.
 
     `free` holds the variables that it names. It is `pure` if it reads no memory and no mutable variable.
+    `size` and `depth` measure it as a tree, which is how it is printed.
     """
 
     dtype: DType
@@ -44,6 +52,7 @@ class Expr:
     multiple = 1
     free: frozenset[Var] = frozenset()
     pure = True
+    size = depth = 1
     __array_ufunc__ = None  # NumPy scalars defer to the reflected operators
 
     def _describe(self, dtype: DType, args: tuple[Expr, ...], bounds: tuple[int, int] | None = None) -> None:
@@ -53,12 +62,14 @@ class Expr:
         if args:
             self.free = frozenset().union(*(arg.free for arg in args))
             self.pure = all(arg.pure for arg in args)
+            self.size = 1 + sum(arg.size for arg in args)
+            self.depth = 1 + max(arg.depth for arg in args)
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         raise NotImplementedError
 
     def astype(self, dtype: Any) -> Expr:
-        return arith.cast(self, as_dtype(dtype))
+        return active.tracer.computed(arith.cast(self, as_dtype(dtype)))
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -78,16 +89,16 @@ class Expr:
     __hash__ = object.__hash__
 
     def __neg__(self) -> Expr:
-        return arith.unary("neg", self)
+        return active.tracer.computed(arith.unary("neg", self))
 
     def __pos__(self) -> Expr:
-        return self
+        return arith.lift(self)
 
     def __abs__(self) -> Expr:
-        return arith.unary("abs", self)
+        return active.tracer.computed(arith.unary("abs", self))
 
     def __invert__(self) -> Expr:
-        return arith.unary("invert", self)
+        return active.tracer.computed(arith.unary("invert", self))
 
     def _not_known(self) -> NoReturn:
         raise KernelError(
@@ -107,7 +118,8 @@ class Const(Expr):
 
     def __new__(cls, value: Any, dtype: DType) -> Const:
         if dtype.is_float:
-            value = float(value)
+            with np.errstate(over="ignore"):
+                value = float(dtype.numpy.type(value))
         elif dtype.is_integer:
             low = dtype.limits[0]
             value = (int(value) - low) % (1 << dtype.bits) + low
@@ -136,7 +148,7 @@ class Const(Expr):
 
 
 class Var(Expr):
-    """A named value. `definition` is the pure expression that it stands for, if there is one."""
+    """A named value. `definition` is the pure expression that it stands for, with no names left to expand."""
 
     definition: Expr | None = None
 
@@ -149,7 +161,10 @@ class Var(Expr):
     @staticmethod
     def standing_for(value: Expr, name: str) -> Var:
         var = Var(name, value.dtype, (value.lo, value.hi), value.multiple)
-        var.definition = value if value.pure else None
+        if value.pure:
+            definition = expand(value)
+            if definition.size <= _LARGEST_DEFINITION and definition.depth <= _DEEPEST_DEFINITION:
+                var.definition = definition
         return var
 
     def __repr__(self) -> str:
@@ -234,7 +249,7 @@ def expand(expr: Expr) -> Expr:
     def definition(node: Expr) -> Expr | None:
         if isinstance(node, Op) and node.op == "uniform":
             return expand(node.args[0])
-        return expand(node.definition) if isinstance(node, Var) and node.definition is not None else None
+        return node.definition if isinstance(node, Var) else None
 
     return rewrite(expr, definition)
 

@@ -67,14 +67,14 @@ def divide(value: nodes.Expr, divisor: int) -> tuple[nodes.Expr, nodes.Expr]:
 def _divide_rest(terms: Terms, offset: int, divisor: int, dtype: DType) -> tuple[nodes.Expr, nodes.Expr]:
     value = combine(terms, offset, dtype)
     if (bucket := value.lo // divisor) == value.hi // divisor:
-        return nodes.Const(bucket, dtype), value - bucket * divisor
+        return nodes.Const(bucket, dtype), combine([(value, 1)], -bucket * divisor, dtype)
     # Low digits that cannot carry take no part in the quotient.
     for unit in sorted({math.gcd(factor, divisor) for _, factor in terms} - {1}, reverse=True):
         low = combine([term for term in terms if term[1] % unit], offset % unit, dtype)
         if low.lo >= 0 and low.hi < unit:
             high = combine([(atom, f // unit) for atom, f in terms if f % unit == 0], offset // unit, dtype)
             quotient, remainder = divide(high, divisor // unit)
-            return quotient, remainder * unit + low
+            return quotient, combine([(remainder, unit), (low, 1)], 0, dtype)
     constant = nodes.Const(divisor, dtype)
     quotient, remainder = nodes.Op("floordiv", (value, constant), dtype), nodes.Op("floormod", (value, constant), dtype)
     if (inner := _by_constant(value, "floordiv")) and inner * divisor <= dtype.limits[1]:

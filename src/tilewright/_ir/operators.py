@@ -17,6 +17,7 @@ class Operator:
     """`cuda` is a C++ expression of {0}, {1}, ..., in which {f} is "f" for float32; `ptx` replaces it with assembly.
 
     `error` bounds the GPU's distance from `compute`, relative to the larger of 1 and the result.
+    `helper` defines the function that `cuda` calls, if CUDA has none.
     """
 
     compute: Callable[..., Any]
@@ -24,10 +25,15 @@ class Operator:
     ptx: str = ""
     result: DType | None = None
     error: float = 0.0
+    helper: str = ""
 
 
 def _truncated_quotient(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
+
+
+def _ceiled_quotient(a: Any, b: Any) -> Any:
+    return a // b + (a % b != 0)
 
 
 def _flushed_exp2(x: Any) -> Any:
@@ -67,10 +73,32 @@ def _widened(x: Any) -> Any:
 
 def convert(value: Any, dtype: DType) -> Any:
     """A C cast, in which floats saturate on their way to integers and NaN becomes zero."""
-    if dtype.is_integer and value.dtype.kind == "f":
-        low, high = dtype.limits
-        value = np.clip(np.nan_to_num(value.astype(np.float64)), low, np.nextafter(float(high + 1), 0))
-    return value.astype(dtype.numpy)
+    if not dtype.is_integer or value.dtype.kind != "f":
+        return value.astype(dtype.numpy)
+    low, high = dtype.limits
+    wide = np.nan_to_num(value.astype(np.float64))
+    too_high = wide >= float(high + 1)  # `high` itself may be no float64
+    truncated = np.where(too_high, 0, np.maximum(wide, low)).astype(dtype.numpy)
+    return np.where(too_high, dtype.numpy.type(high), truncated)[()]
+
+
+_CEIL_DIV = """\
+template <class T> INLINE T ceil_div(T a, T b) { T q = a / b; return q + (q * b != a && (a < 0) == (b < 0)); }"""
+
+# Python's algorithms: `fmod` is exact, and the quotient follows from it.
+_FLOAT_MOD = """\
+template <class T> INLINE T float_mod(T a, T b) {
+  T r = fmod(a, b);
+  return r == 0 ? copysign((T)0, b) : (r < 0) != (b < 0) ? r + b : r;
+}"""
+_FLOAT_DIV = """\
+template <class T> INLINE T float_div(T a, T b) {
+  if (b == 0) return a / b;
+  T r = fmod(a, b), q = (a - r) / b;
+  if (r != 0 && (r < 0) != (b < 0)) q -= 1;
+  if (q == 0) return copysign((T)0, a / b);
+  return q - floor(q) > (T)0.5 ? floor(q) + 1 : floor(q);
+}"""
 
 
 _ROUNDING = 2.0**-21
@@ -84,6 +112,9 @@ OPERATORS: dict[str, Operator] = {
     "neg": Operator(np.negative, "(-{0})"),
     "floordiv": Operator(np.floor_divide, "floor_div({0}, {1})"),
     "floormod": Operator(np.mod, "floor_mod({0}, {1})"),
+    "ceildiv": Operator(_ceiled_quotient, "ceil_div({0}, {1})", helper=_CEIL_DIV),
+    "float_floordiv": Operator(np.floor_divide, "float_div({0}, {1})", helper=_FLOAT_DIV),
+    "float_floormod": Operator(np.mod, "float_mod({0}, {1})", helper=_FLOAT_MOD),
     "truncdiv": Operator(_truncated_quotient, "({0} / {1})"),
     "truncmod": Operator(np.fmod, "({0} % {1})"),
     "shl": Operator(np.left_shift, "({0} << {1})"),
@@ -127,6 +158,7 @@ OPERATORS: dict[str, Operator] = {
     "fast_tanh": Operator(np.tanh, ptx="tanh.approx.f32 $1, $0;", error=2.0**-10),
     # The compiler never fuses this product with a following sum.
     "rounded_mul": Operator(np.multiply, ptx="mul.rn.f32 $2, $0, $1;"),
+    "rounded_mul64": Operator(np.multiply, "__dmul_rn({0}, {1})"),
     # The same value, which ptxas now knows to be uniform over the warp and may keep in a uniform register.
     "uniform": Operator(lambda x: x, "__shfl_sync(~0u, {0}, 0)"),
     # The same 64-bit integer, but NVRTC cannot regroup the arithmetic before it with the arithmetic after it.

@@ -57,6 +57,7 @@ class Program:
     outputs: tuple[int, ...] = ()  # the parameters that a call allocates and returns
     target: str | None = None  # the architecture whose instructions it keeps to, if not the GPU's own
     may_specialize: bool = True  # the compiler may add a producer role
+    overlapping: frozenset[str] = frozenset()  # the parameters that share memory in the calls that it serves
     viewed: set[Buffer] = field(default_factory=set)  # tiles that have another name and shape too
     prefilled: set[Buffer] = field(default_factory=set)  # rings, which a producer fills from the kernel's start
     temporaries: set[Buffer] = field(default_factory=set)  # tiles that hold nothing between their neighbouring uses

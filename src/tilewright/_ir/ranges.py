@@ -37,6 +37,9 @@ def _unwrapped_bounds(op: str, args: tuple[Expr, ...]) -> tuple[int, int] | None
         case "floordiv" if b.lo >= 0:
             corners = [x // max(y, 1) for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
             return min(corners), max(corners)
+        case "ceildiv" if b.lo >= 0:
+            corners = [-(-x // max(y, 1)) for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
+            return min(corners), max(corners)
         case "floormod" if b.lo >= 0:
             return 0, max(min(b.hi - 1, a.hi if a.lo >= 0 else b.hi), 0)
         case "shr" if a.lo >= 0 and b.lo >= 0:

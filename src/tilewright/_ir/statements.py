@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tilewright._ir.instructions.base import Instruction
 
 THREAD = Var("thread", int32, (0, 1023))
-WARPGROUP = Var.standing_for(Op("uniform", (THREAD // 128,), int32), "warpgroup")
+WARPGROUP = Var.standing_for(THREAD // 128, "warpgroup")
 BLOCK = tuple(Var(f"block_{axis}", int32, (0, 2**31 - 2 if axis == "x" else 65534)) for axis in "xyz")
 CLUSTER_RANK = Var("cluster_rank", int32, (0, 15))
 SHARED_BASE = Var("shared_base", int32, (0, 1 << 28), 1024)
@@ -224,12 +224,16 @@ class Role(Compound):
 
 @dataclass(eq=False)
 class Parallel(Compound):
-    """Runs its body once for each index tuple. An `asynchronous` one is a single copy, by `cp.async`."""
+    """Runs its body once for each index tuple. An `asynchronous` one is a single copy, by `cp.async`.
+
+    One that `is_one_operation` on regions belongs to each thread, as a copy does, if its operands do.
+    """
 
     vars: tuple[Var, ...]
     extents: tuple[Any, ...]  # integers, or expressions until the compiler has bounded them
     asynchronous: bool = False
     layout: Layout | None = None
+    is_one_operation: bool = False
 
 
 @dataclass(eq=False)

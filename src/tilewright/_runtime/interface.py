@@ -69,6 +69,7 @@ _ON_PYTHON_NUMBERS: dict[str, Callable[..., Any]] = {
     "mul": operator.mul,
     "floordiv": operator.floordiv,
     "floormod": operator.mod,
+    "ceildiv": lambda a, b: -(-a // b),
     "min": min,
     "max": max,
 }
@@ -116,7 +117,7 @@ def describe(kernel: Lowered) -> Interface:
         assert isinstance(node, Op)
         if node.op == "within" or (node.op == "cast" and node.dtype == "int64" and node.args[0].dtype.is_integer):
             return args[0]
-        if node.op in _ON_PYTHON_NUMBERS:
+        if node.op in _ON_PYTHON_NUMBERS and node.dtype in ("int32", "int64"):  # the other types wrap or round
             return [node.op, *args]
         return ["typed", node.op, node.dtype, *([arg.dtype, text] for arg, text in zip(node.args, args, strict=True))]
 

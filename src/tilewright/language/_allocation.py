@@ -13,8 +13,8 @@ from tilewright._ir.program import shared_tile
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Call, Let
 from tilewright.language._program import TensorType, extents, ptr
+from tilewright.language._reads import Variable
 from tilewright.language._scopes import UNNAMED, current, current_team
-from tilewright.language._staging import Variable
 
 
 def _static(shape: Any) -> tuple[int, ...]:

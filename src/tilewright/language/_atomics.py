@@ -11,7 +11,7 @@ from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Call
 from tilewright.language._hints import ignore
 from tilewright.language._loops import every_index
-from tilewright.language._tiles import region, regions
+from tilewright.language._regions import matched, region, regions
 
 _ORDERS = "relaxed", "acquire", "release", "acq_rel"
 
@@ -47,8 +47,10 @@ def _elementwise(op: str, dst: Any, value: Any, order: str | None, return_prev: 
     if return_prev:
         raise KernelError("`return_prev` works on one element, and not on a region")
     scalar = not isinstance(value, Buffer | Region | Load)
-    source, target = (region(dst), region(dst)) if scalar else regions(value, dst)
-    with every_index(paired_extents(source, target) or [1]) as at:
+    if scalar:
+        value = builder.let(value, "operand") if isinstance(value, Expr) else value
+    source, target = (region(dst), region(dst)) if scalar else matched(*regions(value, dst), fills_target=False)
+    with every_index(paired_extents(source, target) or [1], is_one_operation=True) as at:
         elements = [side.element(side.long_axes, at[: len(side.long_axes)]) for side in (source, target)]
         _atomic(op, elements[1], value if scalar else elements[0], order)
     return None

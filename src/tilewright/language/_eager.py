@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,11 @@ from tilewright._ir.dtypes import DType
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError, Site
 from tilewright.language._program import Annotation, TensorType, declare, finished, ptr
-from tilewright.language._rewrite import annotated_in_body, rewritten
+from tilewright.language._rewrite import annotated_in_body, constants_in_shapes, rewritten
 from tilewright.language._scopes import UNNAMED, current, tracing
+
+_FIRST_GUESS = 1024  # for a constant that a call does not show
+_MOST_GUESSES = 512
 
 
 class Reading(NamedTuple):
@@ -37,8 +41,25 @@ class Reading(NamedTuple):
         return sizes[self.axis]
 
 
+def _shown(readings: Mapping[str, Reading | None], arguments: Mapping[str, Any]) -> dict[str, int]:
+    """The constants that a call gives by keyword, or shows in its tensors."""
+    values = {name: value for name, value in arguments.items() if isinstance(value, int)}
+    for name, reading in readings.items():
+        if reading and name not in values and reading.parameter in arguments:
+            values[name] = reading.of(arguments[reading.parameter])
+    return values
+
+
+def _guesses(names: list[str], arguments: Mapping[str, Any]) -> Iterator[dict[str, int]]:
+    """Every constant is a size or a stride of some tensor."""
+    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    sizes = dict.fromkeys([*(n for x in tensors for n in x.shape), *(n for x in tensors for n in x.stride())])
+    for values in itertools.islice(itertools.product(sizes, repeat=len(names)), _MOST_GUESSES):
+        yield dict(zip(names, values, strict=True))
+
+
 class _Unknown(int):
-    """Stands for a constant, until the annotation that holds it shows where to read it."""
+    """A guess at a constant, by which the annotation that holds it shows where to read it."""
 
     name: str
 
@@ -59,20 +80,20 @@ class _Undeclared:
 
 
 class EagerTrace:
-    """What `T.const`, `T.empty` and annotations in the body talk to. Without `constants` it is only a survey."""
+    """What `T.const`, `T.empty` and annotations in the body talk to. In a survey, `constants` are guesses."""
 
-    def __init__(self, program: Program, constants: Mapping[str, int] | None) -> None:
-        self.program, self.constants = program, constants
+    def __init__(self, program: Program, constants: Mapping[str, int], is_survey: bool = False) -> None:
+        self.program, self.constants, self.is_survey = program, constants, is_survey
         self.readings: dict[str, Reading | None] = {}
         self.outputs: list[Buffer] = []
 
     def constant(self, name: str) -> int:
-        if self.constants is not None:
+        if not self.is_survey:
             if name not in self.constants:
                 raise KernelError(f"the constant `{name}` must be declared before the first T.Kernel")
             return self.constants[name]
         self.readings.setdefault(name, None)
-        value = _Unknown(1024)
+        value = _Unknown(self.constants.get(name, _FIRST_GUESS))
         value.name = name
         return value
 
@@ -89,7 +110,7 @@ class EagerTrace:
         return declared
 
     def starts_kernel(self) -> None:
-        if self.constants is None:
+        if self.is_survey:
             raise _Surveyed
 
 
@@ -146,21 +167,43 @@ class EagerFunction:
 
     def _run(self, eager: EagerTrace, settings: Mapping[str, Any]) -> Any:
         with tracing(eager.program, sys._getframe()) as trace:
-            trace.eager, trace.is_survey = eager, eager.constants is None
+            trace.eager, trace.is_survey = eager, eager.is_survey
             tensors = {name: eager.annotate(name, self.kinds[name], _Undeclared(name)) for name in self.run_time}
             result = rewritten(self.function)(**settings, **tensors)
             if not trace.is_survey:
                 finished(trace)
             return result
 
-    def survey(self, settings: Mapping[str, Any]) -> dict[str, Reading | None]:
-        """Runs the function up to its kernel, to learn where each constant can be read."""
-        eager = EagerTrace(Program(self.function.__name__, self.site), None)
-        try:
-            self._run(eager, settings)
-        except _Surveyed:
-            return eager.readings
-        raise KernelError(f"`{self.function.__name__}` has no `with T.Kernel(...)`", self.site)
+    def survey(self, settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Reading | None]:
+        """Runs the function up to its kernel, to learn where each constant can be read.
+
+        It gets the call's own values where the source plainly shows them. Code that fails on a guess gets another.
+        """
+        plain: dict[str, Reading | None] = {}
+        for name, (tensor, axis) in constants_in_shapes(self.function):
+            if axis < len(getattr(arguments.get(tensor), "shape", ())):
+                plain.setdefault(name, Reading(tensor, False, axis))
+        tried: list[dict[str, int]] = []
+        waiting, first_error = [_shown(plain, arguments)], None
+        while waiting and len(tried) < _MOST_GUESSES:
+            tried.append(guess := waiting.pop(0))
+            eager = EagerTrace(Program(self.function.__name__, self.site), guess, is_survey=True)
+            try:
+                self._run(eager, settings)
+            except _Surveyed:
+                return eager.readings
+            except Exception as error:
+                known = _shown(plain | {name: x for name, x in eager.readings.items() if x}, arguments)
+                unknown = [name for name in eager.readings if name not in known]
+                if not unknown and all(guess.get(name) == known[name] for name in eager.readings):
+                    raise
+                first_error = first_error or error
+                others = (known | values for values in _guesses(unknown, arguments))
+                waiting = [other for other in others if other not in tried]
+            else:
+                raise KernelError(f"`{self.function.__name__}` has no `with T.Kernel(...)`", self.site)
+        assert first_error
+        raise first_error
 
     def trace(self, settings: Mapping[str, Any], constants: Mapping[str, int]) -> Program:
         program = Program(self.function.__name__, self.site)

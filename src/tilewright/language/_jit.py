@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +17,9 @@ from tilewright._ir.source import KernelError
 from tilewright.language._eager import EagerFunction, Reading
 from tilewright.language._jit_kernel import JITKernel
 
+Value = TypeVar("Value")
+
+_MOST_KEPT = 256  # kernels of one `@jit` function
 _BACKENDS = None, "auto", "cython", "nvrtc", "tvm_ffi"
 _WITHOUT_PRODUCER = "tl.disable_warp_specialized", "tl.disable_tma_lower"
 
@@ -81,12 +84,27 @@ def par_compile(funcs: Iterable[Program], num_workers: int | None = None, **opti
 
 
 def frozen(value: Any) -> tuple[Any, ...]:
-    """A cache key, in which 1, 1.0 and True differ."""
+    """A cache key, in which 1, 1.0 and True differ, and so do 0.0 and -0.0."""
     if isinstance(value, list | tuple):
         return tuple([frozen(item) for item in value])
     if isinstance(value, dict):
         return tuple([(key, frozen(item)) for key, item in sorted(value.items(), key=lambda pair: str(pair[0]))])
-    return type(value), value
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+class _LeastRecentlyUsed(dict[Hashable, Value]):
+    """A cache that forgets what it has gone longest without. A kernel that comes back is traced, but not compiled."""
+
+    def find(self, key: Hashable) -> Value | None:
+        if (value := self.pop(key, None)) is not None:
+            self[key] = value
+        return value
+
+    def keep(self, key: Hashable, value: Value) -> Value:
+        self[key] = value
+        for oldest in list(self)[:-_MOST_KEPT]:
+            self.pop(oldest, None)
+        return value
 
 
 class JITFunction:
@@ -95,8 +113,8 @@ class JITFunction:
     def __init__(self, func: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, func)
         self.func, self.options, self.signature = func, options, inspect.signature(func)
-        self._kernels: dict[Hashable, JITKernel] = {}
-        self._surveys: dict[Hashable, dict[str, Reading | None]] = {}
+        self._kernels: _LeastRecentlyUsed[JITKernel] = _LeastRecentlyUsed()
+        self._surveys: _LeastRecentlyUsed[dict[str, Reading | None]] = _LeastRecentlyUsed()
         self._defaults = {name: x.default for name, x in self.signature.parameters.items() if x.default is not x.empty}
 
     @functools.cached_property
@@ -120,10 +138,10 @@ class JITFunction:
         except KeyError as error:
             raise TypeError(f"`{self.func.__name__}` needs the argument `{error.args[0]}`") from None
         key = tuple([frozen(value) for value in settings.values()])
-        if (readings := self._surveys.get(key)) is None:
+        if (readings := self._surveys.find(key)) is None:
             if tensors := [name for name, value in settings.items() if isinstance(value, torch.Tensor)]:
                 raise KernelError(f"the tensor `{tensors[0]}` needs an annotation, such as T.Tensor(shape)", eager.site)
-            readings = self._surveys[key] = eager.survey(settings)
+            readings = self._surveys.keep(key, eager.survey(settings, named))
         if unknown := named.keys() - eager.parameters.keys() - readings.keys():
             raise TypeError(f"`{self.func.__name__}` has no argument or constant `{min(unknown)}`")
         constants = {}
@@ -142,8 +160,8 @@ class JITFunction:
         return (frozen(args), frozen(kwargs)), lambda: self.func(*args, **kwargs)
 
     def _kernel(self, key: Hashable, trace: Callable[[], Program]) -> JITKernel:
-        if (kernel := self._kernels.get(key)) is None:
-            kernel = self._kernels[key] = compile(trace(), **self.options)
+        if (kernel := self._kernels.find(key)) is None:
+            kernel = self._kernels.keep(key, compile(trace(), **self.options))
         return kernel
 
     def get_tir(self, *args: Any, **kwargs: Any) -> Program:

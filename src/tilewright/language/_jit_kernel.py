@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from tilewright._compiler.aligning import wanted_multiples, with_multiples
 from tilewright._ir.program import HOPPER, Program
 from tilewright._runtime.binding import read_arguments
+from tilewright._runtime.in_place import Pair, overlapping, pairs_to_watch
 from tilewright._runtime.interface import Parameter, calculate, symbol
 from tilewright._runtime.kernel import Kernel, Plan, device_of, load, plan
 from tilewright._runtime.recent import Recent
@@ -44,7 +46,9 @@ class JITKernel(Kernel):
         self.input_parameters = [p for index, p in enumerate(self.parameters) if index not in out_idx]
         self.input_names = [parameter.name for parameter in self.input_parameters]
         self._addressed = [index for index, p in enumerate(self.parameters) if p.kind != "scalar"]
-        self._calls: Recent[tuple[Any, ...], tuple[list[_Output], list[Plan]]] = Recent(_REMEMBERED)
+        self._calls: Recent[tuple[Any, ...], tuple[list[_Output], list[Plan], list[Pair]]] = Recent(_REMEMBERED)
+        self._in_place_launches: dict[tuple[frozenset[str], Kernel], Kernel] = {}
+        self._in_place_plans: Recent[tuple[Any, ...], list[Plan]] = Recent(_REMEMBERED)
 
     @functools.cached_property
     def _aligned_launches(self) -> list[Kernel]:
@@ -82,6 +86,18 @@ class JITKernel(Kernel):
         outputs = [self.parameters[index] for index in sorted(self.out_idx)]
         return [(sizes(p, p.shape), sizes(p, p.strides), getattr(torch, p.dtype), device_of(inputs)) for p in outputs]
 
+    def _plans_in_place(self, key: Any, names: frozenset[str], args: Sequence[Any], aligned: bool) -> list[Plan]:
+        """For a call in which these parameters overlap."""
+        if (plans := self._in_place_plans.get((key, names))) is None:
+            plans = []
+            for launch in self._launches_for(args) if aligned else self._launches:
+                if (names, launch) not in self._in_place_launches:
+                    self._in_place_launches[names, launch] = Kernel.of(replace(launch._trace(), overlapping=names))
+                plans.append(plan(self._in_place_launches[names, launch], *args))
+            if key in self._calls:
+                self._in_place_plans[key, names] = plans
+        return plans
+
     def __call__(self, *inputs: Any) -> Any:
         key: tuple[Any, ...] = tuple(
             [
@@ -95,15 +111,18 @@ class JITKernel(Kernel):
             _address(x) % 16 for x, p in zip(inputs, self.input_parameters, strict=False) if p.kind != "scalar"
         )
         key += (aligned,)
-        outputs, plans = self._calls.get(key) or (self._outputs(inputs), [])
+        outputs, plans, pairs = self._calls.get(key) or (self._outputs(inputs), [], [])
         args = list(inputs)
         for index, (shape, strides, dtype, device) in zip(sorted(self.out_idx), outputs, strict=True):
             args.insert(index, torch.empty_strided(shape, strides, dtype=dtype, device=device))
         if not plans:
             plans = [plan(launch, *args) for launch in (self._launches_for(args) if aligned else self._launches)]
+            pairs = pairs_to_watch(self.parameters, args, self.out_idx)
             if any(isinstance(x, torch.Tensor) and not x.is_meta for x in inputs) and not active_simulation():
-                self._calls[key] = outputs, plans
+                self._calls[key] = outputs, plans, pairs
         addresses = [x.data_ptr() if isinstance(x := args[at], torch.Tensor) else int(x) for at in self._addressed]
+        if pairs and (shared := overlapping(pairs, addresses)):
+            plans = self._plans_in_place(key, frozenset().union(*shared), args, aligned)
         for launch in plans:
             launch(*addresses)
         results = [args[index] for index in self.out_idx]

@@ -39,15 +39,28 @@ class _Serial(RunTimeLoop):
         if any(bound.dtype.is_float for bound in bounds) or constant(bounds[2]) == 0:
             raise KernelError("a loop's bounds must be integers, and its step cannot be zero")
         dtype = int64 if any(bound.dtype.bits == 64 or bound.hi > int32.limits[1] for bound in bounds) else int32
+        if _steps_past_int32(*bounds):
+            dtype = int64
         start, stop, step = (arith.cast(bound, dtype) for bound in bounds)
         start, stop, step = (x if x.pure else builder.let(x, "bound") for x in (start, stop, step))
         low = start.lo if step.lo >= 0 else min(start.lo, stop.lo + 1)
         high = start.hi if step.hi <= 0 else max(start.hi * (step.lo < 0), stop.hi - 1, low)
         var = Var(UNNAMED, dtype, (low, max(low, high)), (start + step * Var("turn", dtype)).multiple)
         loop, trace = builder.emit(For(var, start, stop, step, self.unroll, self.stages)), current()
-        with trace.scope(loop.body, repeats=True):
+        known = [constant(bound) for bound in bounds]
+        runs_once = None not in known and len(range(*known)[:2]) == 1  # type: ignore[arg-type]
+        with (trace.scope if runs_once else trace.run_time_block)(loop.body, repeats=True):
             trace.declare(var)
             yield var
+
+
+def _steps_past_int32(start: Expr, stop: Expr, step: Expr) -> bool:
+    """Whether the step after the last iteration may overflow, because the step is huge or the end is known to be."""
+    low, high = int32.limits
+    size = constant(step)
+    if size is None or (constant(stop) is None and abs(size) < 1 << 24):
+        return False
+    return stop.hi - 1 + size > high if size > 0 else stop.lo + 1 + size < low
 
 
 @dataclass
@@ -78,11 +91,12 @@ class _Grid(_Nest):
 
 
 @contextmanager
-def every_index(shape: Sequence[Any]) -> Iterator[tuple[Expr, ...]]:
+def every_index(shape: Sequence[Any], is_one_operation: bool = False) -> Iterator[tuple[Expr, ...]]:
     """The body of a parallel loop."""
     sizes = [arith.lift(size) for size in shape]
     if not sizes or not all(size.dtype.is_integer for size in sizes):
         raise KernelError(f"the extents of T.Parallel must be integers, not {shape}")
+    sizes = [arith.cast(size, int32) if size.dtype.bits < 32 else size for size in sizes]
     extents = tuple(builder.let(size, "extent") if (known := constant(size)) is None else known for size in sizes)
     highest = [arith.lift(extent).hi - 1 for extent in extents]
     kinds = [
@@ -90,8 +104,10 @@ def every_index(shape: Sequence[Any]) -> Iterator[tuple[Expr, ...]]:
         for size, last in zip(sizes, highest, strict=True)
     ]
     variables = tuple(Var(UNNAMED, kind, (0, max(last, 0))) for kind, last in zip(kinds, highest, strict=True))
-    loop, trace = ParallelLoop(variables, extents), current()
-    with trace.scope(builder.emit(loop).body if min(highest) >= 0 else [], repeats=True):
+    loop, trace = ParallelLoop(variables, extents, is_one_operation=is_one_operation), current()
+    runs_once = all(isinstance(extent, int) and extent == 1 for extent in extents)
+    body = builder.emit(loop).body if min(highest) >= 0 else []
+    with (trace.scope if runs_once else trace.run_time_block)(body, repeats=True):
         trace.declare(*variables)
         yield variables
 

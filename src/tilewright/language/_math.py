@@ -11,6 +11,7 @@ from tilewright._ir.dtypes import as_dtype, boolean, float8_e5m2, float64, int64
 from tilewright._ir.expr import Expr
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert
+from tilewright._ir.tracer import active
 
 
 def _run_time(*values: Any) -> bool:
@@ -18,18 +19,28 @@ def _run_time(*values: Any) -> bool:
 
 
 def _function(op: str) -> Callable[..., Expr]:
-    return lambda *values: arith.call(op, *values)
+    return lambda *values: active.tracer.computed(arith.call(op, *values))
+
+
+def _binary(op: str, a: Any, b: Any) -> Expr:
+    return active.tracer.computed(arith.binary(op, a, b))
 
 
 exp, log, log2, sqrt, rsqrt = map(_function, ("exp", "log", "log2", "sqrt", "rsqrt"))
 tanh, sin, cos, erf, pow, fma = map(_function, ("tanh", "sin", "cos", "erf", "pow", "fma"))
 floor, ceil, rint = map(_function, ("floor", "ceil", "rint"))
-fast_log2, fast_rcp, fast_tanh, rounded_mul = map(_function, ("fast_log2", "fast_rcp", "fast_tanh", "rounded_mul"))
+fast_log2, fast_rcp, fast_tanh = map(_function, ("fast_log2", "fast_rcp", "fast_tanh"))
+
+
+def rounded_mul(*values: Any) -> Expr:
+    """A product that never fuses with a sum."""
+    is_double = any(arith.lift(value).dtype is float64 for value in values)
+    return _function("rounded_mul64" if is_double else "rounded_mul")(*values)
 
 
 def exp2(x: Any) -> Expr:
     """One instruction in float32, which flushes results below 2**-126 to zero."""
-    return arith.call("exp2" if arith.lift(x).dtype is float64 else "fast_exp2", x)
+    return _function("exp2" if arith.lift(x).dtype is float64 else "fast_exp2")(x)
 
 
 def sigmoid(x: Any) -> Expr:
@@ -43,11 +54,15 @@ def abs(x: Any) -> Any:
 
 
 def max(a: Any, b: Any) -> Any:
-    return arith.binary("max", a, b) if _run_time(a, b) else builtins.max(a, b)
+    if _run_time(a, b):
+        return _binary("max", a, b)
+    return b if a != a else builtins.max(a, b)  # NaN is skipped, as at run time
 
 
 def min(a: Any, b: Any) -> Any:
-    return arith.binary("min", a, b) if _run_time(a, b) else builtins.min(a, b)
+    if _run_time(a, b):
+        return _binary("min", a, b)
+    return b if a != a else builtins.min(a, b)
 
 
 def clamp(x: Any, min_val: Any, max_val: Any) -> Any:
@@ -59,27 +74,28 @@ floordiv, floormod, shift_left, shift_right = operator.floordiv, operator.mod, o
 
 def truncdiv(a: Any, b: Any) -> Any:
     """C's `/`, which rounds towards zero."""
-    return arith.binary("truncdiv", a, b) if _run_time(a, b) else int(arith.binary("truncdiv", a, b))
+    return _binary("truncdiv", a, b) if _run_time(a, b) else int(arith.binary("truncdiv", a, b))
 
 
 def truncmod(a: Any, b: Any) -> Any:
     """C's `%`, whose result has the sign of `a`."""
-    return arith.binary("truncmod", a, b) if _run_time(a, b) else int(arith.binary("truncmod", a, b))
+    return _binary("truncmod", a, b) if _run_time(a, b) else int(arith.binary("truncmod", a, b))
 
 
 def ceildiv(a: Any, b: Any) -> Any:
-    if _run_time(a, b) and arith.lift(b).lo >= 0:
-        return (a + (b - 1)) // b
-    return -(-a // b)
+    """`a / b`, rounded up. No step of it overflows."""
+    return _binary("ceildiv", a, b) if _run_time(a, b) else -(-a // b)
 
 
 def if_then_else(condition: Any, chosen: Any, otherwise: Any) -> Any:
     """Evaluates only the side that it picks."""
-    return arith.select(condition, chosen, otherwise) if _run_time(condition) else chosen if condition else otherwise
+    if _run_time(condition):
+        return active.tracer.computed(arith.select(condition, chosen, otherwise))
+    return chosen if condition else otherwise
 
 
 def cast(value: Any, dtype: Any) -> Expr:
-    return arith.cast(value, as_dtype(dtype))
+    return active.tracer.computed(arith.cast(value, as_dtype(dtype)))
 
 
 def Cast(dtype: Any, value: Any) -> Expr:
@@ -89,7 +105,7 @@ def Cast(dtype: Any, value: Any) -> Expr:
 def reinterpret(value: Any, dtype: Any) -> Expr:
     """The same bits as another type. The type may come first."""
     value, dtype = (dtype, value) if isinstance(value, str) else (value, dtype)
-    return arith.reinterpret(value, as_dtype(dtype))
+    return active.tracer.computed(arith.reinterpret(value, as_dtype(dtype)))
 
 
 def infinity(dtype: Any) -> Expr:

@@ -5,17 +5,18 @@ from typing import Any
 
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Region, Scope
-from tilewright._ir.dtypes import DType, float32
+from tilewright._ir.dtypes import DType, int32, uint32, uint64
 from tilewright._ir.expr import Expr
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import MergePartials, Reduce, Stmt
+from tilewright._ir.statements import Assign, MergePartials, Reduce, Stmt
 from tilewright.language._allocation import alloc_fragment, alloc_local
 from tilewright.language._hints import ignore
-from tilewright.language._loops import every_index, grid
+from tilewright.language._loops import every_index, grid, serial
+from tilewright.language._reads import Variable, referent
+from tilewright.language._regions import Tile, region, regions
 from tilewright.language._scopes import current, current_team
-from tilewright.language._staging import Variable
-from tilewright.language._tiles import Tile, copy, region, regions
+from tilewright.language._tiles import copy
 
 
 def _is_private(tile: Tile) -> bool:
@@ -37,11 +38,26 @@ def _whole_fragment(tile: Tile, keep_values: bool) -> Buffer:
     return fragment
 
 
-def _mapped(tile: Tile, function: Callable[[Expr], Expr], purpose: str) -> Buffer:
-    result = alloc_local(tile.shape, tile.dtype) if _is_private(tile) else _fragment_like(tile, purpose)
+def _mapped(tile: Tile, function: Callable[[Expr], Expr], purpose: str, dtype: DType | None = None) -> Buffer:
+    result = alloc_local(tile.shape, dtype or tile.dtype) if _is_private(tile) else _fragment_like(tile, purpose, dtype)
     with every_index(result.shape) as at:
         result[at] = function(tile[at])
     return result
+
+
+def _magnitudes(tile: Tile) -> Buffer:
+    """In a type that holds that of the lowest integer too."""
+    dtype = region(tile).dtype
+    if dtype.is_float or dtype.limits[0] == 0:
+        return _mapped(tile, abs, "abs")
+    if dtype.bits < 32:
+        return _mapped(tile, lambda value: abs(value.astype(int32)), "abs", int32)
+    unsigned = uint32 if dtype is int32 else uint64
+
+    def magnitude(value: Expr) -> Expr:
+        return arith.select(value < 0, -value.astype(unsigned), value.astype(unsigned))
+
+    return _mapped(tile, magnitude, "abs", unsigned)
 
 
 def _axis(tile: Tile, dim: int) -> int:
@@ -55,15 +71,18 @@ def _reduce_privately(op: str, source: Region, target: Region, axis: int, clear:
     """Each thread reduces its own array."""
     if not _is_private(target):
         raise KernelError(f"`{source.buffer.name}` is private to each thread, so the result must be a local array too")
-    with grid(*source.shape).indices() as at:
-        place = (*at[:axis], *[0] * (len(target.shape) == len(at)), *at[axis + 1 :])
-        target[place] = arith.select(
-            (at[axis] == 0) & bool(clear), source[at], arith.binary(op, target[place], source[at])
-        )
+    dtype = arith.accumulator_type(source.dtype, target.dtype)
+    with grid(*source.shape[:axis], 1, *source.shape[axis + 1 :]).indices() as row:
+        before, after = row[:axis], row[axis + 1 :]
+        place = row if len(target.shape) == len(row) else before + after
+        total = builder.variable(arith.cast(source[row] if clear else target[place], dtype), "total")
+        with serial(1 if clear else 0, source.shape[axis]).traced() as at:
+            builder.emit(Assign(total, arith.binary(op, total, arith.cast(source[(*before, at, *after)], dtype))))
+        target[place] = total
 
 
 def _reduce(op: str, source: Tile, target: Tile, dim: int, clear: bool, partial: bool = False) -> None:
-    if isinstance(target, Variable):
+    if isinstance(target := referent(target), Variable):
         single = alloc_local(1, target.dtype)
         single[0] = target
         _reduce(op, source, single, dim, clear)
@@ -88,7 +107,7 @@ def _extreme(op: str, source: Tile, target: Tile, dim: int, clear: bool, keep_na
     if not keep_nan or not region(source).dtype.is_float:
         _reduce(op, source, target, dim, clear, partial)
         return
-    if partial or isinstance(target, Variable) or _is_private(source) or _is_private(target):
+    if partial or isinstance(referent(target), Variable) or _is_private(source) or _is_private(target):
         raise KernelError("only a whole reduction between fragments or shared tiles can propagate NaN")
 
     def nan_or_zero(value: Expr) -> Expr:
@@ -125,7 +144,7 @@ def _extreme_reduction(op: str, magnitudes: bool = False) -> Callable[..., None]
     ) -> None:
         """Like `reduce_sum`. It skips NaN, unless `nan_propagate`."""
         ignore(hints)
-        _extreme(op, _mapped(buffer, abs, "abs") if magnitudes else buffer, out, dim, clear, nan_propagate, partial)
+        _extreme(op, _magnitudes(buffer) if magnitudes else buffer, out, dim, clear, nan_propagate, partial)
 
     return reduce
 
@@ -135,7 +154,7 @@ reduce_absmax = _extreme_reduction("max", magnitudes=True)
 
 
 def reduce_abssum(buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, **hints: Any) -> None:
-    reduce_sum(_mapped(buffer, abs, "abs"), out, dim, clear, **hints)
+    reduce_sum(_magnitudes(buffer), out, dim, clear, **hints)
 
 
 def merge_partials(buffer: Buffer, op: str = "sum") -> None:
@@ -158,7 +177,9 @@ def cumsum(src: Tile, dst: Any = None, dim: int = 0, reverse: bool = False, **hi
     source, target = regions(src, src if dst is None else dst)
     if _is_private(source):
         raise KernelError("T.cumsum takes a fragment or a shared tile; scan a local array in a loop")
-    axis, sums = _axis(source, dim), _fragment_like(source, "sums", float32 if source.dtype.is_narrow_float else None)
+    wraps_alike = source.dtype is target.dtype and source.dtype.is_integer
+    dtype = source.dtype if wraps_alike else arith.accumulator_type(source.dtype, target.dtype)
+    axis, sums = _axis(source, dim), _fragment_like(source, "sums", dtype)
     passed, length = scratch_like(sums, "passed"), sums.shape[axis]
     copy(source, sums)
     for doubling in range((length - 1).bit_length()):

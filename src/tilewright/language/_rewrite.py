@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import inspect
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -61,9 +62,25 @@ def _stored_names(nodes: Iterable[ast.AST]) -> set[str]:
     return {node.id for node in found if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
+def _nonlocal_names(nodes: Iterable[ast.AST]) -> set[str]:
+    found = (node for root in nodes for node in ast.walk(root) if isinstance(node, ast.Nonlocal))
+    return {name for node in found for name in node.names}
+
+
+def _can_be_lazy(nodes: Iterable[ast.AST]) -> bool:
+    """Whether a lambda around them leaves their meaning as it is."""
+    found = (node for root in nodes for node in ast.walk(root))
+    return not any(
+        isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Starred)
+        or (isinstance(node, ast.Name) and node.id in ("super", "locals", "vars"))
+        for node in found
+    )
+
+
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, local_names: set[str], parameters: set[str]) -> None:
-        self.local_names, self.parameters = local_names | parameters, parameters
+    def __init__(self, local_names: set[str], parameters: set[str], outer_names: set[str]) -> None:
+        self.local_names, self.parameters = (local_names | parameters) - outer_names, parameters
+        self.outer_names = outer_names  # those of enclosing functions
         self.temporaries = (f"_tw_{number}" for number in itertools.count())
 
     def visit(self, node: ast.AST) -> Any:
@@ -86,47 +103,102 @@ class _Rewriter(ast.NodeTransformer):
     visit_ClassDef = visit_FunctionDef
 
     def _with_own_names(self, node: ast.AST) -> ast.AST:
-        outer = self.local_names
+        local_names, outer_names = self.local_names, self.outer_names
         own = _stored_names([node]) | {arg.arg for arg in ast.walk(node) if isinstance(arg, ast.arg)}
-        self.local_names = outer - own
+        self.local_names, self.outer_names = local_names - own, outer_names - own
         self.generic_visit(node)
-        self.local_names = outer
+        self.local_names, self.outer_names = local_names, outer_names
         return node
 
     visit_Lambda = visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _with_own_names
 
+    def visit_match_case(self, node: ast.match_case) -> ast.match_case:
+        """A pattern is no expression."""
+        return ast.match_case(node.pattern, node.guard and self.visit(node.guard), self.block(node.body))
+
     # Expressions
 
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        is_local = isinstance(node.ctx, ast.Load) and node.id in self.local_names
-        return _frame("load", node.id, node) if is_local else node
+    def place(self, node: ast.expr) -> ast.expr:
+        """An expression whose value is not read as a whole: it is called, indexed or asked for an attribute."""
+        match node:
+            case ast.Name() if node.id in self.local_names:
+                new: ast.expr = _frame("load", node.id, node)
+            case ast.Name() if node.id in self.outer_names:
+                new = _frame("load_outer", node.id, node)
+            case ast.Name():
+                return node
+            case ast.Attribute():
+                new = ast.Attribute(_frame("with_attribute", self.place(node.value), node.attr), node.attr, ast.Load())
+            case ast.Subscript():
+                new = ast.Subscript(_frame("with_items", self.place(node.value)), self.visit(node.slice), ast.Load())
+            case _:
+                return self.visit(node)
+        return ast.copy_location(new, node)
+
+    def visit_Name(self, node: ast.Name | ast.Attribute | ast.Subscript) -> ast.AST:
+        return _frame("read", self.place(node)) if isinstance(node.ctx, ast.Load) else self.generic_visit(node)
+
+    visit_Attribute = visit_Subscript = visit_Name
+
+    def handed_on(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            return ast.copy_location(_frame("handed_on", self.place(node)), node)
+        return self.visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        is_builtin = isinstance(node.func, ast.Name) and hasattr(builtins, node.func.id)  # such as `len` and `sum`
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        keywords = tuple(keyword.arg for keyword in node.keywords)
+        is_lazy = len(arguments) == 3 and not is_builtin and None not in keywords and _can_be_lazy(arguments)
+        function, values = self.place(node.func), list(map(self.visit if is_builtin else self.handed_on, arguments))
+        if is_lazy:
+            return _frame("call", function, *map(_lazy, values), keywords)
+        node.func, node.args = function, values[: len(node.args)]
+        for keyword, value in zip(node.keywords, values[len(node.args) :], strict=True):
+            keyword.value = value
+        return node
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         return ast.NamedExpr(node.target, _frame("bind", node.target.id, self.visit(node.value)))
 
-    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
-        return _frame("choose", self.visit(node.test), _lazy(self.visit(node.body)), _lazy(self.visit(node.orelse)))
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters."""
+        if isinstance(node, ast.BoolOp):
+            return ast.copy_location(self._joined("logical", node, map(self.test, node.values)), node)
+        return self.visit(node)
 
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
-        *others, result = map(self.visit, node.values)
+    @staticmethod
+    def _joined(method: str, node: ast.BoolOp, values: Iterable[ast.expr]) -> ast.expr:
+        *others, result = values
         for value in reversed(others):
-            result = _frame("logical", "and" if isinstance(node.op, ast.And) else "or", value, _lazy(result))
+            result = _frame(method, "and" if isinstance(node.op, ast.And) else "or", value, _lazy(result))
         return result
 
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        return self._joined("either", node, map(self.visit, node.values))
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        return _frame("choose", self.test(node.test), _lazy(self.visit(node.body)), _lazy(self.visit(node.orelse)))
+
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        return _frame("negate", self.visit(node.operand)) if isinstance(node.op, ast.Not) else self.generic_visit(node)
+        return _frame("negate", self.test(node.operand)) if isinstance(node.op, ast.Not) else self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn | ast.Is | ast.IsNot):
+            left = self.place(node.left) if isinstance(node.ops[0], ast.Is | ast.IsNot) else self.visit(node.left)
+            return ast.Compare(left, node.ops, [self.place(node.comparators[0])])
         self.generic_visit(node)
-        if len(node.ops) == 1:
-            return node
-        names = [next(self.temporaries) for _ in range(len(node.ops) + 1)]
-        tests = [ast.Compare(_name(a), [op], [_name(b)]) for a, op, b in zip(names, node.ops, names[1:], strict=False)]
-        result: ast.expr = tests.pop()
-        for test in reversed(tests):
-            result = _frame("logical", "and", test, _lazy(result))
-        function = ast.Lambda(ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, []), result)
-        return ast.Call(function, [node.left, *node.comparators], [])
+        return self._chained(node.left, node.ops, node.comparators)
+
+    def _chained(self, left: ast.expr, ops: list[ast.cmpop], rights: list[ast.expr]) -> ast.expr:
+        """`a < b < c` evaluates `b` once, and `c` only if it has to."""
+        if len(ops) == 1:
+            return ast.Compare(left, ops, rights)
+        a, b = next(self.temporaries), next(self.temporaries)
+        rest = self._chained(_name(b), ops[1:], rights[1:])
+        both = _frame("logical", "and", ast.Compare(_name(a), ops[:1], [_name(b)]), _lazy(rest))
+        function = ast.Lambda(ast.arguments([], [ast.arg(a), ast.arg(b)], None, [], [], None, []), both)
+        return ast.Call(function, [left, rights[0]], [])
 
     # Assignments
 
@@ -134,12 +206,14 @@ class _Rewriter(ast.NodeTransformer):
         return ast.Subscript(ast.Attribute(_name(_FRAME), "keys", ast.Load()), self.visit(target.slice), ast.Load())
 
     def store(self, target: ast.expr, value: ast.expr, declares: bool = False) -> list[ast.stmt]:
+        if isinstance(target, ast.Name) and target.id in self.outer_names:
+            return [_assign(target.id, _frame("bind_outer", target.id, value, _name(target.id)))]
         if isinstance(target, ast.Name):
             return [_assign(target.id, _frame("bind", target.id, value, declares))]
         if isinstance(target, ast.Attribute):
-            return [ast.Expr(_frame("set_attribute", value, self.visit(target.value), target.attr))]
+            return [ast.Expr(_frame("set_attribute", value, self.place(target.value), target.attr))]
         if isinstance(target, ast.Subscript):
-            return [ast.Expr(_frame("set_item", value, self.visit(target.value), self._key(target)))]
+            return [ast.Expr(_frame("set_item", value, self.place(target.value), self._key(target)))]
         assert isinstance(target, ast.Tuple | ast.List)
         parts = [(item, next(self.temporaries)) for item in target.elts]
         pattern: list[ast.expr] = [
@@ -153,7 +227,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         if len(node.targets) == 1:
-            return self.store(node.targets[0], self.visit(node.value))
+            return self.store(node.targets[0], self.handed_on(node.value))
         name = next(self.temporaries)
         shared = ast.Subscript(
             _frame("snapshot", ast.List([self.visit(node.value)], ast.Load())), ast.Constant(0), ast.Load()
@@ -171,13 +245,13 @@ class _Rewriter(ast.NodeTransformer):
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         target, op, value = node.target, _OPERATORS[type(node.op)], self.visit(node.value)
         if isinstance(target, ast.Name):
-            return self.store(target, _frame("augmented", op, _frame("load", target.id, _name(target.id)), value))
+            return self.store(target, _frame("augmented", op, _frame("read", self.place(_name(target.id))), value))
         owner, key = next(self.temporaries), next(self.temporaries)
-        statements: list[ast.stmt] = [_assign(owner, self.visit(target.value))]
+        statements: list[ast.stmt] = [_assign(owner, self.place(target.value))]
         if isinstance(target, ast.Attribute):
-            new = _frame("augmented", op, ast.Attribute(_name(owner), target.attr, ast.Load()), value)
+            new = _frame("augmented", op, self.visit(ast.Attribute(_name(owner), target.attr, ast.Load())), value)
             return [*statements, ast.Expr(_frame("set_attribute", new, _name(owner), target.attr))]
-        new = _frame("augmented", op, ast.Subscript(_name(owner), _name(key), ast.Load()), value)
+        new = _frame("augmented", op, self.visit(ast.Subscript(_name(owner), _name(key), ast.Load())), value)
         return [
             *statements,
             _assign(key, self._key(target)),
@@ -186,21 +260,27 @@ class _Rewriter(ast.NodeTransformer):
 
     # Control flow
 
-    def visit_If(self, node: ast.If) -> list[ast.stmt]:
-        branch = next(self.temporaries)
-        statements: list[ast.stmt] = [_assign(branch, _frame("branch", self.visit(node.test)))]
-        for may, side, body in ("may_pass", "passed", node.body), ("may_fail", "failed", node.orelse):
-            if body:
-                guarded = _with(_method(branch, side), self.block(body))
-                statements.append(ast.If(ast.Attribute(_name(branch), may, ast.Load()), [guarded], []))
-        return statements
+    def visit_If(self, node: ast.If) -> ast.stmt:
+        branches = next(self.temporaries)
+        statements: list[ast.stmt] = []
+        rest: list[ast.stmt] = [node]
+        while len(rest) == 1 and isinstance(branch := rest[0], ast.If):
+            enters = ast.copy_location(_method(branches, "enters", self.test(branch.test)), branch.test)
+            test = ast.BoolOp(ast.And(), [_method(branches, "goes_on"), enters])
+            statements.append(ast.If(test, self.block(branch.body), []))
+            rest = branch.orelse
+        if rest:
+            statements.append(ast.If(_method(branches, "goes_on"), self.block(rest), []))
+        return _with(_frame("branches"), statements, branches)
 
     def visit_For(self, node: ast.For) -> ast.stmt:
         if node.orelse:
             return ast.Expr(_frame("refuse", "a loop in a kernel cannot have an `else`"))
-        items, turns, item = self.visit(node.iter), next(self.temporaries), next(self.temporaries)
+        items, turns, item = node.iter, next(self.temporaries), next(self.temporaries)
         if isinstance(items, ast.Call) and isinstance(items.func, ast.Name) and items.func.id == "range":
-            items = _frame("range", items.func, *items.args)
+            items = _frame("range", self.place(items.func), *map(self.visit, items.args))
+        else:
+            items = self.visit(items)
         body = self.store(node.target, _name(item), declares=True) + self.block(node.body)
         return _with(_frame("loop", items), [ast.For(_name(item, True), _name(turns), body, [])], turns)
 
@@ -208,7 +288,7 @@ class _Rewriter(ast.NodeTransformer):
         if node.orelse:
             return ast.Expr(_frame("refuse", "a loop in a kernel cannot have an `else`"))
         always = isinstance(node.test, ast.Constant) and bool(node.test.value)
-        turns = _frame("repeat", _lazy(self.visit(node.test)), always)
+        turns = _frame("repeat", _lazy(self.test(node.test)), always)
         return ast.For(_name(next(self.temporaries), True), turns, self.block(node.body), [])
 
     def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
@@ -229,7 +309,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         message = ast.Constant(ast.unparse(node.test)) if node.msg is None else self.visit(node.msg)
-        return ast.Expr(_frame("check", self.visit(node.test), _lazy(message)))
+        return ast.Expr(_frame("check", self.test(node.test), _lazy(message)))
 
 
 def _definition(code: CodeType) -> ast.FunctionDef:
@@ -251,11 +331,15 @@ def _rewritten_code(code: CodeType, file: str) -> CodeType:
     function = _definition(code)
     signature = [node for node in ast.walk(function.args) if isinstance(node, ast.arg)]
     named = function.args.posonlyargs + function.args.args + function.args.kwonlyargs
-    opening: list[ast.stmt] = [_assign(_FRAME, ast.Call(_name(_FRAME_CLASS), [], []))]
+    inner = [node for stmt in function.body for node in ast.walk(stmt) if isinstance(node, ast.FunctionDef)]
+    shared = {node.id for root in inner for node in ast.walk(root) if isinstance(node, ast.Name)}
+    rebound_unseen = _nonlocal_names(inner) | {node.name for node in inner}
+    names: list[ast.expr] = [ast.Constant(tuple(sorted(x))) for x in (shared, rebound_unseen)]  # type: ignore[arg-type]
+    opening: list[ast.stmt] = [_assign(_FRAME, ast.Call(_name(_FRAME_CLASS), names, []))]
     for arg in named:
         by_reference = arg.annotation is not None and ast.unparse(arg.annotation).split(".")[-1] == "Ref"
         opening.append(_assign(arg.arg, _frame("parameter", arg.arg, _name(arg.arg), by_reference)))
-    rewriter = _Rewriter(_stored_names(function.body), {arg.arg for arg in named})
+    rewriter = _Rewriter(_stored_names(function.body), {arg.arg for arg in named}, set(code.co_freevars))
     function.body = opening + rewriter.block(function.body)
     function.decorator_list, function.returns = [], None
     function.args.defaults, function.args.kw_defaults = [], [None] * len(function.args.kwonlyargs)
@@ -276,6 +360,19 @@ def annotated_in_body(function: Callable[..., Any]) -> set[str]:
     statements = (node for node in ast.walk(_definition(function.__code__)) if isinstance(node, ast.AnnAssign))
     names = {node.target.id for node in statements if isinstance(node.target, ast.Name) and node.value is None}
     return names & set(inspect.signature(function).parameters)
+
+
+def constants_in_shapes(function: Callable[..., Any]) -> Iterator[tuple[str, tuple[str, int]]]:
+    """The constants that a statement such as `A: T.Tensor((M, K))` names, each with that parameter and its axis."""
+    for node in ast.walk(_definition(function.__code__)):
+        match node:
+            case ast.AnnAssign(
+                target=ast.Name(id=tensor),
+                annotation=ast.Call(args=[shape, *_]) | ast.Subscript(slice=ast.Tuple(elts=[ast.Tuple() as shape, *_])),
+                value=None,
+            ) if isinstance(shape, ast.Tuple | ast.List):
+                sizes = enumerate(shape.elts)
+                yield from ((size.id, (tensor, axis)) for axis, size in sizes if isinstance(size, ast.Name))
 
 
 def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,20 +9,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tilewright._ir import builder
 from tilewright._ir.expr import Var
 from tilewright._ir.program import Program, Size
 from tilewright._ir.source import KernelError, Site
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Assign, Call, Let, Stmt, Team
+from tilewright.language._containers import Containers
+from tilewright.language._reads import ReadMarker
 
 if TYPE_CHECKING:
     from tilewright.language._eager import EagerTrace
 
 UNNAMED = "unnamed"  # until an assignment gives a new buffer or variable its name
 _PACKAGE = Path(__file__).parents[1]
-_OWN_CODE = str(_PACKAGE / "language"), str(_PACKAGE / "_ir"), str(Path(contextmanager.__code__.co_filename))
+_OWN_CODE = *(str(_PACKAGE / layer) for layer in ("language", "_compiler", "_ir")), contextmanager.__code__.co_filename
 
 
 @dataclass(eq=False)
@@ -51,9 +53,9 @@ class Trace:
     opening: list[Stmt] = field(default_factory=list)  # the names given outside T.Kernel, which every launch repeats
     eager: EagerTrace | None = None
     is_survey: bool = False  # sizes are not known yet, so assertions mean nothing
-    homes: dict[tuple[int, object], tuple[object, Scope]] = field(
-        default_factory=dict
-    )  # where attributes were first set
+    homes: dict[tuple[int, object], tuple[object, Scope]] = field(default_factory=dict)  # of attributes and items
+    containers: Containers = field(default_factory=Containers)
+    frames: list[Any] = field(default_factory=list)  # the calls of rewritten functions that have inner functions
 
     def site(self) -> Site | None:
         frames, frame = [], sys._getframe(1)
@@ -97,6 +99,25 @@ class Trace:
             self.visible -= scope.variables
             scope.is_open = False
 
+    @contextmanager
+    def run_time_block(
+        self, statements: list[Stmt], repeats: bool = False, alternative: Scope | None = None
+    ) -> Iterator[Scope]:
+        """A scope that may run never, or more than once."""
+        self.containers.enter(repeats)
+        try:
+            with self.scope(statements, repeats, alternative) as scope:
+                yield scope
+        except BaseException:
+            self.containers.blocks.pop()
+            raise
+        self.containers.leave()
+
+    def splice(self, statements: list[Stmt], scope: Scope) -> None:
+        """What was traced in a scope of its own runs here after all."""
+        builder.open_block().extend(statements)
+        self.declare(*scope.variables)
+
 
 class _Current(threading.local):
     trace: Trace | None = None
@@ -126,7 +147,7 @@ def tracing(program: Program, entry: FrameType) -> Iterator[Trace]:
     outer, trace = _current.trace, Trace(program, entry)
     _current.trace = trace
     try:
-        with builder.stamping(trace.stamp), trace.scope(trace.opening):
+        with builder.stamping(trace.stamp, ReadMarker()), trace.scope(trace.opening):
             yield trace
     except Exception as error:
         # The error names the author's lines, so the tracer's own frames would only be noise.

@@ -4,52 +4,36 @@ from __future__ import annotations
 
 import builtins
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Region
 from tilewright._ir.dtypes import boolean
-from tilewright._ir.expr import Const, Expr, Mutable, Var
+from tilewright._ir.expr import Expr, Var
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Assert, Assign, Break, Continue, If, Loop, Stmt
+from tilewright._ir.statements import Assert, Break, Continue, If, Loop, Stmt
+from tilewright._ir.tracer import active
+from tilewright.language import _conditionals, _math
+from tilewright.language._conditionals import Lazy, is_run_time
+from tilewright.language._containers import WHOLE, Containers
 from tilewright.language._loops import RunTimeLoop, serial
+from tilewright.language._reads import Variable, VariableReading, referent
 from tilewright.language._scopes import UNNAMED, Scope, current
 
 
-class Variable(Mutable):
-    """What `T.alloc_var` returns. It also answers to `[0]`."""
-
-    def set(self, value: Any) -> None:
-        if value is not self:
-            builder.emit(Assign(self, arith.cast(value, self.dtype)))
-
-    def __getitem__(self, index: int) -> Variable:
-        if index != 0:
-            raise KernelError(f"the variable `{self.name}` has only the index 0")
-        return self
-
-    def __setitem__(self, index: int, value: Any) -> None:
-        self[index].set(value)
-
-    def __iadd__(self, value: Any) -> Variable:  # so that `+=` also stores in code that is not rewritten
-        self.set(self + value)
-        return self
-
-
-def _is_run_time(value: Any) -> bool:
-    return isinstance(value, Expr) and not isinstance(value, Const)
-
-
 def capture(value: Any, name: str) -> Any:
-    """The value as it is now: later stores do not change it. What has no name yet takes this one."""
+    """The value under a name, so that it is worked out once. What has no name yet takes this one."""
     if isinstance(value, Buffer | Var) and value.name == UNNAMED:
         value.name = name
         if isinstance(value, Buffer) and isinstance(value.address, Var) and value.address.name == UNNAMED:
             value.address.name = name
         return value
+    if isinstance(value, VariableReading) and value.variable.name == UNNAMED:
+        return value  # this may be the first name that a variable in a container gets, and be assigned to
     if isinstance(value, Expr):
         return builder.let(value, name)
     if isinstance(value, Region):
@@ -62,9 +46,18 @@ def capture(value: Any, name: str) -> Any:
         items = [capture(item, item_name) for item, item_name in zip(value, names, strict=True)]
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    elif type(value) is list and not any(isinstance(item, Variable) and item.name != UNNAMED for item in value):
-        value[:] = [capture(item, name) for item in value]
+    elif type(value) is list and id(value) not in current().containers.homes:
+        value[:] = [_capture_entry(item, name, value) for item in value]
     return value
+
+
+def _capture_entry(item: Any, name: str, holder: list[Any]) -> Any:
+    """A new list holds the variables that were allocated in it, and the values of those that it copies from another."""
+    if _is_fresh(item):
+        item.holder = holder
+    elif isinstance(item, Variable | VariableReading):
+        return active.tracer.read(item)
+    return capture(item, name)
 
 
 def _frozen(value: Any, name: str) -> Any:
@@ -79,19 +72,35 @@ class _Binding:
     is_reference: bool = False
     read_in: set[Scope] = field(default_factory=set)  # the loops, entered since, that have read it
 
+    def depends_on_its_block(self) -> bool:
+        """Whether the name would hold something else, had its run-time block not run."""
+        binding, earlier = self, self.earlier
+        while earlier and earlier.value is self.value and not earlier.scope.is_open:
+            if earlier.scope is binding.scope.alternative:
+                return False
+            binding, earlier = earlier, earlier.earlier
+        return earlier is not None and earlier.value is not self.value
+
 
 def _carried(name: str, how: str) -> KernelError:
     return KernelError(f"`{name}` is rebound {how}, which happens only once, at build time; make it a T.alloc_var")
 
 
 class Frame:
-    """One call of a rewritten function."""
+    """One call of a rewritten function.
 
-    def __init__(self) -> None:
+    Its inner functions use the names in `shared`, and may assign those in `rebound_unseen`.
+    """
+
+    def __init__(self, shared: tuple[str, ...], rebound_unseen: tuple[str, ...]) -> None:
         self.trace = current()
         self.home = self.trace.scopes[-1]
         self.bindings: dict[str, _Binding] = {}
+        self.held: dict[str, Any] = {}  # what Python itself holds under each name
         self.loops: list[tuple[bool, Scope | None]] = []  # whether each can be left at run time; else, where it stands
+        self.shared, self.rebound_unseen = shared, rebound_unseen
+        if shared:
+            self.trace.frames.append(self)
 
     # Names
 
@@ -103,16 +112,23 @@ class Frame:
         return binding
 
     def load(self, name: str, value: Any) -> Any:
+        if name in self.held and value is not self.held[name] and name in self.rebound_unseen:
+            self.bind(name, value)
+            self.held[name] = value
         if (binding := self._binding(name)) is None:
             return value
         if binding.scope.is_open:
             inner = self.trace.scopes[self.trace.scopes.index(binding.scope) + 1 :]
             binding.read_in.update(scope for scope in inner if scope.repeats)
-        elif binding.earlier and binding.earlier.value is not binding.value:
+        elif binding.depends_on_its_block():
             raise _carried(name, "inside a run-time block and used after it")
-        return binding.value
+        return active.tracer.read(binding.value) if binding.is_reference else binding.value
 
     def bind(self, name: str, value: Any, declares: bool = False) -> Any:
+        self.held[name] = self._bound(name, value, declares)
+        return self.held[name]
+
+    def _bound(self, name: str, value: Any, declares: bool) -> Any:
         earlier = self._binding(name)
         if earlier and earlier.scope.is_open:
             if not declares and _stores_into(earlier.value, value):
@@ -124,12 +140,33 @@ class Frame:
             if any(loop.is_open for loop in earlier.read_in):
                 raise _carried(name, "in a run-time loop that has already read it")
         value = capture(value, name)
+        self.trace.containers.meet(value, name)
         self.bindings[name] = _Binding(value, self.trace.scopes[-1], self.bindings.get(name))
         return value
 
+    def _owner(self, name: str, value: Any) -> Frame | None:
+        """The enclosing function whose name this is, if that is a rewritten one."""
+        frames = (frame for frame in reversed(self.trace.frames) if frame is not self and name in frame.shared)
+        return next((frame for frame in frames if frame.held.get(name, frame) is value), None)
+
+    def load_outer(self, name: str, value: Any) -> Any:
+        owner = self._owner(name, value)
+        return owner.load(name, value) if owner else value
+
+    def bind_outer(self, name: str, value: Any, old: Any) -> Any:
+        """An assignment to a `nonlocal` name."""
+        if owner := self._owner(name, old):
+            return owner.bind(name, value)
+        if _stores_into(old, value):
+            old.set(value)
+            return old
+        return capture(value, name)
+
     def parameter(self, name: str, value: Any, by_reference: bool) -> Any:
         if not by_reference and not isinstance(value, tuple | list):
-            return self.bind(name, value)
+            return self.bind(name, builder.let(value, name) if isinstance(value, VariableReading) else value)
+        self.held[name] = value = referent(value)
+        self.trace.containers.meet(value, name)
         self.bindings[name] = _Binding(value, self.home, None, is_reference=isinstance(value, Load))
         return value
 
@@ -137,14 +174,40 @@ class Frame:
     def snapshot(values: Iterable[Any]) -> tuple[Any, ...]:
         """The right side of a multiple assignment, read before any target changes."""
         values = [values] if isinstance(values, Expr) else values  # `as (bx,)`, where there is one index
-        return tuple(x if getattr(x, "name", None) == UNNAMED else _frozen(x, "value") for x in values)
+        return tuple(x if _is_fresh(referent(x)) else _frozen(x, "value") for x in values)
+
+    # Containers
+
+    def read(self, value: Any) -> Any:
+        """Every name, attribute and item that the function evaluates passes through here."""
+        if isinstance(value, Variable):
+            return active.tracer.read(value)
+        self.trace.containers.read_whole(value)
+        return value
+
+    def handed_on(self, value: Any) -> Any:
+        """Like `read`, for what only goes to another name or to a function."""
+        self.trace.containers.hand_on(value)
+        return active.tracer.read(value) if isinstance(value, Variable) else value
+
+    def with_attribute(self, owner: Any, name: str) -> Any:
+        self.trace.containers.read_attribute(owner, name)
+        return owner
+
+    def with_items(self, owner: Any) -> Any:
+        return _Items(owner, self.trace.containers) if isinstance(owner, list | dict | deque) else owner
 
     def _check_python_state(self, owner: Any, key: Any, old: Any) -> None:
         """Python objects hold build-time state, so a run-time block cannot change their numbers."""
         here, homes = self.trace.scopes[-1], self.trace.homes
-        _, home = homes.setdefault((id(owner), key), (owner, here if old is None else self.trace.scopes[0]))
+        _, home = homes.setdefault((id(owner), key), (owner, here if old is None else self._home_of(owner)))
         if arith.is_scalar(old) and home is not here and here is not self.trace.kernel_scope:
             raise _carried(str(key), "inside a run-time block")
+        self.trace.containers.assign(owner, key)
+
+    def _home_of(self, owner: Any) -> Scope:
+        """A container that was made in this very block is new each time that it runs."""
+        return self.trace.scopes[-1 if self.trace.containers.is_of_this_block(owner) else 0]
 
     def set_attribute(self, value: Any, owner: Any, name: str) -> None:
         old: Any = getattr(owner, name, None)
@@ -152,10 +215,14 @@ class Frame:
             old.set(value)
         else:
             self._check_python_state(owner, name, old)
-            setattr(owner, name, capture(value, name))
+            setattr(owner, name, value := capture(value, name))
+            self.trace.containers.meet(value, name)
 
     def set_item(self, value: Any, owner: Any, key: Any) -> None:
-        if not isinstance(owner, list | dict) or isinstance(key, slice):
+        if not isinstance(owner, list | dict):
+            owner[key] = value
+        elif isinstance(key, slice):
+            self.trace.containers.assign(owner, WHOLE)
             owner[key] = value
         elif _stores_into(old := owner.get(key) if isinstance(owner, dict) else owner[key], value):
             old.set(value)  # type: ignore[union-attr]
@@ -175,37 +242,30 @@ class Frame:
 
     # Expressions
 
-    def choose(self, test: Any, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        if not _is_run_time(test):
-            return chosen() if test else otherwise()
-        branch, values = If(arith.cast(test, boolean)), []
-        for block, side in zip(branch.blocks, (chosen, otherwise), strict=True):
-            with self.trace.scope(block):
-                values.append(arith.lift(side()))
-        if not any(branch.blocks):
-            return arith.select(test, *values)
-        result = builder.variable(arith.cast(0, arith.common_type(values[0].dtype, values[1].dtype)), "chosen")
-        for block, value in zip(builder.emit(branch).blocks, values, strict=True):
-            block.append(Assign(result, arith.cast(value, result.dtype), site=branch.site))
-        return builder.let(result, "chosen")
+    choose = staticmethod(_conditionals.choose)
+    logical = staticmethod(_conditionals.logical)
+    either = staticmethod(_conditionals.either)
 
-    def logical(self, op: str, left: Any, right: Callable[[], Any]) -> Any:
-        if not _is_run_time(left):
-            return right() if bool(left) == (op == "and") else left
-        sides = (lambda: arith.cast(right(), boolean)), lambda: op == "or"
-        result = self.choose(left, *sides[:: 1 if op == "and" else -1])
-        if getattr(result, "op", None) == "select":
-            return arith.binary(op, left, result.args[1 if op == "and" else 2])
-        return result
+    @staticmethod
+    def call(function: Any, first: Lazy, second: Lazy, third: Lazy, keywords: tuple[str, ...]) -> Any:
+        """A call with three arguments, the last of which have `keywords`. It may be one of `T.if_then_else`."""
+        arguments = first, second, third
+        positional = arguments[: 3 - len(keywords)]
+        named = dict(zip(keywords, arguments[len(positional) :], strict=True))
+        if function is _math.if_then_else:
+            return _conditionals.if_then_else(*positional, **named)
+        return function(*[argument() for argument in positional], **{name: named[name]() for name in named})
 
     @staticmethod
     def negate(value: Any) -> Any:
-        return arith.unary("not", value) if _is_run_time(value) else not value
+        return arith.unary("not", value) if isinstance(value, Expr) else not value
 
     # Statements
 
-    def branch(self, test: Any) -> _Branch:
-        return _Branch(self, test)
+    @contextmanager
+    def branches(self) -> Iterator[_Branches]:
+        with ExitStack() as others, ExitStack() as own:
+            yield _Branches(own, others)
 
     @staticmethod
     def range(function: Any, *args: Any) -> Any:
@@ -220,18 +280,20 @@ class Frame:
             stack.callback(self.loops.pop)
             yield turns
 
-    def repeat(self, test: Callable[[], Any], always: bool) -> Iterator[None]:
+    def repeat(self, test: Lazy, always: bool) -> Iterator[None]:
         """The turns of a `while`: unrolled as long as its test is a Python value. `while True` is a run-time loop."""
         while not always:
-            with self.trace.scope([]):
+            trial: list[Stmt] = []
+            with self.trace.scope(trial) as scope:
                 condition = test()
-            if _is_run_time(condition):
+            if is_run_time(condition):
                 break
+            self.trace.splice(trial, scope)
             if not condition:
                 return
             with self.loop([None]) as turns:
                 yield from turns
-        with self.trace.scope(builder.emit(Loop()).body, repeats=True):
+        with self.trace.run_time_block(builder.emit(Loop()).body, repeats=True):
             with builder.when(self.negate(test())):
                 builder.emit(Break())
             self.loops.append((True, None))
@@ -253,15 +315,15 @@ class Frame:
             raise KernelError("`return` cannot stand inside a run-time block")
         return capture(value, "result") if isinstance(value, Expr | Region | tuple) and not _is_fresh(value) else value
 
-    def annotated(self, name: str, value: Any, kind: Callable[[], Any]) -> Any:
+    def annotated(self, name: str, value: Any, kind: Lazy) -> Any:
         """`name: kind` in the body, where `name` is a parameter."""
         declared = self.trace.eager.annotate(name, kind(), value) if self.trace.eager else value
         return value if declared is value else self.bind(name, declared, declares=True)
 
-    def check(self, test: Any, message: Callable[[], Any]) -> None:
+    def check(self, test: Any, message: Lazy) -> None:
         if self.trace.is_survey:
             return
-        if _is_run_time(test):
+        if is_run_time(test):
             builder.emit(Assert(arith.cast(test, boolean), str(message())))
         elif not test:
             raise AssertionError(message())
@@ -276,21 +338,44 @@ def _is_fresh(value: Any) -> bool:
 
 
 def _stores_into(old: Any, value: Any) -> bool:
-    return isinstance(old, Variable) and not _is_fresh(value) and arith.is_scalar(value)
+    return isinstance(old, Variable | VariableReading) and not _is_fresh(value) and arith.is_scalar(value)
 
 
-class _Branch:
-    def __init__(self, frame: Frame, test: Any) -> None:
-        self.trace = frame.trace
-        self.first_side: Any = None
-        self.stmt = builder.emit(If(arith.cast(test, boolean))) if _is_run_time(test) else None
-        self.may_pass = self.stmt is not None or bool(test)
-        self.may_fail = self.stmt is not None or not self.may_pass
+@dataclass
+class _Items:
+    """Stands in for a container while it is indexed."""
 
-    @contextmanager
-    def passed(self) -> Iterator[None]:
-        with self.trace.scope(self.stmt.body) if self.stmt else nullcontext() as self.first_side:
-            yield
+    container: Any
+    containers: Containers
 
-    def failed(self) -> AbstractContextManager[Any]:
-        return self.trace.scope(self.stmt.otherwise, alternative=self.first_side) if self.stmt else nullcontext()
+    def __getitem__(self, key: Any) -> Any:
+        self.containers.read_item(self.container, key)
+        return self.container[key]
+
+
+class _Branches:
+    """An `if` with its `elif`s and its `else`, which ask in turn whether they are to be traced.
+
+    They stand side by side, since Python allows only 20 nested blocks.
+    """
+
+    def __init__(self, own: ExitStack, others: ExitStack) -> None:
+        self.own, self.others = own, others  # the scopes of the open branch, and of the `else` sides around it
+        self.stmt: If | None = None
+        self.scope: Scope | None = None
+        self.is_decided = False
+
+    def enters(self, test: Any) -> bool:
+        if not is_run_time(test):
+            self.is_decided = bool(test)
+            return self.is_decided
+        self.stmt = builder.emit(If(arith.cast(test, boolean)))
+        self.scope = self.own.enter_context(current().run_time_block(self.stmt.body))
+        return True
+
+    def goes_on(self) -> bool:
+        if self.stmt:
+            self.own.close()
+            self.others.enter_context(current().run_time_block(self.stmt.otherwise, alternative=self.scope))
+            self.stmt = None
+        return not self.is_decided

@@ -14,6 +14,7 @@ from tilewright._ir.instructions.warp import Ballot, Shuffle, Vote
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Role, Team
+from tilewright.language._reads import resolve_reads
 from tilewright.language._scopes import current, current_team
 
 
@@ -52,6 +53,7 @@ def ClusterKernel(*grid: Any, cluster_dims: Any = 1, threads: Any = 128) -> Iter
     program.body, visible = list(trace.opening), set(trace.visible)
     with builder.into(program.body):
         yield indices if len(indices) > 1 else indices[0]
+    program.body = resolve_reads(program.body)
     trace.team, trace.visible = None, visible
 
 

@@ -1,66 +1,47 @@
 """Operations on whole tiles: copies, fills, products and reductions."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
+from tilewright._compiler.copies import paired_extents
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.dtypes import boolean
-from tilewright._ir.expr import constant
 from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, LinePrefetch
 from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Copy, Gemm, Product, TmaCopy, WaitGemm
+from tilewright._ir.statements import Assert, Copy, Gemm, Product, TmaCopy, WaitGemm
 from tilewright.language._barriers import mbarrier_address
 from tilewright.language._hints import GemmWarpPolicy, ignore
-from tilewright.language._staging import Variable
+from tilewright.language._reads import Variable, referent
+from tilewright.language._regions import Tile, early_ends, matched, may_overlap, region, regions
 from tilewright.language._threads import block_rank_in_cluster, elect
 
-Tile = Buffer | Region
+_TMA_ADDS = "int32", "uint32", "uint64", "float16", "bfloat16", "float32"
 
 
-def region(tile: Any) -> Region:
-    if not isinstance(tile, Buffer | Region):
-        raise KernelError(f"a buffer or a slice of one is needed here, not {tile!r}")
-    return tile.region
+def _copy(source: Region | Gather, target: Region, asynchronous: bool) -> None:
+    if isinstance(source, Region) and may_overlap(source, target):
+        scope = Scope.LOCAL if source.buffer.scope is Scope.LOCAL else Scope.FRAGMENT
+        held = Buffer(f"{source.buffer.name}_moved", scope, source.dtype, source.shape).region
+        source = builder.emit(Copy(source, held)).target
+    builder.emit(Copy(source, target, asynchronous))
 
 
-def _from_corner(corner: Load, like: Region) -> Region:
-    """The region that starts at an element and is shaped like another, over the last axes."""
-    rank = len(corner.args)
-    shape = like.shape if len(like.shape) <= rank else tuple(like.extents[axis] for axis in like.long_axes)
-    if len(shape) > rank:
-        raise KernelError(f"`{corner.buffer.name}` has rank {rank}, too low for a region of shape {like.shape}")
-    fixed = rank - len(shape)
-    key = (slice(at, at + extent) for at, extent in zip(corner.args[fixed:], shape, strict=True))
-    return region(corner.buffer[(*corner.args[:fixed], *key)]) if shape else like
+def _sides(src: Any, dst: Any) -> tuple[Region | Gather, Region]:
+    return (src, region(dst)) if isinstance(src, Gather) else matched(*regions(src, dst), fills_target=True)
 
 
-def regions(source: Any, target: Any) -> tuple[Region, Region]:
-    """Both sides of a copy, either of which may be given by its corner."""
-    if isinstance(source, Load):
-        return _from_corner(source, region(target)), region(target)
-    return region(source), _from_corner(target, region(source)) if isinstance(target, Load) else region(target)
-
-
-def _may_overlap(source: Region, target: Region) -> bool:
-    """For parts of one on-chip tile, whose extents are known."""
-    if source.buffer is not target.buffer or source.buffer.scope is Scope.GLOBAL:
-        return False
-    gaps = (constant(a - b) for a, b in zip(source.starts, target.starts, strict=True))
-    known = all(isinstance(extent, int) for extent in source.extents + target.extents)
-    longest = map(max, source.extents, target.extents)
-    return known and all(gap is None or abs(gap) < extent for gap, extent in zip(gaps, longest, strict=True))
-
-
-def _copy(source: Any, target: Any, asynchronous: bool) -> None:
-    sides = (source, region(target)) if isinstance(source, Gather) else regions(source, target)
-    if isinstance(first := sides[0], Region) and _may_overlap(first, sides[1]):
-        scope = Scope.LOCAL if first.buffer.scope is Scope.LOCAL else Scope.FRAGMENT
-        held = Buffer(f"{first.buffer.name}_moved", scope, first.dtype, first.shape).region
-        sides = builder.emit(Copy(first, held)).target, sides[1]
-    builder.emit(Copy(sides[0], sides[1], asynchronous))
+def _with_whole_rows(source: Region, target: Region) -> Region:
+    """`cp.async` moves several elements of a row at once, so a slice that ends within a row stops the kernel."""
+    last, extents = len(source.extents) - 1, paired_extents(source, target)
+    if (end := early_ends(source, extents).get(last)) is None:
+        return source
+    needed = arith.binary("min", source.starts[last] + extents[-1], source.buffer.shape[last])
+    builder.emit(Assert(end >= needed, f"this slice of `{source.buffer.name}` has shorter rows than its tile"))
+    return replace(source, extents=(*source.extents[:last], extents[-1]))
 
 
 def copy(src: Any, dst: Any, **hints: Any) -> None:
@@ -69,7 +50,7 @@ def copy(src: Any, dst: Any, **hints: Any) -> None:
     if isinstance(src, Load) and isinstance(dst, Load):
         builder.store(dst, src)
     else:
-        _copy(src, dst, False)
+        _copy(*_sides(src, dst), False)
 
 
 def async_copy(src: Any, dst: Any, *, commit: bool = True, **hints: Any) -> None:
@@ -78,7 +59,9 @@ def async_copy(src: Any, dst: Any, *, commit: bool = True, **hints: Any) -> None
     With `commit=False`, publish it through `T.mbarrier_arrive_after_copies` instead.
     """
     ignore(hints)
-    _copy(src, dst, True)
+    if isinstance(src, Buffer | Region) and isinstance(dst, Buffer | Region):
+        src = _with_whole_rows(src.region, dst.region)
+    _copy(*_sides(src, dst), True)
     if commit:
         builder.call(AsyncCopyCommit())
 
@@ -98,8 +81,8 @@ def ptx_wait_group(pending: int) -> None:
 
 def fill(buffer: Any, value: Any) -> None:
     """Sets a buffer or a region."""
-    if isinstance(buffer, Variable):
-        buffer.set(value)
+    if isinstance(variable := referent(buffer), Variable):
+        variable.set(value)
     else:
         builder.store(buffer if isinstance(buffer, Load) else region(buffer), value)
 
@@ -129,7 +112,10 @@ def tma_load(src: Any, dst: Any, barrier: Any, *, multicast: Any = None, evictio
 
 def tma_store(src: Any, dst: Any, *, add: bool = False, eviction_policy: str | None = None) -> None:
     """Each thread that runs this starts a TMA store, or an addition to `dst`, as one group for `T.tma_store_wait`."""
-    builder.emit(TmaCopy(*regions(src, dst), add=add, eviction=_eviction(eviction_policy)))
+    source, target = regions(src, dst)
+    if add and target.dtype not in _TMA_ADDS:
+        raise KernelError(f"TMA adds {', '.join(_TMA_ADDS)}, but not {target.dtype}")
+    builder.emit(TmaCopy(source, target, add=add, eviction=_eviction(eviction_policy)))
 
 
 def tma_copy(

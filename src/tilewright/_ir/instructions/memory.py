@@ -201,18 +201,25 @@ class Atomic(Instruction):
     space: Scope
     dtype: DType
     order: Literal["relaxed", "acquire", "release", "acq_rel"] = "relaxed"
+    is_emulated: bool = False  # for a bfloat16 sum, on a GPU that has none
 
     def ptx(self) -> str:
         kind = ATOMIC_TYPES[self.op][self.dtype]
+        if self.is_emulated:
+            return self._retried("{.reg .b16 one; mov.b16 one, 0x3F80; fma.rn.bf16 new, old, one, $1;}")
         if self.op in ("max", "min") and self.dtype.is_float:  # the hardware has these only for integers
-            bits, space = f"b{self.dtype.bits}", self.space.value
-            return (
-                f"{{.reg .pred p; .reg .{bits} old, new, seen; ld.relaxed.gpu.{space}.{bits} seen, [$0]; "
-                f"again: mov.{bits} old, seen; {self.op}.{kind} new, old, $1; "
-                f"atom.{self.order}.gpu.{space}.cas.{bits} seen, [$0], old, new; "
-                f"setp.ne.{bits} p, seen, old; @p bra again; mov.{bits} $2, old;}}"
-            )
+            return self._retried(f"{self.op}.{kind} new, old, $1;")
         return f"atom.{self.order}.gpu.{self.space.value}.{self.op}.{kind} $2, [$0], $1;"
+
+    def _retried(self, update: str) -> str:
+        """A loop of compare-and-swap, in which `update` makes `new` from `old`."""
+        bits, space = f"b{self.dtype.bits}", self.space.value
+        return (
+            f"{{.reg .pred p; .reg .{bits} old, new, seen; ld.relaxed.gpu.{space}.{bits} seen, [$0]; "
+            f"again: mov.{bits} old, seen; {update} "
+            f"atom.{self.order}.gpu.{space}.cas.{bits} seen, [$0], old, new; "
+            f"setp.ne.{bits} p, seen, old; @p bra again; mov.{bits} $2, old;}}"
+        )
 
     def simulate(self, hardware: Hardware, *args: Any) -> Any:
         return hardware.update(self.space, args[0], args[1], _COMBINE[self.op], self.order)

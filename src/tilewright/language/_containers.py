@@ -1,0 +1,168 @@
+"""Python's lists, dicts and objects change once, at build time, however often their block runs.
+
+That is harmless until the kernel's own code reads such a change where it would not hold: in the next iteration of a
+run-time loop, or after a run-time block. This finds those reads, by comparing each container before and after a block.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from tilewright._ir.buffers import Buffer, Region
+from tilewright._ir.expr import Expr
+from tilewright._ir.source import KernelError
+from tilewright.language._reads import referent
+
+WHOLE = object()  # as a key: the length, or all the entries
+_COLLECTIONS = list, dict, set, deque
+_OPAQUE = Expr, Buffer, Region, str, type, ModuleType, FunctionType, MethodType
+_WITHOUT_READING = {"add", "append", "appendleft", "extend", "insert", "reverse", "setdefault", "sort", "update"}
+
+
+def _entries(container: Any) -> dict[Any, Any] | None:
+    if isinstance(container, _COLLECTIONS):
+        return dict(container if isinstance(container, dict) else enumerate(container))
+    if isinstance(container, _OPAQUE) or not hasattr(container, "__dict__"):
+        return None
+    return dict(vars(container))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if type(old) is type(new) and isinstance(old, int | float | str):
+        return old is new or old == new
+    if type(old) is type(new) and isinstance(old, tuple):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    return referent(old) is referent(new)
+
+
+@dataclass
+class _Watch:
+    """What a block has done so far with a container from outside it."""
+
+    container: Any
+    before: dict[Any, Any]
+    read: set[Any] = field(default_factory=set)
+    assigned: set[Any] = field(default_factory=set)
+
+    def changed(self) -> set[Any]:
+        now = _entries(self.container) or {}
+        # An entry that was None or missing is a cache that fills, and is right in every iteration.
+        held = {key: value for key, value in self.before.items() if value is not None}
+        keys = {key for key, value in held.items() if key not in now or not _is_same(value, now[key])}
+        if isinstance(self.container, _COLLECTIONS) and len(now) != len(self.before):
+            keys.add(WHOLE)
+        return keys
+
+
+@dataclass
+class _Block:
+    repeats: bool
+    watches: dict[int, _Watch] = field(default_factory=dict)
+
+
+def _carried(container: Any, how: str, name: str | None) -> KernelError:
+    what = f"`{name}`" if name else f"a Python {type(container).__name__}"
+    advice = "keep the state in a T.alloc_var, and tiles that take turns in one tile with a further axis"
+    return KernelError(f"{what} changes {how}, which happens only once, at build time; {advice}")
+
+
+class Containers:
+    def __init__(self) -> None:
+        self.blocks: list[_Block] = []  # the open run-time blocks
+        self.homes: dict[int, tuple[Any, list[_Block]]] = {}  # the blocks that were open when each was first seen
+        self.searched: set[int] = set()
+        self.names: dict[int, str] = {}
+        self.outdated: dict[int, set[Any]] = {}  # the keys that a block has changed
+
+    def enter(self, repeats: bool) -> None:
+        self.blocks.append(_Block(repeats))
+
+    def leave(self) -> None:
+        block = self.blocks.pop()
+        for identity, watch in block.watches.items():
+            changed = watch.changed()
+            if block.repeats and changed & watch.read:
+                raise _carried(watch.container, "in a run-time loop that reads it", self.names.get(identity))
+            self.outdated.setdefault(identity, set()).update(changed)
+
+    def meet(self, value: Any, name: str | None = None) -> bool:
+        """Notes where a value and its entries are first seen. Returns whether it is a container."""
+        identity = id(value)
+        if identity not in self.searched:
+            if (entries := _entries(value)) is None:
+                for item in value if isinstance(value, tuple) else ():
+                    self.meet(item)
+                return False
+            _, home = self.homes.setdefault(identity, (value, list(self.blocks)))
+            for item in entries.values():
+                self.homes.setdefault(id(item), (item, home))
+            self.searched.add(identity)
+        if name:
+            self.names.setdefault(identity, name)
+        return True
+
+    def is_of_this_block(self, container: Any) -> bool:
+        _, home = self.homes.get(id(container), (None, []))
+        return bool(home and self.blocks) and home[-1] is self.blocks[-1]
+
+    def _watches(self, container: Any) -> list[_Watch]:
+        """Those of the open blocks that it comes from outside of."""
+        if not self.meet(container):
+            return []
+        identity, home = id(container), self.homes[id(container)][1]
+        inner = [block for block in self.blocks if not any(block is outer for outer in home)]
+        for block in inner:
+            if identity not in block.watches:
+                block.watches[identity] = _Watch(container, _entries(container) or {})
+        return [block.watches[identity] for block in inner]
+
+    def _note_read(self, container: Any, keys: set[Any]) -> None:
+        for watch in self._watches(container):
+            watch.read |= keys - watch.assigned if WHOLE not in watch.assigned else set()
+        if not keys.isdisjoint(self.outdated.get(id(container), ())):
+            raise _carried(container, "inside a run-time block and is read after it", self.names.get(id(container)))
+
+    def read_whole(self, value: Any) -> None:
+        if isinstance(value, _COLLECTIONS):
+            self._note_read(value, {WHOLE, *(value if isinstance(value, dict) else range(len(value)))})
+        else:
+            self.hand_on(value)
+
+    def hand_on(self, value: Any) -> None:
+        """It may change from here on. What a plain Python function reads of it is that function's own business."""
+        self._watches(value)
+
+    def read_item(self, container: Any, key: Any) -> None:
+        if isinstance(container, dict):
+            self._note_read(container, {key})
+        elif isinstance(key, int) and key >= 0:
+            grew = WHOLE in self.outdated.get(id(container), ()) and key == len(container) - 1
+            self._note_read(container, {key, WHOLE} if grew else {key})
+        elif isinstance(key, int) and any(len(container) + key >= len(x.before) for x in self._watches(container)):
+            pass  # what this block has just appended
+        else:
+            self.read_whole(container)
+
+    def read_attribute(self, owner: Any, name: str) -> None:
+        if not isinstance(owner, _COLLECTIONS):
+            self._note_read(owner, {name})
+        elif name == "clear":
+            self.assign(owner, WHOLE)
+        elif name in _WITHOUT_READING:
+            self._watches(owner)
+        elif name == "get":
+            self._note_read(owner, set(owner))
+        elif name != "pop" or not any(len(owner) > len(watch.before) for watch in self._watches(owner)):
+            self.read_whole(owner)
+
+    def assign(self, container: Any, key: Any) -> None:
+        """Call this before the change."""
+        if isinstance(container, list) and isinstance(key, int) and key < 0:
+            key += len(container)
+        for watch in self._watches(container):
+            watch.assigned.add(key)
+        outdated = self.outdated.get(id(container), set())
+        outdated -= set(outdated) if key is WHOLE else {key}

@@ -1,0 +1,352 @@
+"""A value is read when Python reads it, whatever holds it, and a side that is not picked does not run."""
+
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from small_kernels import expect, kernel_of
+
+import tilewright as tw
+import tilewright.language as T
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@dataclass
+class Box:
+    value: object
+
+
+def appended(value):
+    items = []
+    items.append(value)
+    return items.pop
+
+
+HOLDERS = {
+    "list": appended,
+    "dict": lambda value: partial({"key": value}.get, "key"),
+    "deque": lambda value: deque([value]).pop,
+    "object": lambda value: partial(getattr, Box(value), "value"),
+    "closure": lambda value: lambda: value,
+    "arithmetic": lambda value: appended(value * 2 - value),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_holder_keeps_what_it_was_given(device, holder):
+    hold = HOLDERS[holder]
+
+    @expect(device, ints(1, 2), ints(1, 2, 3, 4, 5), threads=1)
+    def _(X, Out):
+        tile, held, own = T.alloc_shared(2, "int32"), T.alloc_fragment(1, "int32"), T.alloc_local(1, "int32")
+        tile[0], held[0], own[0] = X[1], 3, 4
+        variable = T.alloc_var("int32", 5)
+        getters = [hold(X[0]), hold(tile[0]), hold(held[0]), hold(own[0]), hold(variable)]
+        X[0], held[0], own[0], variable = 0, 0, 0, 0
+        T.clear(tile)
+        for place, get in enumerate(getters):
+            Out[place] = get()
+
+
+def test_a_read_before_a_loop_is_not_repeated_in_it(device):
+    @expect(device, ints(3), ints(3, 3, 3, 12), threads=1)
+    def _(X, Out):
+        saved = {"first": X[0]}
+        for k in range(3):
+            Out[k] = saved["first"]
+            X[0] += 3
+        Out[3] = X[0]
+
+
+def test_a_read_is_not_moved_past_another_threads_store(device):
+    x = torch.arange(128, dtype=torch.int32)
+
+    @expect(device, x, x.flip(0))
+    def _(X, Out):
+        tile, thread = T.alloc_shared(128, "int32"), T.get_thread_binding()
+        T.copy(X, tile)
+        saved = {"other": tile[127 - thread]}
+        tile[thread] = -1
+        Out[thread] = saved["other"]
+
+
+def test_operands_and_indices_are_evaluated_from_left_to_right(device):
+    @T.macro
+    def bump(x: T.Ref):
+        x += 1
+        return x
+
+    @expect(device, ints(10, 0), ints(21, 1, 12, 11, 2, 7), threads=1)
+    def _(X, Out):
+        Out[0] = X[0] + bump(X[0])
+        count = T.alloc_var("int32")
+        Out[1] = count + bump(count)
+        Out[2] = 11
+        Out[2] += bump(Out[2]) - 11
+        Out[3] = T.min(X[0], bump(X[0]))
+        Out[4] = bump(count) if count < bump(X[1]) + 1 else 0
+        place = {"element": Out[X[1] + 4]}
+        X[1] = 0
+        T.fill(place["element"], 7)
+
+
+def test_a_reference_keeps_its_index(device):
+    @T.macro
+    def move_on(element: T.Ref, index: T.Ref):
+        index += 1
+        element = 5
+        element += element
+
+    @expect(device, ints(0), ints(10, 0), threads=1)
+    def _(X, Out):
+        index = T.alloc_var("int32")
+        move_on(Out[index], index)
+
+
+def test_variables_in_containers(device):
+    @expect(device, ints(0), ints(2, 1, 7, 8, 6, 7), threads=1)
+    def _(X, Out):
+        a, b = T.alloc_var("int32", 1), T.alloc_var("int32", 2)
+        old = [a, b]
+        a = old[1]
+        b = old[0]
+        Out[0], Out[1] = a, b
+        pair = [T.alloc_var("int32", 8), T.alloc_var("int32", 7)]
+        copied = list(pair)
+        pair[0] = copied[1]
+        pair[1] = copied[0]
+        Out[2], Out[3] = pair[0], pair[1]
+        totals = [a, b]  # an entry that is assigned to is the variable itself
+        for k in range(3):
+            totals[0] = totals[0] + k
+            totals[1] += 2
+        Out[4], Out[5] = a + 1, b
+
+
+def test_inner_macros_share_their_functions_names(device):
+    @expect(device, ints(4), ints(12, 2), threads=1)
+    def _(X, Out):
+        total, calls = T.alloc_var("int32"), 0
+
+        @T.macro
+        def add(value):
+            nonlocal total
+            total = total + value
+
+        def count():
+            nonlocal calls
+            calls += 1
+
+        for _ in range(3):
+            add(X[0])
+        count()
+        count()
+        Out[0], Out[1] = total, calls
+
+
+def test_only_the_picked_side_has_effects(device):
+    x = (torch.arange(64) % 4 == 0).int()
+
+    @expect(device, x, ints(16, 48, 16, 48, 16, 16), threads=64)
+    def _(X, Out):
+        def count(place):
+            return T.atomic_add(Out[place], 1, return_prev=True)
+
+        where = T.if_then_else
+        for i in T.Parallel(64):
+            X[i] += 0 * where(X[i] > 0, count(0), otherwise=count(1))
+            X[i] += 0 * (X[i] and count(2)) + 0 * (X[i] or count(3))
+            X[i] += 0 * (0 < X[i] < count(4))
+            X[i] += 0 * (count(5) if X[i] else 0)
+
+
+def test_a_shuffle_may_stand_in_if_then_else(device):
+    x = torch.arange(1, 33, dtype=torch.int32)
+
+    @expect(device, x, x - 1, threads=32)
+    def _(X, Out):
+        lane = T.get_thread_binding()
+        Out[lane] = T.if_then_else(lane >= 1, T.shfl_up(X[lane], 1), 0)
+
+
+def test_and_and_or_give_one_of_their_operands(device):
+    pairs = [(a, b) for a in (0, -4) for b in (0, 9)]
+
+    @expect(device, torch.tensor(pairs).int(), torch.tensor([[a or b, a and b, a > b or 2.5] for a, b in pairs]))
+    def _(X, Out):
+        for i in T.Parallel(len(pairs)):
+            a, b = X[i, 0], X[i, 1]
+            Out[i, 0], Out[i, 1], Out[i, 2] = a or b, a and b, a > b or 2.5
+
+
+def test_a_build_time_while_keeps_what_its_test_does(device):
+    @expect(device, ints(0), ints(3), threads=1)
+    def _(X, Out):
+        def goes_on(left):
+            Out[0] += 1
+            return left > 0
+
+        left = 2
+        while goes_on(left):
+            left -= 1
+
+
+class Buffers:
+    def __init__(self):
+        self.tiles, self.stage = [T.alloc_shared(1, "int32") for _ in range(2)], 0
+
+    def advance(self):
+        self.stage ^= 1
+
+
+def swapped_attributes(X, Out):
+    state = SimpleNamespace(now=T.alloc_shared(1, "int32"), next=T.alloc_shared(1, "int32"))
+    for _ in range(4):
+        state.next[0] = state.now[0]
+        state.now, state.next = state.next, state.now
+
+
+def reversed_list(X, Out):
+    tiles = Buffers().tiles
+    for k in range(4):
+        tiles.reverse()
+        tiles[0][0] = k
+
+
+def advanced_by_a_method(X, Out):
+    buffers = Buffers()
+    for k in range(4):
+        buffers.tiles[buffers.stage][0] = k
+        buffers.advance()
+
+
+def appended_in_a_branch(X, Out):
+    terms = [1]
+    if X[0] > 0:
+        terms.append(2)
+    Out[0] = sum(terms)
+
+
+def replaced_in_a_branch(X, Out):
+    chosen = {"tensor": X}
+    if X[0] > 0:
+        chosen["tensor"] = Out
+    chosen["tensor"][0] = 1
+
+
+def rebound_twice(X, Out):
+    flag = 0
+    if X[0] > 0:
+        flag = 1
+    if X[1] > 0:
+        flag = 1
+    Out[0] = flag
+
+
+def rebound_by_an_inner_macro(X, Out):
+    flag = 0
+
+    @T.macro
+    def raise_flag():
+        nonlocal flag
+        flag = 1
+
+    if X[0] > 0:
+        raise_flag()
+    Out[0] = flag
+
+
+CARRIED = [
+    swapped_attributes,
+    reversed_list,
+    advanced_by_a_method,
+    appended_in_a_branch,
+    replaced_in_a_branch,
+    rebound_twice,
+    rebound_by_an_inner_macro,
+]
+
+
+@pytest.mark.parametrize("body", CARRIED)
+def test_python_state_cannot_be_carried_at_run_time(body):
+    with pytest.raises(tw.KernelError, match="only once, at build time") as caught:
+        kernel_of(body, ints(0, 0), ints(0, 0))
+    assert caught.value.site.file == __file__
+
+
+def note(log, entry):
+    log.append(entry)
+
+
+def test_python_state_that_is_the_same_in_every_iteration(device):
+    @expect(device, ints(1, 2, 3), ints(9, 18, 27), threads=1)
+    def _(X, Out):
+        cache, stack, state, log = {}, [], SimpleNamespace(source=Out), []
+        for k in range(3):
+            if "tile" not in cache:
+                cache["tile"] = T.alloc_shared(1, "int32")
+            state.source = X
+            terms = [state.source[k]]
+            terms.append(X[k] * 2)
+            terms[0] = terms[0] * 3
+            stack.append(X[k] * 4)
+            note(log, "traced")
+            cache["tile"][0] = sum(terms) + stack.pop()
+            Out[k] = cache["tile"][0]
+
+
+@pytest.mark.parametrize("form", ["fragment", "statement", "pipelined"])
+def test_a_call_in_place(device, form):
+    @T.prim_func
+    def flip(X: T.Tensor((64, 64)), Y: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            held, tile = T.alloc_fragment((64, 64), "float32"), T.alloc_shared((16, 64), "float32")
+            if form == "fragment":
+                T.copy(X, held)
+                for i, j in T.Parallel(64, 64):
+                    Y[i, 63 - j] = held[i, j]
+            elif form == "statement":
+                row, column = T.get_thread_binding() // 64, T.get_thread_binding() % 64
+                for k in range(32):
+                    Y[2 * k + row, column] = X[2 * k + row, 63 - column]
+            else:
+                for k in T.Pipelined(4, num_stages=2):
+                    T.copy(X[16 * k, 0], tile)
+                    for i, j in T.Parallel(16, 64):
+                        Y[16 * k + i, j] = tile[i, 63 - j]
+
+    kernel, x = tw.compile(flip), torch.randn(64, 64, device=device)
+    apart = torch.empty_like(x)
+    for target in apart, x:
+        kernel(x, target)
+    assert torch.equal(apart, x)
+    kernel(x, apart)
+    assert torch.equal(apart, x.flip(1))
+
+
+def test_two_views_of_one_pointer(device):
+    @T.prim_func
+    def flip(address: T.ptr):
+        with T.Kernel(1, threads=128):
+            thread = T.get_thread_binding()
+            T.make_tensor(address, (128,))[thread] = T.make_tensor(address, (2, 64))[1 - thread // 64, 63 - thread % 64]
+
+    x = torch.randn(128, device=device)
+    right = x.flip(0)
+    tw.compile(flip)(x)
+    assert torch.equal(x, right)
+
+
+def test_a_copy_within_a_global_tensor(device):
+    x = torch.arange(300.0)
+
+    @expect(device, x, torch.cat([x[:1], x[:-1]]))
+    def _(X, Out):
+        T.copy(X, Out)
+        T.copy(Out[:-1], Out[1:])
