@@ -9,7 +9,7 @@ from marked_lines import marks
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright._compiler.fragments import LayoutConflict
+from tilewright._compiler.layout.fragments import LayoutConflict
 
 MISTAKES = {}
 

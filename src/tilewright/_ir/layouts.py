@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from tilewright._ir import arith
 from tilewright._ir.expr import Expr
 
+MOST_REPLICATED = 64  # elements of a fragment that every thread may hold in full
+
 
 class Digit(NamedTuple):
     """One mixed-radix digit of a thread or register number. Each step of it moves `stride` along `axis`.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tilewright._compiler.printer import entry_name
+from tilewright._compiler.codegen.printer import entry_name
 from tilewright._runtime import nvrtc
 from tilewright._runtime.cache import Binary
 from tilewright._runtime.interface import MapRecipe

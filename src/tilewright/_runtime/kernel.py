@@ -14,8 +14,8 @@ from typing import Any, ParamSpec
 
 import torch
 
-from tilewright._compiler.pipeline import lower
-from tilewright._compiler.printer import print_cuda
+from tilewright._compiler.codegen.printer import print_cuda
+from tilewright._compiler.passes import lower
 from tilewright._ir.program import HOPPER, Lowered, Program
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Call, walk

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilewright._compiler.copies import paired_extents
+from tilewright._compiler.normalize.copies import paired_extents
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Region, Scope
 from tilewright._ir.expr import Expr, Var

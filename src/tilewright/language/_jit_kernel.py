@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tilewright._compiler.aligning import wanted_multiples, with_multiples
+from tilewright._compiler.normalize.specialize_alignment import wanted_multiples, with_multiples
 from tilewright._ir.program import HOPPER, Program
 from tilewright._runtime.binding import read_arguments
 from tilewright._runtime.in_place import Pair, overlapping, pairs_to_watch

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from tilewright._compiler.accesses import own_footprint
-from tilewright._compiler.rewriting import Rewriter
+from tilewright._compiler.analysis.accesses import own_footprint
+from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Load, Scope
 from tilewright._ir.expr import Expr, Mutable, Var, rewrite

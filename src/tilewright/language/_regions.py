@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tilewright._compiler.copies import paired_extents, with_extents
+from tilewright._compiler.normalize.copies import paired_extents, with_extents
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Region, Scope
 from tilewright._ir.expr import Expr, constant, expand

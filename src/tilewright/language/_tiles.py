@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from tilewright._compiler.copies import paired_extents
+from tilewright._compiler.normalize.copies import paired_extents
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.dtypes import boolean

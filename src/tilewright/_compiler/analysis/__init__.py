@@ -1,0 +1,1 @@
+"""Asks questions of tile IR, and copies it with changes."""

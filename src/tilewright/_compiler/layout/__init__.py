@@ -1,0 +1,1 @@
+"""Chooses which thread holds which element."""

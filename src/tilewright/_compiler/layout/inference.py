@@ -1,0 +1,170 @@
+"""Chooses a layout for every fragment and parallel loop.
+
+Products fix their operands' layouts. These spread through loops and reductions, and what is left over gets
+a coalesced layout. Lowering then proves that each access stays within its thread.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+from tilewright._compiler.analysis.accesses import Access, accesses, own_accesses
+from tilewright._compiler.layout.fragments import LayoutConflict
+from tilewright._compiler.mma.wgmma import operand_layouts
+from tilewright._ir import builder
+from tilewright._ir.buffers import Buffer, Scope
+from tilewright._ir.expr import Expr, constant, expand
+from tilewright._ir.layouts import MOST_REPLICATED, Layout, coalesced_layout, replicated_layout
+from tilewright._ir.statements import Gemm, Parallel, Reduce, Stmt, WarpGemm
+
+Layouts = dict[Buffer, Layout]
+
+
+def reduced_layout(reduction: Reduce, source: Layout) -> Layout:
+    kept: list[int | None] = [axis for axis in range(len(source.shape)) if axis != reduction.axis]
+    if len(reduction.target.shape) > len(kept):
+        kept.insert(reduction.axis, None)
+    return source.rearranged(kept)
+
+
+def infer_layouts(body: list[Stmt], varies: Callable[[Expr], bool]) -> Layouts:
+    """Sets each loop's layout, and returns those of the fragments."""
+    layouts: Layouts = {}
+    statements = list(_outside_loops(body))
+    loops = {
+        stmt: [access for access in accesses(stmt.body) if access.buffer.scope is Scope.FRAGMENT]
+        for stmt in statements
+        if isinstance(stmt, Parallel)
+    }
+    reductions = [stmt for stmt in statements if isinstance(stmt, Reduce)]
+    for stmt in statements:
+        with builder.standing_for(stmt):
+            for buffer, layout in _demands(stmt, loops.get(stmt, [])):  # type: ignore[call-overload]
+                if layouts.setdefault(buffer, layout) != layout:
+                    raise LayoutConflict(buffer, "is needed in two layouts; copy it through shared memory")
+    _replicate_scalars(statements, loops, layouts, varies)
+    while True:
+        while _spread(loops, reductions, layouts):
+            pass
+        if not _choose_one(loops, reductions, layouts):
+            return layouts
+
+
+def _outside_loops(block: list[Stmt]) -> Iterator[Stmt]:
+    for stmt in block:
+        yield stmt
+        if not isinstance(stmt, Parallel):
+            for inner in stmt.blocks:
+                yield from _outside_loops(inner)
+
+
+def _demands(stmt: Stmt, inner: list[Access]) -> Iterator[tuple[Buffer, Layout]]:
+    if isinstance(stmt, Gemm):
+        yield from operand_layouts(stmt)
+    if isinstance(stmt, WarpGemm):
+        yield from zip((stmt.a, stmt.b, stmt.c), stmt.layouts, strict=True)
+    for access in inner:
+        if access.buffer.layout:
+            yield access.buffer, access.buffer.layout
+
+
+def _replicate_scalars(
+    statements: list[Stmt], loops: dict[Parallel, list[Access]], layouts: Layouts, varies: Callable[[Expr], bool]
+) -> None:
+    """Every thread holds all of a fragment that is indexed outside loops, if it is small or is used nowhere else."""
+    in_loops = {access.buffer for touched in loops.values() for access in touched}
+    in_loops |= {buffer for stmt in statements if isinstance(stmt, Reduce) for buffer in (stmt.source, stmt.target)}
+    scalar = [access for stmt in statements for access in own_accesses(stmt) if access.buffer.scope is Scope.FRAGMENT]
+    by_thread = {access.buffer for access in scalar if access.writes and any(map(varies, access.indices))}
+    for access in sorted(scalar, key=lambda access: -access.stmt.team.count):
+        buffer = access.buffer
+        if buffer not in in_loops or (math.prod(buffer.shape) <= MOST_REPLICATED and buffer not in by_thread):
+            layouts.setdefault(buffer, replicated_layout(buffer.shape, access.stmt.team.count))
+
+
+def _pattern(loop: Parallel, access: Access) -> list[tuple[int | None, int]] | None:
+    """For each axis of a fragment, the loop axis that walks it (if any) and a constant shift; None if irregular."""
+    pattern: list[tuple[int | None, int]] = []
+    for index in map(expand, access.indices):
+        walkers = [axis for axis, var in enumerate(loop.vars) if var in index.free]
+        if not walkers:
+            pattern.append((None, 0))
+        elif len(walkers) > 1 or (shift := constant(index - loop.vars[walkers[0]])) is None:
+            return None
+        else:
+            pattern.append((walkers[0], shift))
+    walked = [axis for axis, _ in pattern if axis is not None]
+    return pattern if len(set(walked)) == len(walked) else None
+
+
+def _layout_from(loop: Parallel, access: Access, layout: Layout) -> Layout | None:
+    """The loop's layout, if the access walks the fragment with every loop variable."""
+    pattern = _pattern(loop, access)
+    sources = {walker: axis for axis, (walker, _) in enumerate(pattern or []) if walker is not None}
+    if pattern is None or any(extent > 1 and axis not in sources for axis, extent in enumerate(loop.extents)):
+        return None
+    for walker, axis in sources.items():
+        if (pattern[axis][1], loop.extents[walker]) != (0, layout.shape[axis]):
+            layout = layout.sliced(axis, pattern[axis][1], loop.extents[walker])
+    return layout.rearranged([sources.get(axis) for axis in range(len(loop.extents))])
+
+
+def _layout_for(loop: Parallel, access: Access) -> Layout | None:
+    """The fragment's layout, if the loop walks the whole of it."""
+    pattern = _pattern(loop, access)
+    if pattern is None or loop.layout is None:
+        return None
+    for (walker, shift), size in zip(pattern, access.buffer.shape, strict=True):
+        if shift or size != (1 if walker is None else loop.extents[walker]):
+            return None
+    return loop.layout.rearranged([walker for walker, _ in pattern])
+
+
+def _spread(loops: dict[Parallel, list[Access]], reductions: list[Reduce], layouts: Layouts) -> bool:
+    known = len(layouts)
+    for reduction in reductions:
+        if reduction.source in layouts:
+            layouts.setdefault(reduction.target, reduced_layout(reduction, layouts[reduction.source]))
+    for loop, touched in loops.items():
+        for access in sorted(touched, key=lambda access: not access.writes):  # every copy of a target must be written
+            if loop.layout is None and access.buffer in layouts and layouts[access.buffer].threads == loop.team.count:
+                loop.layout = _layout_from(loop, access, layouts[access.buffer])
+        for access in touched:
+            if access.buffer not in layouts and (layout := _layout_for(loop, access)):
+                layouts[access.buffer] = layout
+    return len(layouts) > known
+
+
+def _choose_one(loops: dict[Parallel, list[Access]], reductions: list[Reduce], layouts: Layouts) -> bool:
+    """Settle the largest thing that nothing else decides."""
+    for loop, touched in loops.items():
+        for access in touched:
+            if loop.layout and access.buffer not in layouts and math.prod(access.buffer.shape) <= MOST_REPLICATED:
+                layouts[access.buffer] = replicated_layout(access.buffer.shape, loop.team.count)
+                return True
+    if open_loops := [loop for loop in loops if loop.layout is None]:
+        loop = max(open_loops, key=lambda loop: (bool(loops[loop]), *_weight(loop)))
+        loop.layout = coalesced_for(loop)
+        return True
+    for reduction in reductions:
+        if reduction.source not in layouts:
+            layouts[reduction.source] = coalesced_layout(reduction.source.shape, reduction.team.count, 1)
+            return True
+    for loop, touched in loops.items():
+        for buffer in (access.buffer for access in touched if access.buffer not in layouts):
+            layouts[buffer] = coalesced_layout(buffer.shape, loop.team.count, 1)
+            return True
+    return False
+
+
+def _weight(loop: Parallel) -> tuple[int, int, int]:
+    """Among loops of one size, the one that loads the narrowest elements needs the longest runs."""
+    sizes = (x.buffer.dtype.bytes for x in accesses(loop.body) if x.buffer.in_memory and not x.writes)
+    return sum(extent > 1 for extent in loop.extents), math.prod(loop.extents), -min(sizes, default=16)
+
+
+def coalesced_for(loop: Parallel) -> Layout:
+    in_memory = [access.buffer for access in accesses(loop.body) if access.buffer.in_memory]
+    run = 16 // min((buffer.dtype.bytes for buffer in in_memory), default=4)
+    panels = [buffer.shared_layout.swizzle for buffer in in_memory if buffer.shared_layout]
+    # Eight threads cover a 128-byte line; spreading a warp over more rows leaves each thread fewer of them.
+    return coalesced_layout(loop.extents, loop.team.count, run, 8 if any(panels) else 1024)

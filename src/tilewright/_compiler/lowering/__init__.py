@@ -1,0 +1,1 @@
+"""Expands tile IR into thread IR."""

@@ -1,0 +1,306 @@
+"""Lowers a parallel loop to array operations: wide loads first, then the body, then packing and wide stores."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright._compiler.analysis.accesses import Access, accesses, has_conditional_reads
+from tilewright._compiler.layout.fragments import check_access, register_behind
+from tilewright._compiler.layout.vectorize import Mover, choose_mover, vector_mover
+from tilewright._compiler.lowering.scalars import Scalars
+from tilewright._ir import arith, builder, linear
+from tilewright._ir.buffers import Load, Scope
+from tilewright._ir.dtypes import float32, int32, int64, uint32
+from tilewright._ir.expr import Expr, Op, Var, constant, expand, substitute
+from tilewright._ir.expr import walk as walk_expr
+from tilewright._ir.instructions.memory import AsyncCopy, AsyncStoreWords
+from tilewright._ir.program import HOPPER
+from tilewright._ir.source import KernelError
+from tilewright._ir.statements import (
+    Assign,
+    Call,
+    Each,
+    For,
+    Let,
+    Parallel,
+    Read,
+    Registers,
+    Run,
+    Stmt,
+    Store,
+    Write,
+    set_in,
+    walk,
+)
+
+_MOST_AT_ONCE = 64  # elements of a thread, in a loop that only streams through memory
+_LARGEST_INLINED = 64  # nodes of an index. Without a limit, a chain of names could double the source at each link.
+
+
+class _Deferred(NamedTuple):
+    """A store that happens after the body. `values` collects its elements, and `words` holds them packed."""
+
+    store: Store
+    mover: Mover | None
+    values: Registers | None
+    words: Registers
+
+
+def _key(load: Load) -> tuple[int, ...]:
+    return id(load.buffer), *map(id, load.args)
+
+
+def _may_be_skipped(access: Access) -> bool:
+    """Whether a condition may be all that keeps a read within its tile."""
+    sizes = zip(access.indices, access.buffer.shape, strict=True)
+    if access.buffer.scope is Scope.GLOBAL or all(index.lo >= 0 and index.hi < size for index, size in sizes):
+        return False
+    return has_conditional_reads(access.stmt)
+
+
+def lower_parallel(loop: Parallel, outer: Scalars) -> None:
+    assert loop.layout
+    touched = list(accesses(loop.body))
+    memory_changes = any(access.writes and access.buffer.in_memory for access in touched)
+    if loop.team.divergent and memory_changes and loop.team.count > 1:
+        raise KernelError("this condition differs among the threads that share the loop, so some would skip their part")
+    if 0 in loop.extents:
+        return
+    total = loop.layout.registers
+    if all(access.buffer.in_memory for access in touched) and total > _MOST_AT_ONCE * (8 if loop.asynchronous else 1):
+        size = next(size for size in range(_MOST_AT_ONCE, 0, -1) if total % size == 0 and size & size - 1 == 0)
+        with builder.inside(For.counting("part", total // size, unroll=False)) as parts:
+            _LoopBody(loop, outer, parts.var * size, size).lower()
+    else:
+        _LoopBody(loop, outer, arith.lift(0), total).lower()
+
+
+class _LoopBody(Scalars):
+    """Lowers `count` of each thread's turns, from its turn `first`."""
+
+    def __init__(self, loop: Parallel, outer: Scalars, first: Expr, count: int) -> None:
+        super().__init__(outer.resources)
+        assert loop.layout
+        self.loop, self.layout, self.first, self.count = loop, loop.layout, first, count
+        self.values = dict(outer.values)
+        self.sole_writer = self.layout.is_first_copy(loop.team.rank)
+        self.touched = list(accesses(loop.body))
+        statements = list(walk(loop.body))
+        self.changed = {access.buffer.root for access in self.touched if access.writes}
+        self.changed |= {buffer.root for stmt in statements if isinstance(stmt, Call) for buffer in stmt.writes}
+        self.assigned: set[Var] = {stmt.var for stmt in statements if isinstance(stmt, Assign)}
+        self.inner = set_in(loop.body, Let, For)
+        private = {stmt.var for stmt in statements if isinstance(stmt, Assign) and stmt.declares}
+        self.independent = self.assigned <= private and not any(self._accumulates(access) for access in self.touched)
+        self.body = self._with_names_inlined(loop.body)
+        self.staged: dict[tuple[int, ...], Registers] = {}
+        self.deferred: dict[Stmt, _Deferred] = {}
+        self.checked: set[tuple[object, ...]] = set()
+        self.turn = arith.lift(0)
+
+    def _accumulates(self, access: Access) -> bool:
+        """Whether several turns of one thread may write the same element."""
+        named = frozenset().union(*(expand(index).free for index in access.indices))
+        repeating = {self.loop.vars[digit.axis] for digit in self.layout.register_digits if digit.axis is not None}
+        return access.writes and (access.buffer.scope is Scope.LOCAL or not repeating <= named)
+
+    def _is_stable(self, expr: Expr) -> bool:
+        """Whether a value is the same before, in and after the body."""
+        read = {node.buffer.root for node in walk_expr(expr) if isinstance(node, Load)}
+        return expr.free.isdisjoint(self.assigned | self.inner) and read.isdisjoint(self.changed)
+
+    def _with_names_inlined(self, body: list[Stmt]) -> list[Stmt]:
+        """Indices spelled out in the loop's variables, so that they can be analysed and evaluated elsewhere."""
+        names: dict[Var, Expr] = {}
+        result: list[Stmt] = []
+        for stmt in body:
+            if isinstance(stmt, Let | Assign):
+                stmt = replace(stmt, value=substitute(stmt.value, names))
+                if isinstance(stmt, Let) and stmt.value.dtype.is_integer and self._is_stable(stmt.value):
+                    names[stmt.var] = stmt.value if stmt.value.size <= _LARGEST_INLINED else stmt.var
+            elif isinstance(stmt, Store):
+                indices = tuple(substitute(index, names) for index in stmt.indices)
+                stmt = replace(stmt, indices=indices, value=substitute(stmt.value, names))
+            result.append(stmt)
+        return result
+
+    def _go_to(self, turn: Expr, mover: Mover | None = None) -> Expr:
+        """Bind the loop's variables for one turn, and return whether that turn exists."""
+        self.turn, rank = turn, self.loop.team.rank
+        register = self.first + turn
+        at = mover.coordinates(self.layout, rank, register) if mover else self.layout.coordinates(rank, register)
+        self.values.update(zip(self.loop.vars, at, strict=True))
+        return self.layout.holds(at)
+
+    def register(self, access: Access) -> Expr:
+        if access.buffer.scope is Scope.LOCAL:
+            return super().register(access)
+        held = self.resources.layouts[access.buffer]
+        if (key := (_key(access.element), access.writes)) not in self.checked:
+            check_access(access, held, self.layout, self.loop.vars)
+            self.checked.add(key)
+        first_thread = dict(zip(self.loop.vars, self.layout.coordinates(0, self.first + self.turn), strict=True))
+        own = [self.value(index) for index in access.indices]
+        return register_behind(held, own, [substitute(expand(index), first_thread) for index in access.indices])
+
+    def load(self, load: Load) -> Expr:
+        staged = self.staged.get(_key(load))
+        return Read(staged, self.turn, load.dtype) if staged else super().load(load)
+
+    def store(self, store: Store) -> None:
+        deferred = self.deferred.get(store)
+        if deferred is None:
+            super().store(store)
+        elif deferred.values:
+            value = self.value(store.value)
+            if deferred.values.dtype is not value.dtype:
+                value = value.args[0] if deferred.values.dtype is float32 else arith.cast(arith.bits_of(value), uint32)
+            builder.emit(Write(deferred.values, self.turn, value))
+
+    def lower(self) -> None:
+        if self.loop.asynchronous:
+            self._copy_asynchronously()
+            return
+        if self.independent:
+            self._plan()
+        turn = Var("i", int32, (0, self.count - 1))
+        exists = self._go_to(turn)
+        if lowered := self.block(self.body):
+            turns = Each(turn, self.count)
+            with builder.inside(turns if self.independent else turns.as_loop()), builder.when(exists):
+                for stmt in lowered:
+                    builder.emit(stmt)
+        for deferred in self.deferred.values():
+            self._finish(deferred)
+
+    def _mover(self, element: Load, stores: bool) -> Mover | None:
+        if not all(map(self._is_stable, element.args)) or element.buffer.safe_value is not None:
+            return None
+        indirect = any(isinstance(node, Load) for index in element.args for node in walk_expr(index))
+        mover = choose_mover(self.loop, element, stores, indirect)
+        if mover and stores and mover.kind != "vector" and self.resources.architecture != HOPPER:
+            mover = choose_mover(self.loop, element, stores, True)  # no stmatrix there
+        if mover is None or self.count % mover.elements:
+            return None
+        self.resources.rely_on_alignment(element.buffer, 4 * mover.words)
+        return mover
+
+    def _plan(self) -> None:
+        """Issue the wide loads, and set aside the stores that can be packed."""
+        touched = list(accesses(self.body))
+        called = {buffer.root for stmt in walk(self.body) if isinstance(stmt, Call) for buffer in stmt.writes}
+        for position, access in enumerate(touched):
+            root = access.buffer.root
+            written_before = any(earlier.writes and earlier.buffer.root is root for earlier in touched[:position])
+            if root in called or not any(access.stmt is stmt for stmt in self.body):
+                continue
+            if isinstance(access.stmt, Store) and access.writes:
+                if not any(later.buffer.root is root for later in touched[position + 1 :]):
+                    self._defer(access.stmt)
+            elif access.buffer.in_memory and not written_before and not _may_be_skipped(access):
+                self._stage(access.element)
+
+    def _stage(self, element: Load) -> None:
+        if _key(element) in self.staged or (mover := self._mover(element, False)) is None:
+            return
+        words = Registers(f"{element.buffer.name}_part", element.dtype, self.count)
+        for run, address, exists in self._instructions(mover, element, words):
+            if not exists.lo:
+                for word in range(mover.words):
+                    builder.emit(Write(words, run.start + word, arith.cast(0, words.word_type)))
+            with builder.when(exists):
+                builder.call(mover.instruction(element.buffer.scope, False), run, address)
+        self.staged[_key(element)] = words
+
+    def _instructions(self, mover: Mover, element: Load, words: Registers) -> Iterator[tuple[Run, Expr, Expr]]:
+        with builder.each(self.count // mover.elements) as step:
+            exists = self._go_to(step * mover.elements, mover)
+            address, inside = self.place(element.buffer, element.args)
+            if element.buffer.scope is Scope.GLOBAL:
+                address = _base_and_offset(self.place(element.buffer, [*map(self.value, element.args)])[0], step)
+            yield Run(words, step * mover.words, mover.words), address, exists & inside
+
+    def _defer(self, store: Store) -> None:
+        element, dtype = Load(store.buffer, store.indices), store.buffer.dtype
+        mover = self._mover(element, True) if store.buffer.in_memory else None
+        if mover is None and not self._fills_whole_words(store):
+            return
+        words = Registers(f"{store.buffer.name}_part", dtype, self.count)
+        values: Registers | None = words
+        if isinstance(store.value, Load) and _key(store.value) in self.staged:
+            values, words = None, self.staged[_key(store.value)]
+        elif words.packing > 1:
+            narrows = isinstance(store.value, Op) and store.value.op == f"to_{dtype}"
+            values = Registers(f"{store.buffer.name}_wide", float32 if narrows else uint32, self.count)
+        self.deferred[store] = _Deferred(store, mover, values, words)
+
+    def _fills_whole_words(self, store: Store) -> bool:
+        if store.buffer.scope is not Scope.FRAGMENT or not all(map(self._is_stable, store.indices)):
+            return False
+        packing, access = 32 // store.buffer.dtype.bits, Access(store.buffer, store.indices, True, store)
+        if packing < 2 or self.count % packing:
+            return False
+        word, part = Var("word", int32, (0, self.count // packing - 1)), Var("part", int32, (0, packing - 1))
+        self._go_to(word * packing)
+        first = self.register(access)
+        exists = self._go_to(word * packing + part)
+        return bool(exists.lo) and first.multiple % packing == 0 and constant(self.register(access) - first - part) == 0
+
+    def _finish(self, deferred: _Deferred) -> None:
+        store, mover, values, words = deferred
+        if mover is None:
+            with builder.each(words.words) as word:
+                self._go_to(word * words.packing)
+                register = self.register(Access(store.buffer, store.indices, True, store))
+                value = _packed(values, words, word) if values else Read(words, word, uint32)
+                builder.emit(Write(self.resources.registers(store.buffer), register // words.packing, value))
+            return
+        if values and values is not words:
+            with builder.each(words.words) as word:
+                builder.emit(Write(words, word, _packed(values, words, word)))
+        self.resources.note_write(store.buffer)
+        for run, address, exists in self._instructions(mover, Load(store.buffer, store.indices), words):
+            with builder.when(exists & self.sole_writer):
+                if store.buffer.barrier is None:
+                    builder.call(mover.instruction(store.buffer.scope, True), run, address)
+                else:
+                    builder.call(AsyncStoreWords(mover.words), run, address, store.buffer.barrier)
+
+    def _copy_asynchronously(self) -> None:
+        (store,) = self.body
+        assert isinstance(store, Store) and isinstance(store.value, Load)
+        source, target = store.value, Load(store.buffer, store.indices)
+        mover = vector_mover(self.loop, source, target)
+        if mover is None or source.buffer.scope is not Scope.GLOBAL or source.buffer.safe_value is not None:
+            raise KernelError(
+                f"an asynchronous copy needs global rows that are known to be 4-byte aligned, which those of "
+                f"`{source.buffer.name}` are not; declare its sizes and strides with T.dynamic(multiple=)"
+            )
+        size = 4 * mover.words
+        self.resources.rely_on_alignment(source.buffer, size)
+        with builder.each(self.count // mover.elements) as step:
+            exists = self._go_to(step * mover.elements)
+            address, inside = self.place(source.buffer, [self.value(index) for index in source.args])
+            with builder.when(exists & self.sole_writer):
+                place = self.place(target.buffer, target.args)[0]
+                builder.call(AsyncCopy(size), place, _base_and_offset(address, step), arith.select(inside, size, 0))
+
+
+def _base_and_offset(address: Expr, step: Expr) -> Expr:
+    """Keeps the part that is constant once `step` is unrolled apart, so that it becomes the instruction's offset.
+
+    NVRTC would otherwise add each offset to the tensor's address before the loop, in two registers apiece.
+    """
+    terms, offset = linear.terms_of(address)
+    fixed = linear.combine([term for term in terms if term[0].pure and term[0].free <= step.free], offset, int64)
+    return arith.rebuild("opaque", (address - fixed,), int64) + fixed
+
+
+def _packed(values: Registers, words: Registers, word: Expr) -> Expr:
+    parts: list[Expr] = [Read(values, word * words.packing + part, values.dtype) for part in range(words.packing)]
+    if values.dtype is float32:
+        parts = [arith.call(f"pack_{words.dtype}", *parts[low : low + 2]) for low in range(0, len(parts), 2)]
+    result = arith.cast(parts[0], uint32)
+    for position, part in enumerate(parts[1:], 1):
+        result |= arith.cast(part, uint32) << position * 32 // len(parts)
+    return result

@@ -1,0 +1,105 @@
+"""What lowering hands out: register arrays, shared memory, named barriers and tensor maps."""
+
+from tilewright._compiler.layout.inference import Layouts
+from tilewright._ir import arith, builder
+from tilewright._ir.buffers import Buffer
+from tilewright._ir.dtypes import DType
+from tilewright._ir.expr import Expr, Var, expand
+from tilewright._ir.instructions.sync import NamedBarrier, WarpSync
+from tilewright._ir.layouts import SharedLayout, replicated_layout
+from tilewright._ir.program import HOPPER, Allocation, Pointer, Program, TensorMap, shared_tile
+from tilewright._ir.source import KernelError, Site
+from tilewright._ir.statements import Call, Registers, Team, walk
+
+SHARED_LIMIT = 232448
+_SHARED_LIMITS = {
+    "sm_80": 166912,
+    "sm_87": 166912,
+    HOPPER: SHARED_LIMIT,
+    "sm_100": SHARED_LIMIT,
+    "sm_103": SHARED_LIMIT,
+}
+_LEAST_SHARED = 101376  # of any GPU from sm_80 on
+NAMED_BARRIERS = 16
+
+
+class OutOfSharedMemory(KernelError):
+    """A block's tiles do not fit."""
+
+
+class Resources:
+    def __init__(self, program: Program, layouts: Layouts, architecture: str = HOPPER) -> None:
+        self.architecture = architecture
+        self.program = program
+        self.layouts = layouts
+        self.tensor_maps: dict[tuple[object, ...], TensorMap] = {}
+        self.alignment: dict[Var, int] = {}
+        self.written: set[Var] = set()
+        self._registers: dict[Buffer, Registers] = {}
+        self._scratch: dict[tuple[object, ...], Buffer] = {}
+        self._team_barriers: dict[Team, int] = {Team(0, program.threads): 0}
+        self._free_barriers = set(range(1, NAMED_BARRIERS))
+        unnumbered = {var for var, _ in program.named_barriers}
+        for stmt in walk(program.body):
+            if isinstance(stmt, Call) and isinstance(stmt.instruction, NamedBarrier):
+                number = next(stmt.expressions())
+                if unnumbered.isdisjoint(expand(number).free):
+                    self._free_barriers -= set(range(max(number.lo, 0), min(number.hi + 1, NAMED_BARRIERS)))
+
+    def registers(self, buffer: Buffer) -> Registers:
+        if buffer not in self._registers:
+            layout = self.layouts.get(buffer) or replicated_layout(buffer.shape, 1)
+            self._registers[buffer] = Registers(buffer.name, buffer.dtype, layout.registers)
+        return self._registers[buffer]
+
+    def named_barriers(self, count: int) -> int:
+        """The first of `count` consecutive unused barrier numbers."""
+        for first in sorted(self._free_barriers):
+            if (wanted := set(range(first, first + count))) <= self._free_barriers:
+                self._free_barriers -= wanted
+                return first
+        raise KernelError(f"the kernel needs more than a block's {NAMED_BARRIERS} named barriers")
+
+    def sync(self, team: Team) -> None:
+        if team.count == 1:
+            return
+        if team.first % 32 == 0 and team.count == 32:
+            builder.call(WarpSync())
+            return
+        if team not in self._team_barriers:
+            if team.first % 32 or (team.count % 32 and team.first + team.count != self.program.threads):
+                raise KernelError(f"a barrier needs whole warps, but here {team} run")
+            self._team_barriers[team] = self.named_barriers(team.copies)
+        builder.call(NamedBarrier(), team.copy + self._team_barriers[team], -(-team.count // 32) * 32)
+
+    def scratch(self, name: str, team: Team, dtype: DType, shape: tuple[int, ...], site: Site | None) -> Buffer:
+        """A team's uses share one tile, so each must end with the team's barrier."""
+        if (key := (name, team, dtype, shape)) not in self._scratch:
+            self._scratch[key] = shared_tile(name, dtype, SharedLayout(shape, dtype.bytes, 0), site)
+            self.program.tiles.append(self._scratch[key])
+        return self._scratch[key]
+
+    def rely_on_alignment(self, buffer: Buffer, size: int) -> None:
+        for var in _pointers(buffer.address):
+            self.alignment[var] = max(self.alignment.get(var, 1), size)
+
+    def note_write(self, buffer: Buffer) -> None:
+        self.written |= _pointers(buffer.address)
+
+    def place_shared_memory(self) -> list[Allocation]:
+        """Most aligned first, which leaves no gaps worth having."""
+        allocations, end = [], 0
+        for tile in sorted(self.program.tiles, key=lambda tile: -tile.address.multiple):
+            assert isinstance(tile.address, Var)
+            offset = -(-end // tile.address.multiple) * tile.address.multiple
+            allocations.append(Allocation(tile.name, tile.address, offset, tile.bytes))
+            end = offset + tile.bytes
+        if end > (limit := _SHARED_LIMITS.get(self.architecture, _LEAST_SHARED)):
+            sizes = ", ".join(f"`{piece.name}` {piece.size}" for piece in allocations)
+            largest = max(self.program.tiles, key=lambda tile: tile.bytes)
+            raise OutOfSharedMemory(f"the kernel needs {end} bytes of shared memory, of {limit}: {sizes}", largest.site)
+        return allocations
+
+
+def _pointers(address: Expr) -> set[Var]:
+    return {var for var in expand(arith.lift(address)).free if isinstance(var, Pointer)}

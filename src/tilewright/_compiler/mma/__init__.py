@@ -1,0 +1,1 @@
+"""Chooses the tensor cores' instructions for each GEMM, and knows their rules."""

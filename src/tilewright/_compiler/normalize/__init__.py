@@ -1,0 +1,1 @@
+"""Brings tile IR into the few forms that the later stages know."""

@@ -1,0 +1,237 @@
+"""Settles what belongs to each thread, and what to the block.
+
+A tile operation is shared out among its threads, which works only if they all mean the same one. A fragment has copies
+in several threads, which works only if they all change it alike.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from tilewright._compiler.analysis.accesses import Access, changed_by, own_accesses, own_footprint, touched_by
+from tilewright._compiler.analysis.rewriter import Rewriter
+from tilewright._compiler.normalize.copies import expand_copies
+from tilewright._compiler.normalize.parallel_loops import serialise
+from tilewright._compiler.normalize.thread_sets import assign_teams
+from tilewright._ir import builder
+from tilewright._ir.buffers import Buffer, Region, Scope
+from tilewright._ir.expr import Expr, Op, Var, evaluate, expand
+from tilewright._ir.layouts import MOST_REPLICATED, SharedLayout
+from tilewright._ir.program import Program, shared_tile
+from tilewright._ir.statements import (
+    THREAD,
+    Assign,
+    Copy,
+    Fill,
+    For,
+    Gemm,
+    Let,
+    MergePartials,
+    Parallel,
+    Product,
+    Reduce,
+    Role,
+    Stmt,
+    Store,
+    Team,
+    walk,
+)
+
+
+def _in_each_thread(value: Expr, team: Team) -> np.ndarray:
+    """A function of the thread's index alone, with a row for each copy of the team."""
+    threads = team.first + np.arange(team.count) + 128 * np.arange(team.copies)[:, None]
+    with np.errstate(all="ignore"):
+        return np.broadcast_to(evaluate(value, {THREAD: threads.astype(np.int32)}), threads.shape)
+
+
+class _ThreadDependence:
+    """Follows the thread's index through names and variables. Unlike a team's analysis, it errs towards "no"."""
+
+    def __init__(self, body: list[Stmt]) -> None:
+        self.sources: dict[Var, list[Expr]] = defaultdict(list)
+        for stmt in walk(body):
+            if isinstance(stmt, Let | Assign):
+                self.sources[stmt.var].append(stmt.value)
+            elif isinstance(stmt, For):
+                self.sources[stmt.var].append(stmt.start)
+
+    def terms(self, values: Iterator[Expr]) -> Iterator[Expr]:
+        """The largest parts of the values, and of what they follow from, that are functions of the index alone."""
+        waiting, seen = list(values), set()
+        while waiting:
+            if id(node := waiting.pop()) in seen or (isinstance(node, Op) and node.op == "uniform"):
+                continue
+            seen.add(id(node))
+            if node.pure and (plain := expand(node)).free == {THREAD}:
+                yield plain
+            else:
+                waiting += self.sources[node] if isinstance(node, Var) else node.args
+
+    def differs(self, values: Iterator[Expr], team: Team) -> bool:
+        results = (_in_each_thread(term, team) for term in self.terms(values))
+        return any((result != result[:, :1]).any() for result in results)
+
+
+def serialise_private_operations(program: Program) -> None:
+    """Each thread runs all of an operation on its own operands: a local array, or what follows from its index."""
+    dependence = _ThreadDependence(program.body)
+
+    def operands(stmt: Stmt) -> Iterator[Expr]:
+        return (value for inner in walk([stmt]) for value in inner.expressions())
+
+    def is_one_operation(stmt: Stmt) -> bool:
+        if isinstance(stmt, Copy):
+            return not stmt.asynchronous and not stmt.transposes
+        return isinstance(stmt, Fill) or (isinstance(stmt, Parallel) and stmt.is_one_operation)
+
+    def is_private(stmt: Copy | Fill | Parallel) -> bool:
+        scopes = {buffer.scope for buffer in touched_by([stmt])}
+        if not is_one_operation(stmt):
+            changes_only_locals = {buffer.scope for buffer in changed_by([stmt])} == {Scope.LOCAL}
+            return changes_only_locals and Scope.FRAGMENT not in scopes
+        if any(buffer.scope is Scope.LOCAL for buffer in _operand_buffers(stmt)):
+            return True
+        is_held = any(buffer.scope is Scope.FRAGMENT for buffer in _operand_buffers(stmt))
+        return not is_held and dependence.differs(operands(stmt), stmt.team)
+
+    def visit(stmt: Copy | Fill | Parallel) -> None:
+        if isinstance(stmt, Parallel):
+            stmt.body = builder.expanded(stmt.body, Copy | Fill, visit)
+        if not is_private(stmt):
+            builder.emit(stmt)
+            return
+        unroll = any(buffer.scope is Scope.LOCAL for buffer in touched_by([stmt])) or None
+        for new in builder.expanded(expand_copies([stmt]), Parallel, partial(serialise, unroll=unroll)):
+            builder.emit(new)
+
+    assign_teams(program.body, Team(0, program.threads))
+    program.body = builder.expanded(program.body, Copy | Fill | Parallel, visit)
+
+
+def _operand_buffers(stmt: Copy | Fill | Parallel) -> list[Buffer]:
+    """Those whose elements it moves, and not those that only hold its indices."""
+    if isinstance(stmt, Parallel):
+        loads = (access for inner in walk(stmt.body) for access in own_accesses(inner))
+        is_single = all(isinstance(extent, int) and extent == 1 for extent in stmt.extents)
+        return [access.buffer for access in loads if is_single or _is_walked(access, stmt)]
+    sides = (stmt.source, stmt.target) if isinstance(stmt, Copy) else (stmt.target,)
+    return [side.buffer for side in sides if isinstance(side, Region)]
+
+
+def _is_walked(access: Access, loop: Parallel) -> bool:
+    return any(not index.free.isdisjoint(loop.vars) for index in access.indices)
+
+
+@dataclass
+class _Use:
+    """A statement outside parallel loops that touches a fragment."""
+
+    stmt: Stmt
+    role: Role | None
+    writes: bool
+
+    @property
+    def is_scalar(self) -> bool:
+        return not isinstance(self.stmt, Copy | Fill | Parallel | Reduce | Product | Gemm)
+
+    def covers(self, other: "_Use") -> bool:
+        """Whether all of the other's threads run this one too."""
+        ours, theirs = self.stmt.team, other.stmt.team
+        return ours.first <= theirs.first and theirs.first + theirs.count <= ours.first + ours.count
+
+
+def _uses(block: list[Stmt], role: Role | None) -> Iterator[tuple[Buffer, _Use]]:
+    for stmt in block:
+        for inner in walk([stmt]) if isinstance(stmt, Parallel) else [stmt]:
+            for buffer, writes in own_footprint(inner):
+                if buffer.scope is Scope.FRAGMENT:
+                    yield buffer, _Use(stmt, role, writes)
+        for nested in () if isinstance(stmt, Parallel) else stmt.blocks:
+            yield from _uses(nested, stmt if isinstance(stmt, Role) else role)
+
+
+def _can_be_shared(uses: list[_Use]) -> bool:
+    """The compiler must be the one to order its accesses, and no instruction may need it in registers."""
+    role = uses[0].role
+    if any(use.role is not role for use in uses) or (role and (not role.auto_sync or role.members.copies > 1)):
+        return False
+    return not any(isinstance(use.stmt, Gemm | MergePartials) or getattr(use.stmt, "partial", False) for use in uses)
+
+
+def _must_be_shared(fragment: Buffer, uses: list[_Use], dependence: _ThreadDependence) -> bool:
+    """Whether some threads change what others read, where no layout could hand it over."""
+    writes, reads = [use for use in uses if use.writes], [use for use in uses if not use.writes]
+    is_read_as_tile = not all(use.is_scalar for use in reads)
+    is_large = math.prod(fragment.shape) > MOST_REPLICATED and not all(use.is_scalar for use in uses)
+    for store in (use.stmt for use in writes if isinstance(use.stmt, Store)):
+        own_value = dependence.differs(iter([store.value]), store.team)
+        if own_value and not store.team.divergent and not dependence.differs(iter(store.indices), store.team):
+            return False  # all threads store their own values in one element: it serves as a local array
+    for write in writes:
+        team = write.stmt.team
+        if write.is_scalar and is_large:
+            continue  # its layout spreads it, so it passes through shared memory just there
+        others = [read for read in reads if not write.covers(read) and _is_not_rewritten(read, writes, write)]
+        if others and (team.count == 1 or not write.is_scalar or is_read_as_tile):
+            return True
+        if write.is_scalar and team.divergent and is_read_as_tile:
+            return True
+        if isinstance(write.stmt, Store) and not is_read_as_tile and _is_handed_over(write.stmt, reads):
+            return True
+    return False
+
+
+def _is_not_rewritten(read: _Use, writes: list[_Use], write: _Use) -> bool:
+    """Separate teams may each use a fragment as their own."""
+    return read.covers(write) or not any(other.covers(read) and not other.covers(write) for other in writes)
+
+
+def _is_handed_over(store: Store, reads: list[_Use]) -> bool:
+    """Whether each thread writes an element of its own, and some read another."""
+    indices = [expand(index) for index in store.indices]
+    own = [index for index in indices if index.pure and index.free == {THREAD}]
+    if not own or store.team.count == 1:
+        return False
+    places = np.stack([_in_each_thread(index, store.team)[0] for index in own])
+    if np.unique(places, axis=1).shape[1] < store.team.count:
+        return False
+    loads = (x for read in reads for x in own_accesses(read.stmt) if x.buffer is store.buffer)
+    pairs = (pair for load in loads for pair in zip(indices, load.indices, strict=True))
+    return any(written.free == {THREAD} and written is not expand(read) for written, read in pairs)
+
+
+def share_fragments(program: Program) -> None:
+    """Moves a fragment to shared memory if only some of its holders change it, and others read that."""
+    assign_teams(program.body, Team(0, program.threads))
+    uses: dict[Buffer, list[_Use]] = defaultdict(list)
+    for fragment, use in _uses(program.body, None):
+        uses[fragment].append(use)
+    dependence, tiles = _ThreadDependence(program.body), {}
+    for fragment, found in uses.items():
+        is_plain = fragment.layout is None and fragment not in program.viewed
+        if is_plain and _can_be_shared(found) and _must_be_shared(fragment, found, dependence):
+            layout = SharedLayout.widest(fragment.shape, fragment.dtype.bytes)
+            tiles[fragment] = shared_tile(fragment.name, fragment.dtype, layout, fragment.site)
+    if tiles:
+        program.tiles += tiles.values()
+        program.body = builder.expanded(Rewriter(buffers=tiles).block(program.body), Reduce, _reduce_in_registers)
+
+
+def _reduce_in_registers(reduction: Reduce) -> None:
+    def held(tile: Buffer, keep_values: bool) -> Buffer:
+        if tile.scope is Scope.FRAGMENT:
+            return tile
+        fragment = Buffer(f"{tile.name}_held", Scope.FRAGMENT, tile.dtype, tile.shape)
+        if keep_values:
+            builder.emit(Copy(tile.region, fragment.region))
+        return fragment
+
+    source, target = held(reduction.source, True), held(reduction.target, not reduction.clear)
+    builder.emit(replace(reduction, source=source, target=target))
+    if target is not reduction.target:
+        builder.emit(Copy(target.region, reduction.target.region))

@@ -1,0 +1,1 @@
+"""Overlaps an inferred kernel's loads, GEMMs and stores."""

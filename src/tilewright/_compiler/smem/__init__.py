@@ -1,0 +1,1 @@
+"""Lets tiles share bytes, and orders the accesses to memory."""

@@ -1,0 +1,219 @@
+"""Orders a team's own memory accesses, by inserting barriers and proxy fences between those that conflict.
+
+It never adds a wait for another role, or for an asynchronous operation: those are the author's.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tilewright._compiler.analysis.accesses import own_accesses
+from tilewright._ir.buffers import Buffer
+from tilewright._ir.instructions import sync
+from tilewright._ir.instructions.memory import AsyncCopyWait, Atomic
+from tilewright._ir.instructions.tma import TmaStoreWait
+from tilewright._ir.statements import (
+    Break,
+    Call,
+    Continue,
+    For,
+    Gemm,
+    If,
+    Loop,
+    Parallel,
+    Role,
+    Stmt,
+    Sync,
+    Team,
+    TmaCopy,
+    WaitGemm,
+    walk,
+)
+
+Buffers = frozenset[Buffer]
+_ARRIVALS = sync.MbarrierArrive, sync.MbarrierArriveAfterCopies, sync.NamedBarrier, sync.ClusterArrive
+
+
+@dataclass(frozen=True)
+class _Effects:
+    """Buffers touched since the last barrier, and since the last proxy fence.
+
+    TMA and `wgmma` go through the async proxy. They are ordered after ordinary stores (`unfenced`), and TMA's writes
+    after ordinary loads too (`unfenced_reads`), only by a fence.
+    """
+
+    reads: Buffers = frozenset()
+    writes: Buffers = frozenset()
+    atomics: Buffers = frozenset()
+    unfenced: Buffers = frozenset()
+    unfenced_reads: Buffers = frozenset()
+    async_reads: Buffers = frozenset()
+    async_writes: Buffers = frozenset()
+
+    def __or__(self, other: _Effects) -> _Effects:
+        return _Effects(
+            *(mine | theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    def fenced(self, everywhere: bool) -> _Effects:
+        """A fence serves its own thread, so what it covers needs a barrier again before another thread's TMA."""
+        touched = self.unfenced | self.unfenced_reads
+        covered = touched if everywhere else touched - _in_global(touched)
+        return replace(
+            self,
+            reads=self.reads | self.unfenced_reads & covered,
+            writes=self.writes | self.unfenced & covered,
+            unfenced=self.unfenced - covered,
+            unfenced_reads=self.unfenced_reads - covered,
+        )
+
+    def conflicts(self, later: _Effects) -> bool:
+        plain, later_plain = self.reads | self.writes, later.reads | later.writes
+        return bool(
+            self.writes & later_plain or plain & later.writes or self.atomics & later_plain or plain & later.atomics
+        )
+
+
+def _roots(*buffers: Buffer) -> Buffers:
+    return frozenset(buffer.root for buffer in buffers if buffer.in_memory)
+
+
+def _own_effects(stmt: Stmt) -> _Effects:
+    touched = list(own_accesses(stmt))
+    writes = _roots(*(access.buffer for access in touched if access.writes))
+    reads = _roots(*(access.buffer for access in touched if not access.writes))
+    effects = _Effects(reads, writes, unfenced=writes, unfenced_reads=reads)
+    if isinstance(stmt, Call):
+        changed = _roots(*stmt.writes)
+        kind = "atomics" if isinstance(stmt.instruction, Atomic) else "writes"
+        return effects | _Effects(**{kind: changed, "unfenced": changed})
+    if isinstance(stmt, Gemm):
+        operands = _roots(stmt.a.buffer, stmt.b.buffer)
+        return effects | _Effects(operands, async_reads=operands)
+    if isinstance(stmt, TmaCopy):
+        source, target = _roots(stmt.source.buffer), _roots(stmt.target.buffer)
+        engine = _Effects(source, async_reads=source, async_writes=target)
+        return effects | (engine if stmt.barrier is None else replace(engine, writes=target))
+    return effects
+
+
+def _effects(statements: list[Stmt]) -> _Effects:
+    total = _Effects()
+    for stmt in walk(statements):
+        total |= _own_effects(stmt)
+    return total
+
+
+def _opens_with_barrier(loop: For | Loop) -> bool:
+    """Whether each turn meets a barrier before it touches anything."""
+    first = next((stmt for stmt in loop.body if isinstance(stmt, Sync) or _effects([stmt]) != _Effects()), None)
+    return isinstance(first, Sync)
+
+
+def _signals(stmt: Stmt) -> bool:
+    """Whether it may tell another role that a tile is free."""
+    if not isinstance(stmt, Call):
+        return False
+    if isinstance(stmt.instruction, sync.MbarrierExpect):
+        return stmt.instruction.arrive
+    return isinstance(stmt.instruction, _ARRIVALS)
+
+
+def _in_global(buffers: Buffers) -> Buffers:
+    return frozenset(buffer for buffer in buffers if buffer.shared_layout is None)
+
+
+def insert_barriers(body: list[Stmt], team: Team, inferred: bool) -> None:
+    """In an `inferred` kernel one barrier before a loop stands for one in each turn, and tensors may overlap."""
+    loads = (stmt for stmt in walk(body) if isinstance(stmt, TmaCopy) and stmt.barrier is not None)
+    refilled = _roots(*(load.target.buffer for load in loads))
+    _Ordering(body, team, inferred, refilled).visit(body, _Effects())
+
+
+class _Ordering:
+    def __init__(self, body: list[Stmt], team: Team, inferred: bool, refilled: Buffers) -> None:
+        self.team, self.inferred, self.refilled = team, inferred, refilled
+        self.at_exits = _Effects()
+        statements = list(walk(body))
+        # An asynchronous operation goes on touching its operands until its wait.
+        self.products = _effects([stmt for stmt in statements if isinstance(stmt, Gemm)]).reads
+        self.stores = _effects([s for s in statements if isinstance(s, TmaCopy) and s.barrier is None]).reads
+        self.copies = _effects([s for s in statements if isinstance(s, Parallel) and s.asynchronous]).writes
+
+    def is_ours(self, stmt: Stmt) -> bool:
+        inner = [child.team for block in stmt.blocks for child in block]
+        return isinstance(stmt, If | For | Loop) and all(team == self.team and not team.divergent for team in inner)
+
+    def visit(self, block: list[Stmt], pending: _Effects) -> _Effects:
+        position = 0
+        while position < len(block):
+            stmt = block[position]
+            unit = [stmt]
+            while isinstance(stmt, Role) and position + len(unit) < len(block):  # neighbouring roles run side by side
+                if not isinstance(block[position + len(unit)], Role):
+                    break
+                unit.append(block[position + len(unit)])
+            effects = _own_effects(stmt) if self.is_ours(stmt) else _effects(unit)
+            hoisted = self.inferred and isinstance(stmt, For | Loop) and not _opens_with_barrier(stmt)
+            coming = _effects(unit) if hoisted else effects
+            if missing := self.missing_before(unit, pending, coming):
+                block[position:position] = [replace(new, site=stmt.site, team=self.team) for new in missing]
+                continue
+            pending = self.after(unit, pending, effects)
+            position += len(unit)
+        return pending
+
+    def missing_before(self, unit: list[Stmt], pending: _Effects, coming: _Effects) -> list[Stmt]:
+        touched = pending.unfenced | pending.unfenced_reads
+        crossing = pending.unfenced & coming.async_reads | touched & coming.async_writes
+        if self.inferred and _in_global(coming.async_writes):  # the call may be in place
+            crossing |= _in_global(touched)
+        if crossing:
+            return [Call(sync.ProxyFence(everywhere=bool(_in_global(crossing)))), Sync()]
+        if pending.conflicts(coming):
+            return [Sync()]
+        # An arrival does not wait for `ld.shared`, so without a fence the next TMA load could overtake it.
+        if touched & self.refilled and not self.is_ours(unit[0]) and any(map(_signals, walk(unit))):
+            return [Call(sync.ProxyFence())]
+        return []
+
+    def after(self, unit: list[Stmt], pending: _Effects, effects: _Effects) -> _Effects:
+        stmt = unit[0]
+        if isinstance(stmt, Sync):
+            return _Effects(unfenced=pending.unfenced, unfenced_reads=pending.unfenced_reads)
+        if isinstance(stmt, Call) and isinstance(stmt.instruction, sync.ProxyFence):
+            return pending.fenced(stmt.instruction.everywhere)
+        if self.is_ours(stmt):
+            return self.through(stmt, pending | effects)
+        for inner in unit:
+            self.order_inside(inner)
+        loaded = _roots(*(s.target.buffer for s in walk(unit) if isinstance(s, TmaCopy)))
+        if isinstance(stmt, Parallel) and stmt.asynchronous:  # its wait brings its stores
+            effects = _Effects(effects.reads, unfenced_reads=effects.unfenced_reads)
+        pending |= replace(effects, writes=effects.writes - (loaded - effects.unfenced))  # an mbarrier orders those
+        for inner in walk(unit):
+            if isinstance(inner, WaitGemm):
+                pending |= _Effects(self.products)
+            elif isinstance(inner, Call) and isinstance(inner.instruction, TmaStoreWait):
+                pending |= _Effects(self.stores)
+            elif isinstance(inner, Call) and isinstance(inner.instruction, AsyncCopyWait):
+                pending |= _Effects(writes=self.copies, unfenced=self.copies)
+            elif isinstance(inner, Break | Continue):
+                self.at_exits |= pending
+        return pending
+
+    def through(self, stmt: Stmt, pending: _Effects) -> _Effects:
+        if isinstance(stmt, If):
+            return self.visit(stmt.body, pending) | self.visit(stmt.otherwise, pending)
+        outer, self.at_exits = self.at_exits, _Effects()
+        while (grown := pending | self.visit(stmt.blocks[0], pending) | self.at_exits | _own_effects(stmt)) != pending:
+            pending = grown
+        self.at_exits = outer
+        return pending
+
+    def order_inside(self, stmt: Stmt) -> None:
+        if isinstance(stmt, Parallel) or (isinstance(stmt, Role) and not stmt.auto_sync):
+            return
+        for block in stmt.blocks:
+            if block and not block[0].team.divergent:
+                _Ordering(block, block[0].team, self.inferred, self.refilled).visit(block, _Effects())

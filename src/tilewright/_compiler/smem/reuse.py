@@ -1,0 +1,93 @@
+"""Lets tiles that are never in use at the same time lie on the same bytes of shared memory."""
+
+from dataclasses import dataclass, replace
+
+from tilewright._compiler.analysis.accesses import own_footprint
+from tilewright._compiler.analysis.rewriter import Rewriter
+from tilewright._ir.buffers import Buffer
+from tilewright._ir.dtypes import uint8
+from tilewright._ir.expr import Var
+from tilewright._ir.layouts import SharedLayout
+from tilewright._ir.program import Program, shared_tile
+from tilewright._ir.statements import Copy, For, Gemm, Let, Loop, Parallel, Role, Stmt, TmaCopy, walk
+
+_PLENTY = 48 * 1024  # up to here shared memory hardly limits how many blocks run, and tiles keep their own bytes
+
+
+def tiles_of_the_author(program: Program) -> set[Buffer]:
+    """The tiles whose accesses the author orders, so that the compiler cannot tell when they are free."""
+    if program.is_scheduled:
+        return set(program.tiles)
+    asynchronous = (
+        stmt
+        for stmt in walk(program.body)
+        if isinstance(stmt, TmaCopy | Gemm) or (isinstance(stmt, Copy) and stmt.asynchronous)
+    )
+    return {buffer for stmt in asynchronous for buffer, _ in own_footprint(stmt)}
+
+
+@dataclass
+class _Life:
+    """From which statement to which a tile matters, and in which role: only its barriers can hand the bytes on."""
+
+    first: int
+    last: int
+    role: Role | None
+
+    def meets(self, other: "_Life") -> bool:
+        return self.role is not other.role or (self.first <= other.last and other.first <= self.last)
+
+
+class _Lives:
+    def __init__(self, program: Program) -> None:
+        self.temporaries, self.clock = program.temporaries, 0
+        self.lives: dict[Buffer, _Life] = {}
+        self.visit(program.body[:1] if program.prefilled else program.body, None)  # the consumers' role comes first
+        for ring in program.prefilled:
+            self.lives[ring].first = 0
+
+    def visit(self, block: list[Stmt], role: Role | None) -> set[Buffer]:
+        """Returns the buffers that the block touches."""
+        touched: set[Buffer] = set()
+        for stmt in block:
+            start = self.clock = self.clock + 1
+            used = {buffer for buffer, _ in own_footprint(stmt)}
+            for buffer in used:
+                life = self.lives.setdefault(buffer, _Life(start, start, role))
+                life.last, life.role = start, role
+            for inner in stmt.blocks:
+                used |= self.visit(inner, stmt if isinstance(stmt, Role) else role)
+            parted = any(x.team != stmt.team or x.team.divergent for inner in stmt.blocks for x in inner)
+            at_once = isinstance(stmt, Parallel) or (parted and not isinstance(stmt, Role))
+            for buffer in used if at_once or isinstance(stmt, For | Loop) else ():
+                life = self.lives[buffer]
+                if at_once or buffer not in self.temporaries or life.first < start:
+                    life.first, life.last = min(life.first, start), self.clock
+            touched |= used
+        return touched
+
+
+def share_memory(program: Program, left_alone: set[Buffer]) -> None:
+    lives = _Lives(program).lives
+    tight = sum(tile.bytes for tile in program.tiles) > _PLENTY
+    movable = [tile for tile in program.tiles if tile in lives and tile not in left_alone]
+    groups: list[list[Buffer]] = []
+    for tile in sorted(movable, key=lambda tile: tile.bytes, reverse=True):
+        if tight or tile in program.temporaries:
+            free = (group for group in groups if not any(lives[tile].meets(lives[other]) for other in group))
+            if (group := next(free, None)) is None:
+                groups.append(group := [])
+            group.append(tile)
+    moved: dict[Buffer, Buffer] = {}
+    places: list[Stmt] = []
+    for group in (group for group in groups if len(group) > 1):
+        name = "` or `".join(dict.fromkeys(tile.name for tile in group))
+        common = shared_tile(name, uint8, SharedLayout((group[0].bytes,), 1, 0), group[0].site)
+        common.address.multiple = max(tile.address.multiple for tile in group)
+        program.tiles = [tile for tile in program.tiles if tile not in group] + [common]
+        for tile in group:
+            assert isinstance(tile.address, Var)
+            moved[tile] = replace(tile, parent=common)
+            places.append(Let(tile.address, common.address, site=tile.site))
+    if moved:
+        program.body = places + Rewriter(buffers=moved).block(program.body)
