@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from tilewright._cli.sweep.results import ERROR, Result
+from tilewright._tools.sweep.results import ERROR, Result
 
 PASSES, DIFFERS, CRASHES, HANGS, SPOILS_THE_GPU, GIVES_NAN = range(1, 7)
 

@@ -8,7 +8,7 @@ from programs import ROOT
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright._cli.bench import compiling, tutorial_kernels
+from tilewright._tools.bench import compiling, tutorial_kernels
 
 TUTORIALS = {path.stem: str(path) for path in sorted(ROOT.glob("examples/[0-9]_*.py"))}
 TIMED = {

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tilewright._cli.bench import attention, gemm, host, results, sparse, timing, tutorials
-from tilewright._cli.bench.command import Session
-from tilewright._cli.bench.families import FAMILIES, choose_families, workloads
-from tilewright._cli.bench.rig import OURS, Rig
-from tilewright._cli.bench.workload import Workload, WrongResult
+from tilewright._cli.bench import Session
+from tilewright._tools.bench import attention, gemm, host, results, sparse, timing, tutorials
+from tilewright._tools.bench.families import FAMILIES, choose_families, workloads
+from tilewright._tools.bench.rig import OURS, Rig
+from tilewright._tools.bench.workload import Workload, WrongResult
 
 CPU = torch.device("cpu")
 DENSE = {"m": 40, "n": 24, "k": 32, "layout": "nt", "out": torch.bfloat16, "accumulate": False}

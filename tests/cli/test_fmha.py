@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright._cli import testbed
-from tilewright._cli.fmha import problem
-from tilewright._cli.fmha.check import check
-from tilewright._cli.fmha.flags import SECTIONS, parse
-from tilewright._cli.fmha.lists import GRIDS, file_rows, grid_rows
-from tilewright._cli.fmha.problem import Problem
+from tilewright._tools import testbed
+from tilewright._tools.fmha import problem
+from tilewright._tools.fmha.check import check
+from tilewright._tools.fmha.flags import SECTIONS, parse
+from tilewright._tools.fmha.lists import GRIDS, file_rows, grid_rows
+from tilewright._tools.fmha.problem import Problem
 
 TYPES = "-fp16", "-bf16", "-e4m3", "-int8"
 SMALL = "-b 2 -h 2 -s 150 -min-s 1"

@@ -14,10 +14,11 @@ import torch
 from scripted_bench import CRASHES, DIFFERS, GIVES_NAN, HANGS, PASSES, SPOILS_THE_GPU
 
 import tilewright as tw
-from tilewright._cli import app, testbed
-from tilewright._cli.sweep import measure, worker
-from tilewright._cli.sweep.cases import Case
-from tilewright._cli.sweep.results import Result, ResultsFile
+from tilewright._cli import app
+from tilewright._tools import testbed
+from tilewright._tools.sweep import measure, worker
+from tilewright._tools.sweep.cases import Case
+from tilewright._tools.sweep.results import Result, ResultsFile
 
 EXAMPLE = Path(__file__).parents[2] / "examples/cases.csv"
 SCRIPTED = "scripted_bench:Bench"

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilewright._cli import cases_file
-from tilewright._cli.cases_file import Refusal
-from tilewright._cli.sweep import cases
-from tilewright._cli.sweep.cases import Case, enumerate_cases, read_cases
+from tilewright._tools import cases_file
+from tilewright._tools.cases_file import Refusal
+from tilewright._tools.sweep import cases
+from tilewright._tools.sweep.cases import Case, enumerate_cases, read_cases
 
 HEADER = "batch_size,head_num,q_seqlen,kv_seqlen,head_dim,dtype"
 CLEAN = f"{HEADER}\n2,24,4096,77,64,float16\n1,1,86400,86400,128,bfloat16\n"

@@ -15,7 +15,7 @@ sys.modules["cuda"] = None  # its import now fails, as on macOS
 
 import pytest, torch
 import tilewright as tw
-from tilewright._cli.racy_kernel import copy_rows
+from tilewright._tools.racy_kernel import copy_rows
 from tilewright._runtime import driver
 
 a = torch.randint(-3, 4, (64, 64)).bfloat16()

@@ -20,10 +20,10 @@ _OWN_FLAGS = {"ignore_unknown_options": True, "allow_extra_args": True, "help_op
 
 COMMANDS = {
     "demo": Command("demo:demo", "Run the three kernels beside PyTorch, on the GPU or in the simulator."),
-    "bench": Command("bench.command:bench", "Time our kernels beside every installed peer."),
-    "fmha": Command("fmha.command:fmha", "Run, check and time self-attention, as fmha.exe does.", _OWN_FLAGS),
-    "fmhca": Command("fmha.command:fmhca", "Run, check and time cross-attention, as fmhca.exe does.", _OWN_FLAGS),
-    "sweep": Command("sweep.command:sweep", "Hold attention to PyTorch's over a list of shapes."),
+    "bench": Command("bench:bench", "Time our kernels beside every installed peer."),
+    "fmha": Command("fmha:fmha", "Run, check and time self-attention, as fmha.exe does.", _OWN_FLAGS),
+    "fmhca": Command("fmha:fmhca", "Run, check and time cross-attention, as fmhca.exe does.", _OWN_FLAGS),
+    "sweep": Command("sweep:sweep", "Hold attention to PyTorch's over a list of shapes."),
     "run": Command("run:run", "Run a program with our drop-in modules in place.", {"allow_interspersed_args": False}),
     "warm": Command("warm:warm", "Compile kernels into the cache ahead of time, without a GPU."),
     "cache": Command("cache:commands", "List or clear the cache of compiled kernels."),

@@ -11,12 +11,12 @@ from rich.table import Column, Table
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._cli.bench.rig import OURS, Rig
-from tilewright._cli.bench.timing import device_times
-from tilewright._cli.bench.workload import TOLERANCES, worst_row_error
 from tilewright._cli.terminal import fail, hopper, progress, say
-from tilewright._cli.testbed import pytorch_attention
 from tilewright._ir.source import SimulationError
+from tilewright._tools.bench.rig import OURS, Rig
+from tilewright._tools.bench.timing import device_times
+from tilewright._tools.bench.workload import TOLERANCES, worst_row_error
+from tilewright._tools.testbed import pytorch_attention
 
 _KEY_SIZE, _VALUE_SIZE = 576, 512
 
@@ -81,7 +81,7 @@ def _in_simulator(example: Example) -> tuple[Tensor, list[str]]:
 
 
 def _show_race() -> None:
-    from tilewright._cli.racy_kernel import STEPS, WIDTH, copy_rows
+    from tilewright._tools.racy_kernel import STEPS, WIDTH, copy_rows
 
     say("The simulator checks every access. Here is its report on a kernel that we broke on purpose:\n")
     try:

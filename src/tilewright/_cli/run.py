@@ -9,11 +9,12 @@ from typing import Annotated
 
 import typer
 
-from tilewright._cli.startup import OPTIONS_VARIABLE
+from tilewright.compat import _launcher
 from tilewright.compat._hooks.drop_in import LIBRARIES
 from tilewright.compat._hooks.overlay import check_names
+from tilewright.compat._launcher import OPTIONS_VARIABLE
 
-_SITE = Path(__file__).parent / "startup" / "site"
+_SITE = Path(_launcher.__file__).parent / "site"
 
 
 def run(
