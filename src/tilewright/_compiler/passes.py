@@ -3,30 +3,30 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from tilewright._compiler.layout.convert_layout import insert_exchanges
+from tilewright._compiler.layout.convert_layout import convert_layouts
 from tilewright._compiler.layout.inference import infer_layouts
 from tilewright._compiler.lowering.kernel import lower_to_threads
 from tilewright._compiler.lowering.resources import OutOfSharedMemory
 from tilewright._compiler.mma.registers import check_register_budgets
-from tilewright._compiler.mma.select import choose_products
-from tilewright._compiler.mma.wgmma import mark_finished_products
+from tilewright._compiler.mma.select import select_mma
+from tilewright._compiler.mma.wgmma import mark_finished_wgmmas
 from tilewright._compiler.normalize.aliases import merge_aliases, overlapping_tensors
 from tilewright._compiler.normalize.copies import expand_copies
 from tilewright._compiler.normalize.hazards import split_updates
-from tilewright._compiler.normalize.ownership import serialise_private_operations, share_fragments
-from tilewright._compiler.normalize.parallel_loops import fix_fragment_indices, tidy_loops
-from tilewright._compiler.normalize.rasterize import order_blocks
-from tilewright._compiler.normalize.thread_sets import assign_teams
+from tilewright._compiler.normalize.ownership import serialize_private_operations, share_fragments
+from tilewright._compiler.normalize.parallel_loops import fix_fragment_indices, normalize_parallel_loops
+from tilewright._compiler.normalize.rasterize import rasterize
+from tilewright._compiler.normalize.thread_sets import assign_thread_sets
 from tilewright._compiler.pipelining.candidates import find_refills
-from tilewright._compiler.pipelining.cp_async import prefetch_in_loops
-from tilewright._compiler.pipelining.pingpong import alternate_warpgroups
-from tilewright._compiler.pipelining.warp_specialize import add_producer
+from tilewright._compiler.pipelining.cp_async import pipeline_with_cp_async
+from tilewright._compiler.pipelining.pingpong import ping_pong
+from tilewright._compiler.pipelining.warp_specialize import warp_specialize
 from tilewright._compiler.smem.insert_barriers import insert_barriers
-from tilewright._compiler.smem.reuse import share_memory, tiles_of_the_author
+from tilewright._compiler.smem.reuse import reuse_shared_memory, tiles_of_the_author
 from tilewright._ir import builder
 from tilewright._ir.program import HOPPER, Lowered, Program
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Compound, For, If, Stmt, Team, walk
+from tilewright._ir.statements import Compound, For, If, Stmt, ThreadSet, walk
 
 
 def _cloned(block: list[Stmt]) -> list[Stmt]:
@@ -67,28 +67,28 @@ def _lower(traced: Program, architecture: str, most_stages: int, orders_aliases:
         temporaries=set(traced.temporaries),
     )
     left_alone = tiles_of_the_author(program)
-    order_blocks(program)
+    rasterize(program)
     if orders_aliases:
         merge_aliases(program)
-    serialise_private_operations(program)
+    serialize_private_operations(program)
     share_fragments(program)
     if not traced.is_scheduled:
         program.body = fix_fragment_indices(program.body)
-    varies = assign_teams(program.body, Team(0, program.threads))
+    varies = assign_thread_sets(program.body, ThreadSet(0, program.threads))
     if not traced.is_scheduled:
         program.body = split_updates(program.body, varies)
-    choose_products(program, use_wgmma=architecture == HOPPER)
+    select_mma(program, use_wgmma=architecture == HOPPER)
     if most_stages:
         refills = find_refills(program, left_alone)
-        if not (architecture == HOPPER and program.may_specialize and add_producer(program, refills, most_stages)):
-            prefetch_in_loops(program, refills, most_stages)
-    program.body = tidy_loops(expand_copies(program.body))
+        if not (architecture == HOPPER and program.may_specialize and warp_specialize(program, refills, most_stages)):
+            pipeline_with_cp_async(program, refills, most_stages)
+    program.body = normalize_parallel_loops(expand_copies(program.body))
     layouts = infer_layouts(program.body, varies)
-    insert_exchanges(program, layouts, varies)
-    share_memory(program, left_alone)
-    insert_barriers(program.body, Team(0, program.threads), inferred=not traced.is_scheduled)
+    convert_layouts(program, layouts, varies)
+    reuse_shared_memory(program, left_alone)
+    insert_barriers(program.body, ThreadSet(0, program.threads), inferred=not traced.is_scheduled)
     if program.prefilled:
-        alternate_warpgroups(program)
-    mark_finished_products(program.body)
+        ping_pong(program)
+    mark_finished_wgmmas(program.body)
     check_register_budgets(program)
     return lower_to_threads(program, layouts, architecture)

@@ -54,10 +54,10 @@ def stamping(stamp: Callable[[Stmt], None], tracer: Tracer = NO_TRACER) -> Itera
 
 @contextmanager
 def standing_for(origin: Stmt) -> Iterator[None]:
-    """New statements and errors take the line and the team of `origin`."""
+    """New statements and errors take the line and the thread set of `origin`."""
 
     def stamp(stmt: Stmt) -> None:
-        stmt.site, stmt.team = origin.site, origin.team
+        stmt.site, stmt.threads = origin.site, origin.threads
 
     try:
         with stamping(stamp):

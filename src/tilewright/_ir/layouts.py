@@ -138,7 +138,7 @@ def row_in_slot(slot: Any) -> Any:
     """The order in which `T.transpose_bytes` lists rows.
 
     Of 16 columns, a thread holds 2t, 2t + 1, 2t + 8 and 2t + 9 of an accumulator, but 4t to 4t + 3 of an 8-bit
-    operand. A product may sum in any order, and in this one an accumulator becomes an operand within each thread.
+    operand. A GEMM may sum in any order, and in this one an accumulator becomes an operand within each thread.
     """
     return slot // 16 * 16 + slot % 16 // 4 * 2 + slot % 4 // 2 * 8 + slot % 2
 

@@ -59,7 +59,7 @@ class Program:
     may_specialize: bool = True  # the compiler may add a producer role
     overlapping: frozenset[str] = frozenset()  # the parameters that share memory in the calls that it serves
     viewed: set[Buffer] = field(default_factory=set)  # tiles that have another name and shape too
-    prefilled: set[Buffer] = field(default_factory=set)  # rings, which a producer fills from the kernel's start
+    prefilled: set[Buffer] = field(default_factory=set)  # pipelines, which a producer fills from the kernel's start
     temporaries: set[Buffer] = field(default_factory=set)  # tiles that hold nothing between their neighbouring uses
 
     def __repr__(self) -> str:
@@ -67,7 +67,7 @@ class Program:
 
     def scratch(self, name: str, dtype: DType, layout: SharedLayout, user: Stmt) -> Buffer:
         """A tile of the compiler's own."""
-        if user.team.copies > 1:
+        if user.threads.copies > 1:
             raise KernelError(f"`{name}` would have to pass through shared memory; in T.replicated, copy it yourself")
         self.tiles.append(shared_tile(name, dtype, layout, user.site))
         self.temporaries.add(self.tiles[-1])
@@ -102,7 +102,7 @@ class TensorMap:
 
 @dataclass(frozen=True, eq=False)
 class Allocation:
-    """A piece of a block's shared memory. `var` holds its address."""
+    """A part of a block's shared memory. `var` holds its address."""
 
     name: str
     var: Var

@@ -25,7 +25,7 @@ SHARED_BASE = Var("shared_base", int32, (0, 1 << 28), 1024)
 
 
 @dataclass(frozen=True)
-class Team:
+class ThreadSet:
     """The threads that run a statement together: `count` from `first`, in each of `copies` warpgroups.
 
     It is `divergent` under a condition that may differ among them.
@@ -52,7 +52,7 @@ class Team:
 @dataclass(eq=False, kw_only=True)
 class Stmt:
     site: Site | None = None
-    team: Team = Team(0, 0)
+    threads: ThreadSet = ThreadSet(0, 0)
 
     @property
     def blocks(self) -> tuple[list[Stmt], ...]:
@@ -218,7 +218,7 @@ class Store(Stmt):
 class Role(Compound):
     """Code for some warpgroups alone. With `auto_sync` the compiler orders their shared-memory accesses."""
 
-    members: Team
+    members: ThreadSet
     auto_sync: bool = True
 
 
@@ -267,7 +267,7 @@ class TmaCopy(Stmt):
 
 
 @dataclass(eq=False)
-class Gemm(Stmt):
+class Wgmma(Stmt):
     """Starts `c += a @ b` on the tensor cores as one group, or `c = a @ b` where `accumulate` is false."""
 
     a: Region
@@ -279,8 +279,8 @@ class Gemm(Stmt):
 
 
 @dataclass(eq=False)
-class Product(Stmt):
-    """A `Gemm` and its wait, by whichever instructions fit. `whole_rows` asks that a warp hold whole rows of `c`."""
+class Gemm(Stmt):
+    """A `Wgmma` and its wait, by whichever instructions fit. `whole_rows` asks that a warp hold whole rows of `c`."""
 
     a: Region
     b: Region
@@ -292,7 +292,7 @@ class Product(Stmt):
 
 
 @dataclass(eq=False)
-class WarpGemm(Stmt):
+class MmaSync(Stmt):
     """One step of `c += a @ b.T` by `mma.sync`, from a `column` of `a`. The three are fragments in these `layouts`."""
 
     a: Buffer
@@ -303,8 +303,8 @@ class WarpGemm(Stmt):
 
 
 @dataclass(eq=False)
-class WaitGemm(Stmt):
-    """Waits until at most `pending` products run. `finished` holds the fragments that this sets free."""
+class WaitWgmma(Stmt):
+    """Waits until at most `pending` GEMMs run. `finished` holds the fragments that this sets free."""
 
     pending: int
     finished: tuple[Buffer, ...] = ()
@@ -330,7 +330,7 @@ class MergePartials(Stmt):
 
 @dataclass(eq=False)
 class Sync(Stmt):
-    """A barrier among the team."""
+    """A barrier among the thread set."""
 
 
 # Thread IR
@@ -387,13 +387,13 @@ class Write(Stmt):
 
 @dataclass(eq=False)
 class Each(Compound):
-    """An array operation: `count` independent turns, which the printer unrolls and the simulator runs at once."""
+    """An array operation: `count` independent iterations, which the printer unrolls and the simulator runs at once."""
 
     var: Var
     count: int
 
     def as_loop(self) -> For:
-        """The same turns, one after the other."""
+        """The same iterations, one after the other."""
         start, stop, step = (Const(value, int32) for value in (0, self.count, 1))
         return For(self.var, start, stop, step, unroll=True, body=self.body, site=self.site)
 

@@ -1,4 +1,4 @@
-"""Turns expressions, and statements that never wait, into Python closures over a strand."""
+"""Turns expressions, and statements that never wait, into Python closures over a path."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,24 +26,24 @@ from tilewright._ir.statements import (
     Write,
     walk,
 )
+from tilewright._simulator.path import DivergentPath, Place, Words
 from tilewright._simulator.state import SHARED_START
-from tilewright._simulator.strand import Place, Strand, Words
 
-Value = Callable[[Strand], Any]
-Action = Callable[[Strand], Any]
+Value = Callable[[DivergentPath], Any]
+Action = Callable[[DivergentPath], Any]
 
 
-def under(strand: Strand, test: Any, action: Action) -> Any:
+def under(path: DivergentPath, test: Any, action: Action) -> Any:
     """Run an action in the threads that pass a test. Returns None if there are none."""
     if not test.ndim:
-        return action(strand) if test else None
-    outer = strand.mask
-    mask = test & strand.active()
+        return action(path) if test else None
+    outer = path.mask
+    mask = test & path.active()
     if not mask.any():
         return None
-    strand.mask = outer if mask.all() else mask
-    result = action(strand)
-    strand.mask = outer
+    path.mask = outer if mask.all() else mask
+    result = action(path)
+    path.mask = outer
     return result
 
 
@@ -51,9 +51,9 @@ def compile_value(node: Expr) -> Value:
     match node:
         case Const():
             number = node.dtype.numpy.type(node.value)
-            return lambda strand: number
+            return lambda path: number
         case Var():
-            return lambda strand: strand.values[node]
+            return lambda path: path.values[node]
         case Sum():
             return _sum(node)
         case Read():
@@ -61,23 +61,23 @@ def compile_value(node: Expr) -> Value:
     assert isinstance(node, Op)
     args, function = [compile_value(arg) for arg in node.args], meaning(node.op, node.dtype)
     if node.op == "uniform":
-        return lambda strand: node.dtype.numpy.type(strand.uniform(args[0](strand)))
+        return lambda path: node.dtype.numpy.type(path.uniform(args[0](path)))
     if node.op in ("select", "and", "or") and not all(arg.pure for arg in node.args[1:]):
         return _lazy(node, args, function)
     if len(args) == 2:
         left, right = args
-        return lambda strand: function(left(strand), right(strand))
-    return lambda strand: function(*[arg(strand) for arg in args])
+        return lambda path: function(left(path), right(path))
+    return lambda path: function(*[arg(path) for arg in args])
 
 
 def _sum(node: Sum) -> Value:
     terms = [(compile_value(arg), factor) for arg, factor in zip(node.args, node.factors, strict=True)]
     offset = node.dtype.numpy.type(node.offset)
 
-    def total(strand: Strand) -> Any:
+    def total(path: DivergentPath) -> Any:
         result = offset
         for term, factor in terms:
-            result = result + (term(strand) if factor == 1 else term(strand) * factor)
+            result = result + (term(path) if factor == 1 else term(path) * factor)
         return result
 
     return total
@@ -87,10 +87,10 @@ def _lazy(node: Op, args: list[Value], function: Callable[..., Any]) -> Value:
     """A side that is not chosen must not touch memory."""
     zero = np.zeros((), node.dtype.numpy)
 
-    def choose(strand: Strand) -> Any:
-        test = args[0](strand)
+    def choose(path: DivergentPath) -> Any:
+        test = args[0](path)
         tests = (test, ~test) if node.op == "select" else (test if node.op == "and" else ~test,)
-        sides = [under(strand, wanted, side) for wanted, side in zip(tests, args[1:], strict=True)]
+        sides = [under(path, wanted, side) for wanted, side in zip(tests, args[1:], strict=True)]
         return function(test, *(zero if side is None else side for side in sides))
 
     return choose
@@ -99,12 +99,12 @@ def _lazy(node: Op, args: list[Value], function: Callable[..., Any]) -> Value:
 def _read(node: Read) -> Value:
     space, where, dtype = node.space, compile_value(node.args[0]), node.dtype
     if isinstance(space, Registers):
-        return lambda strand: strand.read_registers(strand.group.array(space), where(strand), dtype)
+        return lambda path: path.read_registers(path.group.array(space), where(path), dtype)
 
-    def load(strand: Strand) -> Any:
-        address = where(strand)
-        values = strand.load(space, address, dtype.bytes).view(dtype.numpy)[..., 0]
-        return values if address.ndim else values[strand.active()][0]  # a uniform value stays a scalar
+    def load(path: DivergentPath) -> Any:
+        address = where(path)
+        values = path.load(space, address, dtype.bytes).view(dtype.numpy)[..., 0]
+        return values if address.ndim else values[path.active()][0]  # a uniform value stays a scalar
 
     return load
 
@@ -113,12 +113,12 @@ def _operand(arg: Expr | Run) -> Value:
     if isinstance(arg, Expr):
         return compile_value(arg)
     start = compile_value(arg.start)
-    return lambda strand: Words(strand, strand.group.array(arg.registers), start(strand), arg.count)
+    return lambda path: Words(path, path.group.array(arg.registers), start(path), arg.count)
 
 
-def operands(call: Call) -> Callable[[Strand], list[Any]]:
+def operands(call: Call) -> Callable[[DivergentPath], list[Any]]:
     args = [_operand(arg) for arg in call.args]
-    return lambda strand: [arg(strand) for arg in args]
+    return lambda path: [arg(path) for arg in args]
 
 
 class Actions:
@@ -137,9 +137,9 @@ class Actions:
     def block(self, statements: list[Stmt]) -> Action:
         steps = [(self.place(stmt), self.statement(stmt)) for stmt in statements]
 
-        def run(strand: Strand) -> None:
-            for strand.place, action in steps:
-                action(strand)
+        def run(path: DivergentPath) -> None:
+            for path.place, action in steps:
+                action(path)
 
         return run
 
@@ -164,8 +164,8 @@ class Actions:
         assert isinstance(stmt, Assert)
         condition = compile_value(stmt.condition)
 
-        def check(strand: Strand) -> None:
-            if (~condition(strand) & strand.active()).any():
+        def check(path: DivergentPath) -> None:
+            if (~condition(path) & path.active()).any():
                 raise SimulationError("assertion", stmt.message)
 
         return check
@@ -174,10 +174,10 @@ class Actions:
     def _assignment(stmt: Let | Assign) -> Action:
         var, value, fresh = stmt.var, compile_value(stmt.value), isinstance(stmt, Let) or stmt.declares
 
-        def assign(strand: Strand) -> None:
-            new = value(strand)
-            partly = not fresh and strand.mask is not strand.members
-            strand.values[var] = np.where(strand.active(), new, strand.values[var]) if partly else new
+        def assign(path: DivergentPath) -> None:
+            new = value(path)
+            partly = not fresh and path.mask is not path.members
+            path.values[var] = np.where(path.active(), new, path.values[var]) if partly else new
 
         return assign
 
@@ -185,19 +185,17 @@ class Actions:
     def _write(stmt: Write) -> Action:
         space, where, value, dtype = stmt.space, compile_value(stmt.where), compile_value(stmt.value), stmt.value.dtype
         if isinstance(space, Registers):
-            return lambda strand: strand.group.array(space).set(where(strand), value(strand), dtype, strand.mask)
-        return lambda strand: strand.store(
-            space, where(strand), np.array(value(strand), order="C")[..., None].view(np.uint8)
-        )
+            return lambda path: path.group.array(space).set(where(path), value(path), dtype, path.mask)
+        return lambda path: path.store(space, where(path), np.array(value(path), order="C")[..., None].view(np.uint8))
 
     @staticmethod
     def _call(stmt: Call) -> Action:
         args, simulate = operands(stmt), stmt.instruction.simulate
 
-        def call(strand: Strand) -> None:
-            result = simulate(strand, *args(strand))
+        def call(path: DivergentPath) -> None:
+            result = simulate(path, *args(path))
             for var in stmt.results:
-                strand.values[var] = result
+                path.values[var] = result
 
         return call
 
@@ -206,9 +204,9 @@ class Actions:
         values = [compile_value(value) for value in stmt.values]
         forms = [*("g" if value.dtype.is_float else "d" for value in stmt.values), ""]
 
-        def show(strand: Strand) -> None:
-            running, *numbers = np.broadcast_arrays(strand.active(), *(value(strand) for value in values))
-            for place in zip(*np.nonzero(running), strict=True) if strand.gpu.prints else ():
+        def show(path: DivergentPath) -> None:
+            running, *numbers = np.broadcast_arrays(path.active(), *(value(path) for value in values))
+            for place in zip(*np.nonzero(running), strict=True) if path.gpu.prints else ():
                 items = [*(x[place].item() for x in numbers), ""]
                 print("".join(f"{text}{x:{form}}" for text, x, form in zip(stmt.texts, items, forms, strict=True)))
 
@@ -218,11 +216,11 @@ class Actions:
         condition, body = compile_value(stmt.condition), self.block(stmt.body)
         otherwise = self.block(stmt.otherwise) if stmt.otherwise else None
 
-        def branch(strand: Strand) -> None:
-            test = condition(strand)
-            under(strand, test, body)
+        def branch(path: DivergentPath) -> None:
+            test = condition(path)
+            under(path, test, body)
             if otherwise:
-                under(strand, ~test, otherwise)
+                under(path, ~test, otherwise)
 
         return branch
 
@@ -230,28 +228,28 @@ class Actions:
         start, step, continues = map(compile_value, (stmt.start, stmt.step, stmt.continues()))
         var, body = stmt.var, self.block(stmt.body)
 
-        def turn(strand: Strand) -> bool:
-            body(strand)
+        def iteration(path: DivergentPath) -> bool:
+            body(path)
             return True
 
-        def loop(strand: Strand) -> None:
-            strand.values[var] = start(strand)
-            while under(strand, continues(strand), turn):
-                strand.values[var] = strand.values[var] + step(strand)
+        def loop(path: DivergentPath) -> None:
+            path.values[var] = start(path)
+            while under(path, continues(path), iteration):
+                path.values[var] = path.values[var] + step(path)
 
         return loop
 
     def _array_operation(self, stmt: Each) -> Action:
-        body, turns = self.block(stmt.body), np.arange(stmt.count, dtype=np.int32)[:, None]
-        # An atomic acts once a turn even where its operands are the same in all turns.
-        counts_turns = any(isinstance(x, Print) or (isinstance(x, Call) and x.writes) for x in walk(stmt.body))
+        body, iterations = self.block(stmt.body), np.arange(stmt.count, dtype=np.int32)[:, None]
+        # An atomic acts once an iteration even where its operands are the same in all iterations.
+        counts_iterations = any(isinstance(x, Print) or (isinstance(x, Call) and x.writes) for x in walk(stmt.body))
 
-        def run(strand: Strand) -> None:
-            strand.values[stmt.var], outer = turns, strand.mask
-            if counts_turns:
-                strand.mask = np.broadcast_to(strand.active(), (stmt.count, 128))
-            body(strand)
-            strand.mask = outer
+        def run(path: DivergentPath) -> None:
+            path.values[stmt.var], outer = iterations, path.mask
+            if counts_iterations:
+                path.mask = np.broadcast_to(path.active(), (stmt.count, 128))
+            body(path)
+            path.mask = outer
 
         return run
 
@@ -262,15 +260,15 @@ class Actions:
             compile_value(stmt.initial),
             meaning(stmt.op, stmt.var.dtype),
         )
-        turns = np.arange(stmt.count, dtype=np.int32)[:, None, None]
+        iterations = np.arange(stmt.count, dtype=np.int32)[:, None, None]
         assert isinstance(combine, np.ufunc)
 
-        def fold(strand: Strand) -> None:
-            strand.values[stmt.vars[0]] = turns
-            terms, first = value(strand), initial(strand)
+        def fold(path: DivergentPath) -> None:
+            path.values[stmt.vars[0]] = iterations
+            terms, first = value(path), initial(path)
             shape = np.broadcast_shapes(terms.shape, first.shape, (stmt.count, 1, 128))
             stacked = np.concatenate([np.broadcast_to(first, (1, *shape[1:])), np.broadcast_to(terms, shape)])
             result = combine.reduce(stacked, axis=0, dtype=stacked.dtype)
-            strand.values[stmt.var] = result[0] if len(result) == 1 else result
+            path.values[stmt.var] = result[0] if len(result) == 1 else result
 
         return fold

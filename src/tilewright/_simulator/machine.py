@@ -15,9 +15,9 @@ from tilewright._ir.source import SimulationError
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, SHARED_BASE, THREAD
 from tilewright._simulator.barriers import Mbarrier
 from tilewright._simulator.memory import Span
+from tilewright._simulator.path import DivergentPath
 from tilewright._simulator.state import Cluster, Gpu, Warpgroup
 from tilewright._simulator.steps import Step, Steps
-from tilewright._simulator.strand import Strand
 
 _FILLERS = 0xFF, 0x7B  # NaN or -1, and a huge number: no arithmetic treats both alike
 _LONGEST_SPIN = 20000  # turns in which nothing changes
@@ -82,7 +82,9 @@ class _Run:
             place = {CLUSTER_RANK: block.rank, SHARED_BASE: block.base} | dict(zip(BLOCK, block.index, strict=True))
             values = self.launch.arguments | {var: np.int32(value) for var, value in place.items()}
             for group in block.groups:
-                group.strands.append(Strand(group, values | {THREAD: group.threads}, _simplest(group.alive.copy())))
+                group.paths.append(
+                    DivergentPath(group, values | {THREAD: group.threads}, _simplest(group.alive.copy()))
+                )
                 self.groups.append(group)
 
     def finish(self) -> Gpu:
@@ -100,16 +102,16 @@ class _Run:
         return self.gpu
 
     def _turn(self, group: Warpgroup) -> bool:
-        """Run a warpgroup past a few waits. The strand that is furthest back goes first, so that they meet again."""
+        """Run a warpgroup past a few waits. The path that is furthest back goes first, so that they meet again."""
         moved, waits = False, self.random.randint(1, 6)
-        while waits > 0 and group.strands:
-            if len(group.strands) > 1:
+        while waits > 0 and group.paths:
+            if len(group.paths) > 1:
                 _merge(group)
-            for strand in list(group.strands):
+            for path in list(group.paths):
                 try:
-                    passed = self._advance(strand)
+                    passed = self._advance(path)
                 except SimulationError as error:
-                    error.site = error.site or strand.place.site
+                    error.site = error.site or path.place.site
                     raise
                 if passed is not None:
                     moved, waits = True, waits - passed
@@ -118,53 +120,49 @@ class _Run:
                 break
         return moved
 
-    def _advance(self, strand: Strand) -> int | None:
-        """Take one step. Returns how many waits that passed, or None if the strand must wait."""
-        if strand.counter == len(self.steps):
-            self._exit(strand)
+    def _advance(self, path: DivergentPath) -> int | None:
+        """Take one step. Returns how many waits that passed, or None if the path must wait."""
+        if path.counter == len(self.steps):
+            self._exit(path)
             return 0
-        step = self.steps[strand.counter]
-        strand.place = step.place
-        if step.together > 1 and len(strand.group.strands) > 1 and not _gather(strand, step.together):
+        step = self.steps[path.counter]
+        path.place = step.place
+        if step.together > 1 and len(path.group.paths) > 1 and not _gather(path, step.together):
             return None
         if step.obstacle:
-            strand.waits_for = step.obstacle(strand)
-            if strand.waits_for is not None:
+            path.waits_for = step.obstacle(path)
+            if path.waits_for is not None:
                 return None
         if step.action:
-            step.action(strand)
-        _go_on(strand, step)
+            step.action(path)
+        _go_on(path, step)
         return int(step.obstacle is not None or step.gives_way)
 
-    def _exit(self, strand: Strand) -> None:
-        group, block = strand.group, strand.block
-        group.strands.remove(strand)
-        group.alive &= ~strand.active()
+    def _exit(self, path: DivergentPath) -> None:
+        group, block = path.group, path.block
+        group.paths.remove(path)
+        group.alive &= ~path.active()
         self.gpu.changes += 1
         block.cluster.settle()
-        if not group.strands:
+        if not group.paths:
             self.groups.remove(group)
-            if not any(other.strands for other in block.groups):
+            if not any(other.paths for other in block.groups):
                 block.exit()
                 if all(other.exited for other in block.cluster.blocks):
                     self._start_cluster(block.cluster.slot)
 
     def _deadlock(self) -> SimulationError:
-        strands = [strand for group in self.groups for strand in group.strands]
-        for strand in strands:
-            if isinstance(strand.waits_for, Mbarrier) and strand.waits_for.has_wrong_byte_count:
-                return SimulationError(
-                    "wrong byte count", f"this waits for ever on {strand.waits_for}", strand.place.site
-                )
+        paths = [path for group in self.groups for path in group.paths]
+        for path in paths:
+            if isinstance(path.waits_for, Mbarrier) and path.waits_for.has_wrong_byte_count:
+                return SimulationError("wrong byte count", f"this waits for ever on {path.waits_for}", path.place.site)
         lines = []
-        for strand in (strand for strand in strands if strand.block.cluster is strands[0].block.cluster):
-            threads = strand.group.threads[strand.active()]
+        for path in (path for path in paths if path.block.cluster is paths[0].block.cluster):
+            threads = path.group.threads[path.active()]
             who = f"thread {threads[0]}" if threads.size == 1 else f"{threads.size} threads from {threads[0]}"
-            lines.append(
-                f"{who} of {strand.block}: {strand.waits_for or 'a value that never changes'}\n{strand.place.site}"
-            )
+            lines.append(f"{who} of {path.block}: {path.waits_for or 'a value that never changes'}\n{path.place.site}")
         error = SimulationError("deadlock", "no thread can go on. They wait for:\n" + "\n".join(lines[1:] + lines[:1]))
-        error.message, error.site = error.message.removesuffix(f"\n{strands[0].place.site}"), strands[0].place.site
+        error.message, error.site = error.message.removesuffix(f"\n{paths[0].place.site}"), paths[0].place.site
         return error
 
 
@@ -172,37 +170,37 @@ def _simplest(mask: Array) -> Array | None:
     return None if mask.all() else mask
 
 
-def _split(strand: Strand, leaving: Array, counter: int) -> None:
-    """Some of a strand's threads become a new one, at `counter`."""
-    strand.group.strands.append(Strand(strand.group, dict(strand.values), leaving, counter))
-    strand.members = strand.mask = strand.active() & ~leaving
+def _split(path: DivergentPath, leaving: Array, counter: int) -> None:
+    """Some of a path's threads become a new one, at `counter`."""
+    path.group.paths.append(DivergentPath(path.group, dict(path.values), leaving, counter))
+    path.members = path.mask = path.active() & ~leaving
 
 
-def _go_on(strand: Strand, step: Step) -> None:
-    stays = step.stays(strand) if step.stays else step.target is None
+def _go_on(path: DivergentPath, step: Step) -> None:
+    stays = step.stays(path) if step.stays else step.target is None
     if np.ndim(stays):
-        leaving = strand.active() & ~stays
-        stays = bool((strand.active() & stays).any())
+        leaving = path.active() & ~stays
+        stays = bool((path.active() & stays).any())
         if stays and leaving.any():
             assert step.target is not None
-            _split(strand, leaving, step.target)
-    strand.counter = strand.counter + 1 if stays or step.target is None else step.target
+            _split(path, leaving, step.target)
+    path.counter = path.counter + 1 if stays or step.target is None else step.target
 
 
-def _gather(strand: Strand, together: int) -> bool:
-    """Whether the strand has whole warps, or the whole warpgroup, once it has left the partial ones behind."""
-    lacking = (strand.group.alive & ~strand.active()).reshape(-1, together).any(axis=1).repeat(together)
-    strand.waits_for = f"the other threads of their {'warp' if together == 32 else 'warpgroup'}"
-    if not (strand.active() & ~lacking).any():
+def _gather(path: DivergentPath, together: int) -> bool:
+    """Whether the path has whole warps, or the whole warpgroup, once it has left the partial ones behind."""
+    lacking = (path.group.alive & ~path.active()).reshape(-1, together).any(axis=1).repeat(together)
+    path.waits_for = f"the other threads of their {'warp' if together == 32 else 'warpgroup'}"
+    if not (path.active() & ~lacking).any():
         return False
-    if (strand.active() & lacking).any():
-        _split(strand, strand.active() & lacking, strand.counter)
+    if (path.active() & lacking).any():
+        _split(path, path.active() & lacking, path.counter)
     return True
 
 
 def _merge(group: Warpgroup) -> None:
-    group.strands.sort(key=lambda strand: strand.counter)
-    for first, second in itertools.pairwise(list(group.strands)):
+    group.paths.sort(key=lambda path: path.counter)
+    for first, second in itertools.pairwise(list(group.paths)):
         if first.counter == second.counter:
             for var, value in first.values.items():
                 other = second.values.setdefault(var, value)
@@ -210,4 +208,4 @@ def _merge(group: Warpgroup) -> None:
                 if not same and np.ndim(value) < 2 and np.ndim(other) < 2:
                     second.values[var] = np.where(first.active(), value, other)
             second.members = second.mask = _simplest(first.active() | second.active())
-            group.strands.remove(first)
+            group.paths.remove(first)

@@ -15,24 +15,24 @@ from tilewright._simulator.clocks import Actor, agent_of
 from tilewright._simulator.memory import Segment
 
 if TYPE_CHECKING:
-    from tilewright._simulator.strand import Strand
+    from tilewright._simulator.path import DivergentPath
 
 
 @dataclass
 class Port:
     """`in_shared` and `in_global` differ for a TMA store, whose reads can be awaited before its writes."""
 
-    strand: Strand
+    path: DivergentPath
     in_shared: Actor
     in_global: Actor
     asynchronous: bool
 
     def _parts(self, space: Scope, addresses: Array, width: int) -> Iterator[tuple[Segment, Any, Actor]]:
-        block = self.strand.group.block
+        block = self.path.group.block
         if space is Scope.GLOBAL:
             yield from block.gpu.memory.split(addresses, width, self.in_global)
             return
-        owners = self.strand.place.owners
+        owners = self.path.place.owners
         for segment, share, actor in block.cluster.memory.split(addresses, width, self.in_shared):
             target = block.cluster.block_at(segment.start)
             if (owners and segment.start % (1 << RANK_SHIFT) not in owners) or (
@@ -45,18 +45,18 @@ class Port:
             yield segment, share, actor
 
     def read(self, space: Scope, addresses: Array, width: int) -> Array:
-        data, gpu = np.empty((addresses.size, width), np.uint8), self.strand.group.block.gpu
+        data, gpu = np.empty((addresses.size, width), np.uint8), self.path.group.block.gpu
         for segment, share, actor in self._parts(space, addresses, width):
             mine = addresses[share]
             written = segment.shadow is None or segment.shadow.use("reads", mine - segment.base, width, actor)
             if not written and space is not Scope.GLOBAL:
-                gpu.unwritten_reads.setdefault(segment.name, self.strand.place.site)
+                gpu.unwritten_reads.setdefault(segment.name, self.path.place.site)
             data[share] = segment.get(mine, width)
         return data
 
     def write(self, space: Scope, addresses: Array, data: Array, atomic: bool = False) -> None:
         """An `atomic` write adds `data`, which then has its own type."""
-        width, gpu = data.shape[-1] * data.itemsize, self.strand.group.block.gpu
+        width, gpu = data.shape[-1] * data.itemsize, self.path.group.block.gpu
         gpu.changes += 1
         for segment, share, actor in self._parts(space, addresses, width):
             mine, new = addresses[share], data[share]
@@ -72,17 +72,17 @@ class Port:
                     "race", f"several threads write different values to one element of `{segment.name}`"
                 )
             if space is Scope.GLOBAL:
-                gpu.note_store(segment, mine, old, new, self.strand.place.site)
+                gpu.note_store(segment, mine, old, new, self.path.place.site)
 
     def update(self, space: Scope, addresses: Array, values: Array, combine: Any) -> Array:
         """Atomics, or without `combine` an atomic load."""
-        width, gpu, before = values.itemsize, self.strand.group.block.gpu, np.empty_like(values)
+        width, gpu, before = values.itemsize, self.path.group.block.gpu, np.empty_like(values)
         for segment, share, actor in self._parts(space, addresses, width):
             mine, positions = addresses[share], np.arange(addresses.size)[share]
             shadow, old = segment.watch(), segment.get(mine, width)
             written = shadow.use("updates" if combine else "polls", mine - segment.base, width, actor)
             if not written and space is not Scope.GLOBAL:
-                gpu.unwritten_reads.setdefault(segment.name, self.strand.place.site)
+                gpu.unwritten_reads.setdefault(segment.name, self.path.place.site)
             if not combine:
                 before[share] = old.view(values.dtype)[:, 0]
                 continue
@@ -95,5 +95,5 @@ class Port:
             if (new != old).any():
                 gpu.changes += 1
                 if space is Scope.GLOBAL:
-                    gpu.note_store(segment, mine, old, new, self.strand.place.site)
+                    gpu.note_store(segment, mine, old, new, self.path.place.site)
         return before

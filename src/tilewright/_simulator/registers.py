@@ -38,7 +38,7 @@ class RegisterArray:
                 raise SimulationError("out of bounds", f"`{self.name}` is indexed outside its {limit} elements")
             for loan, (_, site) in self.loans.items():
                 if (writes or loan.written) and np.any((used >= loan.start * packing) & (used < loan.end * packing)):
-                    message = f"`{self.name}` is used while a product still has it; T.wait_wgmma must come first"
+                    message = f"`{self.name}` is used while a GEMM still has it; T.wait_wgmma must come first"
                     raise SimulationError("use before wait", message, None, site)
             return np.clip(index, 0, limit - 1)
         return index

@@ -20,12 +20,12 @@ from tilewright._simulator.memory import AddressSpace, Segment, Span
 from tilewright._simulator.registers import RegisterArray
 
 if TYPE_CHECKING:
-    from tilewright._simulator.strand import Strand
+    from tilewright._simulator.path import DivergentPath
 
 SHARED_START = 1024
 
-# A warp's agents, as offsets from its first. A warpgroup's products use the slot of its first warp.
-WARP, COPIES, STORE_READS, STORE_WRITES, PRODUCTS, AGENTS_PER_WARP = range(6)
+# A warp's agents, as offsets from its first. A warpgroup's GEMMs use the slot of its first warp.
+WARP, COPIES, STORE_READS, STORE_WRITES, WGMMAS, AGENTS_PER_WARP = range(6)
 _AGENT_NAMES = "{}", "a cp.async of {}", "a TMA store of {}", "a TMA store of {}", "a wgmma of {}'s warpgroup"
 
 
@@ -102,9 +102,11 @@ class Block:
         self.first_agent = slot * gpu.agents_per_block
         gpu.now[self.first_agent : self.first_agent + gpu.agents_per_block] += 1
         self.segments = []
-        for piece in gpu.kernel.allocations:
-            start, data = self.base + piece.offset, np.full(piece.size + 15 & -16, gpu.filler, np.uint8)
-            self.segments.append(Segment(piece.name, start, start + piece.size, data, gpu.names, is_global=False))
+        for allocation in gpu.kernel.allocations:
+            start, data = self.base + allocation.offset, np.full(allocation.size + 15 & -16, gpu.filler, np.uint8)
+            self.segments.append(
+                Segment(allocation.name, start, start + allocation.size, data, gpu.names, is_global=False)
+            )
         self.groups = [Warpgroup(self, number) for number in range(gpu.warps // 4)]
         self.mbarriers: dict[int, Mbarrier] = {}
         self.rounds: dict[int, Round] = {}
@@ -141,7 +143,7 @@ class Block:
 class Warpgroup:
     block: Block
     number: int
-    strands: list[Strand] = field(default_factory=list)
+    paths: list[DivergentPath] = field(default_factory=list)
     arrays: dict[Registers, RegisterArray] = field(default_factory=dict)
     # For each queue and its owner (a thread, a warp or the warpgroup), the times of its committed groups.
     committed: dict[tuple[str, int], list[int]] = field(default_factory=lambda: defaultdict(list))

@@ -1,4 +1,4 @@
-"""Lays a kernel out as a list of steps, between which a strand can wait, split or join another.
+"""Lays a kernel out as a list of steps, between which a path can wait, split or join another.
 
 Only control flow that holds a wait or a jump is laid out; the rest stays inside single steps.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilewright._ir.program import Lowered
 from tilewright._ir.statements import Break, Call, Continue, Each, For, If, Let, Loop, Stmt, walk
 from tilewright._simulator.actions import Action, Actions, Value, compile_value, operands
-from tilewright._simulator.strand import Place, Strand
+from tilewright._simulator.path import DivergentPath, Place
 
 
 @dataclass
@@ -75,11 +75,11 @@ class Steps:
     def _waiting_call(self, call: Call) -> None:
         instruction, args = call.instruction, operands(call)
 
-        def announce(strand: Strand) -> None:
-            instruction.announce(strand, *args(strand))
+        def announce(path: DivergentPath) -> None:
+            instruction.announce(path, *args(path))
 
-        def obstacle(strand: Strand) -> object:
-            return instruction.obstacle(strand, *args(strand))
+        def obstacle(path: DivergentPath) -> object:
+            return instruction.obstacle(path, *args(path))
 
         if instruction.together > 1:
             self._add(call, action=announce, together=instruction.together)

@@ -14,7 +14,7 @@ from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Call, Let
 from tilewright.language._program import TensorType, extents, ptr
 from tilewright.language._reads import Variable
-from tilewright.language._scopes import UNNAMED, current, current_team
+from tilewright.language._scopes import UNNAMED, current, current_threads
 
 
 def _static(shape: Any) -> tuple[int, ...]:
@@ -58,7 +58,7 @@ def wgmma_layout(shape: tuple[int, int], run: int = 2) -> Layout:
 
 def row_layout(shape: tuple[int, int], row_threads: int, run: int) -> Layout:
     """The role's threads take whole rows in groups of `row_threads`, with `run` neighbouring columns to a thread."""
-    return coalesced_layout(_static(shape), current_team().count, run, row_threads)
+    return coalesced_layout(_static(shape), current_threads().count, run, row_threads)
 
 
 def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Buffer:

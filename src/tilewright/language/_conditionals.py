@@ -78,7 +78,7 @@ def _at_run_time(
     (_, _, a), (_, _, b) = sides
     for block, scope, _ in sides:
         statements = without_points(list(walk(block)))
-        if statements and (trace.team is None or (may_run_anyway and may_run_anyway(statements))):
+        if statements and (trace.threads is None or (may_run_anyway and may_run_anyway(statements))):
             trace.splice(block, scope)
             block.clear()
     if not any(without_points(block) for block in branch.blocks):

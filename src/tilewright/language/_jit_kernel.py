@@ -52,7 +52,7 @@ class JITKernel(Kernel):
 
     @functools.cached_property
     def _aligned_launches(self) -> list[Kernel]:
-        """Those for calls whose rows are whole pieces of 16 bytes."""
+        """Those for calls whose rows are whole chunks of 16 bytes."""
         forms = zip(self._launches, self._programs, self._multiples, strict=True)
         return [Kernel(functools.partial(with_multiples, x, known)) if known else plain for plain, x, known in forms]
 

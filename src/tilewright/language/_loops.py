@@ -45,7 +45,7 @@ class _Serial(RunTimeLoop):
         start, stop, step = (x if x.pure else builder.let(x, "bound") for x in (start, stop, step))
         low = start.lo if step.lo >= 0 else min(start.lo, stop.lo + 1)
         high = start.hi if step.hi <= 0 else max(start.hi * (step.lo < 0), stop.hi - 1, low)
-        var = Var(UNNAMED, dtype, (low, max(low, high)), (start + step * Var("turn", dtype)).multiple)
+        var = Var(UNNAMED, dtype, (low, max(low, high)), (start + step * Var("iteration", dtype)).multiple)
         loop, trace = builder.emit(For(var, start, stop, step, self.unroll, self.stages)), current()
         known = [constant(bound) for bound in bounds]
         runs_once = None not in known and len(range(*known)[:2]) == 1  # type: ignore[arg-type]

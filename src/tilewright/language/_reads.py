@@ -20,7 +20,7 @@ from tilewright._ir.buffers import Load, Scope
 from tilewright._ir.expr import Expr, Mutable, Var, rewrite
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Assign, Call, Copy, For, Let, Loop, Parallel, Stmt, Sync, WaitGemm
+from tilewright._ir.statements import Assign, Call, Copy, For, Let, Loop, Parallel, Stmt, Sync, WaitWgmma
 from tilewright._ir.tracer import Tracer
 
 # A larger expression gets a name. A helper that reuses its result in a loop could otherwise double it each time.
@@ -176,7 +176,7 @@ class _Timeline:
         """Any two global tensors may overlap. After a `Sync`, in its widest sense, other threads' stores show."""
         if isinstance(stmt, Assign):
             yield stmt.var
-        if isinstance(stmt, Sync | WaitGemm) or (isinstance(stmt, Call) and stmt.instruction.touches_memory):
+        if isinstance(stmt, Sync | WaitWgmma) or (isinstance(stmt, Call) and stmt.instruction.touches_memory):
             yield Sync
         for buffer, changes in own_footprint(stmt):
             if changes:

@@ -15,7 +15,7 @@ from tilewright.language._hints import ignore
 from tilewright.language._loops import every_index, grid, serial
 from tilewright.language._reads import Variable, referent
 from tilewright.language._regions import Tile, region, regions
-from tilewright.language._scopes import current, current_team
+from tilewright.language._scopes import current, current_threads
 from tilewright.language._tiles import copy
 
 
@@ -167,7 +167,7 @@ def merge_partials(buffer: Buffer, op: str = "sum") -> None:
 def scratch_like(tile: Tile, purpose: str) -> Buffer:
     """A shared tile that lives for one operation."""
     trace, layout = current(), SharedLayout.widest(tile.shape, tile.dtype.bytes)
-    user = Stmt(site=trace.site(), team=current_team())
+    user = Stmt(site=trace.site(), threads=current_threads())
     return trace.program.scratch(f"{tile.region.buffer.name}_{purpose}", tile.dtype, layout, user)
 
 

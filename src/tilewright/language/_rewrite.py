@@ -276,20 +276,20 @@ class _Rewriter(ast.NodeTransformer):
     def visit_For(self, node: ast.For) -> ast.stmt:
         if node.orelse:
             return ast.Expr(_frame("refuse", "a loop in a kernel cannot have an `else`"))
-        items, turns, item = node.iter, next(self.temporaries), next(self.temporaries)
+        items, iterations, item = node.iter, next(self.temporaries), next(self.temporaries)
         if isinstance(items, ast.Call) and isinstance(items.func, ast.Name) and items.func.id == "range":
             items = _frame("range", self.place(items.func), *map(self.visit, items.args))
         else:
             items = self.visit(items)
         body = self.store(node.target, _name(item), declares=True) + self.block(node.body)
-        return _with(_frame("loop", items), [ast.For(_name(item, True), _name(turns), body, [])], turns)
+        return _with(_frame("loop", items), [ast.For(_name(item, True), _name(iterations), body, [])], iterations)
 
     def visit_While(self, node: ast.While) -> ast.stmt:
         if node.orelse:
             return ast.Expr(_frame("refuse", "a loop in a kernel cannot have an `else`"))
         always = isinstance(node.test, ast.Constant) and bool(node.test.value)
-        turns = _frame("repeat", _lazy(self.test(node.test)), always)
-        return ast.For(_name(next(self.temporaries), True), turns, self.block(node.body), [])
+        iterations = _frame("repeat", _lazy(self.test(node.test)), always)
+        return ast.For(_name(next(self.temporaries), True), iterations, self.block(node.body), [])
 
     def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
         return ast.If(_frame("exits", type(node).__name__.lower()), [node], [])

@@ -15,7 +15,7 @@ from tilewright._ir import builder
 from tilewright._ir.expr import Var
 from tilewright._ir.program import Program, Size
 from tilewright._ir.source import KernelError, Site
-from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Assign, Call, Let, Stmt, Team
+from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Assign, Call, Let, Stmt, ThreadSet
 from tilewright.language._containers import Containers
 from tilewright.language._reads import ReadMarker
 
@@ -47,7 +47,7 @@ class Trace:
     entry: FrameType  # the frames above this one are not the kernel's
     scopes: list[Scope] = field(default_factory=list)
     visible: set[Var] = field(default_factory=lambda: {THREAD, WARPGROUP, CLUSTER_RANK, *BLOCK})
-    team: Team | None = None  # of the enclosing role, or the block; None outside T.Kernel
+    threads: ThreadSet | None = None  # of the enclosing role, or the block; None outside T.Kernel
     kernel_scope: Scope | None = None
     launches: list[Program] = field(default_factory=list)  # one for each T.Kernel so far
     opening: list[Stmt] = field(default_factory=list)  # the names given outside T.Kernel, which every launch repeats
@@ -70,7 +70,7 @@ class Trace:
 
     def stamp(self, stmt: Stmt) -> None:
         stmt.site = self.site()
-        if self.team is None and not isinstance(stmt, Let):
+        if self.threads is None and not isinstance(stmt, Let):
             raise KernelError("this must stand inside `with T.Kernel(...)`")
         for value in stmt.expressions():
             for var in value.free:
@@ -136,10 +136,10 @@ def is_tracing() -> bool:
     return _current.trace is not None
 
 
-def current_team() -> Team:
-    if (team := current().team) is None:
+def current_threads() -> ThreadSet:
+    if (threads := current().threads) is None:
         raise KernelError("this must stand inside `with T.Kernel(...)`")
-    return team
+    return threads
 
 
 @contextmanager

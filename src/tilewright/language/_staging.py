@@ -275,13 +275,13 @@ class Frame:
     def loop(self, items: Any) -> Iterator[Iterable[Any]]:
         with ExitStack() as stack:
             run_time = isinstance(items, RunTimeLoop)
-            turns = [stack.enter_context(items.traced())] if run_time else items
+            iterations = [stack.enter_context(items.traced())] if run_time else items
             self.loops.append((items.can_exit, None) if run_time else (False, self.trace.scopes[-1]))
             stack.callback(self.loops.pop)
-            yield turns
+            yield iterations
 
     def repeat(self, test: Lazy, always: bool) -> Iterator[None]:
-        """The turns of a `while`: unrolled as long as its test is a Python value. `while True` is a run-time loop."""
+        """The iterations of a `while`: unrolled while its test is a Python value. `while True` is a run-time loop."""
         while not always:
             trial: list[Stmt] = []
             with self.trace.scope(trial) as scope:
@@ -291,8 +291,8 @@ class Frame:
             self.trace.splice(trial, scope)
             if not condition:
                 return
-            with self.loop([None]) as turns:
-                yield from turns
+            with self.loop([None]) as iterations:
+                yield from iterations
         with self.trace.run_time_block(builder.emit(Loop()).body, repeats=True):
             with builder.when(self.negate(test())):
                 builder.emit(Break())

@@ -13,9 +13,9 @@ from tilewright._ir.instructions.sync import GridDependency, SetRegisters
 from tilewright._ir.instructions.warp import Ballot, Shuffle, Vote
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Role, Team
+from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Role, ThreadSet
 from tilewright.language._reads import resolve_reads
-from tilewright.language._scopes import current, current_team
+from tilewright.language._scopes import current, current_threads
 
 
 def _block_index(axis: int) -> Expr:
@@ -29,7 +29,7 @@ def ClusterKernel(*grid: Any, cluster_dims: Any = 1, threads: Any = 128) -> Iter
     trace = current()
     if trace.eager:
         trace.eager.starts_kernel()
-    if trace.team or len(trace.scopes) > 1:
+    if trace.threads or len(trace.scopes) > 1:
         raise KernelError("T.Kernel cannot stand inside another, or inside a run-time block")
     if trace.launches:
         first = trace.launches[0]
@@ -47,14 +47,14 @@ def ClusterKernel(*grid: Any, cluster_dims: Any = 1, threads: Any = 128) -> Iter
         raise KernelError(f"a block has 1 to 1024 threads, not {program.threads}")
     if not 1 <= program.cluster <= 8 or math.prod(sizes) != program.cluster:
         raise KernelError(f"a cluster has 1 to 8 blocks along x, not {cluster_dims}")
-    trace.team = Team(0, program.threads)
+    trace.threads = ThreadSet(0, program.threads)
     trace.kernel_scope = trace.scopes[-1]
     indices = tuple(_block_index(axis) for axis in range(len(program.grid)))
     program.body, visible = list(trace.opening), set(trace.visible)
     with builder.into(program.body):
         yield indices if len(indices) > 1 else indices[0]
     program.body = resolve_reads(program.body)
-    trace.team, trace.visible = None, visible
+    trace.threads, trace.visible = None, visible
 
 
 def Kernel(*grid: Any, threads: Any = 128) -> AbstractContextManager[Any]:
@@ -64,14 +64,14 @@ def Kernel(*grid: Any, threads: Any = 128) -> AbstractContextManager[Any]:
 
 @contextmanager
 def _role(groups: tuple[int, ...], replicate: bool, auto_sync: bool) -> Iterator[Expr]:
-    trace, outer = current(), current_team()
+    trace, outer = current(), current_threads()
     if not groups or sorted(groups) != list(range(min(groups), min(groups) + len(groups))):
         raise KernelError(f"a role takes neighbouring warpgroups, not {groups}")
     first = 128 * min(groups)
-    trace.team = Team(first, 128, len(groups)) if replicate else Team(first, 128 * len(groups))
-    with trace.scope(builder.emit(Role(trace.team, auto_sync)).body):
+    trace.threads = ThreadSet(first, 128, len(groups)) if replicate else ThreadSet(first, 128 * len(groups))
+    with trace.scope(builder.emit(Role(trace.threads, auto_sync)).body):
         yield arith.within(WARPGROUP - min(groups), 0, len(groups) - 1)
-    trace.team = outer
+    trace.threads = outer
 
 
 def ws(*groups: int, auto_sync: bool = True) -> AbstractContextManager[Expr]:
@@ -107,7 +107,7 @@ def block_rank_in_cluster() -> Expr:
 
 def thread_in_role() -> Expr:
     """The thread's index within its role, or within its copy of a replicated one."""
-    return current_team().rank
+    return current_threads().rank
 
 
 def shuffle_elect(count: int) -> Expr:

@@ -1,4 +1,4 @@
-"""Operations on whole tiles: copies, fills, products and reductions."""
+"""Operations on whole tiles: copies, fills, GEMMs and reductions."""
 
 import math
 from dataclasses import replace
@@ -12,7 +12,7 @@ from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, L
 from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Assert, Copy, Gemm, Product, TmaCopy, WaitGemm
+from tilewright._ir.statements import Assert, Copy, Gemm, TmaCopy, WaitWgmma, Wgmma
 from tilewright.language._barriers import mbarrier_address
 from tilewright.language._hints import GemmWarpPolicy, ignore
 from tilewright.language._reads import Variable, referent
@@ -174,7 +174,7 @@ def gemm(
     """`C += A @ B`, or `C = A @ B` where `clear_accum` holds, by the fastest instructions that fit."""
     ignore(hints)
     operands = _operand(A), _operand(B), _operand(C), bool(transpose_A), bool(transpose_B)
-    builder.emit(Product(*operands, ~arith.cast(clear_accum, boolean), policy == GemmWarpPolicy.FullRow))
+    builder.emit(Gemm(*operands, ~arith.cast(clear_accum, boolean), policy == GemmWarpPolicy.FullRow))
 
 
 def wgmma_gemm(
@@ -188,11 +188,11 @@ def wgmma_gemm(
 ) -> None:
     """Starts `T.gemm` by `wgmma`, without waiting. `T.wait_wgmma` ends it."""
     accumulate = ~arith.cast(clear_accum, boolean)
-    builder.emit(Gemm(region(A), region(B), region(C), bool(transpose_A), bool(transpose_B), accumulate))
+    builder.emit(Wgmma(region(A), region(B), region(C), bool(transpose_A), bool(transpose_B), accumulate))
 
 
 def wait_wgmma(pending: int = 0) -> None:
-    """Waits until at most the last `pending` products are still running."""
+    """Waits until at most the last `pending` GEMMs are still running."""
     if not 0 <= pending <= 7:
-        raise KernelError(f"a wait can leave 0 to 7 products running, not {pending}")
-    builder.emit(WaitGemm(pending))
+        raise KernelError(f"a wait can leave 0 to 7 GEMMs running, not {pending}")
+    builder.emit(WaitWgmma(pending))

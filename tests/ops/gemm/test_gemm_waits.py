@@ -10,7 +10,7 @@ import tilewright as tw
 from tilewright._ir.instructions.sync import MbarrierWait
 from tilewright._ir.instructions.tma import TmaStoreWait
 from tilewright._ir.source import SimulationError
-from tilewright._ir.statements import Call, Sync, WaitGemm, walk
+from tilewright._ir.statements import Call, Sync, WaitWgmma, walk
 from tilewright._kernels.gemm.config import Config, Tiling
 from tilewright._kernels.gemm.sm90 import gemm
 from tilewright._ops.gemm import launch
@@ -25,7 +25,7 @@ WAITS = 9
 def is_wait(stmt):
     if isinstance(stmt, Call):
         return isinstance(stmt.instruction, MbarrierWait | TmaStoreWait)
-    return isinstance(stmt, Sync | WaitGemm)
+    return isinstance(stmt, Sync | WaitWgmma)
 
 
 def waits_by_line(program):

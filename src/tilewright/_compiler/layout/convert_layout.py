@@ -15,16 +15,16 @@ from tilewright._ir.buffers import Buffer, Load, Scope
 from tilewright._ir.expr import Expr
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.program import Program
-from tilewright._ir.statements import Assign, Call, For, If, Loop, Parallel, Reduce, Role, Stmt, Store, Team, walk
+from tilewright._ir.statements import Assign, Call, For, If, Loop, Parallel, Reduce, Role, Stmt, Store, ThreadSet, walk
 
 
-def insert_exchanges(program: Program, layouts: Layouts, varies: Callable[[Expr], bool]) -> None:
+def convert_layouts(program: Program, layouts: Layouts, varies: Callable[[Expr], bool]) -> None:
     """`varies` tells whether a value may differ among the threads."""
     program.body = _Exchanges(program, layouts, varies).block(program.body)
 
 
 def _has_racing_copies(loop: Parallel) -> bool:
-    """Whether threads that repeat another's turn would read memory that the other is changing, or count it again."""
+    """Whether threads that repeat another's iteration would read what the other is changing."""
     if loop.layout is None or loop.layout.copies == 1:
         return False
     read = {access.buffer.root for access in accesses(loop.body) if not access.writes}
@@ -40,7 +40,7 @@ def _has_racing_copies(loop: Parallel) -> bool:
 
 def _in_first_copy(loop: Parallel, body: list[Stmt]) -> If:
     assert loop.layout
-    return If(loop.layout.is_first_copy(loop.team.rank), body=body, site=loop.site, team=loop.team)
+    return If(loop.layout.is_first_copy(loop.threads.rank), body=body, site=loop.site, threads=loop.threads)
 
 
 def _counted_once(loop: Parallel) -> Parallel:
@@ -65,13 +65,13 @@ class _Mirrored(Rewriter):
 
     def statement(self, stmt: Stmt) -> list[Stmt]:
         outer, self.in_loop = self.in_loop, self.in_loop or isinstance(stmt, Parallel)
-        result, self.in_loop, team = super().statement(stmt), outer, stmt.team
-        if not isinstance(stmt, Store) or stmt.buffer not in self.mirrors or outer or team.divergent:
+        result, self.in_loop, threads = super().statement(stmt), outer, stmt.threads
+        if not isinstance(stmt, Store) or stmt.buffer not in self.mirrors or outer or threads.divergent:
             return result
         if any(map(self.varies, stmt.indices)):
             return result
-        body: list[Stmt] = [replace(store, team=Team(team.first, 1)) for store in result]
-        return [If(team.rank == 0, body=body, site=stmt.site, team=team)]
+        body: list[Stmt] = [replace(store, threads=ThreadSet(threads.first, 1)) for store in result]
+        return [If(threads.rank == 0, body=body, site=stmt.site, threads=threads)]
 
 
 class _Exchanges:
@@ -110,15 +110,17 @@ class _Exchanges:
 
     def belongs_here(self, stmt: Stmt, buffer: Buffer) -> bool:
         """Whether the exchange goes round this whole statement, and not round those inside it."""
-        if self.layouts[buffer].threads != stmt.team.count or stmt.team.divergent or isinstance(stmt, Role):
+        if self.layouts[buffer].threads != stmt.threads.count or stmt.threads.divergent or isinstance(stmt, Role):
             return False
         if not isinstance(stmt, If | For | Loop):
             return True
         inner = list(walk([stmt]))
         elementwise = {access.stmt for access in accesses([stmt])}
         if any(x not in elementwise and any(b is buffer for b, _ in own_footprint(x)) for x in inner):
-            return False  # a product or a reduction needs it in registers
-        parted = any(child.team != stmt.team or child.team.divergent for block in stmt.blocks for child in block)
+            return False  # a GEMM or a reduction needs it in registers
+        parted = any(
+            child.threads != stmt.threads or child.threads.divergent for block in stmt.blocks for child in block
+        )
         return parted or not any(isinstance(x, Parallel) for x in inner)
 
     def statement(self, stmt: Stmt) -> None:
@@ -203,7 +205,7 @@ class _Exchanges:
         result = Buffer(f"{target.name}_reduced", Scope.FRAGMENT, dtype, target.shape)
         self.layouts[result] = layout
         builder.emit(replace(stmt, target=result, clear=True))
-        loop = replace(parallel_loop(target.shape), layout=self.layouts[target], site=stmt.site, team=stmt.team)
+        loop = replace(parallel_loop(target.shape), layout=self.layouts[target], site=stmt.site, threads=stmt.threads)
         with builder.into(loop.body):
             new = result[loop.vars]
             target[loop.vars] = new if stmt.clear else arith.binary(stmt.op, target[loop.vars], new)

@@ -64,6 +64,6 @@ def check_access(access: Access, held: Layout, loop: Layout, variables: Sequence
 
 
 def register_behind(held: Layout, own: Sequence[Expr], first_thread: Sequence[Expr]) -> Expr:
-    """The register for a checked access, from its indices in this thread and in the team's first."""
+    """The register for a checked access, from its indices in this thread and in the thread set's first."""
     spread = distributed_axes(held)
     return held.register_of([(first_thread if axis in spread else own)[axis] for axis in range(len(held.shape))])

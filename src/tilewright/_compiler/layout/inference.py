@@ -1,6 +1,6 @@
 """Chooses a layout for every fragment and parallel loop.
 
-Products fix their operands' layouts. These spread through loops and reductions, and what is left over gets
+GEMMs fix their operands' layouts. These spread through loops and reductions, and what is left over gets
 a coalesced layout. Lowering then proves that each access stays within its thread.
 """
 
@@ -14,7 +14,7 @@ from tilewright._ir import builder
 from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.expr import Expr, constant, expand
 from tilewright._ir.layouts import MOST_REPLICATED, Layout, coalesced_layout, replicated_layout
-from tilewright._ir.statements import Gemm, Parallel, Reduce, Stmt, WarpGemm
+from tilewright._ir.statements import MmaSync, Parallel, Reduce, Stmt, Wgmma
 
 Layouts = dict[Buffer, Layout]
 
@@ -58,9 +58,9 @@ def _outside_loops(block: list[Stmt]) -> Iterator[Stmt]:
 
 
 def _demands(stmt: Stmt, inner: list[Access]) -> Iterator[tuple[Buffer, Layout]]:
-    if isinstance(stmt, Gemm):
+    if isinstance(stmt, Wgmma):
         yield from operand_layouts(stmt)
-    if isinstance(stmt, WarpGemm):
+    if isinstance(stmt, MmaSync):
         yield from zip((stmt.a, stmt.b, stmt.c), stmt.layouts, strict=True)
     for access in inner:
         if access.buffer.layout:
@@ -75,10 +75,10 @@ def _replicate_scalars(
     in_loops |= {buffer for stmt in statements if isinstance(stmt, Reduce) for buffer in (stmt.source, stmt.target)}
     scalar = [access for stmt in statements for access in own_accesses(stmt) if access.buffer.scope is Scope.FRAGMENT]
     by_thread = {access.buffer for access in scalar if access.writes and any(map(varies, access.indices))}
-    for access in sorted(scalar, key=lambda access: -access.stmt.team.count):
+    for access in sorted(scalar, key=lambda access: -access.stmt.threads.count):
         buffer = access.buffer
         if buffer not in in_loops or (math.prod(buffer.shape) <= MOST_REPLICATED and buffer not in by_thread):
-            layouts.setdefault(buffer, replicated_layout(buffer.shape, access.stmt.team.count))
+            layouts.setdefault(buffer, replicated_layout(buffer.shape, access.stmt.threads.count))
 
 
 def _pattern(loop: Parallel, access: Access) -> list[tuple[int | None, int]] | None:
@@ -126,7 +126,11 @@ def _spread(loops: dict[Parallel, list[Access]], reductions: list[Reduce], layou
             layouts.setdefault(reduction.target, reduced_layout(reduction, layouts[reduction.source]))
     for loop, touched in loops.items():
         for access in sorted(touched, key=lambda access: not access.writes):  # every copy of a target must be written
-            if loop.layout is None and access.buffer in layouts and layouts[access.buffer].threads == loop.team.count:
+            if (
+                loop.layout is None
+                and access.buffer in layouts
+                and layouts[access.buffer].threads == loop.threads.count
+            ):
                 loop.layout = _layout_from(loop, access, layouts[access.buffer])
         for access in touched:
             if access.buffer not in layouts and (layout := _layout_for(loop, access)):
@@ -139,7 +143,7 @@ def _choose_one(loops: dict[Parallel, list[Access]], reductions: list[Reduce], l
     for loop, touched in loops.items():
         for access in touched:
             if loop.layout and access.buffer not in layouts and math.prod(access.buffer.shape) <= MOST_REPLICATED:
-                layouts[access.buffer] = replicated_layout(access.buffer.shape, loop.team.count)
+                layouts[access.buffer] = replicated_layout(access.buffer.shape, loop.threads.count)
                 return True
     if open_loops := [loop for loop in loops if loop.layout is None]:
         loop = max(open_loops, key=lambda loop: (bool(loops[loop]), *_weight(loop)))
@@ -147,11 +151,11 @@ def _choose_one(loops: dict[Parallel, list[Access]], reductions: list[Reduce], l
         return True
     for reduction in reductions:
         if reduction.source not in layouts:
-            layouts[reduction.source] = coalesced_layout(reduction.source.shape, reduction.team.count, 1)
+            layouts[reduction.source] = coalesced_layout(reduction.source.shape, reduction.threads.count, 1)
             return True
     for loop, touched in loops.items():
         for buffer in (access.buffer for access in touched if access.buffer not in layouts):
-            layouts[buffer] = coalesced_layout(buffer.shape, loop.team.count, 1)
+            layouts[buffer] = coalesced_layout(buffer.shape, loop.threads.count, 1)
             return True
     return False
 
@@ -167,4 +171,4 @@ def coalesced_for(loop: Parallel) -> Layout:
     run = 16 // min((buffer.dtype.bytes for buffer in in_memory), default=4)
     panels = [buffer.shared_layout.swizzle for buffer in in_memory if buffer.shared_layout]
     # Eight threads cover a 128-byte line; spreading a warp over more rows leaves each thread fewer of them.
-    return coalesced_layout(loop.extents, loop.team.count, run, 8 if any(panels) else 1024)
+    return coalesced_layout(loop.extents, loop.threads.count, run, 8 if any(panels) else 1024)

@@ -13,7 +13,7 @@ from tilewright._ir.statements import Parallel
 
 
 @dataclass(frozen=True)
-class Mover:
+class CopyAtom:
     """One instruction moves `words` consecutive registers of a thread, `packing` elements to the word."""
 
     kind: Literal["vector", "matrices", "transposed"]
@@ -68,7 +68,7 @@ def _aligned_runs(layout: Layout, axis: int, count: int) -> bool:
     return tidy and layout.origin[axis] % count == 0 and layout.shape[axis] % count == 0
 
 
-def vector_mover(loop: Parallel, *elements: Load) -> Mover | None:
+def vector_atom(loop: Parallel, *elements: Load) -> CopyAtom | None:
     layout, size = loop.layout, elements[0].dtype.bytes
     assert layout
     if size > 4:
@@ -79,14 +79,20 @@ def vector_mover(loop: Parallel, *elements: Load) -> Mover | None:
         count = 4 * words // size
         fits = stride == 1 and run % count == 0 and _aligned_runs(layout, axis, count)
         if count == 1 or (fits and all(_contiguous(element, loop.vars[axis], count) for element in elements)):
-            return Mover("vector", words, 4 // size)
+            return CopyAtom("vector", words, 4 // size)
     return None
 
 
-def _matrix_mover(loop: Parallel, element: Load, stores: bool) -> Mover | None:
-    layout, team, packing = loop.layout, loop.team, 4 // element.dtype.bytes
+def _matrix_atom(loop: Parallel, element: Load, stores: bool) -> CopyAtom | None:
+    layout, threads, packing = loop.layout, loop.threads, 4 // element.dtype.bytes
     assert layout
-    if element.buffer.scope is not Scope.SHARED or not packing or team.first % 32 or team.count % 32 or team.divergent:
+    if (
+        element.buffer.scope is not Scope.SHARED
+        or not packing
+        or threads.first % 32
+        or threads.count % 32
+        or threads.divergent
+    ):
         return None
     if len(layout.thread_digits) < 2 or not layout.register_digits or (stores and layout.copies > 1):
         return None
@@ -95,20 +101,20 @@ def _matrix_mover(loop: Parallel, element: Load, stores: bool) -> Mover | None:
         return None
     if packing > 1 and layout.register_digits[0] != Digit(across.axis, 1, packing):
         return None
-    register = Var("register", team.rank.dtype, (0, layout.registers - 1))
-    if not layout.holds(layout.coordinates(team.rank, register)).lo:
+    register = Var("register", threads.rank.dtype, (0, layout.registers - 1))
+    if not layout.holds(layout.coordinates(threads.rank, register)).lo:
         return None
     words = next(count for count in (4, 2, 1) if layout.registers // packing % count == 0)
     if _aligned_runs(layout, across.axis, 4 * packing) and _contiguous(element, loop.vars[across.axis], 4 * packing):
-        return Mover("matrices", words, packing)
+        return CopyAtom("matrices", words, packing)
     if packing == 2 and _aligned_runs(layout, down.axis, 8) and _contiguous(element, loop.vars[down.axis], 8):
-        return Mover("transposed", words, packing)
+        return CopyAtom("transposed", words, packing)
     return None
 
 
-def choose_mover(loop: Parallel, element: Load, stores: bool, indices_in_registers: bool) -> Mover | None:
+def choose_atom(loop: Parallel, element: Load, stores: bool, indices_in_registers: bool) -> CopyAtom | None:
     """None where single elements are the best that can be done."""
     # A matrix instruction takes addresses from other lanes than those that hold the elements.
-    matrices = None if indices_in_registers else _matrix_mover(loop, element, stores)
-    mover = matrices or vector_mover(loop, element)
-    return mover if mover and mover.elements > 1 else None
+    matrices = None if indices_in_registers else _matrix_atom(loop, element, stores)
+    atom = matrices or vector_atom(loop, element)
+    return atom if atom and atom.elements > 1 else None

@@ -1,18 +1,26 @@
-"""Lowers a product to `wgmma` steps and their matrix descriptors, or to `mma.sync` steps."""
+"""Lowers a GEMM to `wgmma` steps and their matrix descriptors, or to `mma.sync` steps."""
 
 from typing import Any
 
 from tilewright._compiler.lowering.scalars import Scalars
 from tilewright._compiler.mma.descriptors import matrix_descriptor
-from tilewright._compiler.mma.wgmma import instruction_width, product_shape, warpgroup_split
+from tilewright._compiler.mma.wgmma import gemm_shape, instruction_width, warpgroup_split
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.dtypes import int64
 from tilewright._ir.expr import Expr, constant
 from tilewright._ir.instructions.mma import Mma
-from tilewright._ir.instructions.wgmma import STEP_BYTES, Descriptor, Pin, Wgmma, WgmmaCommit, WgmmaFence, WgmmaWait
+from tilewright._ir.instructions.wgmma import (
+    STEP_BYTES,
+    Descriptor,
+    Pin,
+    WgmmaCommit,
+    WgmmaFence,
+    WgmmaMmaAsync,
+    WgmmaWait,
+)
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import WARPGROUP, For, Gemm, Run, WaitGemm, WarpGemm
+from tilewright._ir.statements import WARPGROUP, For, MmaSync, Run, WaitWgmma, Wgmma
 
 
 def _pin(buffer: Buffer, scalars: Scalars) -> None:
@@ -20,13 +28,13 @@ def _pin(buffer: Buffer, scalars: Scalars) -> None:
     builder.call(Pin(), Run(registers, arith.lift(0), registers.words))
 
 
-def lower_wait(wait: WaitGemm, scalars: Scalars) -> None:
+def lower_wait(wait: WaitWgmma, scalars: Scalars) -> None:
     builder.call(WgmmaWait(wait.pending))
     for buffer in wait.finished:
         _pin(buffer, scalars)
 
 
-def lower_warp_gemm(gemm: WarpGemm, scalars: Scalars) -> None:
+def lower_mma_sync(gemm: MmaSync, scalars: Scalars) -> None:
     a, b, c = map(scalars.resources.registers, (gemm.a, gemm.b, gemm.c))
     columns = b.words // 2
     rows = c.count // (4 * columns)
@@ -46,12 +54,12 @@ def _run(region: Region, scalars: Scalars, row: int, column: int | Expr, words: 
     return Run(registers, register // registers.packing, words)
 
 
-def lower_gemm(gemm: Gemm, scalars: Scalars) -> None:
+def lower_wgmma(gemm: Wgmma, scalars: Scalars) -> None:
     a, b, c = gemm.a, gemm.b, gemm.c
-    (m, n, k), (down, across), width = product_shape(gemm), warpgroup_split(gemm), instruction_width(gemm)
+    (m, n, k), (down, across), width = gemm_shape(gemm), warpgroup_split(gemm), instruction_width(gemm)
     if (down > 1 and m != c.buffer.shape[0]) or (across > 1 and n != c.buffer.shape[1]):
-        raise KernelError(f"`{c.buffer.name}` is divided among warpgroups, so a product cannot fill a slice of it")
-    group, depth = (WARPGROUP - gemm.team.first // 128) % (down * across), STEP_BYTES // a.dtype.bytes
+        raise KernelError(f"`{c.buffer.name}` is divided among warpgroups, so a GEMM cannot fill a slice of it")
+    group, depth = (WARPGROUP - gemm.threads.first // 128) % (down * across), STEP_BYTES // a.dtype.bytes
     in_registers = a.buffer.scope is Scope.FRAGMENT
     accumulate = builder.let(scalars.value(gemm.accumulate), "accumulate")
     for buffer in [c.buffer] + [a.buffer] * in_registers:
@@ -77,7 +85,7 @@ def lower_gemm(gemm: Gemm, scalars: Scalars) -> None:
                 first = group // down * (n // across)
                 b_descriptor, b_word, b_advance = in_shared(b, gemm.transpose_b, first, column, width)
                 builder.call(
-                    Wgmma(width, a.dtype, b.dtype, a_descriptor, b_descriptor),
+                    WgmmaMmaAsync(width, a.dtype, b.dtype, a_descriptor, b_descriptor),
                     _run(c, scalars, row, column, width // 2, 8),
                     a_operand,
                     b_word,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tilewright._compiler.analysis.accesses import accesses
 from tilewright._compiler.layout.fragments import LayoutConflict, distributed_axes
 from tilewright._compiler.layout.inference import Layouts
-from tilewright._compiler.lowering.gemm import lower_gemm, lower_wait, lower_warp_gemm
+from tilewright._compiler.lowering.gemm import lower_mma_sync, lower_wait, lower_wgmma
 from tilewright._compiler.lowering.parallel import lower_parallel
 from tilewright._compiler.lowering.reduce import lower_merge, lower_reduce
 from tilewright._compiler.lowering.resources import Resources
@@ -24,34 +24,34 @@ from tilewright._ir.statements import (
     SHARED_BASE,
     THREAD,
     WARPGROUP,
-    Gemm,
     If,
     Let,
     MergePartials,
+    MmaSync,
     Parallel,
     Reduce,
     Role,
     Stmt,
     Sync,
-    Team,
+    ThreadSet,
     TmaCopy,
-    WaitGemm,
-    WarpGemm,
+    WaitWgmma,
+    Wgmma,
     walk,
 )
 
 
 def _parts_warps(branch: If) -> bool:
     """Whether some whole warps of a role take a branch, by their index."""
-    outer, inner = branch.team, branch.body[0].team if branch.body else branch.team
-    whole = not any(team.divergent or team.first % 32 or team.count % 32 for team in (outer, inner))
+    outer, inner = branch.threads, branch.body[0].threads if branch.body else branch.threads
+    whole = not any(threads.divergent or threads.first % 32 or threads.count % 32 for threads in (outer, inner))
     return whole and inner.count % 128 != 0 and inner != outer and expand(branch.condition).free == {THREAD}
 
 
 class _Tiles(Scalars):
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
-        self.holders: dict[Buffer, Team] = {}
+        self.holders: dict[Buffer, ThreadSet] = {}
         self.last_role: tuple[If, int] | None = None  # with the end of its warpgroups
 
     def statement(self, stmt: Stmt) -> None:
@@ -61,25 +61,25 @@ class _Tiles(Scalars):
                 self.role(stmt, previous)
                 return
             case Parallel():
-                self.claim(stmt.team, *(access.buffer for access in accesses(stmt.body)))
+                self.claim(stmt.threads, *(access.buffer for access in accesses(stmt.body)))
                 lower_parallel(stmt, self)
-            case Gemm():
-                self.claim(stmt.team, stmt.a.buffer, stmt.c.buffer)
-                lower_gemm(stmt, self)
-            case WarpGemm():
-                self.claim(stmt.team, stmt.a, stmt.c)
-                lower_warp_gemm(stmt, self)
-            case WaitGemm():
+            case Wgmma():
+                self.claim(stmt.threads, stmt.a.buffer, stmt.c.buffer)
+                lower_wgmma(stmt, self)
+            case MmaSync():
+                self.claim(stmt.threads, stmt.a, stmt.c)
+                lower_mma_sync(stmt, self)
+            case WaitWgmma():
                 lower_wait(stmt, self)
             case TmaCopy():
                 lower_tma(stmt, self)
             case Reduce():
-                self.claim(stmt.team, stmt.source, stmt.target)
+                self.claim(stmt.threads, stmt.source, stmt.target)
                 lower_reduce(stmt, self.resources)
             case MergePartials():
                 lower_merge(stmt, self.resources)
             case Sync():
-                self.resources.sync(stmt.team)
+                self.resources.sync(stmt.threads)
             case If() if _parts_warps(stmt):
                 # Through a shuffle, so that ptxas sees whole warps branch, and lets them use uniform registers.
                 test = builder.compute(Shuffle("idx"), int32, arith.cast(self.value(stmt.condition), int32), 0)
@@ -92,12 +92,12 @@ class _Tiles(Scalars):
         self.last_role = None
         return super().block(statements)
 
-    def claim(self, team: Team, *buffers: Buffer) -> None:
+    def claim(self, threads: ThreadSet, *buffers: Buffer) -> None:
         for buffer in buffers:
             spread = buffer.scope is Scope.FRAGMENT and distributed_axes(self.resources.layouts[buffer])
-            holder = self.holders.setdefault(buffer, team) if spread else team
-            if holder != team:
-                raise LayoutConflict(buffer, f"is held by {holder}, but used here by {team}")
+            holder = self.holders.setdefault(buffer, threads) if spread else threads
+            if holder != threads:
+                raise LayoutConflict(buffer, f"is held by {holder}, but used here by {threads}")
 
     def role(self, role: Role, previous: tuple[If, int] | None) -> None:
         """Neighbouring roles become one chain of branches, without which ptxas ignores register budgets."""
@@ -132,7 +132,7 @@ def _start_barriers(resources: Resources) -> None:
         builder.call(ClusterArrive(relaxed=True))
         builder.call(ClusterWait())
     elif program.barriers:
-        resources.sync(Team(0, program.threads))
+        resources.sync(ThreadSet(0, program.threads))
 
 
 def lower_to_threads(program: Program, layouts: Layouts, architecture: str) -> Lowered:

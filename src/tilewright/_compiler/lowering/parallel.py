@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright._compiler.analysis.accesses import Access, accesses, has_conditional_reads
 from tilewright._compiler.layout.fragments import check_access, register_behind
-from tilewright._compiler.layout.vectorize import Mover, choose_mover, vector_mover
+from tilewright._compiler.layout.vectorize import CopyAtom, choose_atom, vector_atom
 from tilewright._compiler.lowering.scalars import Scalars
 from tilewright._ir import arith, builder, linear
 from tilewright._ir.buffers import Load, Scope
@@ -41,7 +41,7 @@ class _Deferred(NamedTuple):
     """A store that happens after the body. `values` collects its elements, and `words` holds them packed."""
 
     store: Store
-    mover: Mover | None
+    atom: CopyAtom | None
     values: Registers | None
     words: Registers
 
@@ -62,7 +62,7 @@ def lower_parallel(loop: Parallel, outer: Scalars) -> None:
     assert loop.layout
     touched = list(accesses(loop.body))
     memory_changes = any(access.writes and access.buffer.in_memory for access in touched)
-    if loop.team.divergent and memory_changes and loop.team.count > 1:
+    if loop.threads.divergent and memory_changes and loop.threads.count > 1:
         raise KernelError("this condition differs among the threads that share the loop, so some would skip their part")
     if 0 in loop.extents:
         return
@@ -76,14 +76,14 @@ def lower_parallel(loop: Parallel, outer: Scalars) -> None:
 
 
 class _LoopBody(Scalars):
-    """Lowers `count` of each thread's turns, from its turn `first`."""
+    """Lowers `count` of each thread's iterations, from its iteration `first`."""
 
     def __init__(self, loop: Parallel, outer: Scalars, first: Expr, count: int) -> None:
         super().__init__(outer.resources)
         assert loop.layout
         self.loop, self.layout, self.first, self.count = loop, loop.layout, first, count
         self.values = dict(outer.values)
-        self.sole_writer = self.layout.is_first_copy(loop.team.rank)
+        self.sole_writer = self.layout.is_first_copy(loop.threads.rank)
         self.touched = list(accesses(loop.body))
         statements = list(walk(loop.body))
         self.changed = {access.buffer.root for access in self.touched if access.writes}
@@ -96,10 +96,10 @@ class _LoopBody(Scalars):
         self.staged: dict[tuple[int, ...], Registers] = {}
         self.deferred: dict[Stmt, _Deferred] = {}
         self.checked: set[tuple[object, ...]] = set()
-        self.turn = arith.lift(0)
+        self.iteration = arith.lift(0)
 
     def _accumulates(self, access: Access) -> bool:
-        """Whether several turns of one thread may write the same element."""
+        """Whether several iterations of one thread may write the same element."""
         named = frozenset().union(*(expand(index).free for index in access.indices))
         repeating = {self.loop.vars[digit.axis] for digit in self.layout.register_digits if digit.axis is not None}
         return access.writes and (access.buffer.scope is Scope.LOCAL or not repeating <= named)
@@ -124,11 +124,11 @@ class _LoopBody(Scalars):
             result.append(stmt)
         return result
 
-    def _go_to(self, turn: Expr, mover: Mover | None = None) -> Expr:
-        """Bind the loop's variables for one turn, and return whether that turn exists."""
-        self.turn, rank = turn, self.loop.team.rank
-        register = self.first + turn
-        at = mover.coordinates(self.layout, rank, register) if mover else self.layout.coordinates(rank, register)
+    def _go_to(self, iteration: Expr, atom: CopyAtom | None = None) -> Expr:
+        """Bind the loop's variables for one iteration, and return whether that iteration exists."""
+        self.iteration, rank = iteration, self.loop.threads.rank
+        register = self.first + iteration
+        at = atom.coordinates(self.layout, rank, register) if atom else self.layout.coordinates(rank, register)
         self.values.update(zip(self.loop.vars, at, strict=True))
         return self.layout.holds(at)
 
@@ -139,13 +139,13 @@ class _LoopBody(Scalars):
         if (key := (_key(access.element), access.writes)) not in self.checked:
             check_access(access, held, self.layout, self.loop.vars)
             self.checked.add(key)
-        first_thread = dict(zip(self.loop.vars, self.layout.coordinates(0, self.first + self.turn), strict=True))
+        first_thread = dict(zip(self.loop.vars, self.layout.coordinates(0, self.first + self.iteration), strict=True))
         own = [self.value(index) for index in access.indices]
         return register_behind(held, own, [substitute(expand(index), first_thread) for index in access.indices])
 
     def load(self, load: Load) -> Expr:
         staged = self.staged.get(_key(load))
-        return Read(staged, self.turn, load.dtype) if staged else super().load(load)
+        return Read(staged, self.iteration, load.dtype) if staged else super().load(load)
 
     def store(self, store: Store) -> None:
         deferred = self.deferred.get(store)
@@ -155,7 +155,7 @@ class _LoopBody(Scalars):
             value = self.value(store.value)
             if deferred.values.dtype is not value.dtype:
                 value = value.args[0] if deferred.values.dtype is float32 else arith.cast(arith.bits_of(value), uint32)
-            builder.emit(Write(deferred.values, self.turn, value))
+            builder.emit(Write(deferred.values, self.iteration, value))
 
     def lower(self) -> None:
         if self.loop.asynchronous:
@@ -163,27 +163,27 @@ class _LoopBody(Scalars):
             return
         if self.independent:
             self._plan()
-        turn = Var("i", int32, (0, self.count - 1))
-        exists = self._go_to(turn)
+        iteration = Var("i", int32, (0, self.count - 1))
+        exists = self._go_to(iteration)
         if lowered := self.block(self.body):
-            turns = Each(turn, self.count)
-            with builder.inside(turns if self.independent else turns.as_loop()), builder.when(exists):
+            iterations = Each(iteration, self.count)
+            with builder.inside(iterations if self.independent else iterations.as_loop()), builder.when(exists):
                 for stmt in lowered:
                     builder.emit(stmt)
         for deferred in self.deferred.values():
             self._finish(deferred)
 
-    def _mover(self, element: Load, stores: bool) -> Mover | None:
+    def _atom(self, element: Load, stores: bool) -> CopyAtom | None:
         if not all(map(self._is_stable, element.args)) or element.buffer.safe_value is not None:
             return None
         indirect = any(isinstance(node, Load) for index in element.args for node in walk_expr(index))
-        mover = choose_mover(self.loop, element, stores, indirect)
-        if mover and stores and mover.kind != "vector" and self.resources.architecture != HOPPER:
-            mover = choose_mover(self.loop, element, stores, True)  # no stmatrix there
-        if mover is None or self.count % mover.elements:
+        atom = choose_atom(self.loop, element, stores, indirect)
+        if atom and stores and atom.kind != "vector" and self.resources.architecture != HOPPER:
+            atom = choose_atom(self.loop, element, stores, True)  # no stmatrix there
+        if atom is None or self.count % atom.elements:
             return None
-        self.resources.rely_on_alignment(element.buffer, 4 * mover.words)
-        return mover
+        self.resources.rely_on_alignment(element.buffer, 4 * atom.words)
+        return atom
 
     def _plan(self) -> None:
         """Issue the wide loads, and set aside the stores that can be packed."""
@@ -201,29 +201,29 @@ class _LoopBody(Scalars):
                 self._stage(access.element)
 
     def _stage(self, element: Load) -> None:
-        if _key(element) in self.staged or (mover := self._mover(element, False)) is None:
+        if _key(element) in self.staged or (atom := self._atom(element, False)) is None:
             return
         words = Registers(f"{element.buffer.name}_part", element.dtype, self.count)
-        for run, address, exists in self._instructions(mover, element, words):
+        for run, address, exists in self._instructions(atom, element, words):
             if not exists.lo:
-                for word in range(mover.words):
+                for word in range(atom.words):
                     builder.emit(Write(words, run.start + word, arith.cast(0, words.word_type)))
             with builder.when(exists):
-                builder.call(mover.instruction(element.buffer.scope, False), run, address)
+                builder.call(atom.instruction(element.buffer.scope, False), run, address)
         self.staged[_key(element)] = words
 
-    def _instructions(self, mover: Mover, element: Load, words: Registers) -> Iterator[tuple[Run, Expr, Expr]]:
-        with builder.each(self.count // mover.elements) as step:
-            exists = self._go_to(step * mover.elements, mover)
+    def _instructions(self, atom: CopyAtom, element: Load, words: Registers) -> Iterator[tuple[Run, Expr, Expr]]:
+        with builder.each(self.count // atom.elements) as step:
+            exists = self._go_to(step * atom.elements, atom)
             address, inside = self.place(element.buffer, element.args)
             if element.buffer.scope is Scope.GLOBAL:
                 address = _base_and_offset(self.place(element.buffer, [*map(self.value, element.args)])[0], step)
-            yield Run(words, step * mover.words, mover.words), address, exists & inside
+            yield Run(words, step * atom.words, atom.words), address, exists & inside
 
     def _defer(self, store: Store) -> None:
         element, dtype = Load(store.buffer, store.indices), store.buffer.dtype
-        mover = self._mover(element, True) if store.buffer.in_memory else None
-        if mover is None and not self._fills_whole_words(store):
+        atom = self._atom(element, True) if store.buffer.in_memory else None
+        if atom is None and not self._fills_whole_words(store):
             return
         words = Registers(f"{store.buffer.name}_part", dtype, self.count)
         values: Registers | None = words
@@ -232,7 +232,7 @@ class _LoopBody(Scalars):
         elif words.packing > 1:
             narrows = isinstance(store.value, Op) and store.value.op == f"to_{dtype}"
             values = Registers(f"{store.buffer.name}_wide", float32 if narrows else uint32, self.count)
-        self.deferred[store] = _Deferred(store, mover, values, words)
+        self.deferred[store] = _Deferred(store, atom, values, words)
 
     def _fills_whole_words(self, store: Store) -> bool:
         if store.buffer.scope is not Scope.FRAGMENT or not all(map(self._is_stable, store.indices)):
@@ -247,8 +247,8 @@ class _LoopBody(Scalars):
         return bool(exists.lo) and first.multiple % packing == 0 and constant(self.register(access) - first - part) == 0
 
     def _finish(self, deferred: _Deferred) -> None:
-        store, mover, values, words = deferred
-        if mover is None:
+        store, atom, values, words = deferred
+        if atom is None:
             with builder.each(words.words) as word:
                 self._go_to(word * words.packing)
                 register = self.register(Access(store.buffer, store.indices, True, store))
@@ -259,27 +259,27 @@ class _LoopBody(Scalars):
             with builder.each(words.words) as word:
                 builder.emit(Write(words, word, _packed(values, words, word)))
         self.resources.note_write(store.buffer)
-        for run, address, exists in self._instructions(mover, Load(store.buffer, store.indices), words):
+        for run, address, exists in self._instructions(atom, Load(store.buffer, store.indices), words):
             with builder.when(exists & self.sole_writer):
                 if store.buffer.barrier is None:
-                    builder.call(mover.instruction(store.buffer.scope, True), run, address)
+                    builder.call(atom.instruction(store.buffer.scope, True), run, address)
                 else:
-                    builder.call(AsyncStoreWords(mover.words), run, address, store.buffer.barrier)
+                    builder.call(AsyncStoreWords(atom.words), run, address, store.buffer.barrier)
 
     def _copy_asynchronously(self) -> None:
         (store,) = self.body
         assert isinstance(store, Store) and isinstance(store.value, Load)
         source, target = store.value, Load(store.buffer, store.indices)
-        mover = vector_mover(self.loop, source, target)
-        if mover is None or source.buffer.scope is not Scope.GLOBAL or source.buffer.safe_value is not None:
+        atom = vector_atom(self.loop, source, target)
+        if atom is None or source.buffer.scope is not Scope.GLOBAL or source.buffer.safe_value is not None:
             raise KernelError(
                 f"an asynchronous copy needs global rows that are known to be 4-byte aligned, which those of "
                 f"`{source.buffer.name}` are not; declare its sizes and strides with T.dynamic(multiple=)"
             )
-        size = 4 * mover.words
+        size = 4 * atom.words
         self.resources.rely_on_alignment(source.buffer, size)
-        with builder.each(self.count // mover.elements) as step:
-            exists = self._go_to(step * mover.elements)
+        with builder.each(self.count // atom.elements) as step:
+            exists = self._go_to(step * atom.elements)
             address, inside = self.place(source.buffer, [self.value(index) for index in source.args])
             with builder.when(exists & self.sole_writer):
                 place = self.place(target.buffer, target.args)[0]

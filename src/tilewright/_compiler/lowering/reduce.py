@@ -45,11 +45,11 @@ def _across_threads(
     stmt: Stmt, op: str, values: Registers, digits: list[tuple[Digit, int]], resources: Resources
 ) -> None:
     """Combine `values` in place among the threads that differ in these digits."""
-    team, far = stmt.team, []
+    threads, far = stmt.threads, []
     for digit, weight in digits:
         extent = digit.extent
-        while extent % 2 == 0 and weight in (1, 2, 4, 8, 16) and team.first % 32 == 0 and values.dtype.bits == 32:
-            if team.count % 32:
+        while extent % 2 == 0 and weight in (1, 2, 4, 8, 16) and threads.first % 32 == 0 and values.dtype.bits == 32:
+            if threads.count % 32:
                 break
             with builder.each(values.count) as i:
                 own = Read(values, i, values.dtype)
@@ -60,26 +60,28 @@ def _across_threads(
             far.append((extent, weight))
     if not far:
         return
-    if team.divergent:
+    if threads.divergent:
         raise KernelError("this reduction needs a barrier, but its condition differs among the threads")
-    scratch = resources.scratch("partials", team, values.dtype, (team.copies, values.count, team.count), stmt.site)
-    copy = team.copy
+    scratch = resources.scratch(
+        "partials", threads, values.dtype, (threads.copies, values.count, threads.count), stmt.site
+    )
+    copy = threads.copy
     with builder.each(values.count) as i:
-        builder.emit(Write(scratch.scope, scratch.locate([copy, i, team.rank]), Read(values, i, values.dtype)))
-    resources.sync(team)
-    first = team.rank - sum(team.rank // weight % extent * weight for extent, weight in far)
+        builder.emit(Write(scratch.scope, scratch.locate([copy, i, threads.rank]), Read(values, i, values.dtype)))
+    resources.sync(threads)
+    first = threads.rank - sum(threads.rank // weight % extent * weight for extent, weight in far)
     with builder.each(values.count) as i:
 
         def peer(j: Expr) -> Expr:
             return Read(scratch.scope, scratch.locate([copy, i, first + _number(j, far)]), values.dtype)
 
         builder.emit(Write(values, i, _fold(op, math.prod(extent for extent, _ in far), peer, None)))
-    resources.sync(team)
+    resources.sync(threads)
 
 
 def lower_reduce(stmt: Reduce, resources: Resources) -> None:
     layout, op, axis = resources.layouts[stmt.source], stmt.op, stmt.axis
-    if resources.layouts[stmt.target] != reduced_layout(stmt, layout) or layout.threads != stmt.team.count:
+    if resources.layouts[stmt.target] != reduced_layout(stmt, layout) or layout.threads != stmt.threads.count:
         raise LayoutConflict(stmt.target, f"is not held by the threads that hold the rows of `{stmt.source.name}`")
     if stmt.partial and layout.copies > 1:
         raise KernelError(
@@ -96,7 +98,7 @@ def lower_reduce(stmt: Reduce, resources: Resources) -> None:
 
         def element(j: Expr) -> Expr:
             register = _number(i, others) + _number(j, along)
-            at = layout.coordinates(stmt.team.rank, register)[axis]
+            at = layout.coordinates(stmt.threads.rank, register)[axis]
             value = arith.cast(Read(source, register, source.dtype), dtype)
             return arith.select((at >= 0) & (at < layout.shape[axis]), value, _identity(op, dtype))
 

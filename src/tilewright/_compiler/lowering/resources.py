@@ -9,7 +9,7 @@ from tilewright._ir.instructions.sync import NamedBarrier, WarpSync
 from tilewright._ir.layouts import SharedLayout, replicated_layout
 from tilewright._ir.program import HOPPER, Allocation, Pointer, Program, TensorMap, shared_tile
 from tilewright._ir.source import KernelError, Site
-from tilewright._ir.statements import Call, Registers, Team, walk
+from tilewright._ir.statements import Call, Registers, ThreadSet, walk
 
 SHARED_LIMIT = 232448
 _SHARED_LIMITS = {
@@ -37,7 +37,7 @@ class Resources:
         self.written: set[Var] = set()
         self._registers: dict[Buffer, Registers] = {}
         self._scratch: dict[tuple[object, ...], Buffer] = {}
-        self._team_barriers: dict[Team, int] = {Team(0, program.threads): 0}
+        self._barrier_of: dict[ThreadSet, int] = {ThreadSet(0, program.threads): 0}
         self._free_barriers = set(range(1, NAMED_BARRIERS))
         unnumbered = {var for var, _ in program.named_barriers}
         for stmt in walk(program.body):
@@ -60,21 +60,21 @@ class Resources:
                 return first
         raise KernelError(f"the kernel needs more than a block's {NAMED_BARRIERS} named barriers")
 
-    def sync(self, team: Team) -> None:
-        if team.count == 1:
+    def sync(self, threads: ThreadSet) -> None:
+        if threads.count == 1:
             return
-        if team.first % 32 == 0 and team.count == 32:
+        if threads.first % 32 == 0 and threads.count == 32:
             builder.call(WarpSync())
             return
-        if team not in self._team_barriers:
-            if team.first % 32 or (team.count % 32 and team.first + team.count != self.program.threads):
-                raise KernelError(f"a barrier needs whole warps, but here {team} run")
-            self._team_barriers[team] = self.named_barriers(team.copies)
-        builder.call(NamedBarrier(), team.copy + self._team_barriers[team], -(-team.count // 32) * 32)
+        if threads not in self._barrier_of:
+            if threads.first % 32 or (threads.count % 32 and threads.first + threads.count != self.program.threads):
+                raise KernelError(f"a barrier needs whole warps, but here {threads} run")
+            self._barrier_of[threads] = self.named_barriers(threads.copies)
+        builder.call(NamedBarrier(), threads.copy + self._barrier_of[threads], -(-threads.count // 32) * 32)
 
-    def scratch(self, name: str, team: Team, dtype: DType, shape: tuple[int, ...], site: Site | None) -> Buffer:
-        """A team's uses share one tile, so each must end with the team's barrier."""
-        if (key := (name, team, dtype, shape)) not in self._scratch:
+    def scratch(self, name: str, threads: ThreadSet, dtype: DType, shape: tuple[int, ...], site: Site | None) -> Buffer:
+        """A thread set's uses share one tile, so each must end with the thread set's barrier."""
+        if (key := (name, threads, dtype, shape)) not in self._scratch:
             self._scratch[key] = shared_tile(name, dtype, SharedLayout(shape, dtype.bytes, 0), site)
             self.program.tiles.append(self._scratch[key])
         return self._scratch[key]
@@ -95,7 +95,7 @@ class Resources:
             allocations.append(Allocation(tile.name, tile.address, offset, tile.bytes))
             end = offset + tile.bytes
         if end > (limit := _SHARED_LIMITS.get(self.architecture, _LEAST_SHARED)):
-            sizes = ", ".join(f"`{piece.name}` {piece.size}" for piece in allocations)
+            sizes = ", ".join(f"`{allocation.name}` {allocation.size}" for allocation in allocations)
             largest = max(self.program.tiles, key=lambda tile: tile.bytes)
             raise OutOfSharedMemory(f"the kernel needs {end} bytes of shared memory, of {limit}: {sizes}", largest.site)
         return allocations

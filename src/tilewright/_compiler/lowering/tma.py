@@ -54,7 +54,7 @@ def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swiz
     if any((known := constant(stride)) and known % 16 for stride in _byte_strides(whole)):
         raise KernelError(f"TMA needs the strides of `{tensor.name}` to be multiples of 16 bytes")
     if stores and (constant(arith.lift(whole.shape[-1])) or 0) * tensor.dtype.bytes % 16:
-        raise KernelError(f"TMA stores whole pieces of 16 bytes, so it would write past the rows of `{tensor.name}`")
+        raise KernelError(f"TMA stores whole chunks of 16 bytes, so it would write past the rows of `{tensor.name}`")
     if axis == len(box) - 1:
         raise KernelError(f"TMA cannot clip `{tensor.name}` at a run-time bound on its last axis")
     folded, shifts = _folded_axes(tensor, box), () if axis is None else _SHIFT_STRIDES
@@ -84,11 +84,11 @@ def _boxes(tensor: Region, tile: Region) -> Iterator[tuple[tuple[int, ...], list
     if columns % width or width > _LONGEST_BOX or width * layout.itemsize % 16 or math.prod(tile.extents[:-2]) > 1:
         raise KernelError(f"TMA fills one matrix of `{name}`, in panels of {width} columns (16n bytes, 256 at most)")
     long = [axis for axis in tensor.long_axes if axis < len(tensor.extents) - 1]
-    pieces = next(count for count in range(-(-rows // _LONGEST_BOX), rows + 1) if rows % count == 0)
-    if pieces > 1 and len(long) > 1:
+    boxes = next(count for count in range(-(-rows // _LONGEST_BOX), rows + 1) if rows % count == 0)
+    if boxes > 1 and len(long) > 1:
         raise KernelError(f"a TMA copy over several axes fills at most {_LONGEST_BOX} rows")
-    box = (*(extent // pieces if axis in long else 1 for axis, extent in enumerate(tensor.extents[:-1])), width)
-    for row in range(0, rows, rows // pieces):
+    box = (*(extent // boxes if axis in long else 1 for axis, extent in enumerate(tensor.extents[:-1])), width)
+    for row in range(0, rows, rows // boxes):
         for column in range(0, columns, width):
             corner, place = list(tensor.starts), list(tile.starts)
             corner[-1], place[-1] = corner[-1] + column, place[-1] + column
@@ -143,7 +143,7 @@ def lower_tma(copy: TmaCopy, scalars: Scalars) -> None:
     tensor, tile = (copy.source, copy.target) if loads else (copy.target, copy.source)
     if tensor.buffer.scope is not Scope.GLOBAL or tile.buffer.scope is not Scope.SHARED:
         raise KernelError("TMA loads from global to shared memory with a barrier, and stores the other way without one")
-    if copy.elect and copy.team.divergent:
+    if copy.elect and copy.threads.divergent:
         raise KernelError("no one thread can be chosen for this copy, as its condition differs among the threads")
     assert tile.buffer.shared_layout
     with builder.into([]) as issued:
@@ -163,6 +163,6 @@ def lower_tma(copy: TmaCopy, scalars: Scalars) -> None:
         if not loads:
             scalars.resources.note_write(tensor.buffer)
             builder.call(TmaStoreCommit())
-    with builder.when(copy.team.rank == 0 if copy.elect else True):
+    with builder.when(copy.threads.rank == 0 if copy.elect else True):
         for stmt in issued:
             scalars.statement(stmt)

@@ -1,12 +1,12 @@
 """The descriptors through which `wgmma` reads shared memory."""
 
-from tilewright._compiler.mma.wgmma import instruction_width, product_shape, warpgroup_split
+from tilewright._compiler.mma.wgmma import gemm_shape, instruction_width, warpgroup_split
 from tilewright._ir.buffers import Region, Scope
 from tilewright._ir.dtypes import int32
 from tilewright._ir.expr import Expr, Var, constant
 from tilewright._ir.instructions.wgmma import STEP_BYTES, Descriptor
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import WARPGROUP, Gemm
+from tilewright._ir.statements import WARPGROUP, Wgmma
 
 
 def matrix_descriptor(region: Region, k_major: bool, outer: Expr, extent: int, depth: Expr) -> tuple[Descriptor, Expr]:
@@ -31,9 +31,9 @@ def matrix_descriptor(region: Region, k_major: bool, outer: Expr, extent: int, d
     return Descriptor(layout.swizzle, 0 if repeats else 8 * layout.swizzle, k_major), word
 
 
-def check_operands(gemm: Gemm) -> None:
+def check_operands(gemm: Wgmma) -> None:
     """Raises unless descriptors can name the operands that lie in shared memory."""
-    (m, n, k), (down, across), width = product_shape(gemm), warpgroup_split(gemm), instruction_width(gemm)
+    (m, n, k), (down, across), width = gemm_shape(gemm), warpgroup_split(gemm), instruction_width(gemm)
     depth = Var("step", int32, (0, k)) * (STEP_BYTES // gemm.a.dtype.bytes)
     if gemm.a.buffer.scope is Scope.SHARED:
         matrix_descriptor(gemm.a, not gemm.transpose_a, Var("row", int32, (0, m)) * 64, 64, depth)

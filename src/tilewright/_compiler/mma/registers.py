@@ -1,18 +1,18 @@
 """Checks register budgets, so that an impossible one is reported at the author's line and not by ptxas."""
 
-from tilewright._compiler.mma.wgmma import instruction_width, product_shape, warpgroup_split
+from tilewright._compiler.mma.wgmma import gemm_shape, instruction_width, warpgroup_split
 from tilewright._ir.buffers import Scope
 from tilewright._ir.instructions.sync import SetRegisters
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Call, Gemm, Team, walk
+from tilewright._ir.statements import Call, ThreadSet, Wgmma, walk
 
 REGISTER_FILE = 65536
 RESERVED = 26  # ptxas keeps this many registers of a thread away from wgmma's operands
 
 
-def _warpgroups(team: Team) -> range:
-    return range(team.first // 128, team.first // 128 + -(-team.count // 128) * team.copies)
+def _warpgroups(threads: ThreadSet) -> range:
+    return range(threads.first // 128, threads.first // 128 + -(-threads.count // 128) * threads.copies)
 
 
 def registers_at_entry(threads: int, blocks_per_sm: int) -> int:
@@ -27,22 +27,22 @@ def check_register_budgets(program: Program) -> None:
     for stmt in walk(program.body):
         if isinstance(stmt, Call) and isinstance(stmt.instruction, SetRegisters):
             count, increase, last_change = stmt.instruction.count, stmt.instruction.increase, stmt
-            if stmt.team.first % 128 or stmt.team.count % 128 or stmt.team.divergent:
+            if stmt.threads.first % 128 or stmt.threads.count % 128 or stmt.threads.divergent:
                 raise KernelError("a register budget belongs to whole warpgroups", stmt.site)
-            for group in _warpgroups(stmt.team):
+            for group in _warpgroups(stmt.threads):
                 if count < budgets[group] if increase else count > budgets[group]:
                     change = "rise" if increase else "fall"
                     raise KernelError(f"a budget of {budgets[group]} registers cannot {change} to {count}", stmt.site)
                 budgets[group] = count
-        elif isinstance(stmt, Gemm):
-            _check_product(stmt, at_entry, min(budgets[group] for group in _warpgroups(stmt.team)))
+        elif isinstance(stmt, Wgmma):
+            _check_wgmma(stmt, at_entry, min(budgets[group] for group in _warpgroups(stmt.threads)))
     if last_change and sum(budgets) > groups * at_entry:
         message = f"the warpgroups' budgets {budgets} add up to more than the {groups * at_entry} that the block has"
         raise KernelError(message, last_change.site)
 
 
-def _check_product(gemm: Gemm, at_entry: int, budget: int) -> None:
-    (m, n, k), (down, across) = product_shape(gemm), warpgroup_split(gemm)
+def _check_wgmma(gemm: Wgmma, at_entry: int, budget: int) -> None:
+    (m, n, k), (down, across) = gemm_shape(gemm), warpgroup_split(gemm)
     operands = m * n // (128 * down * across)
     if gemm.a.buffer.scope is Scope.FRAGMENT:
         operands += m * k * gemm.a.dtype.bytes // (512 * down)
@@ -51,4 +51,4 @@ def _check_product(gemm: Gemm, at_entry: int, budget: int) -> None:
         (operands + RESERVED, budget, "here; use a smaller tile or a larger budget"),
     ):
         if needed > limit:
-            raise KernelError(f"this product needs {needed} registers, but a thread has {limit} {remedy}", gemm.site)
+            raise KernelError(f"this GEMM needs {needed} registers, but a thread has {limit} {remedy}", gemm.site)

@@ -1,4 +1,4 @@
-"""How warps share a product, and the layouts of its operands that follow from that."""
+"""How warps share a GEMM, and the layouts of its operands that follow from that."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,9 @@ def _lanes(run: int) -> tuple[Digit, Digit]:
 
 @dataclass(frozen=True)
 class Tiling:
-    """`warps` take 16 rows each in turn, within each of `down` bands of rows and `across` bands of columns.
+    """`warps` take 16 rows each in turn, within each of `down` groups of rows and `across` groups of columns.
 
-    With 4 warps this is how `wgmma` holds its accumulator. The bands may overhang the matrix.
+    With 4 warps this is how `wgmma` holds its accumulator. The groups may overhang the matrix.
     """
 
     rows: int

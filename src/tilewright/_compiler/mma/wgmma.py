@@ -1,4 +1,4 @@
-"""The rules of `wgmma` products: their shapes, their operands' layouts, and which ones a wait ends."""
+"""The rules of `wgmma`: its shapes, its operands' layouts, and which groups a wait ends."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.instructions.wgmma import OPERAND_TYPES, STEP_BYTES
 from tilewright._ir.layouts import Layout, matrix_layout
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Break, Continue, For, Gemm, If, Loop, Role, Stmt, WaitGemm
+from tilewright._ir.statements import Break, Continue, For, If, Loop, Role, Stmt, WaitWgmma, Wgmma
 
 _OLDEST = 8  # no wait leaves more groups than this pending
 
@@ -21,7 +21,7 @@ def _matrix_shape(region: Region, transposed: bool) -> tuple[int, int]:
     return (columns, rows) if transposed else (rows, columns)
 
 
-def product_shape(gemm: Gemm, may_repeat: bool = True) -> tuple[int, int, int]:
+def gemm_shape(gemm: Wgmma, may_repeat: bool = True) -> tuple[int, int, int]:
     """m, n and k. A shared `a` of 8 rows is repeated down an accumulator of 64."""
     (m, n), (rows, k) = _matrix_shape(gemm.c, False), _matrix_shape(gemm.a, gemm.transpose_a)
     repeats = may_repeat and (rows, m) == (8, 64) and gemm.a.buffer.scope is Scope.SHARED and not gemm.transpose_a
@@ -30,25 +30,25 @@ def product_shape(gemm: Gemm, may_repeat: bool = True) -> tuple[int, int, int]:
     return m, n, k
 
 
-def warpgroup_split(gemm: Gemm) -> tuple[int, int]:
+def warpgroup_split(gemm: Wgmma) -> tuple[int, int]:
     """Among how many warpgroups the accumulator's rows and its columns are divided."""
-    groups, blocks = gemm.team.count // 128, gemm.c.buffer.shape[0] // 64
+    groups, blocks = gemm.threads.count // 128, gemm.c.buffer.shape[0] // 64
     down = max(count for count in range(1, groups + 1) if groups % count == 0 and blocks % count == 0)
     return down, groups // down
 
 
-def instruction_width(gemm: Gemm) -> int:
-    columns = product_shape(gemm)[1] // warpgroup_split(gemm)[1]
+def instruction_width(gemm: Wgmma) -> int:
+    columns = gemm_shape(gemm)[1] // warpgroup_split(gemm)[1]
     parts = -(-columns // 256)
     if columns % parts or columns // parts not in OPERAND_TYPES[gemm.a.dtype].widths:
         raise KernelError(f"no wgmma for {gemm.a.dtype} has n = {columns}: it takes multiples of 8 (16 for integers)")
     return columns // parts
 
 
-def _check(gemm: Gemm) -> None:
-    a, b, c, team = gemm.a, gemm.b, gemm.c, gemm.team
-    if team.divergent or team.first % 128 or team.count % 128:
-        raise KernelError(f"wgmma needs whole warpgroups of 128 threads that run together, but here {team} may run")
+def _check(gemm: Wgmma) -> None:
+    a, b, c, threads = gemm.a, gemm.b, gemm.c, gemm.threads
+    if threads.divergent or threads.first % 128 or threads.count % 128:
+        raise KernelError(f"wgmma needs whole warpgroups of 128 threads that run together, but here {threads} may run")
     kind = OPERAND_TYPES.get(a.dtype)
     mixable = a.dtype.bits == b.dtype.bits == 8 and a.dtype.is_float == b.dtype.is_float and b.dtype in OPERAND_TYPES
     if kind is None or not (a.dtype is b.dtype or mixable):
@@ -57,10 +57,10 @@ def _check(gemm: Gemm) -> None:
         raise KernelError(f"the accumulator `{c.buffer.name}` must be a two-dimensional {kind.accumulator} fragment")
     if b.buffer.scope is not Scope.SHARED or a.buffer.scope not in (Scope.SHARED, Scope.FRAGMENT):
         raise KernelError("wgmma reads b from shared memory, and a from there or from a fragment")
-    m, _, k = product_shape(gemm)
+    m, _, k = gemm_shape(gemm)
     if m % 64 or k * a.dtype.bytes % STEP_BYTES or c.buffer.shape[1] % (8 * warpgroup_split(gemm)[1]):
         depth = STEP_BYTES // a.dtype.bytes
-        raise KernelError(f"no wgmma has the shape {product_shape(gemm)}: it takes multiples of (64, 8, {depth})")
+        raise KernelError(f"no wgmma has the shape {gemm_shape(gemm)}: it takes multiples of (64, 8, {depth})")
     if (gemm.transpose_a or not gemm.transpose_b) and not kind.transposable:
         raise KernelError(f"wgmma reads {a.dtype} only with k contiguous: a as (m, k), and b as (n, k), transposed")
     if a.buffer.scope is Scope.FRAGMENT and (gemm.transpose_a or len(a.buffer.shape) != 2):
@@ -68,7 +68,7 @@ def _check(gemm: Gemm) -> None:
     instruction_width(gemm)
 
 
-def operand_layouts(gemm: Gemm) -> Iterator[tuple[Buffer, Layout]]:
+def operand_layouts(gemm: Wgmma) -> Iterator[tuple[Buffer, Layout]]:
     _check(gemm)
     down, across = warpgroup_split(gemm)
     rows, columns = gemm.c.buffer.shape
@@ -86,7 +86,7 @@ def _merged(*states: Running) -> Running:
     return {buffer: set().union(*(state.get(buffer, ()) for state in states)) for s in states for buffer in s}
 
 
-def mark_finished_products(body: list[Stmt]) -> None:
+def mark_finished_wgmmas(body: list[Stmt]) -> None:
     """Tells each wait which fragments it hands back, so that their uses stay behind it."""
     _follow(body, {}, [])
 
@@ -94,11 +94,11 @@ def mark_finished_products(body: list[Stmt]) -> None:
 def _follow(block: list[Stmt], running: Running, exits: list[Running]) -> Running:
     for stmt in block:
         match stmt:
-            case Gemm():
+            case Wgmma():
                 older = {buffer: {min(age + 1, _OLDEST) for age in ages} for buffer, ages in running.items()}
                 used = [x.buffer for x in (stmt.c, stmt.a) if x.buffer.scope is Scope.FRAGMENT]
                 running = _merged(older, {buffer: {0} for buffer in used})
-            case WaitGemm():
+            case WaitWgmma():
                 left = {buffer: {age for age in ages if age < stmt.pending} for buffer, ages in running.items()}
                 ended = [buffer for buffer in running if left[buffer] != running[buffer] and 0 not in left[buffer]]
                 stmt.finished = tuple(dict.fromkeys((*stmt.finished, *ended)))

@@ -66,8 +66,8 @@ def expand_copy(copy: Copy) -> None:
             extents[axis] = rows[0].shape[0] if axis == matrix.axes[0] else 1
         picked = Region(matrix.buffer, matrix.starts, tuple(extents), matrix.axes)
         loop = parallel_loop(paired_extents(picked, target), copy.asynchronous)
-        turns = iter(loop.vars)  # an axis of one element has no variable
-        row, column = (next(turns) if extent != 1 else arith.lift(0) for extent in (rows[0].shape[0], extents[-1]))
+        indices = iter(loop.vars)  # an axis of one element has no variable
+        row, column = (next(indices) if extent != 1 else arith.lift(0) for extent in (rows[0].shape[0], extents[-1]))
         value = matrix.element(matrix.axes, (*(listed[row] for listed in rows), column))
     else:
         loop = parallel_loop(paired_extents(source, target), copy.asynchronous)

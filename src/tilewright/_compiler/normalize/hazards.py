@@ -1,4 +1,4 @@
-"""Statements that read what they also write: orders those of all threads, and refuses those of several turns."""
+"""Statements that read what they also write: orders those of all threads, and refuses those of several iterations."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from tilewright._ir.expr import Expr, Var, evaluate, expand
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, For, Let, Parallel, Stmt, Store, set_in, walk
 
-_MOST_TRIED = 1 << 18  # turns of a loop, in the search for two that meet
+_MOST_TRIED = 1 << 18  # iterations of a loop, in the search for two that meet
 
 
 def _same_element(access: Access, store: Store) -> bool:
@@ -24,9 +24,9 @@ def split_updates(block: list[Stmt], varies: Callable[[Expr], bool]) -> list[Stm
     """Where threads read what others overwrite in the same statement, the read gets its own, and so a barrier."""
 
     def split(store: Store) -> None:
-        team, own = store.team, any(map(varies, store.indices))
+        threads, own = store.threads, any(map(varies, store.indices))
         reads = [x for x in own_accesses(store) if not x.writes and x.buffer.root is store.buffer.root]
-        can_meet = store.buffer.in_memory and not team.divergent and team.first % 32 == team.count % 32 == 0
+        can_meet = store.buffer.in_memory and not threads.divergent and threads.first % 32 == threads.count % 32 == 0
         if can_meet and any(not (own and _same_element(read, store)) for read in reads):
             store = replace(store, value=builder.let(store.value, "updated"))
         builder.emit(store)
@@ -34,8 +34,8 @@ def split_updates(block: list[Stmt], varies: Callable[[Expr], bool]) -> list[Stm
     return builder.expanded(block, Store, split)
 
 
-def _turns_meet(loop: Parallel, store: Store) -> bool:
-    """Whether two turns are known to name the same element."""
+def _iterations_meet(loop: Parallel, store: Store) -> bool:
+    """Whether two iterations are known to name the same element."""
     indices = [expand(index) for index in store.indices]
     named = frozenset().union(*(index.free for index in indices))
     if named & set_in(loop.body, Let, Assign, For):
@@ -46,22 +46,22 @@ def _turns_meet(loop: Parallel, store: Store) -> bool:
     known = all(index.pure and index.free <= set(loop.vars) for index in moving)
     if not known or all(isinstance(index, Var) for index in moving) or math.prod(loop.extents) > _MOST_TRIED:
         return False
-    turns = dict(zip(loop.vars, np.indices(loop.extents, np.int32).reshape(len(loop.vars), -1), strict=True))
-    return np.unique([evaluate(index, turns) for index in moving], axis=1).shape[1] < math.prod(loop.extents)
+    iterations = dict(zip(loop.vars, np.indices(loop.extents, np.int32).reshape(len(loop.vars), -1), strict=True))
+    return np.unique([evaluate(index, iterations) for index in moving], axis=1).shape[1] < math.prod(loop.extents)
 
 
 def check_updates(loop: Parallel) -> None:
-    """Turns run side by side, so several of them cannot update one element."""
+    """Iterations run side by side, so several of them cannot update one element."""
     for place, store in enumerate(loop.body):
         if isinstance(store, Store) and store.buffer.scope is not Scope.LOCAL:
             updates = any(not x.writes and _same_element(x, store) for x in accesses(loop.body[: place + 1]))
-            if updates and _turns_meet(loop, store):
-                message = f"several turns of T.Parallel update one element of `{store.buffer.name}`"
+            if updates and _iterations_meet(loop, store):
+                message = f"several iterations of T.Parallel update one element of `{store.buffer.name}`"
                 raise KernelError(f"{message}; use a reduction, T.atomic_add or a serial loop", store.site)
 
 
 def differs_among_copies(access: Access, loop: Parallel) -> bool:
-    """Whether the threads that hold copies of a stored element run different turns, and may so store differently."""
+    """Whether the threads that hold copies of a stored element run different iterations, and so may disagree."""
     assert loop.layout
     named = frozenset().union(*(expand(index).free for index in access.indices))
     others = {loop.vars[digit.axis] for digit in loop.layout.thread_digits if digit.axis is not None} - named

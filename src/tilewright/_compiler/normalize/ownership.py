@@ -15,8 +15,8 @@ import numpy as np
 from tilewright._compiler.analysis.accesses import Access, changed_by, own_accesses, own_footprint, touched_by
 from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._compiler.normalize.copies import expand_copies
-from tilewright._compiler.normalize.parallel_loops import serialise
-from tilewright._compiler.normalize.thread_sets import assign_teams
+from tilewright._compiler.normalize.parallel_loops import serialize
+from tilewright._compiler.normalize.thread_sets import assign_thread_sets
 from tilewright._ir import builder
 from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.expr import Expr, Op, Var, evaluate, expand
@@ -32,25 +32,25 @@ from tilewright._ir.statements import (
     Let,
     MergePartials,
     Parallel,
-    Product,
     Reduce,
     Role,
     Stmt,
     Store,
-    Team,
+    ThreadSet,
+    Wgmma,
     walk,
 )
 
 
-def _in_each_thread(value: Expr, team: Team) -> np.ndarray:
-    """A function of the thread's index alone, with a row for each copy of the team."""
-    threads = team.first + np.arange(team.count) + 128 * np.arange(team.copies)[:, None]
+def _in_each_thread(value: Expr, threads: ThreadSet) -> np.ndarray:
+    """A function of the thread's index alone, with a row for each copy of the thread set."""
+    indices = threads.first + np.arange(threads.count) + 128 * np.arange(threads.copies)[:, None]
     with np.errstate(all="ignore"):
-        return np.broadcast_to(evaluate(value, {THREAD: threads.astype(np.int32)}), threads.shape)
+        return np.broadcast_to(evaluate(value, {THREAD: indices.astype(np.int32)}), indices.shape)
 
 
 class _ThreadDependence:
-    """Follows the thread's index through names and variables. Unlike a team's analysis, it errs towards "no"."""
+    """Follows the thread's index through names and variables. Unlike a thread set's analysis, it errs towards "no"."""
 
     def __init__(self, body: list[Stmt]) -> None:
         self.sources: dict[Var, list[Expr]] = defaultdict(list)
@@ -72,12 +72,12 @@ class _ThreadDependence:
             else:
                 waiting += self.sources[node] if isinstance(node, Var) else node.args
 
-    def differs(self, values: Iterator[Expr], team: Team) -> bool:
-        results = (_in_each_thread(term, team) for term in self.terms(values))
+    def differs(self, values: Iterator[Expr], threads: ThreadSet) -> bool:
+        results = (_in_each_thread(term, threads) for term in self.terms(values))
         return any((result != result[:, :1]).any() for result in results)
 
 
-def serialise_private_operations(program: Program) -> None:
+def serialize_private_operations(program: Program) -> None:
     """Each thread runs all of an operation on its own operands: a local array, or what follows from its index."""
     dependence = _ThreadDependence(program.body)
 
@@ -97,7 +97,7 @@ def serialise_private_operations(program: Program) -> None:
         if any(buffer.scope is Scope.LOCAL for buffer in _operand_buffers(stmt)):
             return True
         is_held = any(buffer.scope is Scope.FRAGMENT for buffer in _operand_buffers(stmt))
-        return not is_held and dependence.differs(operands(stmt), stmt.team)
+        return not is_held and dependence.differs(operands(stmt), stmt.threads)
 
     def visit(stmt: Copy | Fill | Parallel) -> None:
         if isinstance(stmt, Parallel):
@@ -106,10 +106,10 @@ def serialise_private_operations(program: Program) -> None:
             builder.emit(stmt)
             return
         unroll = any(buffer.scope is Scope.LOCAL for buffer in touched_by([stmt])) or None
-        for new in builder.expanded(expand_copies([stmt]), Parallel, partial(serialise, unroll=unroll)):
+        for new in builder.expanded(expand_copies([stmt]), Parallel, partial(serialize, unroll=unroll)):
             builder.emit(new)
 
-    assign_teams(program.body, Team(0, program.threads))
+    assign_thread_sets(program.body, ThreadSet(0, program.threads))
     program.body = builder.expanded(program.body, Copy | Fill | Parallel, visit)
 
 
@@ -137,11 +137,11 @@ class _Use:
 
     @property
     def is_scalar(self) -> bool:
-        return not isinstance(self.stmt, Copy | Fill | Parallel | Reduce | Product | Gemm)
+        return not isinstance(self.stmt, Copy | Fill | Parallel | Reduce | Gemm | Wgmma)
 
     def covers(self, other: "_Use") -> bool:
         """Whether all of the other's threads run this one too."""
-        ours, theirs = self.stmt.team, other.stmt.team
+        ours, theirs = self.stmt.threads, other.stmt.threads
         return ours.first <= theirs.first and theirs.first + theirs.count <= ours.first + ours.count
 
 
@@ -160,7 +160,7 @@ def _can_be_shared(uses: list[_Use]) -> bool:
     role = uses[0].role
     if any(use.role is not role for use in uses) or (role and (not role.auto_sync or role.members.copies > 1)):
         return False
-    return not any(isinstance(use.stmt, Gemm | MergePartials) or getattr(use.stmt, "partial", False) for use in uses)
+    return not any(isinstance(use.stmt, Wgmma | MergePartials) or getattr(use.stmt, "partial", False) for use in uses)
 
 
 def _must_be_shared(fragment: Buffer, uses: list[_Use], dependence: _ThreadDependence) -> bool:
@@ -169,17 +169,17 @@ def _must_be_shared(fragment: Buffer, uses: list[_Use], dependence: _ThreadDepen
     is_read_as_tile = not all(use.is_scalar for use in reads)
     is_large = math.prod(fragment.shape) > MOST_REPLICATED and not all(use.is_scalar for use in uses)
     for store in (use.stmt for use in writes if isinstance(use.stmt, Store)):
-        own_value = dependence.differs(iter([store.value]), store.team)
-        if own_value and not store.team.divergent and not dependence.differs(iter(store.indices), store.team):
+        own_value = dependence.differs(iter([store.value]), store.threads)
+        if own_value and not store.threads.divergent and not dependence.differs(iter(store.indices), store.threads):
             return False  # all threads store their own values in one element: it serves as a local array
     for write in writes:
-        team = write.stmt.team
+        threads = write.stmt.threads
         if write.is_scalar and is_large:
             continue  # its layout spreads it, so it passes through shared memory just there
         others = [read for read in reads if not write.covers(read) and _is_not_rewritten(read, writes, write)]
-        if others and (team.count == 1 or not write.is_scalar or is_read_as_tile):
+        if others and (threads.count == 1 or not write.is_scalar or is_read_as_tile):
             return True
-        if write.is_scalar and team.divergent and is_read_as_tile:
+        if write.is_scalar and threads.divergent and is_read_as_tile:
             return True
         if isinstance(write.stmt, Store) and not is_read_as_tile and _is_handed_over(write.stmt, reads):
             return True
@@ -187,7 +187,7 @@ def _must_be_shared(fragment: Buffer, uses: list[_Use], dependence: _ThreadDepen
 
 
 def _is_not_rewritten(read: _Use, writes: list[_Use], write: _Use) -> bool:
-    """Separate teams may each use a fragment as their own."""
+    """Separate thread sets may each use a fragment as their own."""
     return read.covers(write) or not any(other.covers(read) and not other.covers(write) for other in writes)
 
 
@@ -195,10 +195,10 @@ def _is_handed_over(store: Store, reads: list[_Use]) -> bool:
     """Whether each thread writes an element of its own, and some read another."""
     indices = [expand(index) for index in store.indices]
     own = [index for index in indices if index.pure and index.free == {THREAD}]
-    if not own or store.team.count == 1:
+    if not own or store.threads.count == 1:
         return False
-    places = np.stack([_in_each_thread(index, store.team)[0] for index in own])
-    if np.unique(places, axis=1).shape[1] < store.team.count:
+    places = np.stack([_in_each_thread(index, store.threads)[0] for index in own])
+    if np.unique(places, axis=1).shape[1] < store.threads.count:
         return False
     loads = (x for read in reads for x in own_accesses(read.stmt) if x.buffer is store.buffer)
     pairs = (pair for load in loads for pair in zip(indices, load.indices, strict=True))
@@ -207,7 +207,7 @@ def _is_handed_over(store: Store, reads: list[_Use]) -> bool:
 
 def share_fragments(program: Program) -> None:
     """Moves a fragment to shared memory if only some of its holders change it, and others read that."""
-    assign_teams(program.body, Team(0, program.threads))
+    assign_thread_sets(program.body, ThreadSet(0, program.threads))
     uses: dict[Buffer, list[_Use]] = defaultdict(list)
     for fragment, use in _uses(program.body, None):
         uses[fragment].append(use)

@@ -18,7 +18,7 @@ _MOST_UNROLLED = 8
 _LONGEST_GUARDED = 1024  # a run-time extent that cannot exceed this needs only a guard
 
 
-def tidy_loops(block: list[Stmt]) -> list[Stmt]:
+def normalize_parallel_loops(block: list[Stmt]) -> list[Stmt]:
     return builder.expanded(_Views().block(block), Parallel, lambda loop: _bound(_merged(loop)))
 
 
@@ -36,13 +36,13 @@ def fix_fragment_indices(block: list[Stmt]) -> list[Stmt]:
         ]
         slides = any(loop.var in (free := expand(at).free) and not free.isdisjoint(x.vars) for x, at in held)
         known = all(isinstance(bound, Const) for bound in (loop.start, loop.stop, loop.step))
-        turns = range(loop.start, loop.stop, loop.step) if known and slides and not loop.stages else ()
-        if not 0 < len(turns) <= _MOST_UNROLLED or any(leaves_its_loop(loop.body)):
+        iterations = range(loop.start, loop.stop, loop.step) if known and slides and not loop.stages else ()
+        if not 0 < len(iterations) <= _MOST_UNROLLED or any(leaves_its_loop(loop.body)):
             builder.emit(loop)
             return
-        for turn in turns:  # each in a block of its own, for its names
+        for iteration in iterations:  # each in a block of its own, for its names
             builder.emit(
-                If(arith.lift(True), body=Rewriter({loop.var: arith.cast(turn, loop.var.dtype)}).block(loop.body))
+                If(arith.lift(True), body=Rewriter({loop.var: arith.cast(iteration, loop.var.dtype)}).block(loop.body))
             )
 
     def cut(loop: Parallel) -> None:
@@ -66,19 +66,19 @@ def _merged(loop: Parallel) -> Parallel:
             break
         body = loop.body[:-1] + inner.body
         loop = replace(loop, vars=loop.vars + inner.vars, extents=loop.extents + inner.extents, body=body)
-    return replace(loop, body=builder.expanded(loop.body, Parallel, serialise))
+    return replace(loop, body=builder.expanded(loop.body, Parallel, serialize))
 
 
-def serialise(loop: Parallel, unroll: bool | None = None) -> None:
-    body = builder.expanded(loop.body, Parallel, serialise)
+def serialize(loop: Parallel, unroll: bool | None = None) -> None:
+    body = builder.expanded(loop.body, Parallel, serialize)
     for var, extent in reversed(list(zip(loop.vars, loop.extents, strict=True))):
         start, stop, step = (arith.cast(bound, var.dtype) for bound in (0, extent, 1))
-        body = [For(var, start, stop, step, unroll, body=body, site=loop.site, team=loop.team)]
+        body = [For(var, start, stop, step, unroll, body=body, site=loop.site, threads=loop.threads)]
     builder.emit(body[0])
 
 
 def _limit(loop: Parallel, var: Var, extent: Expr) -> int | None:
-    """The most turns that a run-time extent can have: a fragment's axis that the variable walks sets one."""
+    """The most iterations that a run-time extent can have: a fragment's axis that the variable walks sets one."""
     held = [access for access in accesses(loop.body) if access.buffer.scope is Scope.FRAGMENT]
     unguarded = [x for x in held if x.stmt in loop.body and (x.writes or not has_conditional_reads(x.stmt))]
     sizes = [size for x in unguarded for at, size in zip(x.indices, x.buffer.shape, strict=True) if at is var]
@@ -86,29 +86,29 @@ def _limit(loop: Parallel, var: Var, extent: Expr) -> int | None:
 
 
 def _bound(loop: Parallel) -> None:
-    """A run-time extent becomes a guard, in a serial loop over pieces if it has no limit."""
+    """A run-time extent becomes a guard, in a serial loop over chunks if it has no limit."""
     axis = next((axis for axis, extent in enumerate(loop.extents) if not isinstance(extent, int)), None)
     if axis is None:
         builder.emit(loop)
         return
     var, extent = loop.vars[axis], builder.let(loop.extents[axis], "extent")
-    size, piece = _limit(loop, var, extent), None
+    size, chunk = _limit(loop, var, extent), None
     if size is None:
-        later = math.prod(x if isinstance(x, int) else 4 * loop.team.count for x in loop.extents[axis + 1 :])
-        size = max(4 * loop.team.count // later, 1)
-        piece = Var("piece", extent.dtype, (0, extent.hi), size)
+        later = math.prod(x if isinstance(x, int) else 4 * loop.threads.count for x in loop.extents[axis + 1 :])
+        size = max(4 * loop.threads.count // later, 1)
+        chunk = Var("chunk", extent.dtype, (0, extent.hi), size)
     (inner,) = parallel_loop([size]).vars
-    index = arith.cast(inner if piece is None else piece + inner, var.dtype)
+    index = arith.cast(inner if chunk is None else chunk + inner, var.dtype)
     with builder.into([]) as body, builder.when(index < extent):
         for stmt in Rewriter({var: index}).block(loop.body):
             builder.emit(stmt)
     variables, extents = list(loop.vars), list(loop.extents)
     variables[axis], extents[axis] = inner, size
     bounded = replace(loop, vars=tuple(variables), extents=tuple(extents), body=body)
-    if piece is None:
+    if chunk is None:
         _bound(bounded)
     else:
-        with builder.inside(For(piece, arith.cast(0, extent.dtype), extent, arith.cast(size, extent.dtype))):
+        with builder.inside(For(chunk, arith.cast(0, extent.dtype), extent, arith.cast(size, extent.dtype))):
             _bound(bounded)
 
 
@@ -151,6 +151,6 @@ class _Views(Rewriter):
                 own = kept | arith.cast(own, kind) << shift
             own = builder.let(own, "bits") if len(parts) > 1 else own
             for number, part in enumerate(parts):
-                piece = arith.cast(own >> arith.cast(number * kind.bits, own.dtype), kind)
-                builder.store(part, arith.reinterpret(piece, part.dtype))
+                chunk = arith.cast(own >> arith.cast(number * kind.bits, own.dtype), kind)
+                builder.store(part, arith.reinterpret(chunk, part.dtype))
         return stores

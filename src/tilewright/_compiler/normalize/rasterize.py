@@ -7,7 +7,7 @@ from tilewright._ir.program import Program
 from tilewright._ir.statements import BLOCK, Stmt
 
 
-def order_blocks(program: Program) -> None:
+def rasterize(program: Program) -> None:
     """Blocks walk down a panel that is a few blocks wide, and then down the next one."""
     if program.raster is None or len(program.grid) < 2 or program.cluster > 1:
         return

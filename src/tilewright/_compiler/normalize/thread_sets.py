@@ -27,16 +27,16 @@ from tilewright._ir.statements import (
     Role,
     Stmt,
     Store,
-    Team,
+    ThreadSet,
 )
 
 # The sets of threads within which a value is the same.
 _BLOCK, _WARPGROUP, _THREAD = range(3)
 
 
-def assign_teams(body: list[Stmt], everyone: Team) -> Callable[[Expr], bool]:
+def assign_thread_sets(body: list[Stmt], everyone: ThreadSet) -> Callable[[Expr], bool]:
     """Returns a test of whether a value may differ among the threads of a block."""
-    analysis = _Teams()
+    analysis = _ThreadSets()
     while analysis.changed:  # a variable may turn out to vary only after its first use, in a loop
         analysis.changed = False
         analysis.visit(body, everyone, _BLOCK, None)
@@ -51,23 +51,23 @@ def _conjuncts(test: Expr) -> Iterator[Expr]:
         yield test
 
 
-def _selected(team: Team, test: Expr) -> Team:
+def _selected(threads: ThreadSet, test: Expr) -> ThreadSet:
     """The members that pass a test on the thread's index alone."""
-    threads = team.first + np.arange(team.count) + 128 * np.arange(team.copies)[:, None]
-    passed = np.broadcast_to(evaluate(test, {THREAD: threads.astype(np.int32)}), threads.shape)
+    indices = threads.first + np.arange(threads.count) + 128 * np.arange(threads.copies)[:, None]
+    passed = np.broadcast_to(evaluate(test, {THREAD: indices.astype(np.int32)}), indices.shape)
     patterns = np.unique(passed[passed.any(axis=1)], axis=0)
     if len(patterns) == 0:
-        return team
+        return threads
     chosen = np.flatnonzero(patterns[0])
     if len(patterns) > 1 or chosen[-1] - chosen[0] >= len(chosen):
-        return replace(team, divergent=True)
-    return replace(team, first=team.first + int(chosen[0]), count=len(chosen))
+        return replace(threads, divergent=True)
+    return replace(threads, first=threads.first + int(chosen[0]), count=len(chosen))
 
 
-class _Teams:
+class _ThreadSets:
     def __init__(self) -> None:
         self.spread: dict[Var | Stmt | Buffer, int] = defaultdict(int, {THREAD: _THREAD, WARPGROUP: _WARPGROUP})
-        self.owners: dict[Var, Team] = {}  # the threads that declared a variable, and so can see it
+        self.owners: dict[Var, ThreadSet] = {}  # the threads that declared a variable, and so can see it
         self.changed = True
 
     def spread_of(self, *values: Expr) -> int:
@@ -81,33 +81,33 @@ class _Teams:
             self.spread[subject], self.changed = spread, True
 
     @staticmethod
-    def under(team: Team, spread: int) -> Team:
-        one_warpgroup = team.first // 128 == (team.first + team.count - 1) // 128
-        same = spread == _BLOCK or team.count == 1 or (spread == _WARPGROUP and one_warpgroup)
-        return team if same else replace(team, divergent=True)
+    def under(threads: ThreadSet, spread: int) -> ThreadSet:
+        one_warpgroup = threads.first // 128 == (threads.first + threads.count - 1) // 128
+        same = spread == _BLOCK or threads.count == 1 or (spread == _WARPGROUP and one_warpgroup)
+        return threads if same else replace(threads, divergent=True)
 
-    def narrowed(self, team: Team, test: Expr) -> Team:
+    def narrowed(self, threads: ThreadSet, test: Expr) -> ThreadSet:
         for part in _conjuncts(test):
             spread, plain = self.spread_of(part), expand(part)
             if spread != _BLOCK and plain.pure and plain.free <= {THREAD}:
-                team = _selected(team, plain)
+                threads = _selected(threads, plain)
                 continue
-            team = self.under(team, spread)
-        return team
+            threads = self.under(threads, spread)
+        return threads
 
-    def visit(self, block: list[Stmt], team: Team, control: int, loop: Stmt | None) -> None:
+    def visit(self, block: list[Stmt], threads: ThreadSet, control: int, loop: Stmt | None) -> None:
         """`control` is the spread of the conditions that lead to this block."""
         for stmt in block:
-            stmt.team = team
+            stmt.threads = threads
             spread = self.spread_of(*stmt.expressions())
             match stmt:
                 case Let():
                     self.widen(stmt.var, spread)
                 case Assign(declares=True):
-                    self.owners[stmt.var] = team
+                    self.owners[stmt.var] = threads
                     self.widen(stmt.var, spread)
                 case Assign():
-                    by_all_owners = team == self.owners.get(stmt.var) and not team.divergent
+                    by_all_owners = threads == self.owners.get(stmt.var) and not threads.divergent
                     self.widen(stmt.var, max(spread, min(control, _WARPGROUP) if by_all_owners else control))
                 case Store() if stmt.buffer.scope is Scope.LOCAL:
                     self.widen(stmt.buffer.root, max(spread, control))
@@ -119,22 +119,22 @@ class _Teams:
                     for result in stmt.results:
                         self.widen(result, _THREAD if stmt.instruction.touches_memory else spread)
                 case Break() | Continue() if loop is not None:
-                    self.widen(loop, _THREAD if team != loop.team or team.divergent else _BLOCK)
+                    self.widen(loop, _THREAD if threads != loop.threads or threads.divergent else _BLOCK)
                 case If():
                     for inner, test in zip(stmt.blocks, (stmt.condition, ~stmt.condition), strict=True):
-                        self.visit(inner, self.narrowed(team, test), max(control, spread), loop)
+                        self.visit(inner, self.narrowed(threads, test), max(control, spread), loop)
                 case For() | Loop():
                     spread = max(spread, self.spread[stmt])
                     if isinstance(stmt, For):
                         self.widen(stmt.var, spread)
-                    self.visit(stmt.body, self.under(team, spread), max(control, spread), stmt)
+                    self.visit(stmt.body, self.under(threads, spread), max(control, spread), stmt)
                 case Parallel():
                     for var in stmt.vars:
                         self.widen(var, _THREAD)
-                    self.visit(stmt.body, replace(team, divergent=True), _THREAD, None)
+                    self.visit(stmt.body, replace(threads, divergent=True), _THREAD, None)
                 case Role():
                     end = stmt.members.first + stmt.members.count * stmt.members.copies
-                    if stmt.members.first < team.first or end > team.first + team.count * team.copies:
-                        raise KernelError(f"this role needs threads that do not run here: only {team} do", stmt.site)
-                    members = replace(stmt.members, divergent=team.divergent)
+                    if stmt.members.first < threads.first or end > threads.first + threads.count * threads.copies:
+                        raise KernelError(f"this role needs threads that do not run here: only {threads} do", stmt.site)
+                    members = replace(stmt.members, divergent=threads.divergent)
                     self.visit(stmt.body, members, max(control, _WARPGROUP), loop)

@@ -11,15 +11,15 @@ from tilewright._ir.dtypes import DType, int32, uint16, uint32
 from tilewright._ir.expr import Expr, Var
 from tilewright._ir.layouts import Digit, Layout, row_in_slot
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Copy, Parallel, Team
+from tilewright._ir.statements import Copy, Parallel, ThreadSet
 
 _ROWS, _COLUMNS = 32, 16  # of the patch that a warp moves with one ldmatrix and one stmatrix
 
 
 def expand_transposition(copy: Copy) -> None:
     assert isinstance(copy.source, Region)
-    _check(copy.source, copy.target, copy.team)
-    (rows, columns), warps = copy.source.shape, copy.team.count // 32
+    _check(copy.source, copy.target, copy.threads)
+    (rows, columns), warps = copy.source.shape, copy.threads.count // 32
     patches = range(rows // _ROWS * (columns // _COLUMNS))
     rounds = [patches[first : first + warps] for first in patches[::warps]]
     loaded = [_load(copy.source, rounds[0], warps)]
@@ -28,9 +28,9 @@ def expand_transposition(copy: Copy) -> None:
         _store(loaded[index], copy.target, current, warps)
 
 
-def _check(source: Region, target: Region, team: Team) -> None:
-    if team.first % 32 or team.count % 32 or team.divergent:
-        raise KernelError(f"T.transpose_bytes needs whole warps that run together, but here {team} may run")
+def _check(source: Region, target: Region, threads: ThreadSet) -> None:
+    if threads.first % 32 or threads.count % 32 or threads.divergent:
+        raise KernelError(f"T.transpose_bytes needs whole warps that run together, but here {threads} may run")
     for side in source, target:
         rank = len(side.buffer.shape)
         if side.buffer.scope is not Scope.SHARED or side.dtype.bits != 8 or side.axes != (rank - 2, rank - 1):
@@ -87,10 +87,10 @@ def _load(source: Region, patches: range, warps: int) -> Buffer:
 def _store(loaded: Buffer, target: Region, patches: range, warps: int) -> None:
     shape = len(patches), _COLUMNS // 2, 2, _ROWS // 4
     parted = _matrices("parted", uint32, shape, warps, Digit(2, 1, 2), Digit(3, 4, 2))
-    with _over(parted) as (warp, pair, turn, word):
+    with _over(parted) as (warp, pair, half, word):
         top, left = _corner(target.shape[1], patches.start + warp)
-        column = turn ^ pair // 4  # so that the eight rows of one matrix fall in different banks
+        column = half ^ pair // 4  # so that the eight rows of one matrix fall in different banks
         a, b, c, d = (arith.cast(loaded[warp, pair, row_in_slot(4 * word + slot)], uint32) for slot in range(4))
         selector = arith.cast(0x6420 + 0x1111 * column, uint32)
-        parted[warp, pair, turn, word] = arith.rebuild("pick_bytes", (a | b << 16, c | d << 16, selector), uint32)
-        _regrouped(target, uint32)[left + 2 * pair + column, top // 4 + word] = parted[warp, pair, turn, word]
+        parted[warp, pair, half, word] = arith.rebuild("pick_bytes", (a | b << 16, c | d << 16, selector), uint32)
+        _regrouped(target, uint32)[left + 2 * pair + column, top // 4 + word] = parted[warp, pair, half, word]

@@ -71,7 +71,7 @@ class _Finder:
 
 def _is_plain_load(copy: Copy) -> bool:
     source = copy.source
-    if not isinstance(source, Region) or copy.asynchronous or copy.team.divergent:
+    if not isinstance(source, Region) or copy.asynchronous or copy.threads.divergent:
         return False
     return (
         source.buffer.scope is Scope.GLOBAL and source.dtype is copy.target.dtype and source.buffer.safe_value is None
@@ -79,7 +79,7 @@ def _is_plain_load(copy: Copy) -> bool:
 
 
 def _named_otherwise(program: Program) -> set[Buffer]:
-    """Tiles that views or atomics reach by their address, which cannot follow them into a ring."""
+    """Tiles that views or atomics reach by their address, which cannot follow them into a pipeline."""
     found: set[Buffer] = set()
     by_address = defaultdict(list, {tile.address: [tile] for tile in program.tiles})
     for stmt in walk(program.body):
@@ -116,18 +116,18 @@ def drop_unused_tiles(program: Program, tiles: set[Buffer]) -> None:
 
 
 class InStage(Rewriter):
-    """Sends the accesses to a tile to one stage of its ring."""
+    """Sends the accesses to a tile to one stage of its pipeline."""
 
-    def __init__(self, tile: Buffer, ring: Buffer, stage: Expr) -> None:
+    def __init__(self, tile: Buffer, staged: Buffer, stage: Expr) -> None:
         super().__init__()
-        self.tile, self.ring, self.stage = tile, ring, arith.lift(stage)
+        self.tile, self.staged, self.stage = tile, staged, arith.lift(stage)
 
     def element(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Load:
-        return Load(self.ring, (self.stage, *indices)) if buffer is self.tile else Load(buffer, indices)
+        return Load(self.staged, (self.stage, *indices)) if buffer is self.tile else Load(buffer, indices)
 
     def region(self, region: Region) -> Region:
         region = super().region(region)
         if region.buffer is not self.tile:
             return region
         axes = tuple(axis + 1 for axis in region.axes)
-        return Region(self.ring, (self.stage, *region.starts), (1, *region.extents), axes)
+        return Region(self.staged, (self.stage, *region.starts), (1, *region.extents), axes)

@@ -1,4 +1,4 @@
-"""Pipelines loops without a producer: the author's threads start each turn's copies some turns early, by `cp.async`."""
+"""Pipelines loops without a producer: the author's threads start each iteration's copies early, by `cp.async`."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from tilewright._compiler.analysis.accesses import changed_by, touched_by
 from tilewright._compiler.analysis.control_flow import leaves_its_loop
 from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._compiler.layout.inference import coalesced_for
-from tilewright._compiler.layout.vectorize import vector_mover
+from tilewright._compiler.layout.vectorize import vector_atom
 from tilewright._compiler.normalize.copies import expand_copies
 from tilewright._compiler.pipelining.candidates import InStage, Refill, drop_unused_tiles, staged_tile
 from tilewright._compiler.pipelining.producer_slice import may_change
@@ -21,12 +21,12 @@ from tilewright._ir.statements import (
     Call,
     Copy,
     For,
-    Gemm,
     Let,
     Parallel,
     Stmt,
     Store,
     Sync,
+    Wgmma,
     named_in,
     set_in,
     walk,
@@ -35,7 +35,7 @@ from tilewright._ir.statements import (
 _Staged = list[tuple[Refill, Buffer]]
 
 
-def prefetch_in_loops(program: Program, refills: list[Refill], most_stages: int) -> None:
+def pipeline_with_cp_async(program: Program, refills: list[Refill], most_stages: int) -> None:
     calls = (stmt.instruction for stmt in walk(program.body) if isinstance(stmt, Call))
     if program.is_scheduled or any(isinstance(x, AsyncCopyCommit) for x in calls):  # the author counts the groups
         return
@@ -61,7 +61,7 @@ def prefetch_in_loops(program: Program, refills: list[Refill], most_stages: int)
 
 
 def _leading_names(refill: Refill) -> list[Let]:
-    """The names, given earlier in the turn, that a copy's source needs."""
+    """The names, given earlier in the iteration, that a copy's source needs."""
     tensor = refill.source.buffer
     placing = (arith.lift(x) for x in (tensor.address, *tensor.shape, *tensor.strides))
     needed, names = frozenset().union(*(value.free for value in (*refill.copy.expressions(), *placing))), []
@@ -86,40 +86,40 @@ def _can_prefetch(refill: Refill, loop: For) -> bool:
     assert isinstance(copy, Parallel) and isinstance(store, Store) and isinstance(store.value, Load)
     copy.layout = coalesced_for(copy)
     aligned = refill.tile.shared_layout is not None and refill.tile.shared_layout.bytes % 16 == 0
-    return aligned and vector_mover(copy, store.value, Load(store.buffer, store.indices)) is not None
+    return aligned and vector_atom(copy, store.value, Load(store.buffer, store.indices)) is not None
 
 
 def _start_copies(loop: For, staged: _Staged, index: Expr, stage: Expr) -> None:
-    """Those of the turn at `index`, as one group. It is empty past the loop's end."""
+    """Those of the iteration at `index`, as one group. It is empty past the loop's end."""
     with builder.when(index < loop.stop if loop.step.lo >= 0 else index > loop.stop):
         ahead = Rewriter({loop.var: builder.let(arith.within(index, loop.var.lo, loop.var.hi), loop.var.name)})
-        for refill, ring in staged:
+        for refill, stages_tile in staged:
             for name in _leading_names(refill):
                 if name.var not in ahead.values:
                     ahead.values[name.var] = builder.let(ahead.value(name.value), name.var.name)
-            target = InStage(refill.tile, ring, stage).region(refill.copy.target)
-            builder.emit(Copy(ahead.region(refill.source), target, True, site=refill.copy.site, team=loop.team))
+            target = InStage(refill.tile, stages_tile, stage).region(refill.copy.target)
+            builder.emit(Copy(ahead.region(refill.source), target, True, site=refill.copy.site, threads=loop.threads))
     builder.call(AsyncCopyCommit())
 
 
 def _pipeline(loop: For, staged: _Staged, stages: int) -> None:
     with builder.inside(For.counting("early", stages - 1, unroll=True)) as early:
         _start_copies(loop, staged, loop.start + loop.step * early.var, early.var)
-    turn = builder.variable(arith.lift(0), "stage")
+    state = builder.variable(arith.lift(0), "stage")
     body = list(loop.body)
     with builder.inside(replace(loop, body=[])):
-        stage = builder.let(arith.within(turn, 0, stages - 1), "stage")
-        builder.emit(Assign(turn, arith.select(stage == stages - 1, 0, stage + 1)))
+        stage = builder.let(arith.within(state, 0, stages - 1), "stage")
+        builder.emit(Assign(state, arith.select(stage == stages - 1, 0, stage + 1)))
         builder.call(AsyncCopyWait(stages - 2))
-        if any(isinstance(stmt, Gemm) for stmt in walk(body)):
+        if any(isinstance(stmt, Wgmma) for stmt in walk(body)):
             builder.call(ProxyFence())
         builder.emit(Sync())
         free = builder.let(arith.select(stage == 0, stages - 1, stage - 1), "free")
         _start_copies(loop, staged, loop.var + loop.step * (stages - 1), arith.within(free, 0, stages - 1))
         for position, stmt in enumerate(body):
             moved = [stmt] * all(stmt is not refill.copy for refill, _ in staged)
-            for refill, ring in staged:
+            for refill, stages_tile in staged:
                 if position in refill.uses:
-                    moved = InStage(refill.tile, ring, stage).block(moved)
+                    moved = InStage(refill.tile, stages_tile, stage).block(moved)
             for new in moved:
                 builder.emit(new)

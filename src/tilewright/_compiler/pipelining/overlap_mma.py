@@ -1,10 +1,10 @@
-"""Lets a loop's last product run beside the next turn's arithmetic, as attention's second product beside its softmax.
+"""Lets a loop's last GEMM run beside the next iteration's arithmetic, as attention's second GEMM beside its softmax.
 
-for each turn:                    first product; arithmetic            (of the first turn)
-    first product                 for each further turn:
-    arithmetic            ->          start the first product, and the last one of the turn before
-    last product                      arithmetic, with each wait as late as it can stand
-                                  last product                         (of the last turn)
+for each iteration:           first GEMM; arithmetic            (of the first iteration)
+    first GEMM                for each further iteration:
+    arithmetic          ->        start the first GEMM, and the last one of the iteration before
+    last GEMM                     arithmetic, with each wait as late as it can stand
+                              last GEMM                         (of the last iteration)
 """
 
 from dataclasses import replace
@@ -20,12 +20,12 @@ from tilewright._ir.statements import (
     Assign,
     Call,
     For,
-    Gemm,
     Let,
     Print,
     Stmt,
     Sync,
-    WaitGemm,
+    WaitWgmma,
+    Wgmma,
     named_in,
     set_in,
     walk,
@@ -47,13 +47,13 @@ def _only_computes(stmt: Stmt) -> bool:
 
 
 def overlapped(loop: For, start: int) -> list[Stmt] | None:
-    """What replaces the loop, if the rest of its body from `start`, which holds the last product, may run late."""
+    """What replaces the loop, if the rest of its body from `start`, which holds the last GEMM, may run late."""
     head, tail = loop.body[:start], loop.body[start:]
-    products = [stmt for stmt in walk(loop.body) if isinstance(stmt, Gemm)]
-    if len(products) != 2 or products[0] not in head or products[1] not in tail or any(leaves_its_loop(loop.body)):
+    wgmmas = [stmt for stmt in walk(loop.body) if isinstance(stmt, Wgmma)]
+    if len(wgmmas) != 2 or wgmmas[0] not in head or wgmmas[1] not in tail or any(leaves_its_loop(loop.body)):
         return None
-    first, last = head.index(products[0]) + 1, tail.index(products[1]) + 1  # where their waits stand
-    if products[1].a.buffer.scope is not Scope.FRAGMENT or touched_by(tail[last:]) or loop.step.lo <= 0:
+    first, last = head.index(wgmmas[0]) + 1, tail.index(wgmmas[1]) + 1  # where their waits stand
+    if wgmmas[1].a.buffer.scope is not Scope.FRAGMENT or touched_by(tail[last:]) or loop.step.lo <= 0:
         return None
     if _conflict(head[:first], tail) or not named_in(tail).isdisjoint({loop.var, *set_in(head, Let, Assign)}):
         return None
@@ -66,8 +66,8 @@ def overlapped(loop: For, start: int) -> list[Stmt] | None:
     with builder.into([]) as result, builder.standing_for(loop), builder.when(loop.start < loop.stop):
         for stmt in Rewriter({loop.var: loop.start}).block(head):
             builder.emit(stmt)
-        late, wait = Rewriter().block(tail), WaitGemm(1, site=loop.site, team=loop.team)
-        # ptxas lifts a wait for products over any arithmetic, but not over the branch in a repeated wait for a tile.
+        late, wait = Rewriter().block(tail), WaitWgmma(1, site=loop.site, threads=loop.threads)
+        # ptxas lifts a wait for GEMMs over any arithmetic, but not over the branch in a repeated wait for a tile.
         border = [replace(x) for x in late[:last] if isinstance(x, Call) and isinstance(x.instruction, MbarrierWait)]
         body = [*head[:first], *late[:last], wait, *beside, *border[:1], *late[last:], *after]
         for stmt in replace(loop, start=loop.start + loop.step, body=body), *tail:

@@ -23,7 +23,7 @@ from tilewright._ir.statements import (
     Parallel,
     Stmt,
     Store,
-    Team,
+    ThreadSet,
     walk,
 )
 
@@ -41,7 +41,7 @@ def may_change(tensor: Buffer, changed: Iterable[Buffer]) -> bool:
 
 class Slicer:
     def __init__(self, program: Program) -> None:
-        self.body, self.everyone, self.changed = program.body, Team(0, program.threads), changed_by(program.body)
+        self.body, self.everyone, self.changed = program.body, ThreadSet(0, program.threads), changed_by(program.body)
         self.parents = {inner: stmt for stmt in walk(program.body) for block in stmt.blocks for inner in block}
         self.setters: dict[Var | Buffer, list[Stmt]] = defaultdict(list)
         for stmt in walk(program.body):
@@ -75,7 +75,7 @@ class Slicer:
 
     def is_repeatable(self, stmt: Stmt) -> bool:
         """Whether another thread, at another time, would get the same from it."""
-        if stmt.team != self.everyone or stmt.team.divergent or isinstance(stmt, Parallel | Call):
+        if stmt.threads != self.everyone or stmt.threads.divergent or isinstance(stmt, Parallel | Call):
             return False
         if any(THREAD in value.free or WARPGROUP in value.free for value in stmt.expressions()):
             return False
@@ -92,8 +92,8 @@ class Slicer:
         )
         return scalar and not may_change(copy.source.buffer, self.changed) and all(map(self.is_repeatable, needed))
 
-    def sliced(self, loads: dict[Stmt, list[Stmt]], team: Team) -> list[Stmt]:
-        """The statements that the copies need, for another team, with `loads` in place of the copies."""
+    def sliced(self, loads: dict[Stmt, list[Stmt]], threads: ThreadSet) -> list[Stmt]:
+        """The statements that the copies need, for another thread set, with `loads` in place of the copies."""
         kept = self.closure(loads)
 
         def cut(block: list[Stmt]) -> list[Stmt]:
@@ -102,7 +102,7 @@ class Slicer:
                 if stmt in loads:
                     result += loads[stmt]
                 elif stmt in kept:
-                    result.append(clone := replace(stmt, team=team))
+                    result.append(clone := replace(stmt, threads=threads))
                     if isinstance(clone, Compound):
                         clone.body = cut(clone.body)
                     if isinstance(clone, If):

@@ -11,12 +11,12 @@ from tilewright._ir.expr import expand
 from tilewright._ir.instructions.tma import TmaStoreWait
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.program import Program, shared_tile
-from tilewright._ir.statements import Copy, Gemm, Stmt, TmaCopy, walk
+from tilewright._ir.statements import Copy, Stmt, TmaCopy, Wgmma, walk
 
 
 def store_by_tma(program: Program, body: list[Stmt]) -> None:
     """`body` is the consumers' part. Only its own statements count: in a loop, one store could overtake another."""
-    accumulators = {stmt.c.buffer for stmt in walk(body) if isinstance(stmt, Gemm)}
+    accumulators = {stmt.c.buffer for stmt in walk(body) if isinstance(stmt, Wgmma)}
     for copy in [stmt for stmt in body if isinstance(stmt, Copy) and _is_final(stmt, program)]:
         assert isinstance(copy.source, Region)
         position, tile, staged = body.index(copy), copy.source, None
@@ -44,7 +44,7 @@ def _has_room(program: Program, size: int, spare: set[Buffer]) -> bool:
 
 
 def _is_final(copy: Copy, program: Program) -> bool:
-    """Whether it stores whole pieces of 16 bytes, to a tensor that nothing else in the kernel touches."""
+    """Whether it stores whole chunks of 16 bytes, to a tensor that nothing else in the kernel touches."""
     tensor = copy.target.buffer
     if tensor.scope is not Scope.GLOBAL or not isinstance(copy.source, Region) or not tensor.shape:
         return False

@@ -1,4 +1,4 @@
-"""Pipelines loops on Hopper: a producer role loads tiles by TMA into rings, and the author's threads consume them."""
+"""Warp specialization: a producer role loads a loop's tiles by TMA, some stages ahead of the author's threads."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -24,37 +24,37 @@ from tilewright._ir.statements import (
     Assign,
     Call,
     For,
-    Gemm,
     If,
     Let,
     Role,
     Stmt,
-    Team,
+    ThreadSet,
     TmaCopy,
-    WaitGemm,
+    WaitWgmma,
+    Wgmma,
     walk,
 )
 
 # For each number of consumer warpgroups, the registers of a producer's thread and of a consumer's.
 _BUDGETS = {2: (24, 240), 3: (32, 160)}
-_AROUND_PRODUCTS = 40  # registers that a thread needs beside its products' operands
+_AROUND_WGMMAS = 40  # registers that a thread needs beside its GEMMs' operands
 
 
 @dataclass(eq=False)
-class _Ring:
-    """Slots that hold one or more tiles. Each role counts in `turn` how many it has passed."""
+class _Pipeline:
+    """Stages that hold one or more tiles. Each role counts in `state` how many it has passed."""
 
     stages: int
     full: Buffer
     empty: Buffer
-    turn: Mutable
+    state: Mutable
     tiles: dict[Buffer, Buffer] = field(default_factory=dict)
 
-    def next_slot(self) -> tuple[Expr, Expr]:
+    def next_stage(self) -> tuple[Expr, Expr]:
         """Its stage, and the parity of its phase."""
-        turn = builder.let(arith.within(self.turn, 0, 2 * self.stages - 1), "turn")
-        builder.emit(Assign(self.turn, arith.select(turn == 2 * self.stages - 1, 0, turn + 1)))
-        return builder.let(turn % self.stages, "stage"), turn // self.stages
+        state = builder.let(arith.within(self.state, 0, 2 * self.stages - 1), "state")
+        builder.emit(Assign(self.state, arith.select(state == 2 * self.stages - 1, 0, state + 1)))
+        return builder.let(state % self.stages, "stage"), state // self.stages
 
     def release(self, stage: Expr) -> None:
         """`auto_sync` adds the proxy fence that ordinary loads and stores of the slot need."""
@@ -67,7 +67,7 @@ def _stages(refill: Refill) -> int:
     return refill.loop.stages if isinstance(refill.loop, For) else 0
 
 
-def add_producer(program: Program, refills: list[Refill], most_stages: int) -> bool:
+def warp_specialize(program: Program, refills: list[Refill], most_stages: int) -> bool:
     """Returns whether any copy could go to a producer."""
     calls = (stmt.instruction for stmt in walk(program.body) if isinstance(stmt, Call))
     if program.is_scheduled or any(x.architecture == 90 or isinstance(x, sync.NamedBarrier) for x in calls):
@@ -86,48 +86,48 @@ def add_producer(program: Program, refills: list[Refill], most_stages: int) -> b
     return True
 
 
-def _held_by_products(program: Program) -> int:
+def _held_by_wgmmas(program: Program) -> int:
     """How many registers of a thread the operands of all `wgmma`s take."""
-    layouts = dict(pair for stmt in walk(program.body) if isinstance(stmt, Gemm) for pair in operand_layouts(stmt))
+    layouts = dict(pair for stmt in walk(program.body) if isinstance(stmt, Wgmma) for pair in operand_layouts(stmt))
     return sum(layout.registers * buffer.dtype.bits // 32 for buffer, layout in layouts.items())
 
 
 def _budgets(program: Program) -> tuple[int, int] | None:
     """A producer that is a whole warpgroup can give its registers away. Otherwise one warp is enough."""
-    tight = _held_by_products(program) + _AROUND_PRODUCTS + RESERVED > registers_at_entry(program.threads + 32, 1)
+    tight = _held_by_wgmmas(program) + _AROUND_WGMMAS + RESERVED > registers_at_entry(program.threads + 32, 1)
     return _BUDGETS.get(program.threads // 128) if tight and program.threads % 128 == 0 else None
 
 
 def _can_overlap(program: Program) -> bool:
-    """Running products side by side takes registers, which a single warpgroup's block had better leave to others."""
+    """Running GEMMs side by side takes registers, which a single warpgroup's block had better leave to others."""
     budgets = _budgets(program)
     limit = budgets[1] if budgets else registers_at_entry(program.threads + 32, program.blocks_per_sm)
-    return program.threads > 128 and _held_by_products(program) + _AROUND_PRODUCTS + RESERVED <= limit
+    return program.threads > 128 and _held_by_wgmmas(program) + _AROUND_WGMMAS + RESERVED <= limit
 
 
 def _leaves_registers(program: Program) -> bool:
     if program.threads > 384 or program.threads % 128:
         return False
-    widest = max((stmt.c.shape[1] for stmt in walk(program.body) if isinstance(stmt, Gemm)), default=0)
+    widest = max((stmt.c.shape[1] for stmt in walk(program.body) if isinstance(stmt, Wgmma)), default=0)
     at_entry = registers_at_entry(program.threads + 32, program.blocks_per_sm)
     if program.blocks_per_sm > 1:
-        return _held_by_products(program) + RESERVED <= at_entry
-    return program.threads < 384 or (min(widest, 256) // 2 + RESERVED <= at_entry and _held_by_products(program) <= 128)
+        return _held_by_wgmmas(program) + RESERVED <= at_entry
+    return program.threads < 384 or (min(widest, 256) // 2 + RESERVED <= at_entry and _held_by_wgmmas(program) <= 128)
 
 
 class _Specializer:
     def __init__(self, program: Program, refills: list[Refill], most_stages: int) -> None:
-        self.program, self.consumers = program, Team(0, program.threads)
+        self.program, self.consumers = program, ThreadSet(0, program.threads)
         self.groups = self._grouped(refills)
-        self.rings: dict[Buffer, _Ring] = {}
+        self.pipelines: dict[Buffer, _Pipeline] = {}
         self.stages: dict[Stmt, list[InStage]] = defaultdict(list)  # where each statement finds its tiles
         self.before: dict[Stmt, list[Stmt]] = defaultdict(list)
         self.after: dict[Stmt, list[Stmt]] = defaultdict(list)
         self.last_waits: dict[Stmt, Stmt] = {}  # in each loop, where the wait for its last tile begins
         for group in self.groups:
-            if group[0].tile not in self.rings:
+            if group[0].tile not in self.pipelines:
                 wanted = max(_stages(refill) for refill in refills if refill.tile is group[0].tile)
-                self._add_ring([refill.tile for refill in group], max(min(wanted, most_stages), 1))
+                self._add_pipeline([refill.tile for refill in group], max(min(wanted, most_stages), 1))
 
     @staticmethod
     def _grouped(refills: list[Refill]) -> list[list[Refill]]:
@@ -145,53 +145,53 @@ class _Specializer:
                 groups.append([refill])
         return groups
 
-    def _add_ring(self, tiles: list[Buffer], stages: int) -> None:
+    def _add_pipeline(self, tiles: list[Buffer], stages: int) -> None:
         def barriers(state: str, arrivals: int) -> Buffer:
             buffer = shared_tile(f"{tiles[0].name}.{state}", uint64, SharedLayout((stages,), 8, 0), tiles[0].site)
             self.program.tiles.append(buffer)
             self.program.barriers.append(Barriers(buffer, (arrivals,) * stages))
             return buffer
 
-        turn = Mutable(f"{tiles[0].name}_turn", int32)
-        ring = _Ring(stages, barriers("full", 1), barriers("empty", self.consumers.count // 32), turn)
+        state = Mutable(f"{tiles[0].name}_turn", int32)
+        pipeline = _Pipeline(stages, barriers("full", 1), barriers("empty", self.consumers.count // 32), state)
         for tile in tiles:
-            ring.tiles[tile], self.rings[tile] = staged_tile(self.program, tile, stages), ring
+            pipeline.tiles[tile], self.pipelines[tile] = staged_tile(self.program, tile, stages), pipeline
 
     def run(self, slicer: Slicer) -> None:
         program, count, budgets = self.program, self.consumers.count, _budgets(self.program)
-        loader = Team(count, 1)
+        loader = ThreadSet(count, 1)
         loads = slicer.sliced(self._loads(loader), loader)
         for block in {id(group[0].block): group[0].block for group in self.groups}.values():
             self._consume(block)
         consumed = self._in_stages(program.body)
-        producers = Team(count, 128 if budgets else 32)
+        producers = ThreadSet(count, 128 if budgets else 32)
         roles = Role(self.consumers, site=program.site), Role(producers, auto_sync=False, site=program.site)
-        elected: Stmt = If(arith.binary("eq", THREAD, count), body=loads, site=program.site, team=producers)
+        elected: Stmt = If(arith.binary("eq", THREAD, count), body=loads, site=program.site, threads=producers)
         for role, body in zip(roles, (consumed, [elected]), strict=True):
-            with builder.into(role.body), builder.standing_for(Stmt(site=program.site, team=role.members)):
+            with builder.into(role.body), builder.standing_for(Stmt(site=program.site, threads=role.members)):
                 if budgets:
                     builder.call(sync.SetRegisters(budgets[role is roles[0]], increase=role is roles[0]))
-                for ring in dict.fromkeys(self.rings.values()):
-                    builder.emit(Assign(ring.turn, arith.lift(0), declares=True))
+                for pipeline in dict.fromkeys(self.pipelines.values()):
+                    builder.emit(Assign(pipeline.state, arith.lift(0), declares=True))
             role.body += body
         program.body, program.block_shape = list(roles), (count + producers.count,)
-        program.prefilled = {tile for ring in self.rings.values() for tile in ring.tiles.values()}
-        drop_unused_tiles(program, set(self.rings))
+        program.prefilled = {tile for pipeline in self.pipelines.values() for tile in pipeline.tiles.values()}
+        drop_unused_tiles(program, set(self.pipelines))
         store_by_tma(program, roles[0].body)
 
-    def _loads(self, loader: Team) -> dict[Stmt, list[Stmt]]:
+    def _loads(self, loader: ThreadSet) -> dict[Stmt, list[Stmt]]:
         """What the producer does in place of each copy."""
         loads: dict[Stmt, list[Stmt]] = {}
         for group in self.groups:
-            ring, size = self.rings[group[0].tile], sum(x.tile.bytes for x in group)
+            pipeline, size = self.pipelines[group[0].tile], sum(x.tile.bytes for x in group)
             for refill in group:
-                with builder.into([]) as loads[refill.copy], builder.standing_for(replace(refill.copy, team=loader)):
+                with builder.into([]) as loads[refill.copy], builder.standing_for(replace(refill.copy, threads=loader)):
                     if refill is group[0]:
-                        stage, phase = ring.next_slot()
-                        builder.call(sync.MbarrierWait(), ring.empty.locate([stage]), 1 - phase)
-                        builder.call(sync.MbarrierExpect(arrive=True), ring.full.locate([stage]), size)
-                    target = InStage(refill.tile, ring.tiles[refill.tile], stage).region(refill.copy.target)
-                    builder.emit(TmaCopy(refill.source, target, ring.full.locate([stage])))
+                        stage, phase = pipeline.next_stage()
+                        builder.call(sync.MbarrierWait(), pipeline.empty.locate([stage]), 1 - phase)
+                        builder.call(sync.MbarrierExpect(arrive=True), pipeline.full.locate([stage]), size)
+                    target = InStage(refill.tile, pipeline.tiles[refill.tile], stage).region(refill.copy.target)
+                    builder.emit(TmaCopy(refill.source, target, pipeline.full.locate([stage])))
         return loads
 
     def _consume(self, block: list[Stmt]) -> None:
@@ -201,27 +201,27 @@ class _Specializer:
         after: dict[int, list[Stmt]] = defaultdict(list)
         loop = self._overlapping_loop(groups)
         for group in groups:
-            ring, first, last = self.rings[group[0].tile], group[0].uses[0], group[0].uses[-1]
+            pipeline, first, last = self.pipelines[group[0].tile], group[0].uses[0], group[0].uses[-1]
             users = block[first : last + 1]
             with builder.standing_for(group[0].copy):
                 with builder.into(before[first]):
-                    stage, phase = ring.next_slot()
-                    builder.call(sync.MbarrierWait(), ring.full.locate([stage]), phase)
-                with builder.into(after[len(block) - 1 if loop else last + isinstance(block[last], Gemm)]):
+                    stage, phase = pipeline.next_stage()
+                    builder.call(sync.MbarrierWait(), pipeline.full.locate([stage]), phase)
+                with builder.into(after[len(block) - 1 if loop else last + isinstance(block[last], Wgmma)]):
                     if loop:
-                        self._release_a_turn_late(loop, ring, stage)
+                        self._release_one_iteration_late(loop, pipeline, stage)
                     else:
-                        ring.release(stage)
+                        pipeline.release(stage)
             for refill in group:
                 for user in users:
-                    self.stages[user].append(InStage(refill.tile, ring.tiles[refill.tile], stage))
+                    self.stages[user].append(InStage(refill.tile, pipeline.tiles[refill.tile], stage))
         around = groups[0][0].loop
-        deep = all(self.rings[group[0].tile].stages > 1 for group in groups)  # or the producer could be stuck
+        deep = all(self.pipelines[group[0].tile].stages > 1 for group in groups)  # or the producer could be stuck
         if around and around.body is block and deep and not loop and _can_overlap(self.program):
             self.last_waits[around] = before[max(group[0].uses[0] for group in groups)][0]
         dropped: set[Stmt] = {refill.copy for group in groups for refill in group}
         if loop:
-            waits = [stmt for stmt in block if isinstance(stmt, WaitGemm)]
+            waits = [stmt for stmt in block if isinstance(stmt, WaitWgmma)]
             dropped.update(waits[:-1])
             waits[-1].pending = len(waits)
         block[:] = [
@@ -229,32 +229,32 @@ class _Specializer:
         ]
 
     def _overlapping_loop(self, groups: list[list[Refill]]) -> For | None:
-        """The loop, if it only multiplies what the rings bring: a turn's products can then run on into the next."""
+        """The loop, if it only multiplies what is loaded: an iteration's GEMMs can then run on into the next."""
         loop, block = groups[0][0].loop, groups[0][0].block
         copies = {refill.copy for group in groups for refill in group}
         if not isinstance(loop, For) or loop.body is not block or any(leaves_its_loop(block)):
             return None
-        products = [stmt for stmt in block if isinstance(stmt, Gemm)]
-        others = [stmt for stmt in block if stmt not in copies and not isinstance(stmt, Gemm | WaitGemm)]
+        wgmmas = [stmt for stmt in block if isinstance(stmt, Wgmma)]
+        others = [stmt for stmt in block if stmt not in copies and not isinstance(stmt, Wgmma | WaitWgmma)]
         if not all(isinstance(x, Let) and all(b.scope is Scope.GLOBAL for b in touched_by([x])) for x in others):
             return None
         tiles = [refill.tile for group in groups for refill in group]
-        deep = all(self.rings[tile].stages > 1 for tile in tiles) and len(set(tiles)) == len(tiles)
-        in_shared = all(gemm.a.buffer.scope is Scope.SHARED for gemm in products)
-        return loop if deep and in_shared and 0 < len(products) <= 4 and isinstance(block[-1], WaitGemm) else None
+        deep = all(self.pipelines[tile].stages > 1 for tile in tiles) and len(set(tiles)) == len(tiles)
+        in_shared = all(gemm.a.buffer.scope is Scope.SHARED for gemm in wgmmas)
+        return loop if deep and in_shared and 0 < len(wgmmas) <= 4 and isinstance(block[-1], WaitWgmma) else None
 
-    def _release_a_turn_late(self, loop: For, ring: _Ring, stage: Expr) -> None:
+    def _release_one_iteration_late(self, loop: For, pipeline: _Pipeline, stage: Expr) -> None:
         held = Mutable("held", int32)
         with builder.when(held >= 0):
-            ring.release(held)
+            pipeline.release(held)
         builder.emit(Assign(held, stage))
         with builder.into(self.before[loop]):
             builder.emit(Assign(held, arith.lift(-1), declares=True))
         with builder.into(self.after[loop]):
             if not self.after[loop]:
-                builder.emit(WaitGemm(0))
+                builder.emit(WaitWgmma(0))
             with builder.when(held >= 0):
-                ring.release(held)
+                pipeline.release(held)
 
     def _in_stages(self, block: list[Stmt]) -> list[Stmt]:
         result: list[Stmt] = []

@@ -1,4 +1,4 @@
-"""Orders a team's own memory accesses, by inserting barriers and proxy fences between those that conflict.
+"""Orders a thread set's own memory accesses, by inserting barriers and proxy fences between those that conflict.
 
 It never adds a wait for another role, or for an asynchronous operation: those are the author's.
 """
@@ -17,16 +17,16 @@ from tilewright._ir.statements import (
     Call,
     Continue,
     For,
-    Gemm,
     If,
     Loop,
     Parallel,
     Role,
     Stmt,
     Sync,
-    Team,
+    ThreadSet,
     TmaCopy,
-    WaitGemm,
+    WaitWgmma,
+    Wgmma,
     walk,
 )
 
@@ -87,7 +87,7 @@ def _own_effects(stmt: Stmt) -> _Effects:
         changed = _roots(*stmt.writes)
         kind = "atomics" if isinstance(stmt.instruction, Atomic) else "writes"
         return effects | _Effects(**{kind: changed, "unfenced": changed})
-    if isinstance(stmt, Gemm):
+    if isinstance(stmt, Wgmma):
         operands = _roots(stmt.a.buffer, stmt.b.buffer)
         return effects | _Effects(operands, async_reads=operands)
     if isinstance(stmt, TmaCopy):
@@ -105,7 +105,7 @@ def _effects(statements: list[Stmt]) -> _Effects:
 
 
 def _opens_with_barrier(loop: For | Loop) -> bool:
-    """Whether each turn meets a barrier before it touches anything."""
+    """Whether each iteration meets a barrier before it touches anything."""
     first = next((stmt for stmt in loop.body if isinstance(stmt, Sync) or _effects([stmt]) != _Effects()), None)
     return isinstance(first, Sync)
 
@@ -123,26 +123,28 @@ def _in_global(buffers: Buffers) -> Buffers:
     return frozenset(buffer for buffer in buffers if buffer.shared_layout is None)
 
 
-def insert_barriers(body: list[Stmt], team: Team, inferred: bool) -> None:
-    """In an `inferred` kernel one barrier before a loop stands for one in each turn, and tensors may overlap."""
+def insert_barriers(body: list[Stmt], threads: ThreadSet, inferred: bool) -> None:
+    """In an `inferred` kernel one barrier before a loop stands for one in each iteration, and tensors may overlap."""
     loads = (stmt for stmt in walk(body) if isinstance(stmt, TmaCopy) and stmt.barrier is not None)
     refilled = _roots(*(load.target.buffer for load in loads))
-    _Ordering(body, team, inferred, refilled).visit(body, _Effects())
+    _Ordering(body, threads, inferred, refilled).visit(body, _Effects())
 
 
 class _Ordering:
-    def __init__(self, body: list[Stmt], team: Team, inferred: bool, refilled: Buffers) -> None:
-        self.team, self.inferred, self.refilled = team, inferred, refilled
+    def __init__(self, body: list[Stmt], threads: ThreadSet, inferred: bool, refilled: Buffers) -> None:
+        self.threads, self.inferred, self.refilled = threads, inferred, refilled
         self.at_exits = _Effects()
         statements = list(walk(body))
         # An asynchronous operation goes on touching its operands until its wait.
-        self.products = _effects([stmt for stmt in statements if isinstance(stmt, Gemm)]).reads
+        self.wgmmas = _effects([stmt for stmt in statements if isinstance(stmt, Wgmma)]).reads
         self.stores = _effects([s for s in statements if isinstance(s, TmaCopy) and s.barrier is None]).reads
         self.copies = _effects([s for s in statements if isinstance(s, Parallel) and s.asynchronous]).writes
 
     def is_ours(self, stmt: Stmt) -> bool:
-        inner = [child.team for block in stmt.blocks for child in block]
-        return isinstance(stmt, If | For | Loop) and all(team == self.team and not team.divergent for team in inner)
+        inner = [child.threads for block in stmt.blocks for child in block]
+        return isinstance(stmt, If | For | Loop) and all(
+            threads == self.threads and not threads.divergent for threads in inner
+        )
 
     def visit(self, block: list[Stmt], pending: _Effects) -> _Effects:
         position = 0
@@ -157,7 +159,7 @@ class _Ordering:
             hoisted = self.inferred and isinstance(stmt, For | Loop) and not _opens_with_barrier(stmt)
             coming = _effects(unit) if hoisted else effects
             if missing := self.missing_before(unit, pending, coming):
-                block[position:position] = [replace(new, site=stmt.site, team=self.team) for new in missing]
+                block[position:position] = [replace(new, site=stmt.site, threads=self.threads) for new in missing]
                 continue
             pending = self.after(unit, pending, effects)
             position += len(unit)
@@ -192,8 +194,8 @@ class _Ordering:
             effects = _Effects(effects.reads, unfenced_reads=effects.unfenced_reads)
         pending |= replace(effects, writes=effects.writes - (loaded - effects.unfenced))  # an mbarrier orders those
         for inner in walk(unit):
-            if isinstance(inner, WaitGemm):
-                pending |= _Effects(self.products)
+            if isinstance(inner, WaitWgmma):
+                pending |= _Effects(self.wgmmas)
             elif isinstance(inner, Call) and isinstance(inner.instruction, TmaStoreWait):
                 pending |= _Effects(self.stores)
             elif isinstance(inner, Call) and isinstance(inner.instruction, AsyncCopyWait):
@@ -215,5 +217,5 @@ class _Ordering:
         if isinstance(stmt, Parallel) or (isinstance(stmt, Role) and not stmt.auto_sync):
             return
         for block in stmt.blocks:
-            if block and not block[0].team.divergent:
-                _Ordering(block, block[0].team, self.inferred, self.refilled).visit(block, _Effects())
+            if block and not block[0].threads.divergent:
+                _Ordering(block, block[0].threads, self.inferred, self.refilled).visit(block, _Effects())

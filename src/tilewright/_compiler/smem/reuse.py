@@ -9,7 +9,7 @@ from tilewright._ir.dtypes import uint8
 from tilewright._ir.expr import Var
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.program import Program, shared_tile
-from tilewright._ir.statements import Copy, For, Gemm, Let, Loop, Parallel, Role, Stmt, TmaCopy, walk
+from tilewright._ir.statements import Copy, For, Let, Loop, Parallel, Role, Stmt, TmaCopy, Wgmma, walk
 
 _PLENTY = 48 * 1024  # up to here shared memory hardly limits how many blocks run, and tiles keep their own bytes
 
@@ -21,7 +21,7 @@ def tiles_of_the_author(program: Program) -> set[Buffer]:
     asynchronous = (
         stmt
         for stmt in walk(program.body)
-        if isinstance(stmt, TmaCopy | Gemm) or (isinstance(stmt, Copy) and stmt.asynchronous)
+        if isinstance(stmt, TmaCopy | Wgmma) or (isinstance(stmt, Copy) and stmt.asynchronous)
     )
     return {buffer for stmt in asynchronous for buffer, _ in own_footprint(stmt)}
 
@@ -43,8 +43,8 @@ class _Lives:
         self.temporaries, self.clock = program.temporaries, 0
         self.lives: dict[Buffer, _Life] = {}
         self.visit(program.body[:1] if program.prefilled else program.body, None)  # the consumers' role comes first
-        for ring in program.prefilled:
-            self.lives[ring].first = 0
+        for tile in program.prefilled:
+            self.lives[tile].first = 0
 
     def visit(self, block: list[Stmt], role: Role | None) -> set[Buffer]:
         """Returns the buffers that the block touches."""
@@ -57,7 +57,7 @@ class _Lives:
                 life.last, life.role = start, role
             for inner in stmt.blocks:
                 used |= self.visit(inner, stmt if isinstance(stmt, Role) else role)
-            parted = any(x.team != stmt.team or x.team.divergent for inner in stmt.blocks for x in inner)
+            parted = any(x.threads != stmt.threads or x.threads.divergent for inner in stmt.blocks for x in inner)
             at_once = isinstance(stmt, Parallel) or (parted and not isinstance(stmt, Role))
             for buffer in used if at_once or isinstance(stmt, For | Loop) else ():
                 life = self.lives[buffer]
@@ -67,7 +67,7 @@ class _Lives:
         return touched
 
 
-def share_memory(program: Program, left_alone: set[Buffer]) -> None:
+def reuse_shared_memory(program: Program, left_alone: set[Buffer]) -> None:
     lives = _Lives(program).lives
     tight = sum(tile.bytes for tile in program.tiles) > _PLENTY
     movable = [tile for tile in program.tiles if tile in lives and tile not in left_alone]

@@ -12,7 +12,7 @@ from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import DType
 
 Array = NDArray[Any]
-Queue = Literal["copy", "store", "product"]  # cp.async, TMA stores, wgmma
+Queue = Literal["copy", "store", "wgmma"]  # cp.async, TMA stores, wgmma
 
 RANK_SHIFT = 24  # a shared address holds its block's rank in the cluster above this bit
 

@@ -21,7 +21,7 @@ class _Box(NamedTuple):
     width: int
     shared: Array
     inside: Array
-    addresses: Array  # of the pieces inside
+    addresses: Array  # of the chunks inside
 
 
 def _box(tensor: SimulatedMap, shared: int, corner: list[int]) -> _Box:

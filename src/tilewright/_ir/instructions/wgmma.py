@@ -79,7 +79,7 @@ def operand_values(data: Array, dtype: DType) -> Array:
 
 
 @dataclass(frozen=True)
-class Wgmma(Instruction):
+class WgmmaMmaAsync(Instruction):
     """(accumulator, a, b, whether to add, a's advance, b's). One step of 64 x n x 32 bytes.
 
     `a` is in registers if it is None here. An advance is added to a whole descriptor, which takes one instruction.
@@ -129,13 +129,13 @@ class Wgmma(Instruction):
         # In float64 a step's sum is all but exact, so BLAS's order of addition does not reach the result's bits.
         product = (a @ b.T).take(_positions(self.n, 2))
         adds = bool(hardware.uniform(add))
-        sums = accumulator.lend(read=adds, written=True).view(OPERAND_TYPES[self.a_type].accumulator.numpy)
-        sums[...] = product + sums if adds else product
+        acc = accumulator.lend(read=adds, written=True).view(OPERAND_TYPES[self.a_type].accumulator.numpy)
+        acc[...] = product + acc if adds else product
 
     @staticmethod
     def _from_shared(hardware: Hardware, descriptor: Descriptor, word: Any, rows: int, dtype: DType) -> Array:
         addresses = _chunks(descriptor, hardware.uniform(word), rows) + (hardware.rank << RANK_SHIFT)
-        values = operand_values(hardware.engine("product").read(Scope.SHARED, addresses, 16), dtype)
+        values = operand_values(hardware.engine("wgmma").read(Scope.SHARED, addresses, 16), dtype)
         return values.reshape(rows, -1) if descriptor.k_major else values.reshape(-1, rows).T
 
 
@@ -157,7 +157,7 @@ class WgmmaCommit(Instruction):
         return "wgmma.commit_group.sync.aligned;"
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
-        hardware.commit("product")
+        hardware.commit("wgmma")
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ class WgmmaWait(Instruction):
         return f"wgmma.wait_group.sync.aligned {self.pending};"
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
-        hardware.drain("product", self.pending)
+        hardware.drain("wgmma", self.pending)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A strand: the threads of a warpgroup that stand at the same place. It is the hardware that instructions see."""
+"""A divergent path: the threads of a warpgroup that stand at the same place. It is the hardware that instructions see."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from tilewright._simulator.clocks import (
 )
 from tilewright._simulator.ports import Port
 from tilewright._simulator.registers import THREADS, Loan, RegisterArray
-from tilewright._simulator.state import COPIES, PRODUCTS, STORE_READS, STORE_WRITES, WARP, Warpgroup
+from tilewright._simulator.state import COPIES, STORE_READS, STORE_WRITES, WARP, WGMMAS, Warpgroup
 
 _LANES = THREADS % 32
 _ALL_ROWS = slice(None)
@@ -44,28 +44,26 @@ class Place(NamedTuple):
 
 
 class Words:
-    def __init__(self, strand: Strand, array: RegisterArray, start: Any, count: int) -> None:
-        self.strand, self.array, self.start, self.count = strand, array, start, count
+    def __init__(self, path: DivergentPath, array: RegisterArray, start: Any, count: int) -> None:
+        self.path, self.array, self.start, self.count = path, array, start, count
 
     def get(self) -> Array:
-        return np.stack(
-            [self.strand.read_registers(self.array, self.start + word, uint32) for word in range(self.count)]
-        )
+        return np.stack([self.path.read_registers(self.array, self.start + word, uint32) for word in range(self.count)])
 
     def set(self, words: Array) -> None:
         for word in range(self.count):
-            self.array.set(self.start + word, words[word], uint32, self.strand.mask)
+            self.array.set(self.start + word, words[word], uint32, self.path.mask)
 
     def lend(self, read: bool, written: bool) -> Array:
-        group, start = self.strand.group, int(self.start)
-        time = int(group.block.gpu.now[group.agents[0] + PRODUCTS])
-        words = self.array.lend(Loan(start, start + self.count, written), read, time, self.strand.place.site)
-        self.strand.note_unwritten(self.array)
+        group, start = self.path.group, int(self.start)
+        time = int(group.block.gpu.now[group.agents[0] + WGMMAS])
+        words = self.array.lend(Loan(start, start + self.count, written), read, time, self.path.place.site)
+        self.path.note_unwritten(self.array)
         return words
 
 
-class Strand:
-    """`mask` marks the running threads, and is None for all. Inside an array operation it has a row for each turn."""
+class DivergentPath:
+    """`mask` marks the running threads, and is None for all. In an array operation it has a row for each iteration."""
 
     def __init__(self, group: Warpgroup, values: dict[Var, Any], mask: Array | None, counter: int = 0) -> None:
         self.group, self.values, self.mask, self.counter = group, values, mask, counter
@@ -149,8 +147,8 @@ class Strand:
         if queue == "store":
             reader = self._actor(STORE_READS, thread, FENCED_SHARED)
             return Port(self, reader, self._actor(STORE_WRITES, thread, FENCED_GLOBAL), True)
-        # Each of the four warps reads for itself, so the product may rely only on what all of them know.
-        actor = self._actor(PRODUCTS, 0, FENCED_SHARED)._replace(clocks=self.group.clocks.min(axis=0, keepdims=True))
+        # Each of the four warps reads for itself, so the GEMM may rely only on what all of them know.
+        actor = self._actor(WGMMAS, 0, FENCED_SHARED)._replace(clocks=self.group.clocks.min(axis=0, keepdims=True))
         return Port(self, actor, actor, True)
 
     def loader(self, thread: Any, barrier: int, size: int, is_tma: bool = True) -> Port:
@@ -167,8 +165,8 @@ class Strand:
     def _queues(self, queue: Queue) -> Iterator[tuple[Any, int, list[int]]]:
         """For each queue of the running threads: the warps that it serves, its agent, and its committed groups."""
         group = self.group
-        if queue == "product":
-            yield _ALL_WARPS, group.agents[0] + PRODUCTS, group.committed[queue, 0]
+        if queue == "wgmma":
+            yield _ALL_WARPS, group.agents[0] + WGMMAS, group.committed[queue, 0]
         elif queue == "copy":
             yield from (
                 (warp, group.agents[warp] + COPIES, group.committed[queue, warp]) for warp in self.warps().tolist()
@@ -189,7 +187,7 @@ class Strand:
                 rows = GENERIC if queue == "copy" else _ALL_ROWS
                 for ended in range(agent, agent + 1 + (queue == "store" and not reads_only)):
                     clocks[warps, rows, ended] = np.maximum(clocks[warps, rows, ended], time)
-                if queue == "product":
+                if queue == "wgmma":
                     for array in self.group.arrays.values():
                         array.end_loans(time)
 
