@@ -5,7 +5,6 @@ from unittest import mock
 
 import torch
 
-from tilewright._kernels.gemm.config import Config
 from tilewright._ops import op
 from tilewright._ops.gemm import launch
 from tilewright._ops.gemm.call import Call
@@ -47,10 +46,5 @@ def expected(form, a, b, groups, add, like, alignment=1):
 @contextmanager
 def tiled(tiling):
     """Makes every product use this tiling."""
-    choose = launch.choose
-
-    def forced(*args) -> Config:
-        return choose(*args)._replace(tiling=tiling)
-
-    with mock.patch.object(launch, "choose", forced), mock.patch.object(op, "_plans", {}):
+    with mock.patch.object(launch, "choose", return_value=tiling), mock.patch.object(op, "_plans", {}):
         yield

@@ -16,6 +16,7 @@ from sparse_problems import assert_same_bits, problem
 
 import tilewright as tw
 from tilewright._kernels.gemm.config import Config
+from tilewright._kernels.gemm.grouping import DENSE, GROUPINGS
 from tilewright._ops import op
 from tilewright._ops.attention.tuning import HEAD_SIZES
 from tilewright._ops.gemm import heuristics
@@ -44,23 +45,31 @@ def under_every_order(run, sms):
 def gemm_configs():
     """Each tiling once, for one of the kinds of product that may use it."""
     rng = random.Random(0)
-    for family, splits in ("dense", 1), ("dense", heuristics.splits(64, SPLIT_K)), ("ends", 1), ("depth_ends", 1):
+    for family, splits in (
+        ("dense", 1),
+        ("dense", heuristics.k_splits(DENSE, 64, SPLIT_K)),
+        ("ends", 1),
+        ("depth_ends", 1),
+    ):
         orders = {"dense": product((True, False), repeat=2), "ends": [(True, True), (True, False)]}
         kinds = list(product(FORMS[family], ("bfloat16", "float32"), orders.get(family, [(False, False)])))
-        for tiling in heuristics._tilings(family, splits > 1):
-            configs = [Config(form, "bfloat16", out, *order, "", False, splits, tiling) for form, out, order in kinds]
-            if legal := [config for config in configs if heuristics._is_legal(config, 1)]:
+        for tiling in heuristics.tilings(GROUPINGS[family], splits > 1):
+            configs = [
+                Config(GROUPINGS[form], "bfloat16", out, *order, "", False, splits, tiling)
+                for form, out, order in kinds
+            ]
+            if legal := [config for config in configs if heuristics.is_legal(config, 1)]:
                 yield rng.choice(legal)
 
 
 @pytest.mark.parametrize(
-    "config", list(gemm_configs()), ids=lambda c: "-".join(map(str, (c.form, c.splits, *c.tiling)))
+    "config", list(gemm_configs()), ids=lambda c: "-".join(map(str, (c.grouping, c.k_splits, *c.tiling)))
 )
 def test_gemm(config):
     """Ragged edges, more tiles than blocks, and a ring that wraps."""
-    form, tiling, turned = config.form, config.tiling, not config.a_k_major
-    m, n = 5 if tiling.short else tiling.rows + 8, tiling.columns + 24
-    k = SPLIT_K if config.splits > 1 else tiling.depth * (config.stages // 2 + 1) + 8
+    form, tiling, turned = config.grouping.name, config.tiling, not config.a_k_major
+    m, n = 5 if tiling.tiny_m else tiling.block_m + 8, tiling.block_n + 24
+    k = SPLIT_K if config.k_splits > 1 else tiling.block_k * (config.stages // 2 + 1) + 8
     a = integers(*[2] * (form == "counts"), m, k, transposed=turned)
     b = integers(*[2] * (form in FORMS["ends"]), k, n, transposed=config.b_k_major)
     length = k if form in FORMS["depth_ends"] else m

@@ -4,18 +4,18 @@ import pytest
 import torch
 from gemm_problems import BF16, FP32
 
+from tilewright._kernels.gemm.config import Config
+from tilewright._kernels.gemm.grouping import DENSE
 from tilewright._ops.gemm.call import Call
-from tilewright._ops.gemm.heuristics import Shape, choose
+from tilewright._ops.gemm.heuristics import UNTILED, Shape, choose, k_splits
 from tilewright._ops.gemm.torch_ops import gemm_op
 from tilewright._ops.plan import LaunchOptions, Plan
 
 
 @pytest.mark.parametrize(("n", "k"), [(576, 7168), (7168, 2048), (129280, 7168)])
-def test_every_row_count_shares_eight_kernels_that_sum_alike(n, k):
-    kind = "dense", "bfloat16", "bfloat16", True, True, "", False
-    configs = {choose(*kind, Shape(m, n, k), 132) for m in range(1, 16385)}
-    assert len(configs) <= 8
-    assert len({config.splits for config in configs}) == 1
+def test_every_row_count_shares_eight_kernels(n, k):
+    kind = Config(DENSE, "bfloat16", "bfloat16", True, True, "", False, k_splits(DENSE, n, k), UNTILED)
+    assert len({choose(kind, Shape(m, n, k), 132) for m in range(1, 16385)}) <= 8
 
 
 @pytest.mark.parametrize("m", [1, 128, 4096])

@@ -12,12 +12,13 @@ from tilewright._ir.instructions.tma import TmaStoreWait
 from tilewright._ir.source import SimulationError
 from tilewright._ir.statements import Call, Sync, WaitWgmma, walk
 from tilewright._kernels.gemm.config import Config, Tiling
+from tilewright._kernels.gemm.grouping import DENSE
 from tilewright._kernels.gemm.sm90 import gemm
 from tilewright._ops.gemm import launch
 from tilewright._runtime.kernel import Kernel
 
-TILING = Tiling(2, 64, 256, 64, "rows")
-CONFIG = Config("dense", "bfloat16", "float32", True, True, "", False, 1, TILING)
+TILING = Tiling(2, 64, 256, 64, "b")
+CONFIG = Config(DENSE, "bfloat16", "float32", True, True, "", False, 1, TILING)
 DEPTH = 64 * (CONFIG.stages + 1)  # over two tiles, the ring wraps twice
 WAITS = 9
 

@@ -9,7 +9,7 @@ from tilewright._kernels.gemm.config import Tiling
 from tilewright._ops.gemm.api import aligned_grouped_matmul
 
 ANY_INT32 = st.one_of(st.integers(0, 150), st.sampled_from([-1, -(2**31), 2**31 - 1, 64, 128]))
-TILINGS = [Tiling(1, 64, 64, 128), Tiling(2, 64, 64, 64, "columns"), Tiling(2, 128, 128, 64, alternate=True)]
+TILINGS = [Tiling(1, 64, 64, 128), Tiling(2, 64, 64, 64, "a"), Tiling(2, 128, 128, 64, ping_pong=True)]
 
 
 def ints(values, device):
@@ -65,7 +65,7 @@ def test_masked_rows_whatever_the_counts(device, tiling, counts):
 
 
 @pytest.mark.parametrize(
-    "tiling", [Tiling(1, 64, 64), Tiling(2, 64, 64, 64, "rows"), Tiling(2, 128, 128, 64, "rows", True)], ids=str
+    "tiling", [Tiling(1, 64, 64), Tiling(2, 64, 64, 64, "b"), Tiling(2, 128, 128, 64, "b", True)], ids=str
 )
 def test_neighbouring_blocks_with_any_labels(device, tiling):
     labels = ints([1, 1, 0, 2, -1, 2, 1, 7, -1, -1, 2], device).repeat_interleave(128)

@@ -9,13 +9,17 @@ from tilewright._kernels.gemm.config import Tiling
 
 WHOLE = [
     Tiling(1, 64, 16, 128),
-    Tiling(1, 64, 48, 128, "columns"),
-    Tiling(2, 64, 256, 64, "rows"),
-    Tiling(2, 128, 112, 64, "columns"),
+    Tiling(1, 64, 48, 128, "a"),
+    Tiling(2, 64, 256, 64, "b"),
+    Tiling(2, 128, 112, 64, "a"),
     Tiling(3, 64, 144, 64),
-    Tiling(2, 128, 128, 64, "rows", alternate=True),
+    Tiling(2, 128, 128, 64, "b", ping_pong=True),
 ]
-SPLIT = [Tiling(1, 64, 16, 128, spread=True), Tiling(2, 64, 48, 64, spread=True), Tiling(2, 64, 144, 64, "rows")]
+SPLIT = [
+    Tiling(1, 64, 16, 128, cluster_split_k=True),
+    Tiling(2, 64, 48, 64, cluster_split_k=True),
+    Tiling(2, 64, 144, 64, "b"),
+]
 
 
 @pytest.mark.parametrize("tiling", WHOLE, ids=str)

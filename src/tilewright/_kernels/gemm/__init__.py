@@ -1,1 +1,1 @@
-"""The GEMM family: one main loop, with a scheduler for each form and two ways to store."""
+"""GEMM. A kernel joins a tile scheduler, a main loop and an epilogue in the roles of `roles.py`."""

@@ -3,74 +3,100 @@
 import math
 from typing import Literal, NamedTuple
 
-SHARED_BYTES = 232448
-PANEL = 64 * 128  # bytes of one staged piece of the output
-SHORT_ROWS = 8
-SPLIT_UNIT = 128  # parts of k are multiples of this, so that every tile depth cuts them alike
+import tilewright.language as T
+from tilewright._kernels.common.epilogue import PANEL_BYTES
+from tilewright._kernels.gemm.grouping import Grouping
 
-# dense: one product. ends, aligned_ends, labels: groups of a's rows. counts: the first rows of each matrix of a.
-# depth_ends, depth_sizes: groups along k.
-Form = Literal["dense", "ends", "aligned_ends", "labels", "counts", "depth_ends", "depth_sizes"]
+SHARED_BYTES = 232448
+BARRIER_BYTES = 512
+MAX_STAGES = 16
+TINY_M = 8
+SPLIT_K_UNIT = 128  # the splits of k are multiples of this, so that every `block_k` cuts them alike
 
 
 class Tiling(NamedTuple):
     """How the work is cut. No field changes a result's bits."""
 
     consumers: int  # warpgroups that multiply
-    own_rows: int  # of each one's accumulator
-    columns: int
-    depth: int = 64
-    pair: Literal["", "rows", "columns"] = ""  # two blocks side by side along this axis share the other operand
-    alternate: bool = False  # each consumer has whole tiles, and stores one while the other multiplies
-    short: bool = False  # at most 8 rows: the ring holds only those of a, and so more of b
-    spread: bool = False  # the parts of k go to the blocks of a cluster, and not one after the other
-    panels: int = 2  # of the output's staging, for each consumer
+    warpgroup_m: int  # the rows of each one's accumulator
+    block_n: int
+    block_k: int = 64
+    multicast: Literal["", "a", "b"] = ""  # the operand that a cluster of two blocks loads once for both
+    ping_pong: bool = False  # each consumer has whole tiles, and stores one while the other multiplies
+    tiny_m: bool = False  # m is at most TINY_M: a stage holds only those rows of a, and so there are more stages
+    cluster_split_k: bool = False  # the splits of k go to the blocks of a cluster, and not one after the other
+    out_panels: int = 2  # of the epilogue's staging, for each consumer
 
     @property
-    def rows(self) -> int:
-        return self.own_rows * (1 if self.alternate else self.consumers)
+    def block_m(self) -> int:
+        return self.warpgroup_m if self.ping_pong else self.warpgroup_m * self.consumers
 
     @property
-    def loaded_rows(self) -> int:
-        return SHORT_ROWS if self.short else self.rows
+    def loaded_m(self) -> int:
+        return TINY_M if self.tiny_m else self.block_m
+
+    @property
+    def cluster_m(self) -> int:
+        return 2 if self.multicast == "b" else 1
+
+    @property
+    def cluster_n(self) -> int:
+        return 2 if self.multicast == "a" else 1
 
 
 class Config(NamedTuple):
-    form: Form
+    grouping: Grouping
     dtype: str
     out_dtype: str
     a_k_major: bool
     b_k_major: bool
     add: str  # "" for none, "in place" to add to the output through TMA, "out" to read it, or another tensor's dtype
     add_in_pairs: bool  # neighbouring elements of that tensor can be read as one
-    splits: int  # k is summed in this many parts, which are then added in order
+    k_splits: int  # k is summed in this many parts, which are then added in order
     tiling: Tiling
 
     @property
+    def operand_bytes(self) -> int:
+        return T.dtype(self.dtype).bytes
+
+    @property
+    def loads_addend(self) -> bool:
+        return self.add not in ("", "in place")
+
+    @property
     def cluster(self) -> int:
-        return self.splits if self.tiling.spread else 2 if self.tiling.pair else 1
+        tiling = self.tiling
+        return self.k_splits if tiling.cluster_split_k else tiling.cluster_m * tiling.cluster_n
 
     @property
-    def loaded_columns(self) -> int:
+    def serial_k_splits(self) -> int:
+        """Those that one block sums, one after the other."""
+        return 1 if self.tiling.cluster_split_k else self.k_splits
+
+    @property
+    def loaded_n(self) -> int:
         """A b with n contiguous comes in whole panels, which TMA moves slowly if they are under 64 bytes wide."""
-        return self.tiling.columns if self.b_k_major else -(-self.tiling.columns // 32) * 32
+        return self.tiling.block_n if self.b_k_major else -(-self.tiling.block_n // 32) * 32
 
     @property
-    def inbox(self) -> tuple[int, int, int]:
-        """Where k is spread, the parts that one block adds up: those of its share of the columns."""
-        columns = self.tiling.columns
-        owners = max(count for count in range(1, self.splits + 1) if columns // 8 % count == 0)
-        return self.splits, self.tiling.loaded_rows, columns // owners
+    def partials_shape(self) -> tuple[int, int, int]:
+        """Under cluster split-K, the DSMEM buffer in which a block collects all splits of its share of the columns."""
+        block_n = self.tiling.block_n
+        owners = max(count for count in range(1, self.k_splits + 1) if block_n // 8 % count == 0)
+        return self.k_splits, self.tiling.loaded_m, block_n // owners
 
     @property
     def stages(self) -> int:
-        """As many as fit beside the output's staging and the barriers."""
+        """As many as fit beside the epilogue's memory and the barriers."""
         tiling = self.tiling
-        staging = 4 * math.prod(self.inbox) if tiling.spread else tiling.consumers * tiling.panels * PANEL
-        stage = (tiling.loaded_rows + self.loaded_columns) * tiling.depth * 2
-        return min((SHARED_BYTES - staging - 512) // stage, 16)
+        if tiling.cluster_split_k:
+            epilogue_bytes = 4 * math.prod(self.partials_shape)
+        else:
+            epilogue_bytes = tiling.consumers * tiling.out_panels * 64 * PANEL_BYTES
+        stage_bytes = (tiling.loaded_m + self.loaded_n) * tiling.block_k * self.operand_bytes
+        return min((SHARED_BYTES - epilogue_bytes - BARRIER_BYTES) // stage_bytes, MAX_STAGES)
 
     @property
     def accumulator_registers(self) -> int:
-        two = self.splits > 1 and not self.tiling.spread
-        return self.tiling.own_rows * self.tiling.columns // 128 * (2 if two else 1)
+        accumulators = 2 if self.serial_k_splits > 1 else 1
+        return accumulators * self.tiling.warpgroup_m * self.tiling.block_n // 128

@@ -1,64 +1,79 @@
-"""One operand of a GEMM in the ring, whichever of its axes is contiguous."""
-
-from typing import Any
+"""One operand's stages in shared memory and their TMA loader, whichever of its axes is contiguous."""
 
 import tilewright.language as T
+from tilewright._kernels.common.pipeline import Slot
 from tilewright._kernels.common.tma import load_box
 
+BOTH_BLOCKS = 0b11
 
-def piece_extent(extent: int, k_major: bool) -> int:
-    """TMA is slow to fill rows with zeros, so a mostly empty tile is loaded in pieces, and only those that count."""
+
+def box_extent(extent: int, k_major: bool) -> int:
+    """TMA is slow to fill rows with zeros, so a mostly empty tile comes in small boxes, and only those that count."""
     return min(max(extent // 4, 8) if k_major else 64, extent)
 
 
 class Operand:
-    """`extent` rows of a, or columns of b, by `depth` of k, in each stage. If `shared`, a pair of blocks uses it."""
+    """Each stage has `extent` rows of a, or columns of b, by `block_k`."""
 
     def __init__(
-        self, dtype: str, k_major: bool, stages: int, extent: int, depth: int, shared: bool, streams: Any
+        self, dtype: str, k_major: bool, stages: int, extent: int, block_k: int, multicast: bool, evict_first: T.Bool
     ) -> None:
-        self.k_major, self.shared, self.streams = k_major, shared, streams
-        self.tiles = T.alloc_shared((stages, extent, depth) if k_major else (stages, depth, extent), dtype)
+        self.k_major, self.multicast, self.evict_first = k_major, multicast, evict_first
+        self.tiles = T.alloc_shared((stages, extent, block_k) if k_major else (stages, block_k, extent), dtype)
         self.stage_bytes = T.size_in_bytes(self.tiles[0])
-        self.piece = piece_extent(extent, k_major)
-        self.pieces = extent // self.piece
+        self.box = box_extent(extent, k_major)
+        self.boxes = extent // self.box
 
     def captured(self, name: str) -> "Operand":
         T.named(self.tiles, name)
         return self
 
+    def part(self, stage: T.Int, first: T.Int, extent: int) -> T.Tile:
+        span = slice(first, first + extent)
+        return self.tiles[stage, span, :] if self.k_major else self.tiles[stage, :, span]
+
     @T.macro
-    def load(self, tensor: Any, matrix: Any, first: Any, k: Any, slot: Any, agree: Any = True) -> None:
-        """Each block of a pair loads half the tile for both, if they `agree` on the matrix."""
-        height = self.tiles.shape[1] // (2 if self.shared else 1)
+    def load(
+        self, tensor: T.GlobalTensor, matrix: T.Int, first: T.Int, k: T.Int, slot: Slot, agree: T.Bool = True
+    ) -> None:
+        """Under multicast each block loads half the tile for both, if they `agree` on the matrix."""
+        height = self.tiles.shape[1] // (2 if self.multicast else 1)
 
-        def load_from(top: Any, multicast: int | None) -> None:
+        def load_from(top: T.Int, blocks: int | None) -> None:
             target = self.tiles[slot.stage, top : top + height, :]
-            self._load(
-                tensor, matrix, first + top * self.k_major, k + top * (not self.k_major), target, slot, multicast
-            )
+            corner = (first + top, k) if self.k_major else (first, k + top)
+            self._load(tensor, matrix, corner, target, slot, blocks)
 
-        if not self.shared:
+        if not self.multicast:
             load_from(0, None)
         elif agree:
-            load_from(T.block_rank_in_cluster() * height, 0b11)
+            load_from(T.block_rank_in_cluster() * height, BOTH_BLOCKS)
         else:
             load_from(0, None)
             load_from(height, None)
 
     @T.macro
-    def load_pieces(self, tensor: Any, matrix: Any, first: Any, k: Any, slot: Any, count: Any) -> None:
-        """Loads only the first `count` pieces. The blocks of a pair take turns."""
-        start, step = (T.block_rank_in_cluster(), 2) if self.shared else (0, 1)
-        for piece in T.serial(start, count, step, unroll=False):
-            offset = T.assume_within(piece, 0, self.pieces - 1) * self.piece
-            target = self.part(slot.stage, offset, self.piece)
-            self._load(tensor, matrix, first + offset, k, target, slot, 0b11 if self.shared else None)
+    def load_boxes(
+        self, tensor: T.GlobalTensor, matrix: T.Int, first: T.Int, k: T.Int, slot: Slot, count: T.Int
+    ) -> None:
+        """Loads only the first `count` boxes. Under multicast the blocks take them alternately."""
+        start, step = (T.block_rank_in_cluster(), 2) if self.multicast else (0, 1)
+        for box in T.serial(start, count, step, unroll=False):
+            offset = T.assume_within(box, 0, self.boxes - 1) * self.box
+            target = self.part(slot.stage, offset, self.box)
+            self._load(tensor, matrix, (first + offset, k), target, slot, BOTH_BLOCKS if self.multicast else None)
 
-    def _load(self, tensor: Any, matrix: Any, first: Any, k: Any, target: Any, slot: Any, mask: int | None) -> None:
-        (row, column), (height, width) = (first, k) if self.k_major else (k, first), target.shape
-        load_box(tensor[matrix, row : row + height, column : column + width], target, slot.full, self.streams, mask)
-
-    def part(self, stage: Any, first: Any, extent: int) -> Any:
-        span = slice(first, first + extent)
-        return self.tiles[stage, span, :] if self.k_major else self.tiles[stage, :, span]
+    def _load(
+        self,
+        tensor: T.GlobalTensor,
+        matrix: T.Int,
+        corner: tuple[T.Int, T.Int],
+        target: T.Tile,
+        slot: Slot,
+        blocks: int | None,
+    ) -> None:
+        """The `corner` is along m or n, and then along k."""
+        row, column = corner if self.k_major else reversed(corner)
+        height, width = target.shape
+        source = tensor[matrix, row : row + height, column : column + width]
+        load_box(source, target, slot.full, self.evict_first, blocks)

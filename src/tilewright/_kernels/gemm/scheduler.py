@@ -1,103 +1,167 @@
 """Which tiles a block computes. Group sizes come from device memory and may be anything, so they are clamped."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.gemm import grouping
 from tilewright._kernels.gemm.config import Config
 
 
-class Tile(NamedTuple):
+class WorkTile(NamedTuple):
     """Rows from `row` and below `row_end`, columns from `column`, summed from `k_begin` to `k_end`."""
 
-    group: Any
-    row: Any
-    row_end: Any
-    column: Any
-    k_begin: Any
-    k_end: Any
-    shares_b: Any = True  # with the other block of a pair along the rows
+    group: T.Int
+    row: T.Int
+    row_end: T.Int
+    column: T.Int
+    k_begin: T.Int
+    k_end: T.Int
+    shares_b: T.Bool = True  # with the other block of a cluster that multicasts b
 
 
-class Schedule:
-    """Persistent: a block, or a cluster, takes every so-manieth tile, through all groups."""
+@dataclass
+class Problem:
+    """The run-time sizes. m and k are whole axes, over all groups."""
 
-    def __init__(
-        self, config: Config, m: Any, n: Any, k: Any, groups: Any, alignment: Any, matrices: Any, band_rows: Any
-    ) -> None:
-        self.config, self.groups, self.matrices = config, groups, matrices
-        self.m, self.n, self.k, self.band_rows = m, n, k, band_rows
-        self.alignment = T.max(alignment, 1)
+    m: T.Int
+    n: T.Int
+    k: T.Int
+    table: T.GlobalTensor  # None in a dense GEMM
+    alignment: T.Int
+    b_matrices: T.Int
+    raster_m: T.Int  # the rows of a raster group, whose tiles are taken column by column
+
+
+class Scheduler:
+    """Persistent: a block, or a cluster, takes every so-manieth tile, through all groups. This one has one group."""
+
+    def __init__(self, config: Config, problem: Problem) -> None:
+        self.config, self.problem = config, problem
+        self.alignment = T.max(problem.alignment, 1)
 
     @T.macro
-    def tiles(self) -> Iterator[Tile]:
+    def tiles(self) -> Iterator[WorkTile]:
         tiling, rank = self.config.tiling, T.block_rank_in_cluster()
-        height = tiling.rows * (2 if tiling.pair == "rows" else 1)
-        width = tiling.columns * (2 if tiling.pair == "columns" else 1)
-        across = T.ceildiv(self.n, width)
-        band = T.max(self.band_rows // height, 1)
+        height, width = tiling.block_m * tiling.cluster_m, tiling.block_n * tiling.cluster_n
+        tiles_n = T.ceildiv(self.problem.n, width)
+        raster = T.max(self.problem.raster_m // height, 1)
         index = T.alloc_var("int32", T.get_block_binding() // self.config.cluster)
-        for whole in self._groups():
-            down = T.ceildiv(T.assume_within(whole.row_end - whole.row, 0), height)
-            while index < down * across:
-                y, x = _in_bands(T.assume_within(index, 0), down, across, band)
-                row = whole.row + y * height + (rank * tiling.rows if tiling.pair == "rows" else 0)
-                column = x * width + (rank * tiling.columns if tiling.pair == "columns" else 0)
+        for group in self.groups():
+            tiles_m = T.ceildiv(T.assume_within(group.row_end - group.row, 0), height)
+            while index < tiles_m * tiles_n:
+                tile_m, tile_n = _rasterize(T.assume_within(index, 0), tiles_m, tiles_n, raster)
+                row = group.row + tile_m * height + (rank * tiling.block_m if tiling.cluster_m > 1 else 0)
+                column = tile_n * width + (rank * tiling.block_n if tiling.cluster_n > 1 else 0)
                 index += T.get_grid_extent() // self.config.cluster
-                tile = whole._replace(row=row, column=column)
-                if self.config.form != "labels":
-                    yield tile
-                else:
-                    yield from self._labelled(tile)
-            index -= down * across
+                yield from self.resolve(group._replace(row=row, column=column))
+            index -= tiles_m * tiles_n
 
     @T.macro
-    def _labelled(self, tile: Tile) -> Iterator[Tile]:
-        """A tile of padding is skipped, unless the other block of its pair needs its half of b. Then it has no rows."""
+    def groups(self) -> Iterator[WorkTile]:
+        """Each group, as one large tile."""
+        yield WorkTile(0, 0, self.problem.m, 0, 0, self.problem.k)
+
+    @T.macro
+    def resolve(self, tile: WorkTile) -> Iterator[WorkTile]:
+        """A tile of a group as it is to be computed, unless it is skipped."""
+        yield tile
+
+
+class MGrouped(Scheduler):
+    """The table holds each group's last row, plus one. Rows that no group takes form a last one with nothing to sum."""
+
+    @T.macro
+    def groups(self) -> Iterator[WorkTile]:
+        m, ends = self.problem.m, self.problem.table
+        count, end = ends.shape[0], T.alloc_var("int32")
+        for group in T.serial(count + 1, unroll=False):
+            begin, given = T.assume_within(end, 0), ends[group] if group < count else m
+            end = T.clamp(given, begin, m)
+            yield WorkTile(group, begin, end, 0, 0, self.problem.k if group < count else 0)
+
+
+class MGroupedAligned(Scheduler):
+    """Each group takes the padding up to the next multiple of the alignment too."""
+
+    @T.macro
+    def groups(self) -> Iterator[WorkTile]:
+        m, ends = self.problem.m, self.problem.table
+        end = T.alloc_var("int32")
+        for group in T.serial(ends.shape[0], unroll=False):
+            begin, given = T.assume_within(end, 0), ends[group]
+            end = T.min(T.ceildiv(T.clamp(given, begin, m), self.alignment) * self.alignment, m)
+            yield WorkTile(group, begin, end, 0, 0, self.problem.k)
+
+
+class MGroupedLabelled(Scheduler):
+    """The table holds each row's group. A block of `alignment` rows belongs to its first row's, padding and all."""
+
+    @T.macro
+    def resolve(self, tile: WorkTile) -> Iterator[WorkTile]:
+        """A tile of padding is skipped, unless its cluster's other block needs its half of b. Then it has no rows."""
         tiling, own = self.config.tiling, self._label(tile.row)
         other = own
-        if tiling.pair == "rows":
-            other = self._label(tile.row + tiling.rows * (1 - 2 * T.block_rank_in_cluster()))
-        counts, other_counts = 0 <= own < self.matrices, 0 <= other < self.matrices
-        if counts or other_counts:
-            agree = own == other or not (counts and other_counts)
-            yield tile._replace(group=own if counts else other, row_end=self.m if counts else 0, shares_b=agree)
+        if tiling.cluster_m > 1:
+            other = self._label(tile.row + tiling.block_m * (1 - 2 * T.block_rank_in_cluster()))
+        is_real, other_is_real = 0 <= own < self.problem.b_matrices, 0 <= other < self.problem.b_matrices
+        if is_real or other_is_real:
+            agree = own == other or not (is_real and other_is_real)
+            group = own if is_real else other
+            yield tile._replace(group=group, row_end=self.problem.m if is_real else 0, shares_b=agree)
 
-    def _label(self, row: Any) -> Any:
-        """A block of `alignment` rows belongs to its first row's group, with all its padding."""
-        return self.groups[T.assume_within(row, 0) // self.alignment * self.alignment]
+    def _label(self, row: T.Int) -> T.Expr:
+        return self.problem.table[T.assume_within(row, 0) // self.alignment * self.alignment]
+
+
+class Masked(Scheduler):
+    """The table holds how many rows of its own matrix each group has."""
 
     @T.macro
-    def _groups(self) -> Iterator[Tile]:
-        """Each group, as one large tile."""
-        form, m, k = self.config.form, self.m, self.k
-        if form in ("dense", "labels"):
-            yield Tile(0, 0, m, 0, 0, k)
-            return
-        count, length = self.groups.shape[0], k if form.startswith("depth") else m
-        position = T.alloc_var("int32")
-        # Rows that no group takes form a last one with nothing to sum.
-        for group in T.serial(count + (form == "ends"), unroll=False):
-            begin, given = T.assume_within(position, 0), self.groups[group] if group < count else length
-            if form == "counts":
-                end = T.clamp(given, 0, m)
-            elif form == "depth_sizes":
-                position = begin + T.clamp(given, 0, length - begin)
-            elif form == "aligned_ends":
-                position = T.min(T.ceildiv(T.clamp(given, begin, length), self.alignment) * self.alignment, length)
-            else:
-                position = T.clamp(given, begin, length)
-            if form == "counts":
-                yield Tile(group, 0, end, 0, 0, k)
-            elif form.startswith("depth"):
-                yield Tile(group, 0, m, 0, begin, position)
-            else:
-                yield Tile(group, begin, position, 0, 0, k if group < count else 0)
+    def groups(self) -> Iterator[WorkTile]:
+        counts = self.problem.table
+        for group in T.serial(counts.shape[0], unroll=False):
+            count = T.clamp(counts[group], 0, self.problem.m)
+            yield WorkTile(group, 0, count, 0, 0, self.problem.k)
+
+
+class KGrouped(Scheduler):
+    """The table holds where along k each group ends."""
+
+    @T.macro
+    def groups(self) -> Iterator[WorkTile]:
+        table, end = self.problem.table, T.alloc_var("int32")
+        for group in T.serial(table.shape[0], unroll=False):
+            begin, given = T.assume_within(end, 0), table[group]
+            end = self.group_end(begin, given)
+            yield WorkTile(group, 0, self.problem.m, 0, begin, end)
+
+    def group_end(self, begin: T.Int, given: T.Int) -> T.Expr:
+        return T.clamp(given, begin, self.problem.k)
+
+
+class KGroupedBySize(KGrouped):
+    """The table holds how much of k each group has."""
+
+    def group_end(self, begin: T.Int, given: T.Int) -> T.Expr:
+        return begin + T.clamp(given, 0, self.problem.k - begin)
+
+
+SCHEDULERS = {
+    grouping.DENSE: Scheduler,
+    grouping.M_GROUPED: MGrouped,
+    grouping.M_GROUPED_ALIGNED: MGroupedAligned,
+    grouping.M_GROUPED_LABELLED: MGroupedLabelled,
+    grouping.MASKED: Masked,
+    grouping.K_GROUPED: KGrouped,
+    grouping.K_GROUPED_BY_SIZE: KGroupedBySize,
+}
 
 
 @T.macro
-def _in_bands(index: Any, down: Any, across: Any, band: Any) -> tuple[Any, Any]:
-    """Walks down a band of rows, then across it, then to the next band."""
-    first, inside = index // (band * across) * band, index % (band * across)
-    height = T.assume_within(T.min(band, down - first), 1)
+def _rasterize(index: T.Int, tiles_m: T.Int, tiles_n: T.Int, raster: T.Int) -> tuple[T.Int, T.Int]:
+    """Walks down a raster group of `raster` tiles, then across it, then to the next one."""
+    first, inside = index // (raster * tiles_n) * raster, index % (raster * tiles_n)
+    height = T.assume_within(T.min(raster, tiles_m - first), 1)
     return first + inside % height, inside // height

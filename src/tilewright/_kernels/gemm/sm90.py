@@ -1,4 +1,4 @@
-"""The GEMM kernel: a producer fills a ring by TMA, and consumer warpgroups multiply and store.
+"""GEMM on 16-bit operands for Hopper.
 
 Every element is the same chain of `wgmma` steps whatever the tiling, so a row's bits never depend on m.
 """
@@ -6,246 +6,142 @@ Every element is the same chain of `wgmma` steps whatever the tiling, so a row's
 from typing import Any
 
 import tilewright.language as T
-from tilewright._kernels.common.epilogue import Epilogue
-from tilewright._kernels.common.pipeline import Pipeline, PipelineState
-from tilewright._kernels.gemm.config import SPLIT_UNIT, Config
+from tilewright._kernels.common.pipeline import PingPong, Pipeline, PipelineState
+from tilewright._kernels.gemm import roles
+from tilewright._kernels.gemm.config import SPLIT_K_UNIT, Config
+from tilewright._kernels.gemm.epilogue import adding, make_epilogue
 from tilewright._kernels.gemm.operand import Operand
-from tilewright._kernels.gemm.scheduler import Schedule, Tile
+from tilewright._kernels.gemm.scheduler import SCHEDULERS, Problem, WorkTile
 
 
-def _matrices(name: str, rows: Any, columns: Any, dtype: str) -> Any:
-    """A stack of row-major matrices that TMA can address."""
+def _matrices(name: str, rows: T.Int, columns: T.Int, dtype: str) -> Any:
+    """The annotation of a stack of row-major matrices that TMA can address."""
     strides = T.dynamic(f"{name}_matrix, {name}_pitch", "int64", multiple=16 // T.dtype(dtype).bytes)
     return T.StridedTensor((T.dynamic(f"{name}_count"), rows, columns), (*strides, 1), dtype)
 
 
-def _addend(config: Config, m: Any) -> Any:
-    if config.add in ("", "in place"):
-        return None
+def _addend(config: Config, m: T.Int) -> Any:
+    """The annotation of the tensor to add, which may broadcast."""
     pair = 2 if config.add_in_pairs else 1
-    strides = T.dynamic("add_matrix, add_pitch, add_step", "int64", multiple=pair)
+    matrix, pitch, step = T.dynamic("add_matrix, add_pitch, add_step", "int64", multiple=pair)
     shape = T.dynamic("out_count"), m, T.dynamic("add_columns", multiple=pair)
     dtype = config.out_dtype if config.add == "out" else config.add
-    return T.StridedTensor(shape, (*strides[:2], 1 if pair == 2 else strides[2]), dtype, aligned=pair == 2)
+    return T.StridedTensor(
+        shape, (matrix, pitch, 1 if config.add_in_pairs else step), dtype, aligned=config.add_in_pairs
+    )
 
 
-def gemm(config: Config) -> Any:
-    tiling, (m, n, k) = config.tiling, T.dynamic("m, n, k")
-    consumers = range(1, tiling.consumers + 1)
-    # Registers for the producer and for each consumer.
-    budgets = {2: (24, 240) if config.accumulator_registers > 192 else (40, 232), 3: (32, 160)}.get(tiling.consumers)
-    group_sizes = None if config.form == "dense" else T.Tensor(T.dynamic("groups"), "int32", aligned=False)
+def gemm(config: Config) -> T.Program:
+    m, n, k = T.dynamic("m, n, k")
+    addend = _addend(config, m) if config.loads_addend else None
+    table = None if config.grouping.is_dense else T.Tensor(T.dynamic("groups"), "int32", aligned=False)
 
     @T.prim_func
     def program(
         a: _matrices("a", *((m, k) if config.a_k_major else (k, m)), config.dtype),
         b: _matrices("b", *((n, k) if config.b_k_major else (k, n)), config.dtype),
         out: _matrices("out", m, T.dynamic("padded_n"), config.out_dtype),
-        add: _addend(config, m),
-        groups: group_sizes,
+        add: addend,
+        groups: table,
         alignment: T.int32,
         blocks: T.int32,
-        band_rows: T.int32,
-        streams_a: T.bool,
-        streams_b: T.bool,
+        raster_m: T.int32,
+        evict_a_first: T.bool,
+        evict_b_first: T.bool,
     ) -> None:
-        with T.ClusterKernel(blocks, cluster_dims=config.cluster, threads=128 * (1 + tiling.consumers)):
-            schedule = Schedule(config, m, n, k, groups, alignment, b.shape[0], band_rows)
-            loop = MainLoop(config, streams_a, streams_b)
-            output: Any = (MergedOutput if tiling.spread else StagedOutput)(config, out, add)
-            T.wait_for_prior_grid()
-            T.allow_next_grid()
-
-            with T.ws(0, auto_sync=False):
-                if budgets and not tiling.spread:
-                    T.dec_max_nreg(budgets[0])
-                if T.elect():
-                    cursor = PipelineState(loop.pipeline)
-                    for tile in schedule.tiles():
-                        loop.load(cursor, tile, a, b)
-                    cursor.producer_tail()
-
-            with T.replicated(*consumers, auto_sync=False) as consumer:
-                if budgets and not tiling.spread:
-                    T.inc_max_nreg(budgets[1])
-                cursor = PipelineState(loop.pipeline)
-                first_row = 0 if tiling.alternate else consumer * tiling.own_rows
-                mine = T.alloc_var("bool", consumer == 0)
-                if tiling.alternate and mine:
-                    T.named_barrier_arrive(loop.turns[0])
-                for tile in schedule.tiles():
-                    if tiling.alternate and not mine:
-                        cursor.skip(loop.steps(tile.k_begin, tile.k_end))
-                    elif config.form != "dense" and not tiling.alternate and tile.row + first_row >= tile.row_end:
-                        loop.sit_out(cursor, tile)
-                    else:
-                        output.store(consumer, tile, first_row, loop.multiply(cursor, tile, consumer, first_row))
-                    mine = not mine
-                output.finish()
-
-            if tiling.spread:
-                T.cluster_sync()
-                for tile in schedule.tiles():
-                    output.merge(tile)
+        with T.ClusterKernel(blocks, cluster_dims=config.cluster, threads=roles.threads(config)):
+            scheduler = SCHEDULERS[config.grouping](config, Problem(m, n, k, groups, alignment, b.shape[0], raster_m))
+            loop = MainLoop(config, a, b, evict_a_first, evict_b_first)
+            epilogue = make_epilogue(config, out, None if add is None else adding(add))
+            roles.run(config, scheduler, loop, epilogue)
 
     program.name = {"bfloat16": "bf16_gemm", "float16": "fp16_gemm"}[config.dtype]
     return program
 
 
 class MainLoop:
-    """The ring of operand tiles, with its producer's and its consumers' side."""
+    """TMA loads both operands, and `wgmma` sums them straight into the accumulator."""
 
     @T.macro
-    def __init__(self, config: Config, streams_a: Any, streams_b: Any) -> None:
+    def __init__(
+        self, config: Config, a: T.GlobalTensor, b: T.GlobalTensor, evict_a_first: T.Bool, evict_b_first: T.Bool
+    ) -> None:
         tiling, stages, dtype = config.tiling, config.stages, config.dtype
-        self.config, self.tiling = config, tiling
-        rows, columns, depth = tiling.loaded_rows, config.loaded_columns, tiling.depth
-        self.a = Operand(dtype, config.a_k_major, stages, rows, depth, tiling.pair == "columns", streams_a)
-        self.b = Operand(dtype, config.b_k_major, stages, columns, depth, tiling.pair == "rows", streams_b)
-        self.pipeline = Pipeline(stages, 1 if tiling.alternate else tiling.consumers, cluster=2 if tiling.pair else 1)
-        self.turns: Any = T.alloc_named_barrier(256, 2) if tiling.alternate else None
+        self.config, self.tiling, self.tensors = config, tiling, (a, b)
+        block_k, multicast = tiling.block_k, tiling.multicast
+        self.a = Operand(dtype, config.a_k_major, stages, tiling.loaded_m, block_k, multicast == "a", evict_a_first)
+        self.b = Operand(dtype, config.b_k_major, stages, config.loaded_n, block_k, multicast == "b", evict_b_first)
+        readers = 1 if tiling.ping_pong else tiling.consumers
+        self.pipeline = Pipeline(stages, readers, cluster=2 if multicast else 1)
+        self.ping_pong = PingPong(tiling.consumers if tiling.ping_pong else 1)
 
-    def steps(self, begin: Any, end: Any) -> Any:
-        """An empty range takes one step too, on zeros from past the operands' ends."""
-        return T.max(T.ceildiv(end - begin, self.tiling.depth), 1)
-
-    @T.macro
-    def _part(self, tile: Tile, number: Any) -> tuple[Any, Any]:
-        """Where one part of a split k begins and ends."""
-        size = T.ceildiv(tile.k_end, SPLIT_UNIT * self.config.splits) * SPLIT_UNIT
-        return number * size, T.min((number + 1) * size, tile.k_end)
-
-    def _own_range(self, tile: Tile) -> tuple[Any, Any]:
-        return self._part(tile, T.block_rank_in_cluster()) if self.tiling.spread else (tile.k_begin, tile.k_end)
+    def iterations(self, k_begin: T.Int, k_end: T.Int) -> T.Int:
+        """An empty range takes one too, on zeros from past the operands' ends."""
+        return T.max(T.ceildiv(k_end - k_begin, self.tiling.block_k), 1)
 
     @T.macro
-    def load(self, cursor: PipelineState, tile: Tile, a: Any, b: Any) -> None:
-        form = self.config.form
-        by_depth = form.startswith("depth")
-        if by_depth:
+    def load(self, state: PipelineState, tile: WorkTile) -> None:
+        grouping, (a, b) = self.config.grouping, self.tensors
+        if grouping.axis == "k":
             a, b = T.bounded(a, 1, tile.k_end), T.bounded(b, 1, tile.k_end)
-        elif form in ("ends", "counts"):  # rows past the end would only cost bandwidth
+        elif grouping.is_ragged:  # rows past the end would only cost bandwidth
             a = T.bounded(a, 1, tile.row_end if tile.k_end > 0 else 0)
-        (begin, end), matrix, whole = self._own_range(tile), tile.group if form == "counts" else 0, self.a.pieces
-        needed = T.ceildiv(T.max(tile.row_end - tile.row, 0), self.a.piece)
-        pieces = needed if needed <= whole // 2 else whole  # more would take longer to issue than the zeros to fill
-        for step in T.serial(self.steps(begin, end), unroll=False):
-            k = begin + step * self.tiling.depth
-            slot = cursor.producer_acquire(self.a.stage_bytes // whole * pieces + self.b.stage_bytes)
-            self.b.load(b, 0 if by_depth else tile.group, tile.column, k, slot, tile.shares_b)
-            if pieces == whole:
-                self.a.load(a, matrix, tile.row, k, slot)
+        k_begin, k_end = self._own_k(tile)
+        a_matrix = tile.group if grouping.is_masked else 0
+        b_matrix = tile.group if grouping.b_per_group else 0
+        needed, whole = T.ceildiv(T.max(tile.row_end - tile.row, 0), self.a.box), self.a.boxes
+        boxes = needed if needed <= whole // 2 else whole  # more would take longer to issue than the zeros to fill
+        for iteration in T.serial(self.iterations(k_begin, k_end), unroll=False):
+            k = k_begin + iteration * self.tiling.block_k
+            slot = state.producer_acquire(self.a.stage_bytes // whole * boxes + self.b.stage_bytes)
+            self.b.load(b, b_matrix, tile.column, k, slot, tile.shares_b)
+            if boxes == whole:
+                self.a.load(a, a_matrix, tile.row, k, slot)
             elif whole > 1:
-                self.a.load_pieces(a, matrix, tile.row, k, slot, pieces)
+                self.a.load_boxes(a, a_matrix, tile.row, k, slot, boxes)
 
     @T.macro
-    def sit_out(self, cursor: PipelineState, tile: Tile) -> None:
-        """A consumer whose rows all lie past the group's end leaves the tensor cores to the other."""
-        for _ in T.serial(self.steps(tile.k_begin, tile.k_end), unroll=False):
-            stage = cursor.consumer_wait()
-            T.sync_threads()  # no warp may fall a whole turn of the ring behind
-            self.pipeline.consumer_release(stage)
-
-    @T.macro
-    def multiply(self, cursor: PipelineState, tile: Tile, consumer: Any, first_row: Any) -> Any:
-        """This consumer's rows of the tile."""
-        shape = self.tiling.own_rows, self.tiling.columns
-        sums = T.alloc_fragment(shape, "float32")
-        if self.config.splits == 1 or self.tiling.spread:
-            if self.tiling.alternate:
-                T.sync_threads(self.turns[consumer])
-            self._sum(cursor, self.steps(*self._own_range(tile)), consumer, first_row, sums)
-            return sums
+    def mma(self, state: PipelineState, tile: WorkTile, consumer: T.Int, first_row: T.Int) -> T.RegisterTile:
+        shape = self.tiling.warpgroup_m, self.tiling.block_n
+        acc = T.alloc_fragment(shape, "float32")
+        if self.config.serial_k_splits == 1:
+            self.ping_pong.wait(consumer)
+            self._accumulate(state, self.iterations(*self._own_k(tile)), consumer, first_row, acc)
+            return acc
         total = T.alloc_fragment(shape, "float32")
         T.fill(total, -0.0)  # adding to this changes no bit
-        for part in T.serial(self.config.splits, unroll=False):
-            self._sum(cursor, self.steps(*self._part(tile, part)), consumer, first_row, sums)
+        for split in T.serial(self.config.k_splits, unroll=False):
+            self._accumulate(state, self.iterations(*self._split(tile, split)), consumer, first_row, acc)
             for i, j in T.Parallel(*shape):
-                total[i, j] += sums[i, j]
+                total[i, j] += acc[i, j]
         return total
 
     @T.macro
-    def _sum(self, cursor: PipelineState, steps: Any, consumer: Any, first_row: Any, sums: Any) -> None:
+    def _accumulate(
+        self, state: PipelineState, iterations: T.Int, consumer: T.Int, first_row: T.Int, acc: T.RegisterTile
+    ) -> None:
         config, tiling = self.config, self.tiling
         previous = T.alloc_var("int32")
-        for step in T.serial(steps, unroll=False):
-            stage = cursor.consumer_wait()
-            a = self.a.part(stage, first_row, min(tiling.own_rows, tiling.loaded_rows))
-            b = self.b.part(stage, 0, tiling.columns)
-            T.wgmma_gemm(a, b, sums, not config.a_k_major, config.b_k_major, clear_accum=step == 0)
+        for iteration in T.serial(iterations, unroll=False):
+            stage = state.consumer_wait()
+            a = self.a.part(stage, first_row, min(tiling.warpgroup_m, tiling.loaded_m))
+            b = self.b.part(stage, 0, tiling.block_n)
+            T.wgmma_gemm(a, b, acc, not config.a_k_major, config.b_k_major, clear_accum=iteration == 0)
             T.wait_wgmma(1)
-            if step > 0:
+            if iteration > 0:
                 self.pipeline.consumer_release(previous)
             previous = stage
-        if tiling.alternate:
-            T.named_barrier_arrive(self.turns[1 - consumer])
+        self.ping_pong.pass_on(consumer)
         T.wait_wgmma(0)
         self.pipeline.consumer_release(previous)
 
-
-class _Output:
-    def __init__(self, config: Config, out: Any, add: Any) -> None:
-        self.config, self.out, self.add = config, out, add
-
-    def matrix(self, tile: Tile) -> Any:
-        return tile.group if self.config.form in ("counts", "depth_ends", "depth_sizes") else 0
-
-
-class StagedOutput(_Output):
-    """Whole sums leave through shared memory and TMA."""
-
-    def __init__(self, config: Config, out: Any, add: Any) -> None:
-        super().__init__(config, out, add)
-        self.epilogue = Epilogue(config.tiling.consumers, config.tiling.panels, config.out_dtype)
-
     @T.macro
-    def store(self, consumer: Any, tile: Tile, first_row: Any, sums: Any) -> None:
-        (rows, columns), matrix, row = sums.shape, self.matrix(tile), tile.row + first_row
-        clipped = self.config.form in ("ends", "aligned_ends", "labels", "counts")
-        out = T.bounded(self.out, 1, tile.row_end) if clipped else self.out
-        piece = columns if self.add is None else 64  # a whole tile of addends would not fit the registers
-        for top in T.static_range(0, rows, 64):
-            for left in T.static_range(0, columns, piece):
-                width, y, x = min(piece, columns - left), row + top, tile.column + left
-                if self.add is not None:
-                    for i, j in T.Parallel(64, width):
-                        sums[top + i, left + j] += self.add[matrix, y + i, x + j]
-                if self.config.add == "out":  # TMA overwrites what these loads have read
-                    T.fence_proxy_async(global_memory=True)
-                values, target = sums[top : top + 64, left : left + width], out[matrix, y : y + 64, x : x + width]
-                self.epilogue.store(consumer, values, target, self.config.add == "in place")
+    def _split(self, tile: WorkTile, number: T.Int) -> tuple[T.Int, T.Int]:
+        """Where one split of k begins and ends."""
+        size = T.ceildiv(tile.k_end, SPLIT_K_UNIT * self.config.k_splits) * SPLIT_K_UNIT
+        return number * size, T.min((number + 1) * size, tile.k_end)
 
-    def finish(self) -> None:
-        self.epilogue.finish()
-
-
-class MergedOutput(_Output):
-    """The blocks of a cluster hold one part of k each. Each owns some columns, collects their parts, and adds them."""
-
-    @T.macro
-    def __init__(self, config: Config, out: Any, add: Any) -> None:
-        _Output.__init__(self, config, out, out if config.add == "in place" else add)
-        self.owners = config.tiling.columns // config.inbox[2]
-        self.parts = T.alloc_shared(config.inbox, "float32")
-
-    @T.macro
-    def store(self, consumer: Any, tile: Tile, first_row: Any, sums: Any) -> None:
-        rows, width = min(sums.shape[0], self.parts.shape[1]), self.parts.shape[2]
-        for owner in T.static_range(self.owners):
-            inbox = T.remote(self.parts, owner)[T.block_rank_in_cluster(), first_row : first_row + rows, :]
-            T.copy(sums[:rows, owner * width : (owner + 1) * width], inbox)
-
-    def finish(self) -> None:
-        """Nothing is in flight."""
-
-    @T.macro
-    def merge(self, tile: Tile) -> None:
-        splits, rows, width = self.parts.shape
-        rank = T.block_rank_in_cluster()
-        if rank < self.owners:
-            for i, j in T.Parallel(rows, width):
-                total = self.parts[0, i, j]
-                for part in T.static_range(1, splits):
-                    total += self.parts[part, i, j]
-                row, column = tile.row + i, tile.column + rank * width + j
-                self.out[0, row, column] = total if self.add is None else total + self.add[0, row, column]
+    def _own_k(self, tile: WorkTile) -> tuple[T.Int, T.Int]:
+        if self.tiling.cluster_split_k:
+            return self._split(tile, T.block_rank_in_cluster())
+        return tile.k_begin, tile.k_end

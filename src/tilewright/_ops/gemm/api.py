@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from tilewright._kernels.gemm.config import Form
+from tilewright._kernels.gemm.grouping import (
+    DENSE,
+    K_GROUPED,
+    K_GROUPED_BY_SIZE,
+    M_GROUPED,
+    M_GROUPED_ALIGNED,
+    M_GROUPED_LABELLED,
+    MASKED,
+    Grouping,
+)
 from tilewright._ops.dispatch import needs_operator
 from tilewright._ops.gemm.call import Call
 from tilewright._ops.gemm.torch_ops import gemm_op
@@ -19,8 +28,8 @@ def matmul(
     A row's bits depend on that row, on `b` and on its row of `add` alone: not on m, its position or the run.
     """
     if add is not None and out is not None and _is_same_view(add, out):
-        return gemm_op.call(Call(a, b, "dense", None, None, out, True, out_dtype))[0]
-    return gemm_op.call(Call(a, b, "dense", None, add, out, False, out_dtype))[0]
+        return gemm_op.call(Call(a, b, DENSE.name, None, None, out, True, out_dtype))[0]
+    return gemm_op.call(Call(a, b, DENSE.name, None, add, out, False, out_dtype))[0]
 
 
 def grouped_matmul(
@@ -39,7 +48,7 @@ def grouped_matmul(
     between the one before it and the axis's length. The rest is as in `matmul`.
     """
     cuts_k = isinstance(b, Tensor) and b.dim() == 2
-    return _grouped("depth_ends" if cuts_k else "ends", a, b, ends, add, out, out_dtype)
+    return _grouped(K_GROUPED if cuts_k else M_GROUPED, a, b, ends, add, out, out_dtype)
 
 
 def masked_matmul(
@@ -50,27 +59,33 @@ def masked_matmul(
     Later rows of `a` have no effect, and later rows of the result are not written. `expected_rows`, a typical count,
     changes only the speed.
     """
-    return gemm_op.call(Call(a, b, "counts", counts, out=out, expected_rows=expected_rows))[0]
+    return gemm_op.call(Call(a, b, MASKED.name, counts, out=out, expected_rows=expected_rows))[0]
 
 
 def aligned_grouped_matmul(
     a: Tensor, b: Tensor, layout: Tensor, out: Tensor, *, alignment: int, labels: bool, expected_rows: int | None = None
 ) -> Tensor:
     """Groups of rows that start at multiples of `alignment`. `layout` holds each row's group, or each group's end."""
-    form: Form = "labels" if labels else "aligned_ends"
+    form = (M_GROUPED_LABELLED if labels else M_GROUPED_ALIGNED).name
     return gemm_op.call(Call(a, b, form, layout, out=out, expected_rows=expected_rows, alignment=alignment))[0]
 
 
 def sized_grouped_matmul(a: Tensor, b: Tensor, sizes: Tensor, *, add: Tensor | None, out: Tensor) -> Tensor:
     """`grouped_matmul` along k, from the groups' sizes."""
-    return _grouped("depth_sizes", a, b, sizes, add, out, None)
+    return _grouped(K_GROUPED_BY_SIZE, a, b, sizes, add, out, None)
 
 
 def _grouped(
-    form: Form, a: Tensor, b: Tensor, groups: Tensor, add: Tensor | None, out: Tensor | None, dtype: torch.dtype | None
+    grouping: Grouping,
+    a: Tensor,
+    b: Tensor,
+    groups: Tensor,
+    add: Tensor | None,
+    out: Tensor | None,
+    dtype: torch.dtype | None,
 ) -> Tensor:
     accumulate = add is not None and out is not None and _is_same_view(add, out)
-    return gemm_op.call(Call(a, b, form, groups, None if accumulate else add, out, accumulate, dtype))[0]
+    return gemm_op.call(Call(a, b, grouping.name, groups, None if accumulate else add, out, accumulate, dtype))[0]
 
 
 def _is_same_view(add: Tensor, out: Tensor) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._kernels.gemm.config import Form
+from tilewright._kernels.gemm.grouping import GROUPINGS, Grouping
 
 
 class Call(NamedTuple):
@@ -13,8 +13,8 @@ class Call(NamedTuple):
 
     a: Tensor
     b: Tensor
-    form: Form = "dense"
-    groups: Tensor | None = None  # the ends, sizes, counts or labels that the form asks for
+    form: str = "dense"  # the name of its grouping, since an operator takes only plain values
+    groups: Tensor | None = None  # the ends, sizes, counts or labels that the grouping asks for
     add: Tensor | None = None
     out: Tensor | None = None
     accumulate: bool = False  # `out` is also the tensor to add
@@ -22,9 +22,13 @@ class Call(NamedTuple):
     expected_rows: int | None = None
     alignment: int = 1  # of the groups' first rows
 
+    @property
+    def grouping(self) -> Grouping:
+        return GROUPINGS[self.form]
+
 
 def result_shape(call: Call) -> tuple[int, ...]:
-    if call.groups is not None and call.form.startswith("depth"):
+    if call.groups is not None and call.grouping.axis == "k":
         return call.groups.shape[0], call.a.shape[0], call.b.shape[1]
     return *call.a.shape[:-1], call.b.shape[-1]
 

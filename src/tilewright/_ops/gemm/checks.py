@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.gemm.config import Form
+from tilewright._kernels.gemm.grouping import GROUPINGS, Grouping
 from tilewright._ops.checks import check_broadcast, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.gemm.call import Call, result_shape
 
 LONGEST = 2**31 - 2**16  # tile corners are 32-bit
-_GROUP_NAMES = {"ends": "ends", "depth_ends": "ends", "counts": "counts", "depth_sizes": "sizes"}
 
 
 def _tensor(name: str, value: Any, like: Any, rank: int | None = None) -> None:
@@ -26,15 +25,15 @@ def _tensor(name: str, value: Any, like: Any, rank: int | None = None) -> None:
         raise ArgumentError(name, f"has shape {tuple(value.shape)}, and no axis may be longer than {LONGEST}")
 
 
-def _check_groups(form: Form, a: Tensor, b: Tensor, groups: Any) -> None:
-    name = _GROUP_NAMES.get(form, "layout")
+def _check_groups(grouping: Grouping, a: Tensor, b: Tensor, groups: Any) -> None:
+    name = grouping.table
     _tensor(name, groups, a, 1)
     if groups.dtype != torch.int32:
         raise ArgumentError(name, f"must be int32, not {groups.dtype}")
-    wanted, per = (a.shape[0], "row of a") if form == "labels" else (b.shape[0], "matrix of b")
-    if not form.startswith("depth") and groups.shape[0] != wanted:
+    wanted, per = (a.shape[0], "row of a") if grouping.labels_rows else (b.shape[0], "matrix of b")
+    if grouping.b_per_group and groups.shape[0] != wanted:
         raise ArgumentError(name, f"must have {wanted} entries, one for each {per}, not {groups.shape[0]}")
-    if form == "counts" and a.shape[0] != b.shape[0]:
+    if grouping.is_masked and a.shape[0] != b.shape[0]:
         raise ArgumentError("b", f"must hold as many matrices as a, {a.shape[0]}, not {b.shape[0]}")
 
 
@@ -47,9 +46,11 @@ def _check_hints(expected_rows: Any, alignment: Any) -> None:
 
 def check(call: Call) -> None:
     a, b, form, groups, add, out, _, out_dtype, expected_rows, alignment = call
-    by_depth = form.startswith("depth")
-    _tensor("a", a, a, 3 if form == "counts" else 2)
-    _tensor("b", b, a, 2 if form == "dense" or by_depth else 3)
+    if form not in GROUPINGS:
+        raise ArgumentError("form", f"must be one of {', '.join(GROUPINGS)}, not {form!r}")
+    grouping = call.grouping
+    _tensor("a", a, a, 3 if grouping.is_masked else 2)
+    _tensor("b", b, a, 3 if grouping.b_per_group else 2)
     if a.dtype not in (torch.bfloat16, torch.float16):
         raise ArgumentError("a", f"must be bfloat16 or float16, not {a.dtype}")
     if b.dtype != a.dtype:
@@ -58,8 +59,8 @@ def check(call: Call) -> None:
         raise ArgumentError(
             "b", f"has shape {tuple(b.shape)}, but needs {a.shape[-1]} rows to match a {tuple(a.shape)}"
         )
-    if form != "dense":
-        _check_groups(form, a, b, groups)
+    if not grouping.is_dense:
+        _check_groups(grouping, a, b, groups)
     shape = result_shape(call)
     allowed = a.dtype, torch.float32
     if out_dtype is not None and out_dtype not in allowed:

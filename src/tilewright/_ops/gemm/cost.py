@@ -1,115 +1,202 @@
-"""A model of a GEMM kernel's time, in cycles, for many configurations at once. Only their order counts."""
+"""A model of a GEMM kernel's time, in cycles, for many configurations at once. Only their order counts.
+
+A *step* is 128 bytes of k, and a *row* is one row of an operand's tile over a step. `tools/gemm_cost` measures the
+kernels and fits the constants.
+"""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tilewright._kernels.gemm.config import SHORT_ROWS, Config
-from tilewright._kernels.gemm.operand import piece_extent
+from tilewright._kernels.gemm.config import TINY_M, Config
+from tilewright._kernels.gemm.operand import box_extent
+
+Values = NDArray[np.float64]  # the last axis has one for each configuration
+
+STEP_BYTES = 128
+_RAGGED_SPREAD = np.linspace(0.7, 1.3, 13)  # of ragged groups' rows, around their mean
 
 
-class Card(NamedTuple):
-    """Fitted to timings of all plausible tilings on 300 shapes, on an H100 and an H200.
+class Constants(NamedTuple):
+    """Times are in cycles, and rates in bytes a cycle."""
 
-    A step is 64 of k, and a row has 128 bytes.
-    """
-
-    operand_read: float  # cycles for `wgmma` to read a row from shared memory
-    three: float  # the time of three consumers, and of tall accumulators, against two plain ones
-    tall: float
-    alternate: float
-    column_pair: float
-    zero_row: float  # cycles for TMA to fill a row with zeros
-    load_step: float  # cycles for the producer to fill a stage
-    overhang: float  # cycles to load a tile in pieces
-    box: float  # cycles to issue a TMA load
-    latency: float  # of memory, which the ring's rows in flight must cover
-    pair_latency: float
-    memory_bytes: float  # in a cycle
-    short_reads: float  # a factor for reading only 128 bytes of each row at a time
-    l2_drag: float  # power is limited, so each row that the GPU reads from L2 slows the tensor cores
-    idle_gain: float  # and multiprocessors that idle in the last wave speed the others up
-    store_bytes: float  # in a cycle
-    ragged_store: float  # a factor for tiles that end within a line of the cache
-    alternate_store: float  # the part of a store that the other consumer does not hide
-    drain: float  # at the end of each part of a split k
-    start: float
-    fill: float  # steps that are multiplied after the last load has landed
-    merge: float  # of the parts of a spread k
-    merge_bytes: float
+    # The tensor cores
+    smem_row_time: float  # for `wgmma` to read a row from shared memory
+    three_consumer_factor: float  # these three are against two consumers of 64 rows each
+    tall_accumulator_factor: float
+    ping_pong_factor: float
+    multicast_a_factor: float
+    l2_row_drag: float  # power is limited, so each row that the GPU reads from L2 slows the tensor cores
+    idle_sm_gain: float  # and multiprocessors that idle in the last wave speed the others up
+    # The producer
+    stage_time: float  # to fill a stage
+    zero_row_time: float  # for TMA to fill a row with zeros
+    small_boxes_time: float  # more for a stage whose a comes in small boxes
+    box_time: float  # to issue a TMA load
+    latency: float  # of memory, which the stages in flight must cover
+    multicast_latency_factor: float
+    # Memory
+    memory_rate: float
+    short_read_factor: float  # for reading only one step of each row of b at a time
+    # The epilogue
+    store_rate: float
+    ragged_store_factor: float  # for tiles that end within a line of the cache
+    ping_pong_exposure: float  # the part of a store that the other consumer does not hide
+    split_drain_time: float  # between two splits of k in one block
+    reduction_time: float  # of a cluster split-K
+    reduction_rate: float
     crowding: float  # of large clusters that fill more than half of the GPU
-    overlap: float  # the norm in which limits add: 1 if they do not overlap at all
-    memory_overlap: float
+    # The whole launch
+    launch_time: float
+    fill_steps: float  # that are multiplied after the last load has landed
+    step_norm: float  # the p-norms in which limits add: 1 if they do not overlap at all
+    memory_norm: float
 
 
-HOPPER = Card(
-    operand_read=1.21, three=1.01, tall=1.02, alternate=0.976, column_pair=1.03, zero_row=0.747, load_step=235,
-    overhang=45, box=70.1, latency=914, pair_latency=0.947, memory_bytes=2670, short_reads=1.04, l2_drag=0.328,
-    idle_gain=0.157, store_bytes=14.7, ragged_store=1.05, alternate_store=0.597, drain=220, start=2600, fill=2.45,
-    merge=1860, merge_bytes=7.36, crowding=0.173, overlap=2.74, memory_overlap=3.48,
-)  # fmt: skip
+# Fitted to timings of all plausible tilings on 300 shapes, on an H100 and an H200.
+HOPPER = Constants(
+    smem_row_time=1.21,
+    three_consumer_factor=1.01,
+    tall_accumulator_factor=1.02,
+    ping_pong_factor=0.976,
+    multicast_a_factor=1.03,
+    l2_row_drag=0.328,
+    idle_sm_gain=0.157,
+    stage_time=235,
+    zero_row_time=0.747,
+    small_boxes_time=45,
+    box_time=70.1,
+    latency=914,
+    multicast_latency_factor=0.947,
+    memory_rate=2670,
+    short_read_factor=1.04,
+    store_rate=14.7,
+    ragged_store_factor=1.05,
+    ping_pong_exposure=0.597,
+    split_drain_time=220,
+    reduction_time=1860,
+    reduction_rate=7.36,
+    crowding=0.173,
+    launch_time=2600,
+    fill_steps=2.45,
+    step_norm=2.74,
+    memory_norm=3.48,
+)
 
 
-def _norm(power: float, *limits: Any) -> Any:
-    return sum(limit**power for limit in limits) ** (1 / power)
+class Waves(NamedTuple):
+    """How a problem falls into a configuration's tiles, and those onto the GPU. A cluster's tiles count as one."""
+
+    tiles_m: Values  # of a group
+    tiles_n: Values
+    mean: Values  # tiles for each cluster
+    most: Values  # those of the cluster that ends last
+    busy: Values  # the part of the GPU that has any
+    live_m: Values  # the mean rows and columns of a block's tile that exist
+    live_n: Values
+    zero_rows: Values  # that TMA fills in, for each step
+
+
+def _norm(power: float, *limits: Values) -> Values:
+    """Between the limits' sum and their maximum."""
+    return np.asarray(sum(limit**power for limit in limits)) ** (1 / power)
+
+
+def _boxes_per_step(config: Config) -> int:
+    b_boxes = 1 if config.b_k_major else config.loaded_n // math.gcd(config.loaded_n, 64)
+    return 1 + b_boxes
 
 
 class Candidates:
+    """Configurations that differ in their tilings alone."""
+
     def __init__(self, configs: list[Config], sms: int) -> None:
         self.configs, self.sms, self.kind = configs, sms, configs[0]
 
-        def each(value: Any) -> Any:
-            return np.array([value(config, config.tiling) for config in configs], float)
+        def each(value: Callable[[Config], float]) -> Values:
+            return np.array([value(config) for config in configs], float)
 
-        self.rows, self.columns = each(lambda c, t: t.rows), each(lambda c, t: t.columns)
-        self.own_rows, self.consumers = each(lambda c, t: t.own_rows), each(lambda c, t: t.consumers)
-        self.piece = each(lambda c, t: piece_extent(t.loaded_rows, c.a_k_major))
-        self.down, self.across = each(lambda c, t: 1 + (t.pair == "rows")), each(lambda c, t: 1 + (t.pair == "columns"))
-        self.cluster, self.depth = each(lambda c, t: c.cluster), each(lambda c, t: t.depth / 64)
-        self.steps_in_flight = each(lambda c, t: c.stages - 1) * self.depth
-        self.alternate, self.spread = each(lambda c, t: t.alternate), each(lambda c, t: t.spread)
-        self.boxes = each(lambda c, t: 2 if c.b_k_major else 1 + c.loaded_columns // math.gcd(c.loaded_columns, 64))
-        self.short = each(lambda c, t: t.short) > 0
+        self.block_m, self.block_n = each(lambda c: c.tiling.block_m), each(lambda c: c.tiling.block_n)
+        self.cluster_m, self.cluster_n = each(lambda c: c.tiling.cluster_m), each(lambda c: c.tiling.cluster_n)
+        self.cluster, self.serial_k_splits = each(lambda c: c.cluster), each(lambda c: c.serial_k_splits)
+        self.stage_steps = each(lambda c: c.tiling.block_k * c.operand_bytes / STEP_BYTES)
+        self.steps_in_flight = each(lambda c: c.stages - 1) * self.stage_steps
+        self.box_m = each(lambda c: box_extent(c.tiling.loaded_m, c.a_k_major))
+        self.boxes = each(_boxes_per_step)
+        self.is_tall = each(lambda c: c.tiling.warpgroup_m) > 64
+        self.has_three_consumers = each(lambda c: c.tiling.consumers) == 3
+        self.ping_pong = np.array([config.tiling.ping_pong for config in configs])
+        self.cluster_split_k = np.array([config.tiling.cluster_split_k for config in configs])
+        self.tiny_m = np.array([config.tiling.tiny_m for config in configs])
+        passes = 2 if self.kind.add else 1
+        self.out_bytes = passes * (4 if self.kind.out_dtype == "float32" else 2)  # moved for each element
 
-    def times(self, m: Any, n: Any, k: Any, groups: Any = 1, uneven: bool = False, card: Card = HOPPER) -> Any:
-        """For `groups` products of this size. `uneven` groups end anywhere in their last tile."""
-        heights = np.multiply.outer(np.linspace(0.7, 1.3, 13) if uneven else [1], np.atleast_1d(m))
-        down = np.ceil(heights / (self.rows * self.down)).mean(0)
-        across = np.ceil(n / (self.columns * self.across))
-        at_once = np.maximum(np.where(self.cluster > 2, self.sms * 10 // 11, self.sms) // self.cluster, 1)
-        share = groups * down * across / at_once  # of tiles, for each cluster
-        most = np.where(uneven & (down > 1), np.maximum(share + 0.5, 1), np.ceil(share))
-        busy = np.minimum(share, 1)
+    def times(self, m: int | Values, n: int, k: int, groups: int = 1, constants: Constants = HOPPER) -> Values:
+        """For `groups` GEMMs of this size. `m` may be a column of sizes, each of which gives a row of times."""
+        waves = self._waves(m, n, groups)
+        mma = self._mma_time(waves, constants)
+        step = _norm(constants.step_norm, mma, *self._load_times(m, waves, constants))
+        steps = np.ceil(k * self.kind.operand_bytes / STEP_BYTES * self.serial_k_splits / self.kind.k_splits)
+        main_loop = steps * step + constants.split_drain_time * (self.serial_k_splits - 1)
+        epilogue = self._epilogue_time(waves, main_loop, constants)
 
-        live_rows, live_columns = m / (down * self.down), n / (across * self.across)
-        from_l2 = (live_rows / self.across + live_columns / self.down) * busy
-        multiply = self._multiply(card) + card.l2_drag * from_l2
-        zero_rows = (-heights % self.piece).mean(0) / np.minimum(down, most)
-        zero_columns = np.minimum(-n % (self.columns * self.across), self.columns) / np.minimum(across, most)
-        receive = card.load_step / self.depth + card.zero_row * (zero_rows + zero_columns)
-        receive = receive + card.overhang * (2 * m <= self.rows) * ~self.short / self.depth
-        wait = card.latency / self.steps_in_flight * np.where(self.down * self.across > 1, card.pair_latency, 1)
-        step = _norm(card.overlap, multiply, receive, wait, card.box * self.boxes)
-        parts = np.where(self.spread, self.cluster, 1)
-        loop = np.ceil(k / 64 / parts) * step + card.drain * (self.kind.splits / parts - 1)
+        main_loops = waves.most - constants.idle_sm_gain * (waves.most - waves.mean)
+        epilogues_between = (waves.most - 1) * np.where(self.ping_pong, constants.ping_pong_exposure, 1)
+        compute = main_loops * main_loop + epilogues_between * epilogue
+        memory = groups * self._memory_time(m, n, k, constants)
+        head_and_tail = constants.launch_time + constants.fill_steps * self.stage_steps * mma + epilogue
+        total = head_and_tail + _norm(constants.memory_norm, compute, memory)
+        return np.where(self.tiny_m & (m > TINY_M), np.inf, total)
 
-        out_bytes = (4 if self.kind.out_dtype == "float32" else 2) * (2 if self.kind.add else 1)
-        store = live_rows * self.columns * out_bytes / card.store_bytes
-        store = store * np.where(self.columns % 64, card.ragged_store, 1)
-        merge = card.merge + live_rows * self.columns * 4 / card.merge_bytes
-        end = np.where(self.spread, merge + card.crowding * np.maximum(busy - 0.6, 0) * loop, store)
-        exposed_ends = (most - 1) * np.where(self.alternate, card.alternate_store, 1)
-        work = (most - card.idle_gain * (most - share)) * loop + exposed_ends * end
-        reading = np.where(self.kind.b_k_major & (self.depth == 1), card.short_reads, 1)
-        memory = groups * ((m + n * reading) * k * 2 + m * n * out_bytes) / card.memory_bytes
-        edges = card.start + card.fill * multiply * self.depth + end
-        return np.where(self.short & (m > SHORT_ROWS), np.inf, edges + _norm(card.memory_overlap, work, memory))
+    def _waves(self, m: int | Values, n: int, groups: int) -> Waves:
+        is_ragged = self.kind.grouping.is_ragged
+        heights = np.multiply.outer(_RAGGED_SPREAD if is_ragged else [1], np.atleast_1d(m))
+        tiles_m = np.ceil(heights / (self.block_m * self.cluster_m)).mean(0)
+        tiles_n = np.ceil(n / (self.block_n * self.cluster_n))
+        # A cluster lies within one GPC, and large ones leave a few multiprocessors of each over.
+        usable_sms = np.where(self.cluster > 2, self.sms * 10 // 11, self.sms)
+        mean = groups * tiles_m * tiles_n / np.maximum(usable_sms // self.cluster, 1)
+        most = np.where(is_ragged & (tiles_m > 1), np.maximum(mean + 0.5, 1), np.ceil(mean))
+        zeros_of_a = (-heights % self.box_m).mean(0) / np.minimum(tiles_m, most)
+        zeros_of_b = np.minimum(-n % (self.block_n * self.cluster_n), self.block_n) / np.minimum(tiles_n, most)
+        live_m, live_n = m / (tiles_m * self.cluster_m), n / (tiles_n * self.cluster_n)
+        return Waves(tiles_m, tiles_n, mean, most, np.minimum(mean, 1), live_m, live_n, zeros_of_a + zeros_of_b)
 
-    def _multiply(self, card: Card) -> Any:
-        """The tensor cores' time for a step."""
-        cycles = self.rows / 64 * np.maximum(2 * self.columns, card.operand_read * (64 + self.columns))
-        kind = np.select(
-            [self.alternate > 0, self.own_rows > 64, self.consumers == 3], [card.alternate, card.tall, card.three], 1
+    def _mma_time(self, waves: Waves, constants: Constants) -> Values:
+        """The tensor cores' time for a step: their arithmetic, unless reading shared memory takes longer."""
+        per_64_rows = np.maximum(2 * self.block_n, constants.smem_row_time * (64 + self.block_n))
+        schedule_factor = np.select(
+            [self.ping_pong, self.is_tall, self.has_three_consumers],
+            [constants.ping_pong_factor, constants.tall_accumulator_factor, constants.three_consumer_factor],
+            1,
         )
-        return cycles * kind * np.where(self.across > 1, card.column_pair, 1)
+        multicast_factor = np.where(self.cluster_n > 1, constants.multicast_a_factor, 1)
+        rows_from_l2 = (waves.live_m / self.cluster_n + waves.live_n / self.cluster_m) * waves.busy
+        undragged = self.block_m / 64 * per_64_rows * schedule_factor * multicast_factor
+        return undragged + constants.l2_row_drag * rows_from_l2
+
+    def _load_times(self, m: int | Values, waves: Waves, constants: Constants) -> tuple[Values, Values, Values]:
+        """The producer's three limits on a step: filling it, waiting for memory, and issuing its loads."""
+        has_small_boxes = (2 * m <= self.block_m) & ~self.tiny_m
+        per_stage = constants.stage_time + np.where(has_small_boxes, constants.small_boxes_time, 0)
+        fill = per_stage / self.stage_steps + constants.zero_row_time * waves.zero_rows
+        multicast_factor = np.where(self.cluster_m * self.cluster_n > 1, constants.multicast_latency_factor, 1)
+        wait = constants.latency / self.steps_in_flight * multicast_factor
+        return fill, wait, constants.box_time * self.boxes
+
+    def _epilogue_time(self, waves: Waves, main_loop: Values, constants: Constants) -> Values:
+        elements = waves.live_m * self.block_n
+        ragged_factor = np.where(self.block_n % 64, constants.ragged_store_factor, 1)
+        store = elements * self.out_bytes / constants.store_rate * ragged_factor
+        reduction = constants.reduction_time + elements * 4 / constants.reduction_rate
+        crowding = constants.crowding * np.maximum(waves.busy - 0.6, 0) * main_loop
+        return np.where(self.cluster_split_k, reduction + crowding, store)
+
+    def _memory_time(self, m: int | Values, n: int, k: int, constants: Constants) -> Values:
+        """To read a group's operands and write its result, each once."""
+        b_factor = np.where(self.kind.b_k_major & (self.stage_steps == 1), constants.short_read_factor, 1)
+        operands = (m + n * b_factor) * k * self.kind.operand_bytes
+        return (operands + m * n * self.out_bytes) / constants.memory_rate

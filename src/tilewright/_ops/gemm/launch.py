@@ -5,66 +5,77 @@ import math
 import torch
 from torch import Tensor
 
-from tilewright._kernels.gemm.config import Config
+from tilewright._kernels.gemm.config import Config, Tiling
 from tilewright._kernels.gemm.sm90 import gemm
 from tilewright._ops.gemm.call import Call
-from tilewright._ops.gemm.heuristics import Shape, cache_hints, choose, clusters_needed
+from tilewright._ops.gemm.heuristics import UNTILED, Shape, cache_hints, choose, clusters_needed, k_splits
 from tilewright._ops.plan import Plan
 from tilewright._runtime.kernel import kernel_for
 from tilewright._runtime.tensors import PIECE_BYTES, dtype_name, has_aligned_rows, has_whole_rows, padded_shape
 
 
-def plan_gemm(plan: Plan, call: Call, out: Tensor) -> None:
-    form, groups = call.form, call.groups
-    add = out if call.accumulate else call.add
+def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None) -> None:
+    """A `tiling` overrides the cost model's choice, so that others can be measured."""
+    grouping, groups = call.grouping, call.groups
+    n, k = out.shape[-1], call.a.shape[-1]
     if out.numel() == 0:
         return
-    if call.a.shape[-1] == 0 or call.b.numel() == 0:
-        _plan_without_terms(plan, call, add, out)
+    if k == 0 or call.b.numel() == 0:
+        _plan_without_terms(plan, call, out)
         return
 
     # TMA clips only along an axis that is not the contiguous one.
-    either, by_depth = (True, False), form.startswith("depth")
-    a, a_k_major = _operand(plan, call.a, either if form == "dense" else (not by_depth,))
-    b, b_k_major = _operand(plan, call.b.mT, (False,) if by_depth else either)
+    either, cuts_k = (True, False), grouping.axis == "k"
+    a, a_k_major = _operand(plan, call.a, either if grouping.is_dense else (not cuts_k,))
+    b, b_k_major = _operand(plan, call.b.mT, (False,) if cuts_k else either)
     if groups is not None and not groups.is_contiguous():
         groups = plan.aligned_copy(groups)
-    n, target = out.shape[-1], out
+    target = out
     if not has_whole_rows(out):
         target = plan.scratch(padded_shape(out.shape, out.dtype), out.dtype)
-        if form in ("counts", "labels", "aligned_ends"):  # these leave some rows as they are
+        if not grouping.writes_all_rows:
             plan.copy(out, target[..., :n])
-    add_kind = "" if add is None else dtype_name(add.dtype)
-    if call.accumulate and target is out and out.dtype == torch.float32:
-        add, add_kind = None, "in place"
-    elif call.accumulate and target is out:
-        add_kind = "out"
-    if add is not None:
-        add = _stacked((plan.aligned_copy(add) if add.data_ptr() % PIECE_BYTES else add).expand(out.shape))
-    in_pairs = add is not None and add.stride(2) == 1 and math.gcd(2, n, add.stride(0), add.stride(1)) == 2
+    add, add_kind = _addend(plan, call, out, target)
 
-    a, b, padded = _stacked(a), _stacked(b), _stacked(target)
-    shape = Shape(padded.shape[1], n, call.a.shape[-1], max(len(b), len(padded)), call.expected_rows, call.alignment)
-    dtypes = dtype_name(a.dtype), dtype_name(out.dtype)
-    config = choose(
-        form, *dtypes, a_k_major, b_k_major, add_kind, in_pairs, shape, plan.sms, bool(plan.options.sm_limit)
+    kind = Config(
+        grouping=grouping,
+        dtype=dtype_name(a.dtype),
+        out_dtype=dtype_name(out.dtype),
+        a_k_major=a_k_major,
+        b_k_major=b_k_major,
+        add=add_kind,
+        add_in_pairs=add is not None and add.stride(2) == 1 and math.gcd(2, n, add.stride(0), add.stride(1)) == 2,
+        k_splits=k_splits(grouping, n, k),
+        tiling=UNTILED,
     )
-    band_rows, streams_a, streams_b = cache_hints(config, shape, plan.sms)
-    optional = {name: x for name, x in {"add": add, "groups": groups}.items() if x is not None}
+    a, b, targets = _stacked(a), _stacked(b), _stacked(target)
+    shape = Shape(out.shape[-2], n, k, max(len(b), len(targets)), call.expected_rows, call.alignment)
+    config = kind._replace(tiling=tiling or choose(kind, shape, plan.sms, is_capped=plan.options.sm_limit > 0))
+    optional = {name: tensor for name, tensor in {"add": add, "groups": groups}.items() if tensor is not None}
     plan.launch(
         kernel_for(gemm, config),
         a=a,
         b=b,
-        out=padded,
+        out=targets,
         alignment=call.alignment,
         blocks=_blocks(plan, config, shape),
-        band_rows=band_rows,
-        streams_a=streams_a,
-        streams_b=streams_b,
+        **cache_hints(config, shape, plan.sms)._asdict(),
         **optional,
     )
     if target is not out:
         plan.copy(target[..., :n], out)
+
+
+def _addend(plan: Plan, call: Call, out: Tensor, target: Tensor) -> tuple[Tensor | None, str]:
+    """The stack of matrices that the kernel loads and adds, if any, and its configuration's `add`."""
+    if call.accumulate and target is out:
+        return (None, "in place") if out.dtype == torch.float32 else (_stacked(out), "out")
+    add = out if call.accumulate else call.add
+    if add is None:
+        return None, ""
+    if add.data_ptr() % PIECE_BYTES:
+        add = plan.aligned_copy(add if add.dim() else add[None])
+    return _stacked(add.expand(out.shape)), dtype_name(add.dtype)
 
 
 def _stacked(tensor: Tensor) -> Tensor:
@@ -83,19 +94,19 @@ def _operand(plan: Plan, tensor: Tensor, orders: tuple[bool, ...]) -> tuple[Tens
 
 def _blocks(plan: Plan, config: Config, shape: Shape) -> int:
     clusters = clusters_needed(config, shape)
-    if not config.tiling.spread:
+    if not config.tiling.cluster_split_k:  # persistent
         resident = plan.resident_clusters(kernel_for(gemm, config)) if config.cluster > 1 else None
         clusters = min(clusters, plan.sms // config.cluster, resident or plan.sms)
     return clusters * config.cluster
 
 
-def _plan_without_terms(plan: Plan, call: Call, add: Tensor | None, out: Tensor) -> None:
-    if call.groups is not None and call.form == "counts":
+def _plan_without_terms(plan: Plan, call: Call, out: Tensor) -> None:
+    if call.groups is not None and call.grouping.is_masked:
         plan.apply(_zero_counted_rows, out, call.groups)
-    elif add is None:
+    elif call.add is not None:
+        plan.copy(call.add, out)
+    elif not call.accumulate:
         plan.apply(Tensor.zero_, out)
-    elif add is not out:
-        plan.copy(add, out)
 
 
 def _zero_counted_rows(out: Tensor, counts: Tensor) -> None:

@@ -6,40 +6,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.gemm.config import Form
+from tilewright._kernels.gemm.grouping import K_GROUPED_BY_SIZE, Grouping
 from tilewright._ops.gemm.call import Call
 
 _CHUNK_ELEMENTS = 1 << 26
 
 
-def _spans(form: Form, groups: Tensor, length: int, alignment: int) -> Iterator[slice]:
+def _spans(grouping: Grouping, groups: Tensor, length: int, alignment: int) -> Iterator[slice]:
     position = 0
     for given in groups.tolist():
         begin = position
-        position = min(max(begin + given if form == "depth_sizes" else given, begin), length)
+        position = min(max(begin + given if grouping is K_GROUPED_BY_SIZE else given, begin), length)
         position = min(-(-position // alignment) * alignment, length)
         yield slice(begin, position)
-    if form == "ends":
+    if grouping.is_ragged:
         yield slice(position, length)
 
 
-def _pieces(form: Form, a: Tensor, b: Tensor, groups: Any, alignment: int) -> Iterator[tuple[Any, Tensor, Tensor]]:
+def _dense_gemms(
+    grouping: Grouping, a: Tensor, b: Tensor, groups: Any, alignment: int
+) -> Iterator[tuple[Any, Tensor, Tensor]]:
     """Each dense product, after the index of its place in the result."""
-    if form == "dense":
+    if grouping.is_dense:
         yield slice(None), a, b
-    elif form == "counts":
+    elif grouping.is_masked:
         for group, count in enumerate(groups.clamp(min=0).tolist()):
             yield (group, slice(count)), a[group, :count], b[group]
-    elif form == "labels":
+    elif grouping.labels_rows:
         for block, group in enumerate(groups[::alignment].tolist()):
             if 0 <= group < len(b):
                 rows = slice(block * alignment, (block + 1) * alignment)
                 yield rows, a[rows], b[group]
-    elif form.startswith("depth"):
-        for group, span in enumerate(_spans(form, groups, a.shape[1], 1)):
+    elif grouping.axis == "k":
+        for group, span in enumerate(_spans(grouping, groups, a.shape[1], 1)):
             yield group, a[:, span], b[span]
     else:
-        for group, rows in enumerate(_spans(form, groups, len(a), alignment)):
+        for group, rows in enumerate(_spans(grouping, groups, len(a), alignment)):
             yield (rows, a[rows], b[group]) if group < len(b) else (rows, a[rows, :0], b.new_empty(0, b.shape[2]))
 
 
@@ -47,7 +49,7 @@ def reference(call: Call, out: Tensor) -> None:
     """Sums in float32, or in float64 if `out` has that type."""
     wide = torch.promote_types(out.dtype, torch.float32)
     add = out if call.accumulate else call.add
-    for place, left, right in _pieces(call.form, call.a, call.b, call.groups, call.alignment):
+    for place, left, right in _dense_gemms(call.grouping, call.a, call.b, call.groups, call.alignment):
         right, step = right.to(wide), max(_CHUNK_ELEMENTS // max(*right.shape, 1), 1)
         for first in range(0, len(left), step):
             rows = slice(first, first + step)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.gemm.config import Form
+from tilewright._kernels.gemm.grouping import DENSE, GROUPINGS, K_GROUPED, M_GROUPED, Grouping
 from tilewright._ops.gemm.call import Call, shapes
 from tilewright._ops.gemm.checks import check
 from tilewright._ops.gemm.launch import plan_gemm
@@ -17,7 +17,8 @@ gemm_op = Op(Call, check=check, shapes=shapes, reference=reference, plan=plan_ge
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, groups, add, _, ctx.form, *_ = inputs
+    a, b, groups, add, _, form, *_ = inputs
+    ctx.grouping = GROUPINGS[form]
     ctx.dtype, ctx.add = a.dtype, None if add is None else (add.shape, add.dtype)
     ctx.transposed = [x.stride(-1) != 1 for x in (a, b)]
     wants_a, wants_b = ctx.needs_input_grad[:2]
@@ -31,16 +32,18 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         shape, dtype = ctx.add
         of_add = gradient.to(torch.promote_types(gradient.dtype, dtype)).sum_to_size(shape).to(dtype)
     gradient = gradient.to(ctx.dtype)
-    of_a = _gradient_of_a(ctx.form, gradient, b, groups, ctx.transposed[0]) if ctx.needs_input_grad[0] else None
-    of_b = _gradient_of_b(ctx.form, gradient, a, groups, ctx.transposed[1]) if ctx.needs_input_grad[1] else None
+    of_a = _gradient_of_a(ctx.grouping, gradient, b, groups, ctx.transposed[0]) if ctx.needs_input_grad[0] else None
+    of_b = _gradient_of_b(ctx.grouping, gradient, a, groups, ctx.transposed[1]) if ctx.needs_input_grad[1] else None
     return of_a, of_b, None, of_add, None, None, None, None
 
 
-def _multiply(form: Form, left: Tensor, right: Tensor, groups: Tensor | None, transposed: bool = False) -> Tensor:
+def _multiply(
+    grouping: Grouping, left: Tensor, right: Tensor, groups: Tensor | None, transposed: bool = False
+) -> Tensor:
     """A gradient that lies in memory as its weight does is accumulated without a copy."""
     if transposed:
-        return _multiply(form, right.mT, left.mT, groups).mT
-    return gemm_op.call(Call(left, right, form, groups))[0]
+        return _multiply(grouping, right.mT, left.mT, groups).mT
+    return gemm_op.call(Call(left, right, grouping.name, groups))[0]
 
 
 def _counted_rows(x: Tensor, counts: Tensor) -> Tensor:
@@ -49,21 +52,21 @@ def _counted_rows(x: Tensor, counts: Tensor) -> Tensor:
     return torch.where((places <= counts[:, None])[..., None], x, 0)
 
 
-def _gradient_of_a(form: Form, gradient: Tensor, b: Tensor, groups: Any, transposed: bool) -> Tensor:
-    if form == "depth_ends":
-        return _multiply("ends", b, gradient.mT, groups).mT
-    result = _multiply(form, gradient, b.mT, groups, transposed and form == "dense")
-    return _counted_rows(result, groups) if form == "counts" else result
+def _gradient_of_a(grouping: Grouping, gradient: Tensor, b: Tensor, groups: Any, transposed: bool) -> Tensor:
+    if grouping is K_GROUPED:
+        return _multiply(M_GROUPED, b, gradient.mT, groups).mT
+    result = _multiply(grouping, gradient, b.mT, groups, transposed and grouping.is_dense)
+    return _counted_rows(result, groups) if grouping.is_masked else result
 
 
-def _gradient_of_b(form: Form, gradient: Tensor, a: Tensor, groups: Any, transposed: bool) -> Tensor:
-    if form == "depth_ends":
-        return _multiply("ends", a.mT, gradient, groups)
-    if form == "counts":
+def _gradient_of_b(grouping: Grouping, gradient: Tensor, a: Tensor, groups: Any, transposed: bool) -> Tensor:
+    if grouping is K_GROUPED:
+        return _multiply(M_GROUPED, a.mT, gradient, groups)
+    if grouping.is_masked:
         ends = torch.full_like(groups, a.shape[1]).cumsum(0).int()
         a, gradient = (_counted_rows(x, groups).flatten(0, 1) for x in (a, gradient))
         groups = ends
-    return _multiply("dense" if form == "dense" else "depth_ends", a.mT, gradient, groups, transposed)
+    return _multiply(DENSE if grouping.is_dense else K_GROUPED, a.mT, gradient, groups, transposed)
 
 
 # DTensor tells calls apart by their tensors, and by the arguments from the first `int` on.
