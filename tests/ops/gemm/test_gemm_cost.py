@@ -1,0 +1,43 @@
+"""The scripts that measure the GEMM kernels and fit their cost model."""
+
+import importlib
+import random
+
+import numpy as np
+import pytest
+import torch
+from programs import ROOT
+
+from tilewright._ops.gemm.cost import HOPPER
+
+TOOLS = ROOT / "tools" / "gemm_cost"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(TOOLS)
+    return importlib.import_module
+
+
+def test_a_measured_call_runs_the_configuration_that_it_is_filed_under(script):
+    measure, rng = script("measure"), random.Random(1)
+    memory = torch.empty(4 * measure.MOST_ELEMENTS, dtype=torch.bfloat16, device="meta")
+    for _ in range(40):
+        problem = measure.draw_problem(rng)
+        tiling = rng.choice(measure.plausible_tilings(problem))
+        plan = measure.forcing(tiling).plan(measure.make_call(problem, memory, rng))
+        assert [repr(kernel) for kernel in plan.kernels] == [f"gemm({problem.kind._replace(tiling=tiling)})"]
+        assert not plan.allocations
+
+
+def test_the_fit_finds_the_constants_behind_made_up_times(script, tmp_path):
+    pytest.importorskip("scipy")
+    measure, measurements, fit, rng = script("measure"), script("measurements"), script("fit"), random.Random(0)
+    problems = [measure.draw_problem(rng) for _ in range(20)]
+    measured = {problem: dict.fromkeys(measure.plausible_tilings(problem), 1.5) for problem in problems}
+    measurements.write(tmp_path / "times", "a GPU", 132, measured)
+    assert measurements.read(tmp_path / "times") == (132, measured)
+
+    truth = HOPPER._replace(ping_pong_factor=1.1, store_rate=8, stage_time=330)
+    cases = [case._replace(times=case.predicted(truth)) for case in fit.make_cases(measured, 132)]
+    assert np.mean(fit.losses(cases, fit.fit(cases))) < np.mean(fit.losses(cases, HOPPER)) / 4

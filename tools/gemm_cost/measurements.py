@@ -1,0 +1,71 @@
+"""The file of measurements: a line of JSON that names the GPU, and then one for each problem."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright._kernels.gemm.config import Config, Tiling
+from tilewright._kernels.gemm.grouping import GROUPINGS
+from tilewright._ops.gemm.heuristics import UNTILED, Shape, k_splits
+
+
+class Problem(NamedTuple):
+    """A BF16 GEMM. m and k are those of a typical group."""
+
+    form: str
+    layout: str  # as in BLAS: "nt" has k contiguous in both operands, and "tn" in neither
+    accumulates: bool  # into a float32 output
+    m: int
+    n: int
+    k: int
+    groups: int
+
+    @property
+    def kind(self) -> Config:
+        grouping = GROUPINGS[self.form]
+        return Config(
+            grouping=grouping,
+            dtype="bfloat16",
+            out_dtype="float32" if self.accumulates else "bfloat16",
+            a_k_major=self.layout[0] == "n",
+            b_k_major=self.layout[1] == "t",
+            add="in place" if self.accumulates else "",
+            add_in_pairs=False,
+            k_splits=k_splits(grouping, self.n, self.k),
+            tiling=UNTILED,
+        )
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.m * self.groups, self.n, self.k, self.groups)
+
+
+Times = dict[Tiling, float]  # in microseconds
+
+
+def _label(tiling: Tiling) -> str:
+    return " ".join(str(int(field) if isinstance(field, bool) else field or "-") for field in tiling)
+
+
+def _tiling(label: str) -> Tiling:
+    consumers, rows, block_n, block_k, multicast, *switches, panels = label.split()
+    sizes = map(int, (consumers, rows, block_n, block_k))
+    return Tiling(*sizes, multicast.strip("-"), *(switch == "1" for switch in switches), int(panels))
+
+
+def write(path: Path, gpu: str, sms: int, measured: dict[Problem, Times]) -> None:
+    records = [{"gpu": gpu, "sms": sms, "tiling": " ".join(Tiling._fields)}]
+    for problem, times in measured.items():
+        microseconds = {_label(tiling): round(time, 2) for tiling, time in times.items()}
+        records.append(problem._asdict() | {"microseconds": microseconds})
+    path.write_text("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records))
+
+
+def read(path: Path) -> tuple[int, dict[Problem, Times]]:
+    """The GPU's multiprocessors, and the times."""
+    header, *records = map(json.loads, path.read_text().splitlines())
+    measured = {}
+    for record in records:
+        times = {_tiling(label): time for label, time in record.pop("microseconds").items()}
+        measured[Problem(**record)] = times
+    return header["sms"], measured
