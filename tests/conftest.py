@@ -39,6 +39,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def verified(request, monkeypatch):
+    """The tests of the language and the compiler check the IR after every pass."""
+    if request.path.parent.name in ("language", "compiler", "ir", "simulator") or request.path.stem == "test_tutorials":
+        monkeypatch.setenv("TILEWRIGHT_VERIFY_IR", "1")
+
+
 @pytest.fixture(params=["simulator", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.small])])
 def device(request):
     """Runs a test in the simulator, and again on the GPU where there is one."""

@@ -10,6 +10,7 @@ import torch
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright._ir.target import HOPPER
 from tilewright._runtime import driver
 from tilewright._runtime.binding import bind
 from tilewright._runtime.gpu_plan import GpuPlan
@@ -127,7 +128,7 @@ def test_the_placeholder_is_a_variable_of_a_module(monkeypatch):
     )
     monkeypatch.setattr(driver, "library", lambda: cuda)
     monkeypatch.setattr(driver, "context", nullcontext)
-    monkeypatch.setattr(driver, "architecture", lambda device: "sm_90a")
+    monkeypatch.setattr(driver, "target", lambda device: HOPPER)
     assert driver.placeholder.__wrapped__(0, False) == 4096
 
 

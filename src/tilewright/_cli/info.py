@@ -9,13 +9,13 @@ from rich.table import Table
 from tilewright import __version__
 from tilewright._cli.cache import describe_cache
 from tilewright._cli.terminal import say
-from tilewright._ops.route import is_hopper
+from tilewright._ops.route import gpu_has_kernels
 from tilewright._runtime import driver, nvrtc
 
 
 def _gpu(index: int) -> str:
     gpu = torch.cuda.get_device_properties(index)
-    served_by = "our kernels" if is_hopper(index) else "plain PyTorch, since our kernels need Hopper"
+    served_by = "our kernels" if gpu_has_kernels(index) else "plain PyTorch, since our kernels need Hopper"
     sizes = f"sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
     return f"{gpu.name} ({sizes}); the library's functions run on {served_by}"
 

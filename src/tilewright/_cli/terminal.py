@@ -67,8 +67,8 @@ def hopper() -> "torch.device | None":
     """The current GPU, if our kernels run on it."""
     import torch  # it takes seconds, and some commands never need it
 
-    from tilewright._ops.route import is_hopper
+    from tilewright._ops.route import gpu_has_kernels
 
-    if torch.cuda.is_available() and is_hopper(index := torch.cuda.current_device()):
+    if torch.cuda.is_available() and gpu_has_kernels(index := torch.cuda.current_device()):
         return torch.device("cuda", index)
     return None

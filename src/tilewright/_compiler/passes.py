@@ -1,16 +1,19 @@
-"""The passes, in order."""
+"""The passes, in order. All that one tells another, beside the program itself, stands in `Compilation`."""
 
+import os
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from tilewright._compiler.layout.convert_layout import convert_layouts
-from tilewright._compiler.layout.inference import infer_layouts
+from tilewright._compiler.layout.inference import Layouts, infer_layouts
 from tilewright._compiler.lowering.kernel import lower_to_threads
 from tilewright._compiler.lowering.resources import OutOfSharedMemory
 from tilewright._compiler.mma.registers import check_register_budgets
 from tilewright._compiler.mma.select import select_mma
 from tilewright._compiler.mma.wgmma import mark_finished_wgmmas
-from tilewright._compiler.normalize.aliases import merge_aliases, overlapping_tensors
+from tilewright._compiler.normalize.aliases import merge_aliases
 from tilewright._compiler.normalize.copies import expand_copies
 from tilewright._compiler.normalize.hazards import split_updates
 from tilewright._compiler.normalize.ownership import serialize_private_operations, share_fragments
@@ -20,13 +23,173 @@ from tilewright._compiler.normalize.thread_sets import assign_thread_sets
 from tilewright._compiler.pipelining.candidates import find_refills
 from tilewright._compiler.pipelining.cp_async import pipeline_with_cp_async
 from tilewright._compiler.pipelining.pingpong import ping_pong
-from tilewright._compiler.pipelining.warp_specialize import warp_specialize
+from tilewright._compiler.pipelining.tma_store import store_by_tma
+from tilewright._compiler.pipelining.warp_specialize import Specialization, warp_specialize
 from tilewright._compiler.smem.insert_barriers import insert_barriers
 from tilewright._compiler.smem.reuse import reuse_shared_memory, tiles_of_the_author
 from tilewright._ir import builder
-from tilewright._ir.program import HOPPER, Lowered, Program
-from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Compound, For, If, Stmt, ThreadSet, walk
+from tilewright._ir.buffers import Buffer
+from tilewright._ir.expr import Expr
+from tilewright._ir.printer import print_ir
+from tilewright._ir.program import Lowered, Program
+from tilewright._ir.statements import Compound, Copy, Fill, For, Gemm, If, Stmt, ThreadSet, walk
+from tilewright._ir.target import HOPPER, Feature, Target
+from tilewright._ir.verifier import verify
+
+
+@dataclass
+class Compilation:
+    program: Program
+    target: Target
+    most_stages: int  # of any pipelined loop
+    is_inferred: bool  # the author has left roles and barriers to the compiler
+    authors_tiles: set[Buffer]  # those whose accesses the author orders
+    varies: Callable[[Expr], bool] = lambda value: True  # whether a value may differ among the threads
+    specialization: Specialization | None = None
+    layouts: Layouts = field(default_factory=dict)
+    lowered: Lowered | None = None
+
+    @property
+    def everyone(self) -> ThreadSet:
+        return ThreadSet(0, self.program.threads)
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Compilation], object]
+    removes: tuple[type[Stmt], ...] = ()  # the kinds of statement that no later pass may see
+
+
+def _fix_fragment_indices(c: Compilation) -> None:
+    if c.is_inferred:
+        c.program.body = fix_fragment_indices(c.program.body)
+
+
+def _merge_aliases(c: Compilation) -> None:
+    if c.is_inferred:
+        merge_aliases(c.program)
+
+
+def _assign_thread_sets(c: Compilation) -> None:
+    c.varies = assign_thread_sets(c.program.body, c.everyone)
+
+
+def _split_updates(c: Compilation) -> None:
+    if c.is_inferred:
+        c.program.body = split_updates(c.program.body, c.varies)
+
+
+def _pipeline_loops(c: Compilation) -> None:
+    if not c.most_stages:
+        return
+    refills = find_refills(c.program, c.authors_tiles)
+    # Later GPUs have TMA too, but the producer's registers and stages are tuned for consumers that run wgmma.
+    if c.program.may_specialize and c.target.has(Feature.TMA) and c.target.has(Feature.WGMMA):
+        c.specialization = warp_specialize(c.program, refills, c.most_stages)
+    if c.specialization is None:
+        pipeline_with_cp_async(c.program, refills, c.most_stages)
+
+
+def _store_by_tma(c: Compilation) -> None:
+    if c.specialization:
+        consumers = c.specialization.consumer_role(c.program)
+        store_by_tma(c.program, consumers.body, c.specialization.staged_tiles, c.target.shared_bytes)
+
+
+def _expand_copies(c: Compilation) -> None:
+    c.program.body = expand_copies(c.program.body)
+
+
+def _normalize_parallel_loops(c: Compilation) -> None:
+    c.program.body = normalize_parallel_loops(c.program.body)
+
+
+def _infer_layouts(c: Compilation) -> None:
+    c.layouts = infer_layouts(c.program.body, c.varies)
+
+
+def _reuse_shared_memory(c: Compilation) -> None:
+    if c.specialization:
+        consumers = c.specialization.consumer_role(c.program)
+        reuse_shared_memory(c.program, c.authors_tiles, [consumers], c.specialization.staged_tiles)
+    else:
+        reuse_shared_memory(c.program, c.authors_tiles, c.program.body, ())
+
+
+def _ping_pong(c: Compilation) -> None:
+    if c.specialization:
+        ping_pong(c.program, c.specialization.consumer_role(c.program))
+
+
+def _lower_to_threads(c: Compilation) -> None:
+    c.lowered = lower_to_threads(c.program, c.layouts, c.target)
+
+
+PASSES = (
+    Pass("trace", lambda c: None),
+    Pass("rasterize", lambda c: rasterize(c.program)),
+    Pass("merge_aliases", _merge_aliases),
+    Pass("serialize_private_operations", lambda c: serialize_private_operations(c.program)),
+    Pass("share_fragments", lambda c: share_fragments(c.program)),
+    Pass("fix_fragment_indices", _fix_fragment_indices),
+    Pass("assign_thread_sets", _assign_thread_sets),
+    Pass("split_updates", _split_updates),
+    Pass("select_mma", lambda c: select_mma(c.program, c.target.has(Feature.WGMMA)), removes=(Gemm,)),
+    Pass("pipeline_loops", _pipeline_loops),
+    Pass("store_by_tma", _store_by_tma),
+    Pass("expand_copies", _expand_copies, removes=(Copy, Fill)),
+    Pass("normalize_parallel_loops", _normalize_parallel_loops),
+    Pass("infer_layouts", _infer_layouts),
+    Pass("convert_layouts", lambda c: convert_layouts(c.program, c.layouts, c.varies)),
+    Pass("reuse_shared_memory", _reuse_shared_memory),
+    Pass("insert_barriers", lambda c: insert_barriers(c.program.body, c.everyone, c.is_inferred)),
+    Pass("ping_pong", _ping_pong),
+    Pass("mark_finished_wgmmas", lambda c: mark_finished_wgmmas(c.program.body)),
+    Pass("check_register_budgets", lambda c: check_register_budgets(c.program)),
+    Pass("lower_to_threads", _lower_to_threads),
+)
+
+
+def lower(traced: Program, target: Target = HOPPER) -> Lowered:
+    """Thread IR for a traced program, which stays as it is."""
+    lowered = _with_most_stages(traced, target).lowered
+    assert lowered
+    return lowered
+
+
+def ir_after(name: str, traced: Program, target: Target = HOPPER) -> str:
+    """The program as this pass leaves it."""
+    names = [step.name for step in PASSES]
+    if name not in names:
+        raise ValueError(f"there is no pass {name!r}; the passes are {', '.join(names)}")
+    stages = _with_most_stages(traced, target).most_stages
+    c = _run(PASSES[: names.index(name) + 1], traced, target, stages)
+    return print_ir(c.lowered or c.program, c.layouts)
+
+
+def _with_most_stages(traced: Program, target: Target) -> Compilation:
+    """Loops get as many of their stages as fit in shared memory."""
+    asked_for = max((stmt.stages for stmt in walk(traced.body) if isinstance(stmt, For)), default=0)
+    for stages in range(asked_for, 0, -1):
+        with suppress(OutOfSharedMemory):
+            return _run(PASSES, traced, target, stages)
+    return _run(PASSES, traced, target, 0)
+
+
+def _run(passes: tuple[Pass, ...], traced: Program, target: Target, most_stages: int) -> Compilation:
+    program = replace(traced, body=_cloned(traced.body), tiles=list(traced.tiles), barriers=list(traced.barriers))
+    c = Compilation(
+        program, traced.target or target, most_stages, not traced.is_scheduled, tiles_of_the_author(program)
+    )
+    verifies = bool(os.environ.get("TILEWRIGHT_VERIFY_IR"))
+    removed: tuple[type[Stmt], ...] = ()
+    for step in passes:
+        with builder.standing_for(Stmt(site=traced.site)):  # for a failure that names no line of its own
+            step.run(c)
+        removed += step.removes
+        if verifies:
+            verify(c.lowered or c.program, removed, f"after {step.name}")
+    return c
 
 
 def _cloned(block: list[Stmt]) -> list[Stmt]:
@@ -37,58 +200,3 @@ def _cloned(block: list[Stmt]) -> list[Stmt]:
         if isinstance(stmt, If):
             stmt.otherwise = _cloned(stmt.otherwise)
     return clones
-
-
-def lower(traced: Program, architecture: str = HOPPER) -> Lowered:
-    """Thread IR for a traced program, which stays as it is. Loops get as many of their stages as fit."""
-    architecture = traced.target or architecture
-    with builder.standing_for(Stmt(site=traced.site)):  # a failure that names no line of its own
-        if not traced.is_scheduled and overlapping_tensors(traced):
-            with suppress(KernelError):  # some threads cannot meet at a barrier, so their order is the author's
-                return _deepest(traced, architecture, orders_aliases=True)
-        return _deepest(traced, architecture, orders_aliases=False)
-
-
-def _deepest(traced: Program, architecture: str, orders_aliases: bool) -> Lowered:
-    for stages in range(max((stmt.stages for stmt in walk(traced.body) if isinstance(stmt, For)), default=0), 0, -1):
-        try:
-            return _lower(traced, architecture, stages, orders_aliases)
-        except OutOfSharedMemory:
-            continue
-    return _lower(traced, architecture, 0, orders_aliases)
-
-
-def _lower(traced: Program, architecture: str, most_stages: int, orders_aliases: bool) -> Lowered:
-    program = replace(
-        traced,
-        body=_cloned(traced.body),
-        tiles=list(traced.tiles),
-        barriers=list(traced.barriers),
-        temporaries=set(traced.temporaries),
-    )
-    left_alone = tiles_of_the_author(program)
-    rasterize(program)
-    if orders_aliases:
-        merge_aliases(program)
-    serialize_private_operations(program)
-    share_fragments(program)
-    if not traced.is_scheduled:
-        program.body = fix_fragment_indices(program.body)
-    varies = assign_thread_sets(program.body, ThreadSet(0, program.threads))
-    if not traced.is_scheduled:
-        program.body = split_updates(program.body, varies)
-    select_mma(program, use_wgmma=architecture == HOPPER)
-    if most_stages:
-        refills = find_refills(program, left_alone)
-        if not (architecture == HOPPER and program.may_specialize and warp_specialize(program, refills, most_stages)):
-            pipeline_with_cp_async(program, refills, most_stages)
-    program.body = normalize_parallel_loops(expand_copies(program.body))
-    layouts = infer_layouts(program.body, varies)
-    convert_layouts(program, layouts, varies)
-    reuse_shared_memory(program, left_alone)
-    insert_barriers(program.body, ThreadSet(0, program.threads), inferred=not traced.is_scheduled)
-    if program.prefilled:
-        ping_pong(program)
-    mark_finished_wgmmas(program.body)
-    check_register_budgets(program)
-    return lower_to_threads(program, layouts, architecture)

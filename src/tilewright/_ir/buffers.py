@@ -61,6 +61,7 @@ class Buffer(_Indexable):
     barrier: Expr | None = None  # stores to this view of another block's tile count their bytes there
     placement: Callable[[Sequence[Expr]], Expr] | None = None  # in place of strides: where each element lies
     safe_value: Expr | None = None  # what a read out of bounds gives, in place of zero
+    is_temporary: bool = False  # a tile of the compiler's, which holds nothing between its neighbouring uses
     site: Site | None = None
 
     def __repr__(self) -> str:

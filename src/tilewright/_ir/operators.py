@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright._ir import dtypes
 from tilewright._ir.dtypes import DType
+from tilewright._ir.target import Feature
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Operator:
     result: DType | None = None
     error: float = 0.0
     helper: str = ""
+    feature: Feature | None = None
 
 
 def _truncated_quotient(a: Any, b: Any) -> Any:
@@ -175,15 +177,22 @@ for _dtype, _name in (dtypes.float16, "f16"), (dtypes.bfloat16, "bf16"):
     )
 for _dtype, _name in (dtypes.float8_e4m3fn, "e4m3x2"), (dtypes.float8_e5m2, "e5m2x2"):
     OPERATORS[f"to_{_dtype}"] = Operator(
-        partial(_narrowed, _dtype), ptx=f"cvt.rn.satfinite.{_name}.f32 $1, 0f00000000, $0;", result=_dtype
+        partial(_narrowed, _dtype),
+        ptx=f"cvt.rn.satfinite.{_name}.f32 $1, 0f00000000, $0;",
+        result=_dtype,
+        feature=Feature.FP8,
     )
     OPERATORS[f"pack_{_dtype}"] = Operator(
-        partial(_packed, _dtype), ptx=f"cvt.rn.satfinite.{_name}.f32 $2, $1, $0;", result=dtypes.uint16
+        partial(_packed, _dtype),
+        ptx=f"cvt.rn.satfinite.{_name}.f32 $2, $1, $0;",
+        result=dtypes.uint16,
+        feature=Feature.FP8,
     )
     OPERATORS[f"from_{_dtype}"] = Operator(
         _widened,
         ptx=f"{{.reg .b32 w; .reg .b16 a, b; cvt.rn.f16x2.{_name} w, $0; mov.b32 {{a, b}}, w; cvt.f32.f16 $1, a;}}",
         result=dtypes.float32,
+        feature=Feature.FP8,
     )
 
 

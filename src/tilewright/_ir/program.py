@@ -10,8 +10,7 @@ from tilewright._ir.expr import Expr, Var
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.source import KernelError, Site
 from tilewright._ir.statements import Role, Stmt, walk
-
-HOPPER = "sm_90a"
+from tilewright._ir.target import Target
 
 
 class Pointer(Var):
@@ -55,12 +54,9 @@ class Program:
     raster: tuple[int, int] | None = None  # blocks start in panels: across which axis of the grid, and how wide
     later: list[Program] = field(default_factory=list)  # the further launches of the same function
     outputs: tuple[int, ...] = ()  # the parameters that a call allocates and returns
-    target: str | None = None  # the architecture whose instructions it keeps to, if not the GPU's own
+    target: Target | None = None  # the architecture whose instructions it keeps to, if not the GPU's own
     may_specialize: bool = True  # the compiler may add a producer role
     overlapping: frozenset[str] = frozenset()  # the parameters that share memory in the calls that it serves
-    viewed: set[Buffer] = field(default_factory=set)  # tiles that have another name and shape too
-    prefilled: set[Buffer] = field(default_factory=set)  # pipelines, which a producer fills from the kernel's start
-    temporaries: set[Buffer] = field(default_factory=set)  # tiles that hold nothing between their neighbouring uses
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(repr(self.buffer_map.get(var, var)) for var in self.params)})>"
@@ -70,7 +66,7 @@ class Program:
         if user.threads.copies > 1:
             raise KernelError(f"`{name}` would have to pass through shared memory; in T.replicated, copy it yourself")
         self.tiles.append(shared_tile(name, dtype, layout, user.site))
-        self.temporaries.add(self.tiles[-1])
+        self.tiles[-1].is_temporary = True
         return self.tiles[-1]
 
     @property

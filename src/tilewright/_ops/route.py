@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from tilewright._ir.target import Feature, Target
 from tilewright._runtime.kernel import is_collecting
 from tilewright._runtime.simulation import active_simulation
 
@@ -16,9 +17,14 @@ STREAM_BYTES = 144_000_000  # up to here, an H100 reads a tensor faster if it is
 served: Counter[str] = Counter()
 
 
+def _suits_our_kernels(target: Target) -> bool:
+    return target.has(Feature.WGMMA)
+
+
 @cache
-def is_hopper(index: int) -> bool:
-    return torch.cuda.get_device_capability(index) == (9, 0)
+def gpu_has_kernels(index: int) -> bool:
+    major, minor = torch.cuda.get_device_capability(index)
+    return _suits_our_kernels(Target.named(f"sm_{major}{minor}"))
 
 
 @cache
@@ -30,10 +36,11 @@ def _warn_of_fallback(index: int) -> None:
 def has_kernels(device: torch.device) -> bool:
     """Whether tensors on this device are served by our kernels, on a GPU or in the simulator."""
     if device.type == "cuda":
-        return is_hopper(device.index)
+        return gpu_has_kernels(device.index)
     if device.type == "meta":
         return is_collecting()
-    return device.type == "cpu" and active_simulation() is not None
+    simulation = active_simulation()
+    return device.type == "cpu" and simulation is not None and _suits_our_kernels(simulation.target)
 
 
 def note_fallback(device: torch.device) -> None:

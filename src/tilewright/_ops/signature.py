@@ -35,8 +35,8 @@ _TENSOR = """
 """
 
 
-def _simulated_sms() -> tuple[int] | None:
-    return (simulation.sms,) if (simulation := active_simulation()) else None
+def _simulated_gpu() -> tuple[object, ...] | None:
+    return (simulation.sms, simulation.target) if (simulation := active_simulation()) else None
 
 
 def signature_reader(fields: Sequence[str], tensor_fields: Sequence[str]) -> Reader:
@@ -51,7 +51,7 @@ def signature_reader(fields: Sequence[str], tensor_fields: Sequence[str]) -> Rea
     names: dict[str, Any] = {
         "PLAIN": (Tensor, Parameter),
         "is_grad_enabled": is_grad_enabled,
-        "simulated_sms": _simulated_sms,
+        "simulated_sms": _simulated_gpu,
     }
     exec(source, names)
     return names["read"]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tilewright._compiler.codegen.printer import entry_name
+from tilewright._ir.target import Target
 from tilewright._runtime import nvrtc
 from tilewright._runtime.cache import Binary
 from tilewright._runtime.interface import MapRecipe
@@ -52,13 +53,13 @@ def driver_version() -> tuple[int, int]:
 
 
 @cache
-def architecture(device: int) -> str:
+def target(device: int) -> Target:
     major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
         raise RuntimeError(
             f"tile kernels need sm_80 or later, and {torch.cuda.get_device_name(device)} is sm_{major}{minor}"
         )
-    return f"sm_{major}{minor}{'a' * (major == 9)}"
+    return Target.named(f"sm_{major}{minor}")
 
 
 @cache
@@ -149,6 +150,6 @@ def placeholder(device: int, written: bool) -> int:
     Unless `written`, they stay zero. They are a module's variable, since PyTorch's allocator may be handing out a CUDA
     graph's memory, and the driver's may not be called while a stream captures.
     """
-    cubin, _ = nvrtc.compile_cuda("__device__ __align__(128) unsigned char placeholder[16];", architecture(device))
+    cubin, _ = nvrtc.compile_cuda("__device__ __align__(128) unsigned char placeholder[16];", target(device).name)
     with context(device):
         return int(checked(library().cuModuleGetGlobal(_load_module(cubin), b"placeholder")))

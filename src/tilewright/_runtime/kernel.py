@@ -14,17 +14,18 @@ from typing import Any, ParamSpec
 
 import torch
 
+from tilewright._compiler.codegen.features import check_features
 from tilewright._compiler.codegen.printer import print_cuda
-from tilewright._compiler.passes import lower
-from tilewright._ir.program import HOPPER, Lowered, Program
+from tilewright._compiler.passes import ir_after, lower
+from tilewright._ir.program import Lowered, Program
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Call, walk
+from tilewright._ir.target import HOPPER, Target
 from tilewright._runtime import cache, driver, nvrtc
 from tilewright._runtime.binding import bind, in_order
 from tilewright._runtime.gpu_plan import GpuPlan
 from tilewright._runtime.interface import Interface, describe
 from tilewright._runtime.simulated_plan import SimulatedPlan
-from tilewright._runtime.simulation import active_simulation
+from tilewright._runtime.simulation import active_simulation, simulated_target
 from tilewright._simulator.machine import Simulator
 
 Plan = Callable[..., None]
@@ -44,8 +45,9 @@ class Kernel:
     def __init__(self, trace: Callable[[], Program], recipe: tuple[Any, ...] | None = None) -> None:
         self._trace = trace
         self._recipe = recipe  # for a library kernel, the function and the arguments that give it
-        self._lowerings: dict[str, Lowered] = {}
-        self._binaries: dict[str, cache.Binary] = {}
+        self._lowerings: dict[Target, Lowered] = {}
+        self._simulators: dict[Target, tuple[Interface, Simulator]] = {}
+        self._binaries: dict[Target, cache.Binary] = {}
         self._functions: dict[int, Any] = {}
         self._resident: dict[int, int] = {}
 
@@ -66,14 +68,14 @@ class Kernel:
         build, *args = self._recipe[1] if self._recipe[0] is kernel_for else (self._recipe[0], *self._recipe[1])
         return f"{build.__name__}({', '.join(map(repr, args))})"
 
-    def _lower(self, architecture: str) -> Lowered:
+    def _lower(self, target: Target) -> Lowered:
         with _building:
-            if architecture not in self._lowerings:
+            if target not in self._lowerings:
                 try:
-                    self._lowerings[architecture] = lower(self._trace(), architecture)
+                    self._lowerings[target] = lower(self._trace(), target)
                 except KernelError as error:
                     raise error.with_traceback(None) from None
-            return self._lowerings[architecture]
+            return self._lowerings[target]
 
     @property
     def _lowered(self) -> Lowered:
@@ -83,20 +85,28 @@ class Kernel:
     def _interface(self) -> Interface:
         return describe(self._lowered)
 
-    @functools.cached_property
-    def _simulator(self) -> Simulator:
-        return Simulator(self._lowered)
+    def _simulated(self) -> tuple[Interface, Simulator]:
+        if (target := simulated_target()) not in self._simulators:
+            check_features(lowered := self._lower(target), target)
+            self._simulators[target] = describe(lowered), Simulator(lowered)
+        return self._simulators[target]
 
-    def get_kernel_source(self, architecture: str = HOPPER) -> str:
+    def get_ir(self, after: str = "lower_to_threads", architecture: str = HOPPER.name) -> str:
+        """The program as a pass of the compiler leaves it, from "trace" on. Any other name lists the passes."""
+        with _building:
+            return ir_after(after, self._trace(), Target.named(architecture))
+
+    def get_kernel_source(self, architecture: str = HOPPER.name) -> str:
         """The CUDA C++."""
-        return print_cuda(self._lower(architecture))
+        return print_cuda(self._lower(Target.named(architecture)))
 
-    def get_ptx(self, architecture: str = HOPPER) -> str:
-        return nvrtc.compile_cuda(print_cuda(self._lower(architecture)), architecture, "PTX")[0].rstrip(b"\0").decode()
+    def get_ptx(self, architecture: str = HOPPER.name) -> str:
+        target = Target.named(architecture)
+        return nvrtc.compile_cuda(print_cuda(self._lower(target)), target.name, "PTX")[0].rstrip(b"\0").decode()
 
-    def get_resources(self, architecture: str = HOPPER) -> dict[str, Any]:
+    def get_resources(self, architecture: str = HOPPER.name) -> dict[str, Any]:
         """Registers, spilled bytes and shared bytes, and ptxas's notes on lost speed. It compiles, without a GPU."""
-        binary = self._binary(architecture)
+        binary = self._binary(Target.named(architecture))
         report = binary.report
         return {
             "registers": report.registers,
@@ -105,44 +115,43 @@ class Kernel:
             "slowdowns": report.slowdowns,
         }
 
-    def _cache_path(self, architecture: str) -> Path:
+    def _cache_path(self, target: Target) -> Path:
         if self._recipe:
             origin: tuple[Any, ...] = cache.package_digest(), repr(self)
         else:
-            origin = print_cuda(lowered := self._lower(architecture)), describe(lowered)
-        return cache.path_for(origin, nvrtc.version(), nvrtc.options(architecture))
+            origin = print_cuda(lowered := self._lower(target)), describe(lowered)
+        return cache.path_for(origin, nvrtc.version(), nvrtc.options(target.name))
 
-    def _binary(self, architecture: str = HOPPER) -> cache.Binary:
-        if architecture not in self._binaries:
-            path = self._cache_path(architecture)
+    def _binary(self, target: Target = HOPPER) -> cache.Binary:
+        if target not in self._binaries:
+            path = self._cache_path(target)
             binary = cache.read(path)
             if binary is None:
-                binary = self._compile(architecture)
+                binary = self._compile(target)
                 cache.write(path, binary)
-            self._binaries[architecture] = binary
-        return self._binaries[architecture]
+            self._binaries[target] = binary
+        return self._binaries[target]
 
-    def _compile(self, architecture: str) -> cache.Binary:
-        lowered = self._lower(architecture)
-        for stmt in walk(lowered.body):
-            if isinstance(stmt, Call) and stmt.instruction.architecture == 90 and architecture != HOPPER:
-                raise KernelError(f"this needs a Hopper GPU, and the kernel is compiled for {architecture}", stmt.site)
+    def _compile(self, target: Target) -> cache.Binary:
+        check_features(lowered := self._lower(target), target)
         try:
-            cubin, report = nvrtc.compile_cuda(print_cuda(lowered), architecture)
+            cubin, report = nvrtc.compile_cuda(print_cuda(lowered), target.name)
         except nvrtc.CompileError as error:
             causes = re.findall(r"(?:error|fatal)\s*: (.*)", str(error))[:1]
-            message = f"`{self._interface.name}` cannot be compiled for {architecture}: {''.join(causes)}"
+            message = f"`{self._interface.name}` cannot be compiled for {target.name}: {''.join(causes)}"
             raise KernelError(message, self._lowered.program.site) from error
         return cache.Binary(repr(self), describe(lowered), report, cubin)
 
     def _function(self, device: int) -> Any:
         if device not in self._functions:
-            self._functions[device] = driver.load(self._binary(driver.architecture(device)), device)
+            self._functions[device] = driver.load(self._binary(driver.target(device)), device)
         return self._functions[device]
 
     def _resident_clusters(self, device: int) -> int:
         if device not in self._resident:
-            self._resident[device] = driver.resident_clusters(self._function(device), self._binary(), device)
+            self._resident[device] = driver.resident_clusters(
+                self._function(device), self._binary(driver.target(device)), device
+            )
         return self._resident[device]
 
     def __call__(self, *args: Any) -> None:
@@ -185,10 +194,10 @@ def prepare(kernel: Kernel, device: torch.device, named: Mapping[str, Any], *, p
 
 def _interface_on(kernel: Kernel, device: torch.device) -> Interface:
     if device.type == "cuda":
-        return kernel._binary(driver.architecture(device.index)).interface
+        return kernel._binary(driver.target(device.index)).interface
     if device.type != "cpu":
         raise ValueError(f"a kernel runs on CUDA or CPU tensors, not on {device}")
-    return kernel._interface
+    return kernel._simulated()[0]
 
 
 def _launcher(kernel: Kernel, device: torch.device, args: Sequence[Any], pdl: bool) -> Plan:
@@ -197,7 +206,7 @@ def _launcher(kernel: Kernel, device: torch.device, args: Sequence[Any], pdl: bo
         return _skip
     if device.type == "cuda":
         return GpuPlan(binding, kernel._function(device.index), device.index, pdl)
-    return SimulatedPlan(binding, kernel._simulator, args)
+    return SimulatedPlan(binding, kernel._simulated()[1], args)
 
 
 def resident_clusters(kernel: Kernel, device: torch.device) -> int | None:

@@ -1,4 +1,4 @@
-"""A divergent path: the threads of a warpgroup that stand at the same place. It is the hardware that instructions see."""
+"""A divergent path: the threads of a warpgroup that stand at one place. It is the hardware that instructions see."""
 
 from __future__ import annotations
 

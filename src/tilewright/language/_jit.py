@@ -14,6 +14,7 @@ import torch
 
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
+from tilewright._ir.target import Target
 from tilewright.language._eager import EagerFunction, Reading
 from tilewright.language._jit_kernel import JITKernel
 
@@ -24,10 +25,10 @@ _BACKENDS = None, "auto", "cython", "nvrtc", "tvm_ffi"
 _WITHOUT_PRODUCER = "tl.disable_warp_specialized", "tl.disable_tma_lower"
 
 
-def _architecture(target: Any) -> str | None:
+def _target(target: Any) -> Target | None:
     text = str(target.get("arch", target.get("kind")) if isinstance(target, Mapping) else target or "auto")
     if found := re.search(r"sm_\d+", text):
-        return "sm_90a" if found[0] == "sm_90" else found[0]
+        return Target.named(found[0])
     if text not in ("auto", "cuda"):
         raise ValueError(f'a target is "auto", "cuda" or an architecture such as "sm_80", not {target!r}')
     return None
@@ -61,7 +62,7 @@ def compile(
         if not -len(func.params) <= index < len(func.params) or func.params[index] not in func.buffer_map:
             raise ValueError(f"out_idx {index} names no tensor among the {len(func.params)} parameters")
     specialize = not any((pass_configs or {}).get(key) for key in _WITHOUT_PRODUCER)
-    settings: dict[str, Any] = {"may_specialize": specialize, "target": _architecture(target)}
+    settings: dict[str, Any] = {"may_specialize": specialize, "target": _target(target)}
     programs = [replace(program, **settings) for program in (func, *func.later)]
     return JITKernel(programs, [index % len(func.params) for index in outputs])
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from tilewright._compiler.normalize.specialize_alignment import wanted_multiples, with_multiples
-from tilewright._ir.program import HOPPER, Program
+from tilewright._ir.program import Program
+from tilewright._ir.target import HOPPER
 from tilewright._runtime.binding import read_arguments
 from tilewright._runtime.in_place import Pair, overlapping, pairs_to_watch
 from tilewright._runtime.interface import Parameter, calculate, symbol
@@ -61,7 +62,11 @@ class JITKernel(Kernel):
         whole = all(values.get(symbol(var), 0) % n == 0 for known in self._multiples for var, n in known.items())
         return self._aligned_launches if whole else self._launches
 
-    def get_kernel_source(self, architecture: str = HOPPER) -> str:
+    def get_ir(self, after: str = "lower_to_threads", architecture: str = HOPPER.name) -> str:
+        """Each launch as a pass of the compiler leaves it, from "trace" on. Any other name lists the passes."""
+        return "\n".join(Kernel.get_ir(launch, after, architecture) for launch in self._launches)
+
+    def get_kernel_source(self, architecture: str = HOPPER.name) -> str:
         """The CUDA C++ of each launch."""
         return "\n".join(Kernel.get_kernel_source(launch, architecture) for launch in self._launches)
 
@@ -110,7 +115,7 @@ class JITKernel(Kernel):
         aligned = self._has_aligned_form and not any(
             _address(x) % 16 for x, p in zip(inputs, self.input_parameters, strict=False) if p.kind != "scalar"
         )
-        key += (aligned,)
+        key += aligned, active_simulation() is None
         outputs, plans, pairs = self._calls.get(key) or (self._outputs(inputs), [], [])
         args = list(inputs)
         for index, (shape, strides, dtype, device) in zip(sorted(self.out_idx), outputs, strict=True):

@@ -34,7 +34,6 @@ def view(src: Buffer, shape: Any = None, dtype: Any = None) -> Buffer:
         if src.placement or not _is_row_major(src):
             raise KernelError(f"`{src.name}` has strides of its own, so it cannot take another shape")
         return replace(new.at(src.address, UNNAMED), parent=src)
-    current().program.viewed.add(src.root)
     return Buffer(UNNAMED, src.scope, kind, new.shape, src.address, new.strides, parent=src, site=current().site())
 
 

@@ -33,14 +33,24 @@ def accesses(block: Iterable[Stmt]) -> Iterator[Access]:
         yield from own_accesses(stmt)
 
 
-def own_footprint(stmt: Stmt) -> Iterator[tuple[Buffer, bool]]:
-    """Each buffer that a statement of tile IR itself touches, and whether it may change it."""
-    yield from ((access.buffer.root, access.writes) for access in own_accesses(stmt))
+def own_operands(stmt: Stmt) -> Iterator[tuple[Buffer, bool]]:
+    """Each buffer or view that a statement of tile IR itself names, and whether it may change it."""
+    yield from ((access.buffer, access.writes) for access in own_accesses(stmt))
     for name, value in vars(stmt).items():
         parts = (value.matrix, *value.rows) if isinstance(value, Gather) else value
         for part in parts if isinstance(parts, tuple) else (parts,):
             if isinstance(part, Buffer | Region) and not isinstance(stmt, Store):
-                yield (part if isinstance(part, Buffer) else part.buffer).root, name in ("target", "c", "writes")
+                yield part if isinstance(part, Buffer) else part.buffer, name in ("target", "c", "writes")
+
+
+def own_footprint(stmt: Stmt) -> Iterator[tuple[Buffer, bool]]:
+    """`own_operands`, with the buffer beneath each view."""
+    return ((buffer.root, changes) for buffer, changes in own_operands(stmt))
+
+
+def viewed_in(block: Iterable[Stmt]) -> set[Buffer]:
+    """The buffers that are used under another name and shape too."""
+    return {buffer.root for stmt in walk(block) for buffer, _ in own_operands(stmt) if buffer.parent}
 
 
 def touched_by(block: Iterable[Stmt]) -> set[Buffer]:

@@ -39,6 +39,7 @@ from tilewright._ir.statements import (
     Wgmma,
     walk,
 )
+from tilewright._ir.target import Feature, Target
 
 
 def _parts_warps(branch: If) -> bool:
@@ -127,7 +128,8 @@ def _start_barriers(resources: Resources) -> None:
             for barriers in program.barriers:
                 for index, count in enumerate(barriers.counts):
                     builder.call(MbarrierInit(), barriers.buffer.locate([arith.lift(index)]), count)
-            builder.call(MbarrierInitFence())
+            if resources.target.has(Feature.TMA):
+                builder.call(MbarrierInitFence())
     if program.cluster > 1:  # also, no block may touch another before that one has started
         builder.call(ClusterArrive(relaxed=True))
         builder.call(ClusterWait())
@@ -135,8 +137,8 @@ def _start_barriers(resources: Resources) -> None:
         resources.sync(ThreadSet(0, program.threads))
 
 
-def lower_to_threads(program: Program, layouts: Layouts, architecture: str) -> Lowered:
-    resources = Resources(program, layouts, architecture)
+def lower_to_threads(program: Program, layouts: Layouts, target: Target) -> Lowered:
+    resources = Resources(program, layouts, target)
     with builder.into([]) as opening, builder.standing_for(Stmt(site=program.site)):
         for var, count in program.named_barriers:
             builder.emit(Let(var, arith.lift(resources.named_barriers(count))))
@@ -145,6 +147,7 @@ def lower_to_threads(program: Program, layouts: Layouts, architecture: str) -> L
         for allocation in allocations:
             builder.emit(Let(allocation.var, SHARED_BASE + allocation.offset))
         _start_barriers(resources)
+        resources.declare_parities()
         if any(WARPGROUP in value.free for stmt in walk(body) for value in stmt.expressions()):
             builder.emit(Let(WARPGROUP, arith.rebuild("uniform", (THREAD // 128,), int32)))
     body = opening + body

@@ -14,7 +14,6 @@ from tilewright._ir.dtypes import float32, int32, int64, uint32
 from tilewright._ir.expr import Expr, Op, Var, constant, expand, substitute
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.instructions.memory import AsyncCopy, AsyncStoreWords
-from tilewright._ir.program import HOPPER
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import (
     Assign,
@@ -32,6 +31,7 @@ from tilewright._ir.statements import (
     set_in,
     walk,
 )
+from tilewright._ir.target import Feature
 
 _MOST_AT_ONCE = 64  # elements of a thread, in a loop that only streams through memory
 _LARGEST_INLINED = 64  # nodes of an index. Without a limit, a chain of names could double the source at each link.
@@ -178,8 +178,8 @@ class _LoopBody(Scalars):
             return None
         indirect = any(isinstance(node, Load) for index in element.args for node in walk_expr(index))
         atom = choose_atom(self.loop, element, stores, indirect)
-        if atom and stores and atom.kind != "vector" and self.resources.architecture != HOPPER:
-            atom = choose_atom(self.loop, element, stores, True)  # no stmatrix there
+        if atom and stores and atom.kind != "vector" and not self.resources.target.has(Feature.STMATRIX):
+            atom = choose_atom(self.loop, element, stores, True)
         if atom is None or self.count % atom.elements:
             return None
         self.resources.rely_on_alignment(element.buffer, 4 * atom.words)

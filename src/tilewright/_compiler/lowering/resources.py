@@ -3,23 +3,15 @@
 from tilewright._compiler.layout.inference import Layouts
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer
-from tilewright._ir.dtypes import DType
-from tilewright._ir.expr import Expr, Var, expand
-from tilewright._ir.instructions.sync import NamedBarrier, WarpSync
+from tilewright._ir.dtypes import DType, int32, uint64
+from tilewright._ir.expr import Expr, Mutable, Var, expand
+from tilewright._ir.instructions.sync import MbarrierArrive, MbarrierWait, NamedBarrier, WarpSync
 from tilewright._ir.layouts import SharedLayout, replicated_layout
-from tilewright._ir.program import HOPPER, Allocation, Pointer, Program, TensorMap, shared_tile
+from tilewright._ir.program import Allocation, Barriers, Pointer, Program, TensorMap, shared_tile
 from tilewright._ir.source import KernelError, Site
-from tilewright._ir.statements import Call, Registers, ThreadSet, walk
+from tilewright._ir.statements import Assign, Call, Registers, ThreadSet, walk
+from tilewright._ir.target import HOPPER, Feature, Target
 
-SHARED_LIMIT = 232448
-_SHARED_LIMITS = {
-    "sm_80": 166912,
-    "sm_87": 166912,
-    HOPPER: SHARED_LIMIT,
-    "sm_100": SHARED_LIMIT,
-    "sm_103": SHARED_LIMIT,
-}
-_LEAST_SHARED = 101376  # of any GPU from sm_80 on
 NAMED_BARRIERS = 16
 
 
@@ -28,8 +20,8 @@ class OutOfSharedMemory(KernelError):
 
 
 class Resources:
-    def __init__(self, program: Program, layouts: Layouts, architecture: str = HOPPER) -> None:
-        self.architecture = architecture
+    def __init__(self, program: Program, layouts: Layouts, target: Target = HOPPER) -> None:
+        self.target = target
         self.program = program
         self.layouts = layouts
         self.tensor_maps: dict[tuple[object, ...], TensorMap] = {}
@@ -38,6 +30,7 @@ class Resources:
         self._registers: dict[Buffer, Registers] = {}
         self._scratch: dict[tuple[object, ...], Buffer] = {}
         self._barrier_of: dict[ThreadSet, int] = {ThreadSet(0, program.threads): 0}
+        self._mbarrier_of: dict[ThreadSet, tuple[Buffer, Mutable]] = {}  # with the parity of its next phase
         self._free_barriers = set(range(1, NAMED_BARRIERS))
         unnumbered = {var for var, _ in program.named_barriers}
         for stmt in walk(program.body):
@@ -66,11 +59,28 @@ class Resources:
         if threads.first % 32 == 0 and threads.count == 32:
             builder.call(WarpSync())
             return
+        if threads.first % 32 or (threads.count % 32 and threads.first + threads.count != self.program.threads):
+            self._sync_parts_of_warps(threads)
+            return
         if threads not in self._barrier_of:
-            if threads.first % 32 or (threads.count % 32 and threads.first + threads.count != self.program.threads):
-                raise KernelError(f"a barrier needs whole warps, but here {threads} run")
             self._barrier_of[threads] = self.named_barriers(threads.copies)
         builder.call(NamedBarrier(), threads.copy + self._barrier_of[threads], -(-threads.count // 32) * 32)
+
+    def _sync_parts_of_warps(self, threads: ThreadSet) -> None:
+        """A named barrier counts whole warps, but an mbarrier counts threads."""
+        if threads not in self._mbarrier_of:
+            tile = shared_tile("partial_warps", uint64, SharedLayout((threads.copies,), 8, 0), self.program.site)
+            self.program.tiles.append(tile)
+            self.program.barriers.append(Barriers(tile, (threads.count,) * threads.copies))
+            self._mbarrier_of[threads] = tile, Mutable("parity", int32)
+        tile, parity = self._mbarrier_of[threads]
+        builder.call(MbarrierArrive(), tile.locate([threads.copy]))
+        builder.call(MbarrierWait(spins=not self.target.has(Feature.TRY_WAIT)), tile.locate([threads.copy]), parity)
+        builder.emit(Assign(parity, parity ^ 1))
+
+    def declare_parities(self) -> None:
+        for _, parity in self._mbarrier_of.values():
+            builder.emit(Assign(parity, arith.lift(0), declares=True))
 
     def scratch(self, name: str, threads: ThreadSet, dtype: DType, shape: tuple[int, ...], site: Site | None) -> Buffer:
         """A thread set's uses share one tile, so each must end with the thread set's barrier."""
@@ -94,7 +104,7 @@ class Resources:
             offset = -(-end // tile.address.multiple) * tile.address.multiple
             allocations.append(Allocation(tile.name, tile.address, offset, tile.bytes))
             end = offset + tile.bytes
-        if end > (limit := _SHARED_LIMITS.get(self.architecture, _LEAST_SHARED)):
+        if end > (limit := self.target.shared_bytes):
             sizes = ", ".join(f"`{allocation.name}` {allocation.size}" for allocation in allocations)
             largest = max(self.program.tiles, key=lambda tile: tile.bytes)
             raise OutOfSharedMemory(f"the kernel needs {end} bytes of shared memory, of {limit}: {sizes}", largest.site)

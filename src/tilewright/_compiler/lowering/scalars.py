@@ -9,7 +9,9 @@ from tilewright._compiler.lowering.resources import Resources
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Scope, flattened
 from tilewright._ir.expr import Expr, Var, rewrite
+from tilewright._ir.instructions.base import Instruction
 from tilewright._ir.instructions.memory import Atomic
+from tilewright._ir.instructions.sync import MbarrierWait
 from tilewright._ir.layouts import replicated_layout
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import (
@@ -28,6 +30,17 @@ from tilewright._ir.statements import (
     Store,
     Write,
 )
+from tilewright._ir.target import Feature, Target
+
+
+def _fitted(instruction: Instruction, target: Target) -> Instruction:
+    """In a slower form, where the target lacks the fast one."""
+    match instruction:
+        case Atomic(op="add", dtype="bfloat16") if not target.has(Feature.BF16_ATOMICS):
+            return replace(instruction, is_emulated=True)
+        case MbarrierWait() if not target.has(Feature.TRY_WAIT):
+            return replace(instruction, spins=True)
+    return instruction
 
 
 class Scalars:
@@ -119,9 +132,7 @@ class Scalars:
         for buffer in call.writes:
             if buffer.scope is Scope.GLOBAL:
                 self.resources.note_write(buffer)
-        match call.instruction:
-            case Atomic(op="add", dtype="bfloat16") as atomic if self.resources.architecture.startswith("sm_8"):
-                call = replace(call, instruction=replace(atomic, is_emulated=True))
+        call = replace(call, instruction=_fitted(call.instruction, self.resources.target))
         args = tuple(self.value(arg) if isinstance(arg, Expr) else arg for arg in call.args)
         if not call.writes or self.sole_writer.lo:
             builder.emit(replace(call, args=args))

@@ -10,7 +10,7 @@ from tilewright._ir.expr import expand
 from tilewright._ir.program import Pointer, Program
 
 
-def overlapping_tensors(program: Program) -> list[list[Buffer]]:
+def _overlapping_tensors(program: Program) -> list[list[Buffer]]:
     """Those that lie in one parameter, or in parameters that overlap in this call, or at addresses from tables."""
     origins: dict[object, list[Buffer]] = defaultdict(list)
     for tensor in touched_by(program.body):
@@ -23,7 +23,7 @@ def overlapping_tensors(program: Program) -> list[list[Buffer]]:
 
 def merge_aliases(program: Program) -> None:
     views: dict[Buffer, Buffer] = {}
-    for group in overlapping_tensors(program):
+    for group in _overlapping_tensors(program):
         common = replace(group[0], name="` or `".join(sorted(tensor.name for tensor in group)))
         views |= {tensor: replace(tensor, parent=common) for tensor in group}
     if views:

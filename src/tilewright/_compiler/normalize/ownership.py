@@ -12,7 +12,14 @@ from functools import partial
 
 import numpy as np
 
-from tilewright._compiler.analysis.accesses import Access, changed_by, own_accesses, own_footprint, touched_by
+from tilewright._compiler.analysis.accesses import (
+    Access,
+    changed_by,
+    own_accesses,
+    own_footprint,
+    touched_by,
+    viewed_in,
+)
 from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._compiler.normalize.copies import expand_copies
 from tilewright._compiler.normalize.parallel_loops import serialize
@@ -50,7 +57,7 @@ def _in_each_thread(value: Expr, threads: ThreadSet) -> np.ndarray:
 
 
 class _ThreadDependence:
-    """Follows the thread's index through names and variables. Unlike a thread set's analysis, it errs towards "no"."""
+    """Follows the thread's index through names and variables. Where in doubt, a value does not depend on it."""
 
     def __init__(self, body: list[Stmt]) -> None:
         self.sources: dict[Var, list[Expr]] = defaultdict(list)
@@ -211,9 +218,9 @@ def share_fragments(program: Program) -> None:
     uses: dict[Buffer, list[_Use]] = defaultdict(list)
     for fragment, use in _uses(program.body, None):
         uses[fragment].append(use)
-    dependence, tiles = _ThreadDependence(program.body), {}
+    dependence, viewed, tiles = _ThreadDependence(program.body), viewed_in(program.body), {}
     for fragment, found in uses.items():
-        is_plain = fragment.layout is None and fragment not in program.viewed
+        is_plain = fragment.layout is None and fragment not in viewed
         if is_plain and _can_be_shared(found) and _must_be_shared(fragment, found, dependence):
             layout = SharedLayout.widest(fragment.shape, fragment.dtype.bytes)
             tiles[fragment] = shared_tile(fragment.name, fragment.dtype, layout, fragment.site)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from tilewright._compiler.analysis.accesses import own_footprint, touched_by
+from tilewright._compiler.analysis.accesses import own_footprint, touched_by, viewed_in
 from tilewright._compiler.analysis.control_flow import leaves_its_loop
 from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._compiler.normalize.copies import paired_extents, with_extents
@@ -84,7 +84,7 @@ def _named_otherwise(program: Program) -> set[Buffer]:
     by_address = defaultdict(list, {tile.address: [tile] for tile in program.tiles})
     for stmt in walk(program.body):
         found.update(tile for value in stmt.expressions() for var in value.free for tile in by_address[var])
-    return found | program.viewed
+    return found | viewed_in(program.body)
 
 
 def find_refills(program: Program, left_alone: set[Buffer]) -> list[Refill]:

@@ -117,7 +117,7 @@ def _pipeline(loop: For, staged: _Staged, stages: int) -> None:
         free = builder.let(arith.select(stage == 0, stages - 1, stage - 1), "free")
         _start_copies(loop, staged, loop.var + loop.step * (stages - 1), arith.within(free, 0, stages - 1))
         for position, stmt in enumerate(body):
-            moved = [stmt] * all(stmt is not refill.copy for refill, _ in staged)
+            moved = [] if any(stmt is refill.copy for refill, _ in staged) else [stmt]
             for refill, stages_tile in staged:
                 if position in refill.uses:
                     moved = InStage(refill.tile, stages_tile, stage).block(moved)

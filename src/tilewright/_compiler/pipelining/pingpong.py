@@ -5,7 +5,7 @@ from tilewright._ir.dtypes import int32
 from tilewright._ir.expr import Var
 from tilewright._ir.instructions.sync import MbarrierWait, NamedBarrier
 from tilewright._ir.program import Program
-from tilewright._ir.statements import WARPGROUP, Assign, Call, For, Let, Stmt, WaitWgmma, Wgmma
+from tilewright._ir.statements import WARPGROUP, Assign, Call, For, Let, Role, Stmt, WaitWgmma, Wgmma
 
 
 def _starts(loop: For) -> tuple[int, int] | None:
@@ -18,10 +18,9 @@ def _starts(loop: For) -> tuple[int, int] | None:
     return (places[0], places[1] + 1) if free else None
 
 
-def ping_pong(program: Program) -> None:
-    """For a program with a producer of the compiler's, once all its other barriers are in place."""
-    consumers = program.body[-2].blocks[0]
-    groups = consumers[0].threads.count // 128
+def ping_pong(program: Program, consumers: Role) -> None:
+    """For the role beside a producer of the compiler's, once all its other barriers are in place."""
+    groups = consumers.members.count // 128
     barriers = Var("barriers", int32, (1, 15))
 
     def visit(loop: Stmt) -> None:
@@ -43,4 +42,4 @@ def ping_pong(program: Program) -> None:
             builder.call(NamedBarrier(wait=True), barriers, 256)
 
     if groups > 1:
-        consumers[:] = builder.expanded(consumers, For, visit)
+        consumers.body = builder.expanded(consumers.body, For, visit)

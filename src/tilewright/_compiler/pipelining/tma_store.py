@@ -1,7 +1,6 @@
 """Stores a block's results by TMA. An accumulator first passes through the shared memory that its loop has left."""
 
 from tilewright._compiler.analysis.accesses import own_footprint, touched_by
-from tilewright._compiler.lowering.resources import SHARED_LIMIT
 from tilewright._compiler.lowering.tma import fits_tma
 from tilewright._compiler.normalize.copies import paired_extents, with_extents
 from tilewright._compiler.pipelining.producer_slice import may_change
@@ -14,7 +13,7 @@ from tilewright._ir.program import Program, shared_tile
 from tilewright._ir.statements import Copy, Stmt, TmaCopy, Wgmma, walk
 
 
-def store_by_tma(program: Program, body: list[Stmt]) -> None:
+def store_by_tma(program: Program, body: list[Stmt], staged_tiles: frozenset[Buffer], shared_bytes: int) -> None:
     """`body` is the consumers' part. Only its own statements count: in a loop, one store could overtake another."""
     accumulators = {stmt.c.buffer for stmt in walk(body) if isinstance(stmt, Wgmma)}
     for copy in [stmt for stmt in body if isinstance(stmt, Copy) and _is_final(stmt, program)]:
@@ -24,7 +23,7 @@ def store_by_tma(program: Program, body: list[Stmt]) -> None:
             target = with_extents(copy.target, paired_extents(tile, copy.target))
             if tile.buffer in accumulators and tile.is_whole:
                 layout = SharedLayout.widest(tile.shape, target.dtype.bytes)
-                if _has_room(program, layout.bytes, program.prefilled - touched_by(body[position:])):
+                if _has_room(program, layout.bytes, staged_tiles - touched_by(body[position:]), shared_bytes):
                     staged = shared_tile(f"{tile.buffer.name}_staged", target.dtype, layout, copy.site)
                     tile = builder.emit(Copy(tile, staged.region)).target
             if tile.buffer.shared_layout is None or not fits_tma(program, target, tile, stores=True):
@@ -34,13 +33,13 @@ def store_by_tma(program: Program, body: list[Stmt]) -> None:
         body[position : position + 1] = stores
         if staged:
             program.tiles.append(staged)
-            program.temporaries.add(staged)
+            staged.is_temporary = True
 
 
-def _has_room(program: Program, size: int, spare: set[Buffer]) -> bool:
+def _has_room(program: Program, size: int, spare: frozenset[Buffer], shared_bytes: int) -> bool:
     """Whether a new tile fits on a spare one, or leaves room for a second block even so."""
     growth = size - max((tile.bytes for tile in spare), default=0)
-    return growth <= 0 or sum(tile.bytes for tile in program.tiles) + growth <= SHARED_LIMIT // 2 - 1024
+    return growth <= 0 or sum(tile.bytes for tile in program.tiles) + growth <= shared_bytes // 2 - 1024
 
 
 def _is_final(copy: Copy, program: Program) -> bool:

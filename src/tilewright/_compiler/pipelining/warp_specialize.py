@@ -11,7 +11,6 @@ from tilewright._compiler.mma.wgmma import operand_layouts
 from tilewright._compiler.pipelining.candidates import InStage, Refill, drop_unused_tiles, staged_tile
 from tilewright._compiler.pipelining.overlap_mma import overlapped
 from tilewright._compiler.pipelining.producer_slice import Slicer
-from tilewright._compiler.pipelining.tma_store import store_by_tma
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.dtypes import int32, uint64
@@ -57,7 +56,7 @@ class _Pipeline:
         return builder.let(state % self.stages, "stage"), state // self.stages
 
     def release(self, stage: Expr) -> None:
-        """`auto_sync` adds the proxy fence that ordinary loads and stores of the slot need."""
+        """`insert_barriers` adds the proxy fence that ordinary loads and stores of the stage need."""
         builder.call(sync.WarpSync())
         with builder.when(THREAD % 32 == 0):
             builder.call(sync.MbarrierArrive(), self.empty.locate([stage]))
@@ -67,23 +66,33 @@ def _stages(refill: Refill) -> int:
     return refill.loop.stages if isinstance(refill.loop, For) else 0
 
 
-def warp_specialize(program: Program, refills: list[Refill], most_stages: int) -> bool:
-    """Returns whether any copy could go to a producer."""
+@dataclass(frozen=True)
+class Specialization:
+    """What later passes need to know of a program that has got a producer."""
+
+    consumers: ThreadSet
+    staged_tiles: frozenset[Buffer]
+
+    def consumer_role(self, program: Program) -> Role:
+        return next(stmt for stmt in program.body if isinstance(stmt, Role) and stmt.members == self.consumers)
+
+
+def warp_specialize(program: Program, refills: list[Refill], most_stages: int) -> Specialization | None:
+    """None if no copy can go to a producer."""
     calls = (stmt.instruction for stmt in walk(program.body) if isinstance(stmt, Call))
-    if program.is_scheduled or any(x.architecture == 90 or isinstance(x, sync.NamedBarrier) for x in calls):
-        return False
+    if program.is_scheduled or any(x.needs() or isinstance(x, sync.NamedBarrier) for x in calls):
+        return None
     if program.threads % 32 or not _leaves_registers(program):
-        return False
+        return None
     slicer = Slicer(program)
     fitting = [x for x in refills if fits_tma(program, x.source, x.copy.target) and slicer.can_run_ahead(x.copy)]
     chosen = [refill for refill in fitting if _stages(refill)]
     if not chosen:
-        return False
+        return None
     # What is loaded once before the first such loop may as well come the same way.
     start = next(at for at, stmt in enumerate(program.body) if chosen[0].copy in set(walk([stmt])))
     chosen = [refill for refill in fitting if refill.copy in program.body[:start]] + chosen
-    _Specializer(program, chosen, most_stages).run(slicer)
-    return True
+    return _Specializer(program, chosen, most_stages).run(slicer)
 
 
 def _held_by_wgmmas(program: Program) -> int:
@@ -152,12 +161,12 @@ class _Specializer:
             self.program.barriers.append(Barriers(buffer, (arrivals,) * stages))
             return buffer
 
-        state = Mutable(f"{tiles[0].name}_turn", int32)
+        state = Mutable(f"{tiles[0].name}_state", int32)
         pipeline = _Pipeline(stages, barriers("full", 1), barriers("empty", self.consumers.count // 32), state)
         for tile in tiles:
             pipeline.tiles[tile], self.pipelines[tile] = staged_tile(self.program, tile, stages), pipeline
 
-    def run(self, slicer: Slicer) -> None:
+    def run(self, slicer: Slicer) -> Specialization:
         program, count, budgets = self.program, self.consumers.count, _budgets(self.program)
         loader = ThreadSet(count, 1)
         loads = slicer.sliced(self._loads(loader), loader)
@@ -165,19 +174,23 @@ class _Specializer:
             self._consume(block)
         consumed = self._in_stages(program.body)
         producers = ThreadSet(count, 128 if budgets else 32)
-        roles = Role(self.consumers, site=program.site), Role(producers, auto_sync=False, site=program.site)
-        elected: Stmt = If(arith.binary("eq", THREAD, count), body=loads, site=program.site, threads=producers)
-        for role, body in zip(roles, (consumed, [elected]), strict=True):
-            with builder.into(role.body), builder.standing_for(Stmt(site=program.site, threads=role.members)):
-                if budgets:
-                    builder.call(sync.SetRegisters(budgets[role is roles[0]], increase=role is roles[0]))
-                for pipeline in dict.fromkeys(self.pipelines.values()):
-                    builder.emit(Assign(pipeline.state, arith.lift(0), declares=True))
-            role.body += body
-        program.body, program.block_shape = list(roles), (count + producers.count,)
-        program.prefilled = {tile for pipeline in self.pipelines.values() for tile in pipeline.tiles.values()}
+        consumer_role = Role(self.consumers, site=program.site)
+        producer_role = Role(producers, auto_sync=False, site=program.site)
+        elected = If(arith.binary("eq", THREAD, count), body=loads, site=program.site, threads=producers)
+        self._fill(consumer_role, consumed, sync.SetRegisters(budgets[1], increase=True) if budgets else None)
+        self._fill(producer_role, [elected], sync.SetRegisters(budgets[0], increase=False) if budgets else None)
+        program.body, program.block_shape = [consumer_role, producer_role], (count + producers.count,)
         drop_unused_tiles(program, set(self.pipelines))
-        store_by_tma(program, roles[0].body)
+        staged = (tile for pipeline in self.pipelines.values() for tile in pipeline.tiles.values())
+        return Specialization(self.consumers, frozenset(staged))
+
+    def _fill(self, role: Role, body: list[Stmt], budget: sync.SetRegisters | None) -> None:
+        with builder.into(role.body), builder.standing_for(Stmt(site=role.site, threads=role.members)):
+            if budget:
+                builder.call(budget)
+            for pipeline in dict.fromkeys(self.pipelines.values()):
+                builder.emit(Assign(pipeline.state, arith.lift(0), declares=True))
+        role.body += body
 
     def _loads(self, loader: ThreadSet) -> dict[Stmt, list[Stmt]]:
         """What the producer does in place of each copy."""
@@ -207,10 +220,12 @@ class _Specializer:
                 with builder.into(before[first]):
                     stage, phase = pipeline.next_stage()
                     builder.call(sync.MbarrierWait(), pipeline.full.locate([stage]), phase)
-                with builder.into(after[len(block) - 1 if loop else last + isinstance(block[last], Wgmma)]):
-                    if loop:
+                if loop:
+                    with builder.into(after[len(block) - 1]):
                         self._release_one_iteration_late(loop, pipeline, stage)
-                    else:
+                else:
+                    done = last + 1 if isinstance(block[last], Wgmma) else last  # its wait comes next
+                    with builder.into(after[done]):
                         pipeline.release(stage)
             for refill in group:
                 for user in users:
@@ -224,9 +239,13 @@ class _Specializer:
             waits = [stmt for stmt in block if isinstance(stmt, WaitWgmma)]
             dropped.update(waits[:-1])
             waits[-1].pending = len(waits)
-        block[:] = [
-            new for at, stmt in enumerate(block) for new in (*before[at], *[stmt] * (stmt not in dropped), *after[at])
-        ]
+        rewritten = []
+        for index, stmt in enumerate(block):
+            rewritten += before[index]
+            if stmt not in dropped:
+                rewritten.append(stmt)
+            rewritten += after[index]
+        block[:] = rewritten
 
     def _overlapping_loop(self, groups: list[list[Refill]]) -> For | None:
         """The loop, if it only multiplies what is loaded: an iteration's GEMMs can then run on into the next."""

@@ -1,5 +1,6 @@
 """Lets tiles that are never in use at the same time lie on the same bytes of shared memory."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tilewright._compiler.analysis.accesses import own_footprint
@@ -39,11 +40,11 @@ class _Life:
 
 
 class _Lives:
-    def __init__(self, program: Program) -> None:
-        self.temporaries, self.clock = program.temporaries, 0
+    def __init__(self, body: list[Stmt], prefilled: Collection[Buffer]) -> None:
+        self.clock = 0
         self.lives: dict[Buffer, _Life] = {}
-        self.visit(program.body[:1] if program.prefilled else program.body, None)  # the consumers' role comes first
-        for tile in program.prefilled:
+        self.visit(body, None)
+        for tile in prefilled:
             self.lives[tile].first = 0
 
     def visit(self, block: list[Stmt], role: Role | None) -> set[Buffer]:
@@ -61,19 +62,22 @@ class _Lives:
             at_once = isinstance(stmt, Parallel) or (parted and not isinstance(stmt, Role))
             for buffer in used if at_once or isinstance(stmt, For | Loop) else ():
                 life = self.lives[buffer]
-                if at_once or buffer not in self.temporaries or life.first < start:
+                if at_once or not buffer.is_temporary or life.first < start:
                     life.first, life.last = min(life.first, start), self.clock
             touched |= used
         return touched
 
 
-def reuse_shared_memory(program: Program, left_alone: set[Buffer]) -> None:
-    lives = _Lives(program).lives
+def reuse_shared_memory(
+    program: Program, left_alone: set[Buffer], users: list[Stmt], prefilled: Collection[Buffer]
+) -> None:
+    """The tiles' lives are those in `users`. A producer fills the `prefilled` ones from the kernel's start."""
+    lives = _Lives(users, prefilled).lives
     tight = sum(tile.bytes for tile in program.tiles) > _PLENTY
     movable = [tile for tile in program.tiles if tile in lives and tile not in left_alone]
     groups: list[list[Buffer]] = []
     for tile in sorted(movable, key=lambda tile: tile.bytes, reverse=True):
-        if tight or tile in program.temporaries:
+        if tight or tile.is_temporary:
             free = (group for group in groups if not any(lives[tile].meets(lives[other]) for other in group))
             if (group := next(free, None)) is None:
                 groups.append(group := [])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import DType
+from tilewright._ir.target import Feature
 
 Array = NDArray[Any]
 Queue = Literal["copy", "store", "wgmma"]  # cp.async, TMA stores, wgmma
@@ -29,7 +30,11 @@ class Instruction:
     yields: ClassVar[bool] = False  # other warps may run before it, and it may have to wait
     outputs: ClassVar[dict[int, str]] = {}  # the register runs that it writes ("=") or updates ("+"), by position
     touches_memory: ClassVar[bool] = True
-    architecture: ClassVar[int] = 80
+    feature: ClassVar[Feature | None] = None
+
+    def needs(self) -> Feature | None:
+        """What a target must have for it: its `feature`, unless that depends on its modifiers."""
+        return self.feature
 
     def ptx(self) -> str:
         raise NotImplementedError

@@ -9,6 +9,7 @@ from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import DType
 from tilewright._ir.instructions.base import Array, Hardware, Instruction
 from tilewright._ir.instructions.warp import require_whole_warps
+from tilewright._ir.target import Feature
 
 
 def _to_words(data: Array) -> Array:
@@ -57,7 +58,7 @@ class AsyncStoreWords(Instruction):
     """(registers, address in the cluster, mbarrier of the same block). The bytes count on the barrier as they land."""
 
     words: int
-    architecture = 90
+    feature = Feature.CLUSTER
 
     def ptx(self) -> str:
         return f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{_vector(self.words)} [$1], $0, [$2];"
@@ -108,7 +109,7 @@ class LoadMatrices(_Matrices):
 
 @dataclass(frozen=True)
 class StoreMatrices(_Matrices):
-    architecture = 90
+    feature = Feature.STMATRIX
 
     def ptx(self) -> str:
         return f"stmatrix.{self._modifiers()} [$1], $0;"

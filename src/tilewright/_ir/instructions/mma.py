@@ -9,6 +9,7 @@ from tilewright._ir.dtypes import DType
 from tilewright._ir.instructions.base import Array, Hardware, Instruction
 from tilewright._ir.instructions.warp import require_whole_warps
 from tilewright._ir.instructions.wgmma import OPERAND_TYPES, STEP_BYTES, operand_values
+from tilewright._ir.target import Feature
 
 
 def _rows(words: Array, dtype: DType) -> Array:
@@ -28,6 +29,9 @@ class Mma(Instruction):
     together = 32
     touches_memory = False
     outputs: ClassVar[dict[int, str]] = {0: "+"}
+
+    def needs(self) -> Feature | None:
+        return Feature.FP8 if self.a_type.is_float and self.a_type.bits == 8 else None
 
     def ptx(self) -> str:
         a, b = OPERAND_TYPES[self.a_type], OPERAND_TYPES[self.b_type]

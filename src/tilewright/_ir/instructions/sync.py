@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright._ir.instructions.base import RANK_SHIFT, Hardware, Instruction
+from tilewright._ir.target import Feature
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class MbarrierInit(Instruction):
 class MbarrierInitFence(Instruction):
     """Shows new mbarriers to the cluster and to the copy engine."""
 
-    architecture = 90
+    feature = Feature.CLUSTER
 
     def ptx(self) -> str:
         return "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;"
@@ -34,8 +35,10 @@ class MbarrierArrive(Instruction):
 
     remote: bool = False
     cluster_scope: bool = False
-    architecture = 90
     yields = True
+
+    def needs(self) -> Feature | None:
+        return Feature.CLUSTER if self.remote or self.cluster_scope else None
 
     def ptx(self) -> str:
         order = ".release.cluster" * self.cluster_scope
@@ -50,7 +53,7 @@ class MbarrierExpect(Instruction):
     """(address, bytes). Adds bytes that the phase waits for, and then may arrive."""
 
     arrive: bool
-    architecture = 90
+    feature = Feature.TMA
 
     def ptx(self) -> str:
         if self.arrive:
@@ -77,12 +80,15 @@ class MbarrierWait(Instruction):
     """(address, parity)"""
 
     cluster_scope: bool = False
-    architecture = 90
+    spins: bool = False  # on a target whose threads cannot sleep on it
     yields = True
 
+    def needs(self) -> Feature | None:
+        return Feature.CLUSTER if self.cluster_scope else None if self.spins else Feature.TRY_WAIT
+
     def ptx(self) -> str:
-        order = ".acquire.cluster" * self.cluster_scope
-        return f"{{.reg .pred p; again: mbarrier.try_wait.parity{order}.shared::cta.b64 p, [$0], $1; @!p bra again;}}"
+        wait, order = "test_wait" if self.spins else "try_wait", ".acquire.cluster" * self.cluster_scope
+        return f"{{.reg .pred p; again: mbarrier.{wait}.parity{order}.shared::cta.b64 p, [$0], $1; @!p bra again;}}"
 
     def obstacle(self, hardware: Hardware, *args: Any) -> object:
         return hardware.phase_obstacle(*args)
@@ -129,7 +135,7 @@ class ClusterArrive(Instruction):
     """A `relaxed` arrival does not release this thread's accesses."""
 
     relaxed: bool = False
-    architecture = 90
+    feature = Feature.CLUSTER
     together = 32
 
     def ptx(self) -> str:
@@ -141,7 +147,7 @@ class ClusterArrive(Instruction):
 
 @dataclass(frozen=True)
 class ClusterWait(Instruction):
-    architecture = 90
+    feature = Feature.CLUSTER
     together = 32
     yields = True
 
@@ -159,7 +165,7 @@ class ClusterWait(Instruction):
 class MapToBlock(Instruction):
     """(address, rank) -> the same place in the shared memory of another block of the cluster."""
 
-    architecture = 90
+    feature = Feature.CLUSTER
     touches_memory = False
 
     def ptx(self) -> str:
@@ -174,7 +180,7 @@ class ProxyFence(Instruction):
     """Orders ordinary loads and stores before TMA and `wgmma`: in shared memory, or in global memory too."""
 
     everywhere: bool = False
-    architecture = 90
+    feature = Feature.TMA
 
     def ptx(self) -> str:
         return "fence.proxy.async;" if self.everywhere else "fence.proxy.async.shared::cta;"
@@ -187,7 +193,7 @@ class ProxyFence(Instruction):
 class SetRegisters(Instruction):
     count: int
     increase: bool
-    architecture = 90
+    feature = Feature.SETMAXNREG
     together = 128
     touches_memory = False
 
@@ -200,7 +206,7 @@ class GridDependency(Instruction):
     """Waits for the previous kernel of the stream, or lets the next one start. The simulator runs one at a time."""
 
     wait: bool
-    architecture = 90
+    feature = Feature.PDL
 
     def ptx(self) -> str:
         return "griddepcontrol.wait;" if self.wait else "griddepcontrol.launch_dependents;"

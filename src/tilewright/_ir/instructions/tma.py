@@ -10,6 +10,7 @@ from tilewright._ir.buffers import Scope
 from tilewright._ir.instructions.base import RANK_SHIFT, Array, Hardware, Instruction, SimulatedMap
 from tilewright._ir.layouts import swizzled
 from tilewright._ir.source import SimulationError
+from tilewright._ir.target import Feature
 
 # The cache policies that `createpolicy` makes for a whole range.
 EVICTION = {"evict_first": "0x12F0000000000000", "evict_last": "0x14F0000000000000"}
@@ -54,7 +55,7 @@ class TmaLoad(Instruction):
     rank: int
     multicast: bool = False
     eviction: str | None = None
-    architecture = 90
+    feature = Feature.TMA
 
     def ptx(self) -> str:
         opcode = f"cp.async.bulk.tensor.{self.rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -83,7 +84,7 @@ class TmaStore(Instruction):
     rank: int
     add: bool = False
     eviction: str | None = None
-    architecture = 90
+    feature = Feature.TMA
 
     def ptx(self) -> str:
         opcode = f"cp.{'reduce.' * self.add}async.bulk.tensor.{self.rank}d.global.shared::cta{'.add' * self.add}"
@@ -104,7 +105,7 @@ class TmaStore(Instruction):
 class TensorMapPrefetch(Instruction):
     """(map). A hint that fetches the map itself."""
 
-    architecture = 90
+    feature = Feature.TMA
 
     def ptx(self) -> str:
         return "prefetch.tensormap [$0];"
@@ -112,7 +113,7 @@ class TensorMapPrefetch(Instruction):
 
 @dataclass(frozen=True)
 class TmaStoreCommit(Instruction):
-    architecture = 90
+    feature = Feature.TMA
 
     def ptx(self) -> str:
         return "cp.async.bulk.commit_group;"
@@ -127,7 +128,7 @@ class TmaStoreWait(Instruction):
 
     pending: int
     reads_only: bool = True
-    architecture = 90
+    feature = Feature.TMA
 
     def ptx(self) -> str:
         return f"cp.async.bulk.wait_group{'.read' * self.reads_only} {self.pending};"

@@ -12,6 +12,7 @@ from tilewright._ir.dtypes import DType
 from tilewright._ir.instructions.base import RANK_SHIFT, Array, Hardware, Instruction
 from tilewright._ir.layouts import matrix_layout, swizzled
 from tilewright._ir.source import SimulationError
+from tilewright._ir.target import Feature
 
 
 class OperandType(NamedTuple):
@@ -91,7 +92,7 @@ class WgmmaMmaAsync(Instruction):
     a: Descriptor | None
     b: Descriptor
     together = 128
-    architecture = 90
+    feature = Feature.WGMMA
     touches_memory = False  # its fence and its wait hold other accesses in place
     outputs: ClassVar[dict[int, str]] = {0: "+"}
 
@@ -142,7 +143,7 @@ class WgmmaMmaAsync(Instruction):
 @dataclass(frozen=True)
 class WgmmaFence(Instruction):
     together = 128
-    architecture = 90
+    feature = Feature.WGMMA
 
     def ptx(self) -> str:
         return "wgmma.fence.sync.aligned;"
@@ -151,7 +152,7 @@ class WgmmaFence(Instruction):
 @dataclass(frozen=True)
 class WgmmaCommit(Instruction):
     together = 128
-    architecture = 90
+    feature = Feature.WGMMA
 
     def ptx(self) -> str:
         return "wgmma.commit_group.sync.aligned;"
@@ -164,7 +165,7 @@ class WgmmaCommit(Instruction):
 class WgmmaWait(Instruction):
     pending: int
     together = 128
-    architecture = 90
+    feature = Feature.WGMMA
 
     def ptx(self) -> str:
         return f"wgmma.wait_group.sync.aligned {self.pending};"
