@@ -350,3 +350,28 @@ def test_a_copy_within_a_global_tensor(device):
     def _(X, Out):
         T.copy(X, Out)
         T.copy(Out[:-1], Out[1:])
+
+
+def test_an_iteration_reads_what_it_has_stored(device):
+    x = torch.arange(1024.0)
+
+    @expect(device, x, 5 * x + 6)
+    def _(X, Out):
+        tile = T.alloc_shared(1024, "float32")
+        T.copy(X, tile)
+        for i in T.Parallel(1024):
+            old = tile[i]
+            for _ in range(2):
+                tile[i] = 2 * tile[i] + 2
+            Out[i] = old + tile[i]
+
+
+def test_threads_read_a_fragment_before_they_overwrite_it(device):
+    x = torch.arange(60.0)
+
+    @expect(device, x, torch.cat([x[1:33], x[32:]]), threads=32)
+    def _(X, Out):
+        held, thread = T.alloc_fragment(60, "float32"), T.get_thread_binding()
+        T.copy(X, held)
+        held[thread] = held[thread + 1]
+        T.copy(held, Out)

@@ -97,6 +97,12 @@ def test_constants_round_as_their_types_do(device):
         Out[4] = T.rounded_mul(X[0] + 2**-39, X[0])
 
 
+def test_a_float_function_converts_each_integer_by_itself(device):
+    @expect(device, tensor([4], "uint32"), torch.tensor([0.25]), tolerance=1e-6, threads=1)
+    def _(X, Out):
+        Out[0] = T.pow(X[0], -1)
+
+
 def test_a_constant_nan_keeps_its_bits(device):
     @expect(device, tensor([0], "int32"), tensor([-1, 0x7FC00001], "int32"), threads=1)
     def _(X, Out):

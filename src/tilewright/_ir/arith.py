@@ -110,8 +110,9 @@ def _promoted(*values: Any) -> tuple[tuple[nodes.Expr, ...], DType]:
 
 def call(op: str, *values: Any) -> nodes.Expr:
     """A floating-point function. Narrow types are computed in float32 and rounded once."""
+    if not any(lift(value).dtype.is_float for value in values):
+        values = tuple(cast(value, float32) for value in values)
     args, dtype = _promoted(*values)
-    dtype = dtype if dtype.is_float else float32
     wide = float32 if dtype.is_narrow_float or OPERATORS[op].ptx else dtype
     result = _apply(op, tuple(cast(arg, wide) for arg in args), OPERATORS[op].result or wide)
     return result if OPERATORS[op].result else cast(result, dtype)

@@ -21,6 +21,7 @@ from tilewright._ir.statements import (
     Each,
     For,
     Let,
+    Loop,
     Parallel,
     Read,
     Registers,
@@ -191,14 +192,22 @@ class _LoopBody(Scalars):
         called = {buffer.root for stmt in walk(self.body) if isinstance(stmt, Call) for buffer in stmt.writes}
         for position, access in enumerate(touched):
             root = access.buffer.root
-            written_before = any(earlier.writes and earlier.buffer.root is root for earlier in touched[:position])
             if root in called or not any(access.stmt is stmt for stmt in self.body):
                 continue
             if isinstance(access.stmt, Store) and access.writes:
                 if not any(later.buffer.root is root for later in touched[position + 1 :]):
                     self._defer(access.stmt)
-            elif access.buffer.in_memory and not written_before and not _may_be_skipped(access):
+            elif access.buffer.in_memory and not _may_be_skipped(access) and not self._is_read_again(access, touched):
                 self._stage(access.element)
+
+    def _is_read_again(self, read: Access, touched: list[Access]) -> bool:
+        """Whether any read of this element may follow a store to its buffer, and so must not see the early load."""
+        stores = [at for at, x in enumerate(touched) if x.writes and x.buffer.root is read.buffer.root]
+        if not stores:
+            return False
+        repeated = {inner for stmt in walk(self.body) if isinstance(stmt, For | Loop) for inner in walk(stmt.body)}
+        reads = ((at, x) for at, x in enumerate(touched) if not x.writes and _key(x.element) == _key(read.element))
+        return any(at > stores[0] or x.stmt in repeated for at, x in reads)
 
     def _stage(self, element: Load) -> None:
         if _key(element) in self.staged or (atom := self._atom(element, False)) is None:

@@ -26,7 +26,7 @@ def split_updates(block: list[Stmt], varies: Callable[[Expr], bool]) -> list[Stm
     def split(store: Store) -> None:
         threads, own = store.threads, any(map(varies, store.indices))
         reads = [x for x in own_accesses(store) if not x.writes and x.buffer.root is store.buffer.root]
-        can_meet = store.buffer.in_memory and not threads.divergent and threads.count > 1
+        can_meet = store.buffer.scope is not Scope.LOCAL and not threads.divergent and threads.count > 1
         if can_meet and any(not (own and _same_element(read, store)) for read in reads):
             store = replace(store, value=builder.let(store.value, "updated"))
         builder.emit(store)
