@@ -2,6 +2,7 @@
 
 import copy
 
+import model_sweep
 import pytest
 import torch
 import transformers
@@ -164,6 +165,38 @@ def test_what_is_not_offered_raises():
         run(tiny("bloom"))
     with pytest.raises(NotImplementedError, match="no backward pass"):
         run(tiny("llama")).logits.sum().backward()
+
+
+# Each stands for one way in which a model's needs differ from Llama's.
+SAMPLE = {
+    "DeepseekV4Model": model_sweep.AGREES,  # it computes with its mask
+    "NllbMoeModel": model_sweep.AGREES,  # its decoder's layers do not call themselves causal
+    "PegasusXModel": model_sweep.AGREES,
+    "Gemma4ForCausalLM": model_sweep.AGREES,  # it acts on the attention's name
+    "PaliGemmaModel": model_sweep.AGREES,  # its mask is causal, and its layers are not
+    "Phi4MultimodalVisionModel": model_sweep.AGREES,  # the other way round
+    "BartModel": model_sweep.AGREES,
+    "CLIPModel": model_sweep.AGREES,
+    "T5Model": model_sweep.REFUSED,  # a position bias
+    "MPNetModel": model_sweep.REFUSED,  # it never calls the attention that was chosen
+}
+
+
+@pytest.mark.parametrize(("name", "verdict"), SAMPLE.items())
+def test_a_sample_of_all_models(name, verdict):
+    if not hasattr(transformers, name):
+        pytest.skip(f"this release of Transformers has no {name}")
+    found, details = model_sweep.judge(getattr(transformers, name))
+    assert found == verdict, details
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", model_sweep.families())
+def test_every_model_agrees_with_eager_or_is_refused(family):
+    verdicts = model_sweep.judge_family(family)
+    assert not [(name, details) for name, verdict, details in verdicts if verdict == model_sweep.WRONG]
+    if all(verdict == model_sweep.UNBUILT for _, verdict, _ in verdicts):
+        pytest.skip("no small instance was found that runs with eager attention")
 
 
 def test_a_pretrained_model_in_the_simulator():

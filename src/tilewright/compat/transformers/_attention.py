@@ -10,9 +10,7 @@ from tilewright._ops.attention.operators import attend
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat._hooks.drop_in import NotOffered
 from tilewright.compat.transformers._masks import Visible, visible_keys
-
-# Options of some models that change the result, so that none may be passed over.
-_REFUSED = "position_bias", "head_mask", "indices", "block_indices", "sinks"
+from tilewright.compat.transformers._models import WRONGLY_CAUSAL, refused_options, takes_sdpa_masks
 
 
 def attention(
@@ -28,10 +26,10 @@ def attention(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [batch, heads, length, size] and gives [batch, length, heads, size]. Masks are as for `sdpa`."""
+    """Takes [batch, heads, length, size] and gives [batch, length, heads, size]."""
     if dropout:
         raise NotOffered("dropout in attention (call model.eval(), or set the attention's dropout to 0)")
-    for name in _REFUSED:
+    for name in refused_options(type(module)):
         if options.get(name) is not None:
             raise NotOffered(f"attention with this model's {name}")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
@@ -40,7 +38,7 @@ def attention(
         q = q.expand(k.shape[0], -1, -1, -1)
     if attention_mask is not None:
         seen = visible_keys(attention_mask, k)
-    elif queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+    elif queries > 1 and (_is_causal(module) if is_causal is None else is_causal):
         seen = _causal_from_the_start(q, k)
     else:
         seen = _ALL
@@ -59,6 +57,13 @@ def attention(
 
 
 _ALL, _CAUSAL = Visible(), Visible(UNBOUNDED, 0)
+
+
+def _is_causal(layer: torch.nn.Module) -> bool:
+    """A layer that does not say is causal for `sdpa`, while for `eager` no mask means that all keys are seen."""
+    if hasattr(layer, "is_causal"):
+        return bool(layer.is_causal) and type(layer).__name__ not in WRONGLY_CAUSAL
+    return takes_sdpa_masks(type(getattr(layer, "config", None)))
 
 
 def _causal_from_the_start(q: Tensor, k: Tensor) -> Visible:

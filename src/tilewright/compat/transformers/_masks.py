@@ -1,10 +1,10 @@
 """Between Transformers' masks and ours.
 
-A model gets the same boolean mask as for `sdpa`, since it may slice it, extend it or pass it on. Where that mask is
-only a window, padding and a cache's length, it also carries those, which let the kernel skip hidden keys.
+A model gets a whole mask, since it may slice it, extend it or pass it on: that of `eager`, or the cheaper one of `sdpa`
+if it is known to take that. Where the mask is only a window, padding and a cache's length, it also carries those, which
+let the kernel skip hidden keys.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from transformers import masking_utils
 
 from tilewright._ops.attention.call import UNBOUNDED
 from tilewright.compat._hooks.drop_in import NotOffered
+from tilewright.compat.transformers._models import computes_attention_itself, takes_sdpa_masks
 
 
 class Visible(NamedTuple):
@@ -29,10 +30,14 @@ class Visible(NamedTuple):
 
 def make_mask(*, config: Any = None, **description: Any) -> Tensor | None:
     """Transformers calls this once in a forward pass for each kind of layer."""
+    if computes_attention_itself(type(config)):
+        raise NotOffered(f"attention for {config.model_type}, which does not use Transformers' attention interface,")
+    make = masking_utils.sdpa_mask if takes_sdpa_masks(type(config)) else masking_utils.eager_mask
+    if getattr(config, "use_bidirectional_attention", False) is True:  # its layers would not take None as causal
+        description["allow_is_causal_skip"] = False
+    mask = make(**description)
     if torch.compiler.is_compiling():
-        return masking_utils.sdpa_mask(**description)
-    _check_model(config)
-    mask = masking_utils.sdpa_mask(**description)
+        return mask
     if mask is None or mask.is_meta or _is_capturing(mask) or (seen := _describe(**description)) is None:
         return mask
     # Contiguous, or `generate` would pass on a copy; and no inference tensor, which would not count its changes.
@@ -74,16 +79,6 @@ def _as_booleans(mask: Tensor) -> Tensor:
     elif not only_hides:
         raise NotOffered(feature)
     return kept
-
-
-def _check_model(config: Any) -> None:
-    """An older model computes attention by itself, and would add a boolean mask to its scores."""
-    model = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
-    names = vars(model) if model is not None and not getattr(config, "sub_configs", None) else {}
-    if (
-        "create_causal_mask" in names or "create_bidirectional_mask" in names
-    ) and "ALL_ATTENTION_FUNCTIONS" not in names:
-        raise NotOffered(f"attention for {config.model_type}, which does not use Transformers' attention interface,")
 
 
 def _describe(
