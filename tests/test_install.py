@@ -64,6 +64,7 @@ def assert_commands_work(home):
     assert command("python", "-c", "import tilewright; print(tilewright.__file__)").startswith(str(home))
     assert command("tilewright", "demo").count(" ok") == 3
     assert "SUCCESS" in command("fmha", "-b", "1", "-h", "1", "-s", "64", "-d", "64", "-runs", "1")
+    assert command("python", "-c", "from tilewright._tools.examples import example; example('3_gemm')['matmul']") == ""
     (home / "cases.csv").write_text("batch_size,head_num,q_seqlen,kv_seqlen,head_dim,dtype\n1,1,64,64,64,bfloat16\n")
     command("tilewright", "sweep", "cases.csv", "--output", "results.csv")
     assert len((home / "results.csv").read_text().splitlines()) == 2
@@ -72,6 +73,7 @@ def assert_commands_work(home):
 def test_the_wheel_is_small_pure_and_typed(wheel):
     assert wheel.name.endswith("-py3-none-any.whl") and wheel.stat().st_size < 1_000_000
     sources = {str(path.relative_to(ROOT / "src")) for path in (ROOT / "src").rglob("*.py")}
+    sources |= {f"tilewright/_examples/{path.name}" for path in (ROOT / "examples").glob("*.*")}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == {*sources, "tilewright/py.typed"}
 

@@ -14,7 +14,7 @@ from programs import ROOT
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright._cli import warm
+from tilewright._ops import warmup
 from tilewright._ops.attention_int8 import Int8Attention
 from tilewright._runtime.kernel import collecting, kernel_for
 from tilewright.compat import deep_gemm, flash_attn_interface
@@ -31,18 +31,18 @@ def products():
     sizes = (256, 7168), (2112, 7168), (4096, 512), (7168, 2048), (32768, 4096)
     for m, (n, k) in product((1, 64, 128, 512, 1536, 4096), sizes):
         for layout in "nt", "nn", "tn", "tt":
-            warm.matmul(m, n, k, layout)
-        warm.matmul(m, n, k, dtype=FP16)
+            warmup.matmul(m, n, k, layout)
+        warmup.matmul(m, n, k, dtype=FP16)
         for fp32_out, add in (True, False), (True, True), (False, True):
-            warm.matmul(m, n, k, fp32_out=fp32_out, add=add)
+            warmup.matmul(m, n, k, fp32_out=fp32_out, add=add)
         for bias in empty(n, dtype=FP32), empty(m, 1):
             tw.matmul(empty(m, k), empty(n, k).T, add=bias)
     for rows, (n, k) in product((16, 128, 1024, 8192), sizes[1:4]):
         for layout in "nt", "nn":
-            warm.grouped_matmul(8, 8 * rows, n, k, layout)
-        warm.masked_matmul(8, 8192, rows, n, k)
+            warmup.grouped_matmul(8, 8 * rows, n, k, layout)
+        warmup.masked_matmul(8, 8192, rows, n, k)
         for accumulates in False, True:
-            warm.k_grouped_matmul(8, n, k, 8 * rows, fp32_out=accumulates, add=accumulates)
+            warmup.k_grouped_matmul(8, n, k, 8 * rows, fp32_out=accumulates, add=accumulates)
         operands = empty(8 * rows, k), empty(8, n, k), empty(8 * rows, n)
         deep_gemm.m_grouped_bf16_gemm_nt_contiguous(*operands, ints(8 * rows))
         deep_gemm.m_grouped_bf16_gemm_nt_contiguous(*operands, ints(8), use_psum_layout=True)
@@ -86,7 +86,7 @@ def attentions():
         x = empty(2, length, 4, *columns, dtype=torch.int8)
         Int8Attention(x, x, x, x, weight_scale=127.0, out_scale=0.01, **({"scale": 0.01} | change))
     for queries, heads, size in product((1, 4, 16, 32, 64, 4096), (8, 16, 32, 64, 128), (512, 576)):
-        warm.sparse_attention(queries, heads, size)
+        warmup.sparse_attention(queries, heads, size)
 
 
 def settings(value, name=""):

@@ -5,7 +5,7 @@ import multiprocessing
 import pytest
 from stress_rounds import fault_in
 
-from tilewright._cli.terminal import cores
+from tilewright._runtime.processes import cores
 
 ROUND_COUNTS = {
     "attention": 10,

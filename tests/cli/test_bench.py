@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tilewright._cli.bench import Session
 from tilewright._tools.bench import attention, gemm, host, results, sparse, timing, tutorials
 from tilewright._tools.bench.families import FAMILIES, choose_families, workloads
 from tilewright._tools.bench.rig import OURS, Rig
+from tilewright._tools.bench.session import Session
 from tilewright._tools.bench.workload import Workload, WrongResult
 
 CPU = torch.device("cpu")
@@ -51,7 +51,8 @@ def fake_clock(calls):
 
 def test_the_fixed_workloads():
     fixed = workloads(choose_families([]))
-    assert (len(fixed), len({(each.family, each.label) for each in fixed}), len(FAMILIES)) == (165, 165, 23)
+    assert len(fixed) == len({(each.family, each.label) for each in fixed}) >= 165
+    assert {each.family for each in fixed} == set(FAMILIES)
     assert fixed[0].label == "m=1 n=2112 k=7168 layout=nt out=bfloat16 accumulate=False"
 
 
@@ -109,7 +110,7 @@ def test_peers_get_their_own_settings(rig, monkeypatch):
 
 def test_a_session_writes_each_row_at_once_and_goes_on_after_failures(rig, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "tilewright.compat.flash_mla", None)
-    session, path, lines_seen = Session(rig), tmp_path / "times.csv", []
+    session, path, lines_seen = Session(rig, print), tmp_path / "times.csv", []
 
     def clock(calls):
         lines_seen.append(len(path.read_text().splitlines()))
@@ -133,11 +134,11 @@ def test_contenders_take_turns_and_a_turn_sums_its_kernels():
 
 
 def test_the_host_report_has_every_call(rig):
-    session = Session(rig)
-    table = session.time_host(fake_clock)
+    session = Session(rig, print)
+    rows = session.time_host(host.CASES, fake_clock)
     assert session.failures == []
-    assert list(table.columns[0].cells) == list(host.CASES)
-    assert list(table.columns[4].cells)[:4] == ["0.67"] * 4
+    assert [row[0] for row in rows] == list(host.CASES)
+    assert [row[4] for row in rows[:4]] == ["0.67"] * 4
 
 
 def test_fresh_calls_repeat_no_address_or_size(rig, monkeypatch):
@@ -161,16 +162,50 @@ def test_a_saved_run_gives_ratios_against_the_fastest_peer(tilewright, tmp_path)
     assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
 
 
+SAVED = """family,case,contender,microseconds,tflops
+sparse,a,tilewright,10,1
+sparse,a,flashmla,20,1
+sparse,a,torch,40,1
+sparse,b,tilewright,10,1
+sparse,b,flashmla,5,1
+sparse,b,torch,40,1
+"""
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "shown"),
+    [
+        (SAVED.encode("utf-16"), [], "sparse 2 1 1.000"),
+        (f"Tuesday\n{SAVED}".replace(",", ";"), [], "sparse 2 1 1.000"),
+        (SAVED.replace("sparse,b,tilewright", "Sparse,b, Tilewright"), [], "sparse 2 1 1.000"),
+        (SAVED.replace("sparse,b", "retired,b"), [], "retired 1 1 0.500"),
+        (SAVED.replace("sparse,b", "retired,b"), ["retired"], "retired 1 1 0.500"),
+        (SAVED.replace("flashmla", "newcomer"), [], "b (newcomer)"),
+        (SAVED, ["--peers", "torch"], "sparse 2 1 4.000"),
+        (SAVED.replace("b,tilewright", "b,fa3"), [], "no time of Tilewright: 1 workload, such as sparse b"),
+        (SAVED.replace(",20,", ',"2,000",'), [], "times.csv: line 3, column microseconds: '2,000' is not a number"),
+        (SAVED.replace(",20,", ",2_0,"), [], "'2_0' is not a number"),
+        (SAVED.replace(",20,", ",0,"), [], "must be positive"),
+    ],
+    ids=lambda value: repr(value)[-20:],
+)
+def test_no_saved_row_is_dropped_or_misread_in_silence(tilewright, tmp_path, content, words, shown):
+    (tmp_path / "times.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    ended = tilewright("bench", "--from", tmp_path / "times.csv", *words)
+    assert shown in " ".join((ended.out + ended.err).split())
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["conv"], "no family starts with 'conv'"),
         (["--peers", "torch,triton"], "no peer named 'triton'"),
         (["--case", "("], "no regular expression"),
+        (["--case", "a{99999999999}"], "no regular expression"),
         (["sparse", "--case", "d=1$"], "no workload matches"),
         (["--plot", "ratios.txt"], "--plot takes a .png"),
         (["--from", "no-such-file.csv"], "No such file"),
-        (["--from", __file__], "must start with the line family,"),
+        (["--from", __file__], "must name the columns family, case"),
     ],
 )
 def test_a_bad_request_is_explained(tilewright, words, message):

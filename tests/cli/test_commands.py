@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from programs import start
 
 import tilewright as tw
 from tilewright._cli import demo, warm
 from tilewright._cli.app import COMMANDS
+from tilewright._ops import warmup
 from tilewright._runtime import cache, nvrtc
 
 needs_nvrtc = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
@@ -53,7 +55,7 @@ def test_demo_simulates_and_shows_a_race(tilewright, monkeypatch):
 
 def test_demo_fails_on_a_wrong_result(tilewright, monkeypatch):
     monkeypatch.setattr(demo, "hopper", lambda: None)
-    monkeypatch.setattr(demo, "_EXAMPLES", {"tw.matmul": demo._EXAMPLES["tw.matmul"]})
+    monkeypatch.setattr(demo, "EXAMPLES", {"tw.matmul": demo.EXAMPLES["tw.matmul"]})
     monkeypatch.setattr(tw, "matmul", lambda a, b: a[:, 1:] @ b[1:])
     ended = tilewright("demo")
     assert ended.status == 1 and "WRONG" in ended.out
@@ -82,9 +84,16 @@ def test_warm_takes_lists_and_ranges():
     ]
 
 
+def test_warm_takes_the_defaults_that_its_help_shows(tilewright):
+    usages = re.findall(
+        r"^ (\w+(?: \w+=\w+)+) *$", re.sub(r" *\n (?=\w+=)", " ", tilewright("warm", "--help").out), re.M
+    )
+    assert [warm.parse(usage.split())[0][0] for usage in usages] == list(warmup.OPERATORS)
+
+
 def test_every_operator_of_warm_has_kernels():
-    requests = warm.parse([])
-    assert len(requests) == len(warm.OPERATORS) and all(warm.kernels_for([request]) for request in requests)
+    assert [operator for operator, _ in warm.parse([])] == list(warmup.OPERATORS)
+    assert all(warmup.kernels_for([operator]) for operator in warmup.OPERATORS.values())
 
 
 @pytest.mark.parametrize(
@@ -109,6 +118,38 @@ def test_warm_needs_a_cache_that_it_can_write(tilewright, folder):
     folder.write_text("a file in the folder's place")
     ended = tilewright("warm", "matmul")
     assert ended.status == 1 and cache.CACHE_VARIABLE in ended.err
+
+
+@needs_nvrtc
+def test_warm_fails_if_it_cannot_store_its_kernels(tilewright, folder, monkeypatch):
+    monkeypatch.setattr(cache, "write", lambda path, binary: None)
+    ended = tilewright("warm", "matmul")
+    assert ended.status == 1 and f"1 of 1 kernels could not be stored in {folder}" in ended.err
+
+
+@pytest.mark.parametrize(("words", "status"), [(["info"], 0), (["cache"], 1), (["cache", "clear"], 1)])
+def test_a_cache_that_cannot_be_read_is_explained(tilewright, monkeypatch, words, status):
+    def closed():
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(cache, "entries", closed)
+    ended = tilewright(*words)
+    assert ended.status == status and "(Permission denied)" in " ".join((ended.out + ended.err).split())
+
+
+def test_a_killed_process_leaves_no_worker():
+    source = (
+        "import time\n"
+        "from tilewright._runtime.processes import process_pool\n"
+        "with process_pool(2) as pool:\n"
+        "    naps = [pool.submit(time.sleep, seconds) for seconds in (0, 600, 600)]\n"
+        "    print(naps[0].result(), flush=True)\n"
+        "    naps[1].result()"
+    )
+    with start("-c", source) as process:
+        assert process.stdout.readline() == "None\n"
+        process.kill()
+        process.communicate(timeout=60)  # the workers hold the pipes open for as long as they live
 
 
 @needs_nvrtc

@@ -181,6 +181,7 @@ def test_defaults_and_lengths():
         ("fmha -bogus", "unknown flag '-bogus'"),
         ("fmha -b 1 -s", "-s needs a value"),
         ("fmha -s many", "-s takes an integer from 1 to 16,777,216, not 'many'"),
+        *((f"fmha -s {size}", f"16,777,216, not '{size}'") for size in ("1,024", "1e3", "4k", "2.5", "4.000", "0x10")),
         ("fmha -d 513", "from 1 to 512"),
         ("fmha -epsilon nan", "-epsilon takes a number"),
         ("fmha -gqa 3", "-gqa 3 must divide -h 16"),

@@ -174,3 +174,32 @@ def test_the_rest_of_pytorch_works_with_mapped_devices():
         print(sorted(int(item) for item in torch.utils.data.DataLoader(range(3), shuffle=True)))
     """
     assert python(source, "--simulate", "--npu").stdout == "[0, 1, 2]\n"
+
+
+@pytest.mark.slow
+def test_a_whole_graph_compiles_with_mapped_devices():
+    source = """
+        import torch
+        def split_heads(x):
+            first, second = x.to("cuda").unflatten(-1, (2, -1)).split(1, dim=1)
+            return (1 - first) * second.norm()
+        x = torch.tensor([[1.0, 2.0, 3.0, 4.0]])
+        print(torch.compile(split_heads, backend="eager", fullgraph=True)(x).tolist())
+    """
+    assert python(source, "--simulate").stdout == "[[[0.0, -5.0]]]\n"
+
+
+def test_report_counts_the_kernels_of_a_tilelang_program(tmp_path):
+    source = """
+        import torch, tilelang, tilelang.language as T
+
+        @T.prim_func
+        def clear(x: T.Tensor((8,), "float32")):
+            with T.Kernel(1):
+                T.clear(x)
+
+        kernel = tilelang.compile(clear)
+        kernel(torch.ones(8)), kernel(torch.ones(8))
+    """
+    (program := tmp_path / "program.py").write_text(textwrap.dedent(source))
+    assert "calls on our kernels: 2, on PyTorch: 0" in run("--report", sys.executable, program).stderr

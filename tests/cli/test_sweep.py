@@ -1,6 +1,7 @@
 """`tilewright sweep`: on a scripted worker for what can go wrong, and on our kernels for the rest."""
 
 import csv
+import io
 import os
 import signal
 import subprocess
@@ -170,6 +171,30 @@ def test_results_of_version_1_resume_and_are_judged_anew(sweep, results):
     assert results.read_text().startswith(VERSION_1) and len(rows()) == 3
 
 
+def resaved(**dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(csv.reader(VERSION_1.splitlines()))
+    return text.getvalue()
+
+
+RESAVED = {
+    "semicolons": (resaved(delimiter=";"), ""),
+    "quotes": (resaved(quoting=csv.QUOTE_ALL), ""),
+    "a title and a byte-order mark": (f"\ufeffMy sweep\n\n{VERSION_1}", ""),
+    "an empty row": (VERSION_1 + "," * 13 + "\n", ""),
+    "zeros after a power cut": (VERSION_1, "1,1,3" + "\0" * 60),
+}
+
+
+@pytest.mark.parametrize("form", RESAVED)
+def test_results_that_were_saved_again_resume_in_their_own_form(sweep, results, form):
+    kept, dropped = (text.encode() for text in RESAVED[form])
+    results.write_bytes(kept + dropped)
+    assert "already holds 2 of 3" in sweep(write_cases(PASSES, PASSES, PASSES)).out
+    assert results.read_bytes().startswith(kept + (b"1;1;3;3;64;" if form == "semicolons" else b"1,1,3,3,64,"))
+    assert "3 cases: 2 ok, 1 crashed" in sweep("cases.csv").out
+
+
 @pytest.mark.parametrize(
     ("content", "fates", "message"),
     [
@@ -177,14 +202,17 @@ def test_results_of_version_1_resume_and_are_judged_anew(sweep, results):
         (VERSION_1, [PASSES], "another list (line 3"),
         (VERSION_1.replace("0.01", "x"), [PASSES, PASSES], "damaged on line 2"),
         (VERSION_1.replace("9.0,1", "9.0,2"), [PASSES, PASSES], "later format"),
+        (resaved(delimiter=";").replace("0.01", "0,01"), [PASSES] * 2, "column max_error: '0,01' is not a number"),
+        (VERSION_1.replace("max_error,mean_error", "mean_error,max_error"), [PASSES] * 2, "columns moved"),
+        (VERSION_1 + "my notes", [PASSES] * 3, "ends in a line that is not"),
         ("my notes", [PASSES], "not a results file"),
     ],
     ids=lambda value: repr(value)[-20:],
 )
 def test_it_leaves_any_other_file_as_it_is(sweep, results, content, fates, message):
-    results.write_text(content)
+    results.write_bytes(content.encode())
     ended = sweep(write_cases(*fates))
-    assert ended.status == 2 and message in ended.err and results.read_text() == content
+    assert ended.status == 2 and message in ended.err and results.read_bytes() == content.encode()
 
 
 def test_an_enumeration_writes_a_list_that_gives_the_same_cases(sweep):

@@ -4,13 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilewright._tools import cases_file
-from tilewright._tools.cases_file import Refusal
+from tilewright._tools import text
+from tilewright._tools.refusal import Refusal
 from tilewright._tools.sweep import cases
 from tilewright._tools.sweep.cases import Case, enumerate_cases, read_cases
 
 HEADER = "batch_size,head_num,q_seqlen,kv_seqlen,head_dim,dtype"
 CLEAN = f"{HEADER}\n2,24,4096,77,64,float16\n1,1,86400,86400,128,bfloat16\n"
+SIZES_LAST = "dtype,batch_size,head_num,head_dim,q_seqlen,kv_seqlen"
 CASES = [Case(2, 24, 4096, 77, 64, "torch.float16"), Case(1, 1, 86400, 86400, 128, "torch.bfloat16")]
 
 SAVED = {
@@ -19,6 +20,22 @@ SAVED = {
     "utf-16": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "a title in another encoding": f"Résultats, 2 modèles\n\n{CLEAN}".encode("cp1252"),
+    **{
+        f"notes in {encoding}": f"{note}\n{CLEAN}".replace("dtype", "dtype,note")
+        .replace("16\n", f"16,{note}\n")
+        .encode(encoding)
+        for encoding, note in {
+            "gbk": "注意力用例",
+            "shift_jis": "テストケース一覧表",
+            "cp1251": "Тестовые случаи",
+        }.items()
+    },
+    "no-break spaces from Windows": CLEAN.replace("4096", "4096\u00a0").encode("cp1252"),
+    "full-width digits": CLEAN.replace("4096", "\uff14096"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "a delimiter after each row": CLEAN.replace("16\n", "16,\n"),
+    "notes under no heading": f"{SIZES_LAST},\nfp16,2,24,64,4096,77,7\nbf16,1,1,128,86400,86400,new",
+    "a long run of carriage returns": CLEAN.replace("\n", "\r" * 100_000),
     "semicolons and decimal commas": "sep=;\n" + CLEAN.replace(",", ";").replace("4096", "4096,0"),
     "old line ends": CLEAN.replace("\n", "\r").rstrip(),
     "blank rows": CLEAN.replace("\n", "\n\n,,,,,\n \n"),
@@ -52,6 +69,13 @@ def test_every_form_gives_the_same_cases(tmp_path, form):
         (CLEAN.replace("4096", "4.096"), "line 2, column q_seqlen: '4.096' is ambiguous"),
         (CLEAN.replace(",", ";").replace("4096", "4,096"), "line 2, column q_seqlen: '4,096' is ambiguous"),
         (CLEAN.replace("4096", "4,096"), "line 2, column 7: 'float16' lies beyond"),
+        (f"{SIZES_LAST},,\nfp16,1,1,64,1,024,128,,", "line 2, column 5: '1,024' may be one number or two"),
+        (f"{SIZES_LAST},\nfp16,1,1,64,86,400,128", "'86,400' may be one number or two"),
+        (f"{SIZES_LAST},note\nfp16,1,1,64,128,86,400,new", "'new' lies beyond"),
+        (f"{SIZES_LAST},note\nfp16,1,1,64,8,4,096", "'4,096' may be one number or two"),
+        (CLEAN.replace("4096", "4万").encode("gbk"), "line 2, column q_seqlen: '4"),
+        (CLEAN.encode().replace(b"4096", b"\xff096"), "096' is not a whole number"),
+        (CLEAN + "," * 2_000_000, "line 4 is longer than the limit"),
         (CLEAN.replace("4096", "4096.5"), "'4096.5' is not a whole number"),
         (CLEAN.replace("86400", "8.64E+04"), "line 3, column q_seqlen: '8.64E+04' may have lost its last digits"),
         (CLEAN.replace(",77", ","), "line 2, column kv_seqlen: '' is empty"),
@@ -68,7 +92,7 @@ def test_every_form_gives_the_same_cases(tmp_path, form):
         (CLEAN.partition("\n")[2], "no header"),
         ("", "no header"),
         (HEADER, "no case below the header"),
-        (b"PK\x03\x04", "save it as CSV"),
+        (b"PK\x03\x04\x14\0\0\0\x08", "save it as CSV"),
         (bytes(range(256)), "not a text file"),
     ],
     ids=lambda value: repr(value)[-30:],
@@ -80,11 +104,11 @@ def test_a_wrong_file_is_refused_with_the_place(tmp_path, content, message):
 
 
 def test_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(cases, "MOST_CASES", 1)
+    monkeypatch.setattr(cases, "MAX_CASES", 1)
     with pytest.raises(Refusal, match="line 3: more than the limit of 1 cases"):
         read(tmp_path, CLEAN)
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(cases_file.MOST_FILE_BYTES + 1)
+        file.truncate(text.MAX_FILE_BYTES + 1)
     with pytest.raises(Refusal, match="limit of 64 MiB"):
         read_cases(tmp_path / "huge.csv")
 

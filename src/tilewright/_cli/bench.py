@@ -1,87 +1,99 @@
 """The options of `tilewright bench`, and its progress and reports."""
 
-import csv
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, TextIO
+from statistics import geometric_mean
+from typing import Annotated
 
 import torch
 import typer
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
-from tilewright._cli.terminal import check_plot, cores, fail, hopper, progress, say
+from tilewright._cli.terminal import check_plot, counted, fail, progress, say
+from tilewright._runtime.processes import cores
 from tilewright._tools.bench import compiling, host, results, timing
-from tilewright._tools.bench.families import choose_families, workloads
-from tilewright._tools.bench.measure import Timer, brief, compile_all, measure
-from tilewright._tools.bench.rig import PEERS, Rig
+from tilewright._tools.bench.families import FAMILIES, choose_families, workloads
+from tilewright._tools.bench.measure import compile_all
+from tilewright._tools.bench.rig import OURS, PEERS, Rig
+from tilewright._tools.bench.session import Session
 from tilewright._tools.bench.workload import Workload
+from tilewright._tools.testbed import hopper
 from tilewright.compat._launcher import OPTIONS_VARIABLE
 
 _HOST, _COMPILE = "host", "compile"
 _COMPILING_PROCESSES = 8  # each holds a workload's tensors on the GPU
 
 
-@dataclass
-class Session:
-    """One run of the command. A case that fails is reported, and the others go on."""
-
-    rig: Rig
-    failures: list[str] = field(default_factory=list)
-
-    @contextmanager
-    def attempt(self, case: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.failures.append(case)
-            _note(case, f"FAILED, {brief(error)}")
-
-    def time_workloads(
-        self, chosen: Sequence[Workload], timer: Timer, file: TextIO, verbose: bool
-    ) -> list[results.Timing]:
-        rows, timings = csv.writer(file, lineterminator="\n"), []
-        rows.writerow(results.Timing._fields)
-        for workload in progress(chosen, "Timing"):
-            case = f"{workload.family} {workload.label}"
-            with self.attempt(case):
-                measured = measure(workload, self.rig, timer, partial(_note, case))
-                rows.writerows(each.row() for each in measured)
-                file.flush()
-                timings += measured
-                if verbose:
-                    _note(case, str(results.duels(measured)[workload.family][0]))
-        return timings
-
-    def time_host(self, timer: Timer) -> Table:
-        table = Table("call", "host µs", "peer", "its µs", "ours / its", box=box.SIMPLE_HEAD)
-        for name in progress(host.CASES, "Host time"):
-            with self.attempt(name):
-                table.add_row(*host.host_row(name, self.rig, timer, partial(_note, name)))
-        return table
-
-
 def _note(case: str, text: str) -> None:
     say(f"{case}: {text}")
 
 
-def _peers(names: str | None) -> frozenset[str]:
-    chosen = frozenset(PEERS if names is None else filter(None, map(str.strip, names.split(","))))
-    if unknown := chosen - set(PEERS):
-        raise ValueError(f"there is no peer named {min(unknown)!r}; choose from {', '.join(PEERS)}")
+def _peers(names: str | None, known: Sequence[str] = PEERS) -> frozenset[str]:
+    chosen = frozenset(known if names is None else filter(None, map(str.strip, names.split(","))))
+    if unknown := chosen - set(known):
+        raise ValueError(f"there is no peer named {min(unknown)!r}; choose from {', '.join(known)}")
     return chosen
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"--case is no regular expression: {error}") from None
+
+
+def _summary(timings: Sequence[results.Timing]) -> Table:
+    numbers = [Column(name, justify="right") for name in ("cases", "best TFLOP/s", "ratio", "worst")]
+    table = Table(
+        Column("family", no_wrap=True),
+        *numbers,
+        "worst workload",
+        box=box.SIMPLE_HEAD,
+        caption="ratio: the fastest peer's time over ours, as a geometric mean; above 1 we are faster",
+    )
+    for name, family in results.comparisons(timings).items():
+        verdict = ["", "", "no peer"]
+        if ratios := results.ratios_of(family):
+            worst = min(
+                (comparison for comparison in family if comparison.peer), key=lambda comparison: comparison.ratio
+            )
+            assert worst.peer
+            verdict = [
+                f"{geometric_mean(ratios):.3f}",
+                f"{worst.ratio:.3f}",
+                f"{worst.ours.case} ({worst.peer.contender})",
+            ]
+        table.add_row(name, str(len(family)), f"{max(comparison.ours.tflops for comparison in family):.0f}", *verdict)
+    return table
 
 
 def _report(timings: Sequence[results.Timing], plot: Path | None, title: str) -> None:
     if timings:
-        say(results.summary(timings))
+        say(_summary(timings))
     if plot:
         results.plot(timings, plot, title)
+
+
+def _report_saved(
+    path: Path, words: Sequence[str], case: re.Pattern[str], peers: str | None, plot: Path | None
+) -> None:
+    """The file may name families and peers that this release does not have."""
+    timings = results.read_timings(path)
+    families = choose_families(words, dict.fromkeys([*FAMILIES, *(each.family for each in timings)]))
+    in_file = {each.contender.partition("_")[0] for each in timings} - {OURS}
+    rig = Rig(torch.device("cpu"), _peers(peers, [*PEERS, *sorted(in_file - set(PEERS))]))
+    timings = [x for x in timings if x.family in families and case.search(x.case) and rig.admits(x.contender)]
+    if not results.comparisons(timings):
+        raise ValueError(f"{path} holds no timing of Tilewright for these workloads")
+    _report(timings, plot, "Tilewright beside the fastest peer")
+    timed = {each[:2] for each in timings if each.contender == OURS}
+    if others := {each[:2] for each in timings} - timed:
+        say(
+            f"Left out, with no time of Tilewright: {counted(len(others), 'workload')}, such as {' '.join(min(others))}"
+        )
 
 
 def _rig(peers: frozenset[str]) -> Rig:
@@ -122,27 +134,24 @@ def bench(
             say(compiling.report())
             if not words and not wants_host:
                 return
-        names = choose_families(words) if words or not wants_host else []
-        chosen = [each for each in workloads(names, random, seed) if re.search(case, each.label)]
-        admitted = _peers(peers)
+        pattern = _pattern(case)
         if plot:
             check_plot(plot)
         if saved:
-            timings = [
-                each for each in results.read_timings(saved) if each.family in names and re.search(case, each.case)
-            ]
-            if not results.duels(timings):
-                raise ValueError(f"{saved} holds no timing of Tilewright for these workloads")
-            _report(timings, plot, "Tilewright beside the fastest peer")
-        elif not chosen and not wants_host:
+            if output or random or wants_host:
+                say("--from times nothing, so --output, --random and `host` have no effect.")
+            _report_saved(saved, words, pattern, peers, plot)
+            return
+        names = choose_families(words) if words or not wants_host else []
+        chosen = [each for each in workloads(names, random, seed) if pattern.search(each.label)]
+        admitted = _peers(peers)
+        if not chosen and not wants_host:
             raise ValueError(f"no workload matches {case!r}; --list shows them")
-        elif list_only:
+        if list_only:
             say("\n".join(f"{each.family} {each.label}" for each in chosen))
         else:
-            _run(Session(_rig(admitted)), chosen, wants_host, output, plot, jobs, verbose)
-    except re.error as error:
-        fail(f"--case is no regular expression: {error}")
-    except (ValueError, OSError, csv.Error) as error:
+            _run(Session(_rig(admitted), _note), chosen, wants_host, output, plot, jobs, verbose)
+    except (ValueError, OSError) as error:
         fail(str(error))
 
 
@@ -159,17 +168,17 @@ def _run(
         with open(output or os.devnull, "w", newline="") as file:
             if (processes := min(jobs, cores(), len(chosen))) > 1:
                 list(progress(compile_all(chosen, session.rig, processes), "Compiling", len(chosen)))
-            timings = session.time_workloads(chosen, timing.device_times, file, verbose)
+            timings = session.time_workloads(progress(chosen, "Timing"), timing.device_times, file, verbose)
         with session.attempt("the report"):
             _report(timings, plot, f"Tilewright beside the fastest peer, on {torch.cuda.get_device_name()}")
     if wants_host:
-        say(session.time_host(timing.host_times))
+        table = Table("call", "host µs", "peer", "its µs", "ours / its", box=box.SIMPLE_HEAD)
+        for row in session.time_host(progress(host.CASES, "Host time"), timing.host_times):
+            table.add_row(*row)
+        say(table)
         with session.attempt("the first call"):
-            say(
-                "First tw.matmul: {:.2f} s with an empty cache, {:.3f} s with a filled one".format(
-                    *host.first_call_seconds()
-                )
-            )
+            cold, warm = host.first_call_seconds()
+            say(f"First tw.matmul: {cold:.2f} s with an empty cache, {warm:.3f} s with a filled one")
     for advice in session.rig.missing.values():
         say(advice)
     if session.failures:

@@ -1,6 +1,7 @@
 """`tilewright cache`: list and clear the compiled kernels on disk."""
 
 from contextlib import suppress
+from pathlib import Path
 
 import typer
 from rich import box
@@ -13,11 +14,30 @@ from tilewright._runtime import cache
 commands = typer.Typer(help=f"List or clear the cache of compiled kernels. {cache.CACHE_VARIABLE} chooses its folder.")
 
 
-def describe_cache() -> str:
-    sizes = []
+def _sizes() -> dict[Path, int]:
+    sizes = {}
     for path in cache.entries():
         with suppress(FileNotFoundError):  # another process may be clearing it
-            sizes.append(path.stat().st_size)
+            sizes[path] = path.stat().st_size
+    return sizes
+
+
+def _unreadable(error: OSError) -> str:
+    return f"cannot read {cache.folder()} ({error.strerror}); set {cache.CACHE_VARIABLE} to another folder"
+
+
+def _entries() -> list[Path]:
+    try:
+        return list(_sizes())
+    except OSError as error:
+        fail(_unreadable(error), status=1)
+
+
+def describe_cache() -> str:
+    try:
+        sizes = _sizes().values()
+    except OSError as error:
+        return _unreadable(error)
     return f"{cache.folder()}: {counted(len(sizes), 'kernel')}, {decimal(sum(sizes))}"
 
 
@@ -32,7 +52,7 @@ def list_entries() -> None:
     """List the kernels, with their registers and shared memory. This is the default."""
     numbers = [Column(name, justify="right") for name in ("registers", "shared", "cubin")]
     table = Table(Column("kernel", overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
-    binaries = [cache.read(path) for path in cache.entries()]
+    binaries = [cache.read(path) for path in _entries()]
     for binary in sorted(filter(None, binaries), key=lambda binary: binary.label):
         shared = f"{binary.interface.shared_bytes / 1024:.0f} KiB"
         table.add_row(binary.label, str(binary.report.registers), shared, decimal(len(binary.cubin)))
@@ -46,7 +66,7 @@ def list_entries() -> None:
 @commands.command()
 def clear() -> None:
     """Delete the cached kernels, and no other file. Each is compiled again when it is next needed."""
-    entries = cache.entries()
+    entries = _entries()
     for path in entries:
         try:
             path.unlink(missing_ok=True)

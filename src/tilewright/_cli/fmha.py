@@ -6,10 +6,10 @@ from pathlib import Path
 
 import typer
 
-from tilewright._tools.cases_file import Refusal
 from tilewright._tools.fmha.flags import describe_flags, help_row, parse
 from tilewright._tools.fmha.links import make_links
 from tilewright._tools.fmha.lists import GRIDS, Row, file_rows, grid_rows
+from tilewright._tools.refusal import Refusal
 
 PASSED, FAILED, INTERRUPTED, REFUSED = 0, 1, 130, 255
 
@@ -65,7 +65,7 @@ def _serve(program: str, words: Sequence[str]) -> bool:
             return True
     case = None if rows else parse(program, flags)
 
-    from tilewright._tools.fmha.running import run_many, run_one
+    from tilewright._cli.fmha_report import run_many, run_one
 
     return run_many(rows, flags, "--times" in words) if case is None else run_one(case)
 

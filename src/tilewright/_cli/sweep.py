@@ -1,21 +1,25 @@
 """`tilewright sweep`."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.table import Table
 
-from tilewright._cli.terminal import check_plot, counted, fail, say
-from tilewright._tools.cases_file import SIMULATOR_NOTE, Refusal, check_simulable
-from tilewright._tools.sweep import report
-from tilewright._tools.sweep.cases import ENUMERATION, Case, enumerate_cases, read_cases, write_enumeration
-from tilewright._tools.sweep.results import OK, ResultsFile
-from tilewright._tools.sweep.worker import Worker, WorkerLost
+from tilewright._cli.terminal import SIMULATOR_NOTE, check_plot, counted, fail, progress_bar, say
+from tilewright._tools.refusal import Refusal
+from tilewright._tools.sweep.cases import ENUMERATION, Case, enumerate_cases, read_cases
+from tilewright._tools.sweep.plot import plot as draw
+from tilewright._tools.sweep.results import OK
+from tilewright._tools.sweep.running import ENUMERATION_FILE, Summary, Sweep
+from tilewright._tools.sweep.worker import WorkerLost
 
-_ENUMERATION_FILE = "enumerated_cases.csv"
-_SAMPLE = 1000  # cases whose kernels are compiled ahead
+_FIXED_COST = 2e11  # the operations that would take as long as any case's inputs, launches and comparison
+_SECONDS_BETWEEN_LINES = 30
 
 
 def sweep(
@@ -31,7 +35,7 @@ def sweep(
         typer.Option(
             "--enumerate",
             help=f"Run a range of lengths ({ENUMERATION}) with one bfloat16 head of 128, "
-            f"and list them in {_ENUMERATION_FILE} beside the results.",
+            f"and list them in {ENUMERATION_FILE} beside the results.",
         ),
     ] = False,
     output: Annotated[Path, typer.Option(metavar="RESULTS.csv", help="A sweep resumes behind its last row.")] = Path(
@@ -50,7 +54,15 @@ def sweep(
             raise Refusal("give a CSV file of cases, or --enumerate")
         else:
             cases, lines = read_cases(Path(source))
-        passed = _sweep(cases, lines, output, min_cosine, timeout, plot)
+        with closing(Sweep(cases, lines, output, min_cosine)) as job:
+            if done := job.resume():
+                say(f"{output} already holds {done} of {counted(len(cases), 'case')}.")
+            if done < len(cases):
+                _run(job, cases, done, timeout)
+            _show(job.summary)
+            say(f"The results are in {output}.")
+            if plot is not None:
+                draw(plot, job.results.read())
     except Refusal as refusal:
         fail(str(refusal))
     except OSError as error:
@@ -59,7 +71,7 @@ def sweep(
         fail(f"cannot start a worker: {lost}", status=1)
     except KeyboardInterrupt:
         fail("interrupted; the same command resumes", status=130)
-    raise typer.Exit(0 if passed else 1)
+    raise typer.Exit(0 if job.summary.all_passed else 1)
 
 
 def _check_options(min_cosine: float, timeout: float, plot: Path | None) -> None:
@@ -71,53 +83,38 @@ def _check_options(min_cosine: float, timeout: float, plot: Path | None) -> None
         check_plot(plot)
 
 
-def _sweep(
-    cases: Sequence[Case],
-    lines: Sequence[int] | None,
-    output: Path,
-    min_cosine: float,
-    timeout: float,
-    plot: Path | None,
-) -> bool:
-    """`lines` says where each case stands in its file, and is None for an enumeration."""
-    listing = output.parent / _ENUMERATION_FILE
-    if lines is None and output == listing:
-        raise Refusal(f"{listing} is where the list of cases goes; choose another --output")
-    with ExitStack() as cleanup:
-        results, summary = ResultsFile(output, cases), report.Summary()
-        cleanup.callback(results.close)
-        for case, result in results.read():
-            summary.add(case, result.judged(min_cosine))
-        if done := summary.statuses.total():
-            say(f"{output} already holds {done} of {counted(len(cases), 'case')}.")
-
-        if done < len(cases):
-            worker = Worker(timeout)
-            cleanup.callback(worker.stop)
-            if worker.gpu_name is None:
-                _require_simulable(cases, lines, done)
-            if lines is None:
-                write_enumeration(listing, cases)
-            say(SIMULATOR_NOTE if worker.gpu_name is None else f"Running on {worker.gpu_name}.")
-            worker.prepare(cases[done :: -(-(len(cases) - done) // _SAMPLE)])
-            for case in report.with_progress(cases, done):
-                result = worker.measure(case).judged(min_cosine)
-                results.append(case, result)
-                summary.add(case, result)
-                if result.status != OK:
-                    say(f"{result.status.upper()} {case}: {result.reason}")
-
-        summary.show()
-        say(f"The results are in {output}.")
-        if plot is not None:
-            report.plot(plot, results.read())
-    return summary.all_passed
+def _run(job: Sweep, cases: Sequence[Case], first: int, timeout: float) -> None:
+    gpu_name = job.start(timeout)
+    say(SIMULATOR_NOTE if gpu_name is None else f"Running on {gpu_name}.")
+    for case in _with_progress(cases, first):
+        result = job.run(case)
+        if result.status != OK:
+            say(f"{result.status.upper()} {case}: {result.reason}")
 
 
-def _require_simulable(cases: Sequence[Case], lines: Sequence[int] | None, first: int) -> None:
-    for index in range(first, len(cases)):
-        try:
-            check_simulable(*cases[index][:5])
-        except Refusal as refusal:
-            place = "" if lines is None else f"line {lines[index]}: "
-            raise Refusal(f"{place}{cases[index]} is {refusal}") from None
+def _with_progress(cases: Sequence[Case], first: int) -> Iterator[Case]:
+    """The cases from `first` on. The time left goes by their work, since the last may be a thousand times the first."""
+    total, done = sum(case.operations + _FIXED_COST for case in cases[first:]), 0.0
+    start = last_line = time.monotonic()
+    with progress_bar("{task.percentage:3.0f}%", "{task.description}") as bar:
+        task = bar.add_task(f"{first}/{len(cases)} cases", total=total)
+        for index in range(first, len(cases)):
+            yield cases[index]
+            done, now = done + cases[index].operations + _FIXED_COST, time.monotonic()
+            left = timedelta(seconds=round((now - start) * max(total - done, 0) / done))
+            state = f"{index + 1}/{len(cases)} cases, {left} left"
+            bar.update(task, completed=done, description=state)
+            if bar.disable and now - last_line >= _SECONDS_BETWEEN_LINES:  # a log gets a line now and then
+                say(state)
+                last_line = now
+
+
+def _show(summary: Summary) -> None:
+    table = Table("Worst cases", "Cosine", "Max error", "Mean error", "Status", box=None, pad_edge=False)
+    for case, result in summary.worst:
+        errors = zip(result[:3], (".8f", ".3g", ".3g"), strict=True)
+        numbers = ["" if value is None else format(value, spec) for value, spec in errors]
+        table.add_row(str(case), *numbers, f"{result.status}: {result.reason}".removesuffix(": "))
+    say(table)
+    counts = ", ".join(f"{summary.statuses[status]} {status}" for status in dict.fromkeys((OK, *summary.statuses)))
+    say(f"{counted(summary.statuses.total(), 'case')}: {counts}")

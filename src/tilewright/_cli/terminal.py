@@ -1,20 +1,18 @@
-"""What the commands share: output, progress bars, errors, and a look at the machine."""
+"""What the commands share: output, progress bars and errors."""
 
-import os
 import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import typer
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
-if TYPE_CHECKING:
-    import torch
-
 Item = TypeVar("Item")
+
+SIMULATOR_NOTE = "No Hopper GPU: our kernels run in the simulator, and times are the simulator's."
 
 _PIPED_WIDTH = 160
 _console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
@@ -25,7 +23,7 @@ def say(what: RenderableType = "") -> None:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def fail(message: str, status: int = 2) -> NoReturn:
@@ -46,29 +44,9 @@ def progress(items: Iterable[Item], doing: str, total: int | None = None) -> Ite
         yield from bar.track(items, total, description=doing)
 
 
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
-
-
 def check_plot(path: Path) -> None:
     """Refuses a --plot that could not be drawn, before the work that it would show."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         fail(f"--plot takes a .png, .svg or .pdf file in a folder that exists, not {path}")
     if find_spec("matplotlib") is None:
         fail("--plot needs Matplotlib: pip install 'tilewright[plot]'")
-
-
-def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def hopper() -> "torch.device | None":
-    """The current GPU, if our kernels run on it."""
-    import torch  # it takes seconds, and some commands never need it
-
-    from tilewright._ops.route import gpu_has_kernels
-
-    if torch.cuda.is_available() and gpu_has_kernels(index := torch.cuda.current_device()):
-        return torch.device("cuda", index)
-    return None

@@ -1,14 +1,8 @@
-"""`tilewright warm`: fill the kernel cache ahead of time, on all cores and without a GPU.
-
-Each operator is called on meta tensors while the runtime only collects the kernels that it is asked for.
-So the choice of kernels is the very code that a real call runs.
-"""
+"""`tilewright warm`."""
 
 import inspect
 import math
-import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from tempfile import TemporaryFile
@@ -17,100 +11,15 @@ from typing import Annotated, Any
 import torch
 import typer
 
-import tilewright as tw
 from tilewright._cli.cache import describe_cache
-from tilewright._cli.terminal import cores, counted, fail, progress, say
-from tilewright._runtime import cache
-from tilewright._runtime.kernel import Kernel, collecting, compiled
+from tilewright._cli.terminal import counted, fail, progress, say
+from tilewright._ops.warmup import OPERATORS, compile_kernels, kernels_for, require_cached
+from tilewright._runtime import cache, nvrtc
 
-BF16 = torch.bfloat16
-_DTYPES = {"bf16": BF16, "fp16": torch.float16, "fp32": torch.float32, "e4m3": torch.float8_e4m3fn}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "e4m3": torch.float8_e4m3fn}
 _SWITCHES = {"false": False, "true": True}
 _LAYOUTS = {name: name for name in ("nt", "nn", "tn", "tt")}
-_MOST_CALLS = 1_000_000
-_empty = partial(torch.empty, device="meta")
-
-
-def _matrices(*shape: int, dtype: torch.dtype, transposed: bool = False) -> torch.Tensor:
-    *stack, rows, columns = shape
-    return _empty(*stack, columns, rows, dtype=dtype).mT if transposed else _empty(shape, dtype=dtype)
-
-
-def _ints(*shape: int) -> torch.Tensor:
-    return _empty(shape, dtype=torch.int32)
-
-
-def matmul(
-    m: int = 4096,
-    n: int = 4096,
-    k: int = 4096,
-    layout: str = "nt",
-    dtype: torch.dtype = BF16,
-    fp32_out: bool = False,
-    add: bool = False,
-) -> None:
-    a = _matrices(m, k, dtype=dtype, transposed=layout[0] == "t")
-    b = _matrices(k, n, dtype=dtype, transposed=layout[1] == "t")
-    out = _matrices(m, n, dtype=torch.float32 if fp32_out else dtype)
-    tw.matmul(a, b, add=out if add else None, out=out)
-
-
-def grouped_matmul(
-    groups: int = 8, m: int = 16384, n: int = 4096, k: int = 4096, layout: str = "nt", dtype: torch.dtype = BF16
-) -> None:
-    a = _matrices(m, k, dtype=dtype, transposed=layout[0] == "t")
-    tw.grouped_matmul(a, _matrices(groups, k, n, dtype=dtype, transposed=layout[1] == "t"), _ints(groups))
-
-
-def k_grouped_matmul(
-    groups: int = 8,
-    m: int = 4096,
-    n: int = 4096,
-    k: int = 16384,
-    dtype: torch.dtype = BF16,
-    fp32_out: bool = True,
-    add: bool = True,
-) -> None:
-    a, b = _matrices(m, k, dtype=dtype, transposed=True), _matrices(k, n, dtype=dtype)
-    out = _matrices(groups, m, n, dtype=torch.float32 if fp32_out else dtype)
-    tw.grouped_matmul(a, b, _ints(groups), add=out if add else None, out=out)
-
-
-def masked_matmul(
-    groups: int = 8, m: int = 4096, rows: int = 128, n: int = 4096, k: int = 4096, dtype: torch.dtype = BF16
-) -> None:
-    a, b = _matrices(groups, m, k, dtype=dtype), _matrices(groups, k, n, dtype=dtype, transposed=True)
-    tw.masked_matmul(a, b, _ints(groups), expected_rows=rows)
-
-
-def attention(
-    b: int = 2,
-    h: int = 16,
-    h_kv: int = 0,
-    s_q: int = 4096,
-    s_kv: int = 0,
-    d: int = 128,
-    causal: bool = False,
-    varlen: bool = False,
-    lse: bool = False,
-    dtype: torch.dtype = BF16,
-) -> None:
-    q, kv = _empty(b, s_q, h, d, dtype=dtype), _empty(b, s_kv or s_q, h_kv or h, d, dtype=dtype)
-    if varlen:
-        q, kv = q.flatten(0, 1), kv.flatten(0, 1)
-    starts = _ints(b + 1) if varlen else None
-    tw.attention(q, kv, kv, causal=causal, q_starts=starts, k_starts=starts, return_lse=lse)
-
-
-def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 2048) -> None:
-    q, kv = _empty(s_q, h, d, dtype=BF16), _empty(topk, 1, d, dtype=BF16)
-    tw.sparse_attention(q, kv, _ints(s_q, 1, topk), scale=1.0)
-
-
-OPERATORS: dict[str, Callable[..., None]] = {
-    operator.__name__: operator
-    for operator in (matmul, grouped_matmul, k_grouped_matmul, masked_matmul, attention, sparse_attention)
-}
+_MAX_CALLS = 1_000_000
 
 Request = tuple[str, dict[str, list[Any]]]  # an operator, and the values of those parameters that were given
 
@@ -130,10 +39,12 @@ def _values(name: str, text: str, default: object) -> Sequence[Any]:
         if text.lower() not in choices:
             raise ValueError(f"{name} takes {', '.join(choices)}, not {text!r}")
         return [choices[text.lower()]]
+    if text == "0" and default == 0:
+        return [0]
     bounds = text.split(":")
-    if len(bounds) <= 3 and all(bound.isdecimal() and 0 < int(bound) < 2**31 for bound in bounds):
+    if len(bounds) <= 3 and all(bound.isdecimal() and len(bound) <= 10 and 0 < int(bound) < 2**31 for bound in bounds):
         first, last, step = (*map(int, bounds if len(bounds) > 1 else bounds * 2), 1)[:3]
-        if 0 < len(sizes := range(first, last + 1, step)) <= _MOST_CALLS:
+        if 0 < len(sizes := range(first, last + 1, step)) <= _MAX_CALLS:
             return sizes
     raise ValueError(
         f"{name} takes positive sizes, or rising ranges FIRST:LAST[:STEP] of up to a million, not {text!r}"
@@ -154,40 +65,25 @@ def parse(words: Sequence[str]) -> list[Request]:
         if name not in defaults:
             raise ValueError(f"{operator} has no parameter {name!r}; it takes {', '.join(defaults)}")
         given.setdefault(name, []).extend(x for part in text.split(",") for x in _values(name, part, defaults[name]))
-        if math.prod(map(len, given.values())) > _MOST_CALLS:
+        if math.prod(map(len, given.values())) > _MAX_CALLS:
             raise ValueError(
-                f"{operator} has over {_MOST_CALLS:,} combinations; give a range a step, as in m=1:16384:16"
+                f"{operator} has over {_MAX_CALLS:,} combinations; give a range a step, as in m=1:16384:16"
             )
     return requests
 
 
-def _calls(requests: Sequence[Request]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _call(operator: str, sizes: dict[str, Any]) -> None:
+    try:
+        OPERATORS[operator](**sizes)
+    except RuntimeError as error:
+        spelled = " ".join(f"{name}={value}" for name, value in sizes.items())
+        raise ValueError(f"{operator} {spelled}: {error}") from None
+
+
+def _calls(requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
     for operator, given in requests:
         for values in product(*given.values()):
-            yield operator, dict(zip(given, values, strict=True))
-
-
-def kernels_for(requests: Sequence[Request]) -> list[Kernel]:
-    with collecting() as kernels:
-        for operator, sizes in progress(list(_calls(requests)), "Choosing kernels"):
-            try:
-                OPERATORS[operator](**sizes)
-            except RuntimeError as error:
-                spelled = " ".join(f"{name}={value}" for name, value in sizes.items())
-                raise ValueError(f"{operator} {spelled}: {error}") from None
-    return list(dict.fromkeys(kernels))
-
-
-def _compile(kernel: Kernel) -> None:
-    compiled(kernel)
-
-
-def compile_kernels(kernels: Sequence[Kernel], jobs: int) -> None:
-    if min(jobs, len(kernels)) <= 1:
-        list(progress(map(_compile, kernels), "Compiling", len(kernels)))
-        return
-    with ProcessPoolExecutor(min(jobs, len(kernels)), multiprocessing.get_context("spawn")) as pool:
-        list(progress(pool.map(_compile, kernels), "Compiling", len(kernels)))
+            yield partial(_call, operator, dict(zip(given, values, strict=True)))
 
 
 def _require_writable_cache() -> None:
@@ -212,13 +108,15 @@ def warm(
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one for each core.")] = None,
 ) -> None:
     try:
-        kernels = kernels_for(parse(words or []))
+        kernels = kernels_for(progress(list(_calls(parse(words or []))), "Choosing kernels"))
     except ValueError as error:
         fail(str(error))
     _require_writable_cache()
     before = set(cache.entries())
     try:
-        compile_kernels(kernels, jobs or cores())
+        nvrtc.version()  # its error says what to install
+        list(progress(compile_kernels(kernels, jobs), "Compiling", len(kernels)))
+        require_cached(kernels)
     except RuntimeError as error:
         fail(str(error), status=1)
     say(f"These calls use {counted(len(kernels), 'kernel')}, {len(set(cache.entries()) - before)} new to the cache.")

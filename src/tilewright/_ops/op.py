@@ -13,10 +13,10 @@ from tilewright._ops.dispatch import is_intercepted
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.operators import Gradient, Operators
 from tilewright._ops.plan import Allocation, LaunchOptions, Picker, Plan, Step, picker
-from tilewright._ops.route import served
 from tilewright._ops.signature import signature_reader
 from tilewright._runtime.kernel import collect
 from tilewright._runtime.recent import Recent
+from tilewright._runtime.served import served
 from tilewright._runtime.tensors import overlap, reach
 
 Call = TypeVar("Call", bound=tuple[Any, ...])

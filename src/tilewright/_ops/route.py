@@ -1,20 +1,17 @@
 """Where a library call runs: on our kernels or on plain PyTorch."""
 
 import warnings
-from collections import Counter
 from functools import cache
 
 import torch
 
 from tilewright._ir.target import Feature, Target
 from tilewright._runtime.kernel import is_collecting
+from tilewright._runtime.served import served
 from tilewright._runtime.simulation import active_simulation
 
 H100_SMS = 132  # what meta tensors stand on, while kernels are collected to fill the cache
 STREAM_BYTES = 144_000_000  # up to here, an H100 reads a tensor faster if it is told not to keep it in L2
-
-# How many calls each side has served in this process, under the keys "kernel" and "pytorch".
-served: Counter[str] = Counter()
 
 
 def _suits_our_kernels(target: Target) -> bool:

@@ -1,19 +1,30 @@
-"""Where `fmha` and `sweep` run our kernels, on a Hopper GPU or else in the simulator, and how they time them there."""
+"""Where the tools run our kernels: on a Hopper GPU, or else in the simulator."""
 
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from itertools import pairwise
+from functools import partial
 
 import torch
 
-from tilewright._cli.terminal import cores, hopper
-from tilewright._cli.warm import compile_kernels
-from tilewright._runtime.kernel import collecting, is_cached, load
+from tilewright._ops.route import gpu_has_kernels
+from tilewright._ops.warmup import compile_kernels, kernels_for
+from tilewright._runtime.kernel import is_cached, load
+from tilewright._runtime.processes import cores
 from tilewright._runtime.simulation import simulate
 
-_CYCLES_PER_MICROSECOND = 1800
-_MOST_COMPILERS = 16  # each holds its own PyTorch
+_MAX_COMPILERS = 16  # each holds its own PyTorch
+
+
+def hopper() -> torch.device | None:
+    """The current GPU, if our kernels run on it."""
+    if torch.cuda.is_available() and gpu_has_kernels(index := torch.cuda.current_device()):
+        return torch.device("cuda", index)
+    return None
+
+
+def _try_on_meta(call: Callable[[torch.device], object]) -> None:
+    with suppress(RuntimeError, ValueError):  # the real call will fail too, and be reported as its case
+        call(torch.device("meta"))
 
 
 def pytorch_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -32,17 +43,14 @@ class Testbed:
         """Within this, library calls on `device` run our kernels."""
         return simulate() if self.is_simulated else nullcontext()
 
-    def compile_ahead(self, calls: Iterable[Callable[[torch.device], object]]) -> None:
-        """Compiles on all cores, and loads, the kernels that these calls will need. Each is tried on meta tensors."""
+    def compile_ahead(self, calls: Iterable[Callable[[torch.device], object]]) -> Iterator[None]:
+        """Compiles on all cores, and loads, the kernels that these calls will need. It yields after each."""
         if self.is_simulated:
             return
-        with collecting() as wanted:
-            for call in calls:
-                with suppress(RuntimeError, ValueError):  # the real call will fail too, and be reported as its case
-                    call(torch.device("meta"))
-        kernels = list(dict.fromkeys(wanted))
+        kernels = kernels_for(partial(_try_on_meta, call) for call in calls)
         with suppress(RuntimeError, ValueError):
-            compile_kernels([kernel for kernel in kernels if not is_cached(kernel)], min(cores(), _MOST_COMPILERS))
+            missing = [kernel for kernel in kernels if not is_cached(kernel)]
+            yield from compile_kernels(missing, min(cores(), _MAX_COMPILERS))
             for kernel in kernels:
                 load(kernel, self.device)
 
@@ -54,29 +62,3 @@ class Testbed:
         except RuntimeError:
             return False
         return True
-
-
-class Stopwatch:
-    """Times consecutive stretches of work on a device, from its creation to each `lap`, without waiting for any."""
-
-    def __init__(self, device: torch.device, head_start: float = 0) -> None:
-        """A GPU first idles for `head_start` microseconds, so that the host's time to launch is not counted."""
-        self._on_gpu = device.type == "cuda"
-        self._events: list[torch.cuda.Event] = []
-        self._instants: list[float] = []
-        if self._on_gpu and head_start > 0:
-            torch.cuda._sleep(int(head_start * _CYCLES_PER_MICROSECOND))
-        self.lap()
-
-    def lap(self) -> None:
-        if self._on_gpu:
-            self._events.append(torch.cuda.Event(enable_timing=True))
-            self._events[-1].record()
-        else:
-            self._instants.append(time.perf_counter())
-
-    def microseconds(self) -> list[float]:
-        if not self._on_gpu:
-            return [(end - start) * 1e6 for start, end in pairwise(self._instants)]
-        self._events[-1].synchronize()
-        return [start.elapsed_time(end) * 1e3 for start, end in pairwise(self._events)]

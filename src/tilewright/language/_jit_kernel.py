@@ -17,6 +17,7 @@ from tilewright._runtime.in_place import Pair, overlapping, pairs_to_watch
 from tilewright._runtime.interface import Parameter, calculate, symbol
 from tilewright._runtime.kernel import Kernel, Plan, device_of, load, plan
 from tilewright._runtime.recent import Recent
+from tilewright._runtime.served import served
 from tilewright._runtime.simulation import active_simulation
 from tilewright.language._profiler import Profiler, TensorSupplyType
 
@@ -128,6 +129,7 @@ class JITKernel(Kernel):
         addresses = [x.data_ptr() if isinstance(x := args[at], torch.Tensor) else int(x) for at in self._addressed]
         if pairs and (shared := overlapping(pairs, addresses)):
             plans = self._plans_in_place(key, frozenset().union(*shared), args, aligned)
+        served["kernel"] += 1
         for launch in plans:
             launch(*addresses)
         results = [args[index] for index in self.out_idx]

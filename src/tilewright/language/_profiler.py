@@ -13,6 +13,7 @@ import torch
 from tilewright._ir.dtypes import DType, as_dtype
 from tilewright._runtime.interface import Parameter, calculate
 from tilewright._runtime.kernel import device_of
+from tilewright._runtime.timing import Stopwatch
 
 _FLUSHED_BYTES = 256 << 20  # several times any L2 cache
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
@@ -24,14 +25,13 @@ _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
 
 
 def _gpu_times(fn: Callable[[], Any], count: int, flushed: torch.Tensor) -> list[float]:
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-    for start, end in events:
+    watches = []
+    for _ in range(count):
         flushed.zero_()
-        start.record()
+        watches.append(Stopwatch(flushed.device))
         fn()
-        end.record()
-    torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in events]
+        watches[-1].lap()
+    return [watch.microseconds()[0] / 1e3 for watch in watches]
 
 
 def do_bench(

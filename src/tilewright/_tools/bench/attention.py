@@ -31,24 +31,24 @@ def pytorch_calls(backends: dict[str, SDPBackend], q: Tensor, k: Tensor, v: Tens
 
 
 def contest(calls: Calls, q: Sequence[Tensor], k: Sequence[Tensor], v: Sequence[Tensor], causal: bool) -> Contest:
-    """Calls that attend within each sequence of `q`, `k` and `v`, which is [length, heads, size]."""
-    lengths, (_, heads, size) = [len(queries) for queries in q], q[0].shape
+    """Calls that attend within each sequence of `q`, `k` and `v`, which is [length, heads, head_dim]."""
+    lengths, (_, heads, head_dim) = [len(queries) for queries in q], q[0].shape
 
     def sample(call: Callable[[], Any]) -> Samples:
         out = call()
         require_finite([out])
-        outs = out.reshape(-1, heads, size).split(lengths)
+        outs = out.reshape(-1, heads, head_dim).split(lengths)
         for i in spread(len(q), 3):
             rows = torch.tensor(spread(lengths[i], 32), device=out.device)
             for head in spread(heads, 3):
                 keys, values = (x[i][:, head * x[i].size(1) // heads].float() for x in (k, v))
-                scores = q[i][:, head].float()[rows] @ keys.T * size**-0.5
+                scores = q[i][:, head].float()[rows] @ keys.T * head_dim**-0.5
                 if causal:
                     scores.masked_fill_(torch.arange(len(keys), device=out.device) > rows[:, None], -torch.inf)
                 yield outs[i][rows, head], scores.softmax(-1) @ values
 
     pairs = sum(length * len(keys) for length, keys in zip(lengths, k, strict=True))
-    return Contest(4 * heads * size * pairs // (2 if causal else 1), calls, sample, q[0].dtype)
+    return Contest(4 * heads * head_dim * pairs // (2 if causal else 1), calls, sample, q[0].dtype)
 
 
 def batched(
@@ -88,7 +88,7 @@ def _square(b: int, h: int, s: int, d: int, **options: Any) -> Sizes:
 
 
 def _language(fixed: list[tuple[int, int, int]], shortest: int, longest: int, **options: Any) -> Family:
-    """Self-attention with 16 heads at each (batch, length, size). Drawn batches hold about as many tokens."""
+    """Self-attention with 16 heads at each (batch, length, head_dim). Drawn batches hold about as many tokens."""
 
     def draw(rng: random.Random) -> Sizes:
         s, tokens = between(rng, shortest, longest), between(rng, 4096, 16384)

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tilewright._runtime.cache import CACHE_VARIABLE
-from tilewright._tools.bench import tutorial_kernels
+from tilewright._tools.examples import example
 from tilewright.compat._launcher import OPTIONS_VARIABLE
 
 _ROUNDS = 3
@@ -30,7 +30,9 @@ print(time.perf_counter() - start)
 
 def seconds_to_compile(library: str) -> float:
     """In a new process with empty caches, after its imports."""
-    kernel = inspect.getsource(tutorial_kernels.matmul).replace("jit", 'jit(target={"kind": "cuda", "arch": "sm_90a"})')
+    kernel = inspect.getsource(example("3_gemm")["matmul"]).replace(
+        "jit", 'jit(target={"kind": "cuda", "arch": "sm_90a"})'
+    )
     finish = "kernel.get_resources()" if library == "tilewright" else ""  # we put off NVRTC until something needs it
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "gemm.py")).write_text(_PROGRAM.format(library=library, kernel=kernel, finish=finish))

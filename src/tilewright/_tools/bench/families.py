@@ -1,28 +1,31 @@
 """All the families, and the choice of workloads from them."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from importlib import import_module
 
-from tilewright._tools.bench import attention, gemm, sparse, tutorials
-from tilewright._tools.bench.workload import Workload
+from tilewright._tools.bench.workload import Family, Workload
 
-FAMILIES = {
-    **gemm.FAMILIES,
-    **attention.FAMILIES,
-    **sparse.FAMILIES,
-    **tutorials.FAMILIES,
+_FILES = [  # beside this one, each with its own `FAMILIES`
+    "gemm",
+    "attention",
+    "sparse",
+    "tutorials",
+]
+FAMILIES: dict[str, Family] = {
+    name: family for file in _FILES for name, family in import_module(f"{__package__}.{file}").FAMILIES.items()
 }
 
 
-def choose_families(words: Sequence[str]) -> list[str]:
+def choose_families(words: Sequence[str], among: Collection[str] = FAMILIES.keys()) -> list[str]:
     """The families that the words name. A word that is no family's name is taken as a prefix; no word means all."""
     chosen = set()
     for word in words or [""]:
-        matches = [word] if word in FAMILIES else [name for name in FAMILIES if name.startswith(word.rstrip("*"))]
+        matches = [word] if word in among else [name for name in among if name.startswith(word.rstrip("*"))]
         if not matches:
-            raise ValueError(f"no family starts with {word!r}; choose from {', '.join(FAMILIES)}")
+            raise ValueError(f"no family starts with {word!r}; choose from {', '.join(among)}")
         chosen.update(matches)
-    return [name for name in FAMILIES if name in chosen]
+    return [name for name in among if name in chosen]
 
 
 def workloads(families: Sequence[str], drawn: int | None = None, seed: int = 0) -> list[Workload]:

@@ -1,4 +1,4 @@
-"""The dense and grouped products: DeepSeek-V3's layers, as in DeepGEMM's own tests."""
+"""The dense and grouped GEMMs: DeepSeek-V3's layers, as in DeepGEMM's own tests."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -22,12 +22,12 @@ def _uneven(mean: int, count: int, multiple: int = 1) -> list[int]:
     return [size + -size % multiple for size in sizes]
 
 
-def _contest(calls: Calls, products: Sequence[tuple[Tensor, Tensor, Tensor]], accumulate: bool = False) -> Contest:
-    """Calls that set d = a @ b.T, or add that to d, for each (a, b, d) of `products`."""
+def _contest(calls: Calls, gemms: Sequence[tuple[Tensor, Tensor, Tensor]], accumulate: bool = False) -> Contest:
+    """Calls that set d = a @ b.T, or add that to d, for each (a, b, d) of `gemms`."""
 
     def sample(call: Callable[[], Any]) -> Samples:
         expected = []
-        for a, b, d in products:
+        for a, b, d in gemms:
             rows, columns = spread(len(a), 32), spread(len(b), 256)
             reference = a[rows].float() @ b[columns].float().T
             if accumulate:
@@ -39,7 +39,7 @@ def _contest(calls: Calls, products: Sequence[tuple[Tensor, Tensor, Tensor]], ac
         require_finite([d for d, *_ in expected])
         return [(d[rows][:, columns], reference) for d, rows, columns, reference in expected]
 
-    return Contest(sum(2 * a.numel() * len(b) for a, b, _ in products), calls, sample, products[0][2].dtype)
+    return Contest(sum(2 * a.numel() * len(b) for a, b, _ in gemms), calls, sample, gemms[0][2].dtype)
 
 
 def dense(rig: Rig, m: int, n: int, k: int, layout: str, out: torch.dtype, accumulate: bool) -> Contest:
@@ -59,12 +59,12 @@ def m_contiguous(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
     sizes = _uneven(mean_m, groups, 128)
     a, b, d = rig.randn(sum(sizes), k), rig.randn(groups, n, k), rig.randn(sum(sizes), n)
     labels = rig.ints(range(groups)).repeat_interleave(rig.ints(sizes))
-    products = list(zip(a.split(sizes), b, d.split(sizes), strict=True))
+    gemms = list(zip(a.split(sizes), b, d.split(sizes), strict=True))
     calls: Calls = {
         "torch": partial(torch._grouped_mm, a, b.mT, offs=rig.ints(sizes).cumsum(0, dtype=torch.int32)),
-        "cublas_loop": lambda: [torch.mm(rows, weights.T, out=out) for rows, weights, out in products],
+        "cublas_loop": lambda: [torch.mm(rows, weights.T, out=out) for rows, weights, out in gemms],
     }
-    return _contest(calls | rig.each(DEEP_GEMM, "m_grouped_bf16_gemm_nt_contiguous", a, b, d, labels), products)
+    return _contest(calls | rig.each(DEEP_GEMM, "m_grouped_bf16_gemm_nt_contiguous", a, b, d, labels), gemms)
 
 
 def m_masked(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:

@@ -1,17 +1,16 @@
-"""Timings as CSV rows, and what they add up to: each family's ratio, as a table and as a picture."""
+"""Timings as CSV rows, and what they add up to: each family's ratio, also as a picture."""
 
-import csv
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from rich import box
-from rich.table import Column, Table
-
 from tilewright._tools.bench.rig import OURS
+from tilewright._tools.refusal import Refusal
+from tilewright._tools.tables import Table, plain
+from tilewright._tools.text import read_text
 
 
 class Timing(NamedTuple):
@@ -25,7 +24,7 @@ class Timing(NamedTuple):
         return [self.family, self.case, self.contender, f"{self.microseconds:.2f}", f"{self.tflops:.1f}"]
 
 
-class Duel(NamedTuple):
+class Comparison(NamedTuple):
     """One workload: we, and the fastest peer if any served it."""
 
     ours: Timing
@@ -42,26 +41,37 @@ class Duel(NamedTuple):
         return f"{ours}; {self.peer.contender} {self.peer.microseconds:.1f} µs; ratio {self.ratio:.3f}"
 
 
-def read_timings(path: Path) -> list[Timing]:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        header, *rows = list(csv.reader(file)) or [[]]
-    if tuple(header) != Timing._fields:
-        raise ValueError(f"{path} must start with the line {','.join(Timing._fields)}")
-    timings = []
-    for line, row in enumerate(rows, 2):
-        if not "".join(row).strip():
-            continue
+def _timing_in(table: Table, cells: Sequence[str]) -> Timing:
+    names = {column: plain(cells[table.places[column]]) for column in ("family", "case", "contender")}
+    for column in "family", "contender":
+        if not names[column]:
+            raise Refusal(f"column {column} is empty")
+    microseconds = table.decimal(cells, "microseconds")
+    if not 0 < microseconds < math.inf:
+        raise Refusal(f"column microseconds: the time must be positive, not {microseconds}")
+    family, contender = names["family"].lower(), names["contender"].lower()
+    return Timing(family, names["case"], contender, microseconds, table.decimal(cells, "tflops"))
+
+
+def _parse(text: str) -> Iterator[Timing]:
+    table = Table(text, Timing._fields)
+    for line, cells in table.rows():
         try:
-            family, case, contender, microseconds, tflops = row
-            timings.append(Timing(family, case, contender, float(microseconds), float(tflops)))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {line}: {error}") from None
-        if not 0 < timings[-1].microseconds < math.inf:
-            raise ValueError(f"{path}, line {line}: the time must be positive, not {microseconds}")
-    return timings
+            yield _timing_in(table, cells)
+        except Refusal as refusal:
+            raise Refusal(f"line {line}, {refusal}") from None
 
 
-def duels(timings: Iterable[Timing]) -> dict[str, list[Duel]]:
+def read_timings(path: Path) -> list[Timing]:
+    """What `bench --output` wrote, in this release or an earlier one, whose families may be others."""
+    text = read_text(path)
+    try:
+        return list(_parse(text))
+    except Refusal as refusal:
+        raise Refusal(f"{path}: {refusal}") from None
+
+
+def comparisons(timings: Iterable[Timing]) -> dict[str, list[Comparison]]:
     """By family, the workloads on which we were timed."""
     cases: dict[tuple[str, str], dict[str, Timing]] = defaultdict(dict)
     for timing in timings:
@@ -69,42 +79,21 @@ def duels(timings: Iterable[Timing]) -> dict[str, list[Duel]]:
     families = defaultdict(list)
     for (family, _), contenders in cases.items():
         if ours := contenders.pop(OURS, None):
-            families[family].append(Duel(ours, min(contenders.values(), key=lambda t: t.microseconds, default=None)))
+            families[family].append(
+                Comparison(ours, min(contenders.values(), key=lambda t: t.microseconds, default=None))
+            )
     return families
 
 
-def _ratios(family: Sequence[Duel]) -> list[float]:
-    return [duel.ratio for duel in family if duel.peer]
-
-
-def summary(timings: Iterable[Timing]) -> Table:
-    numbers = [Column(name, justify="right") for name in ("cases", "best TFLOP/s", "ratio", "worst")]
-    table = Table(
-        Column("family", no_wrap=True),
-        *numbers,
-        "worst workload",
-        box=box.SIMPLE_HEAD,
-        caption="ratio: the fastest peer's time over ours, as a geometric mean; above 1 we are faster",
-    )
-    for name, family in duels(timings).items():
-        verdict = ["", "", "no peer"]
-        if ratios := _ratios(family):
-            worst = min((duel for duel in family if duel.peer), key=lambda duel: duel.ratio)
-            assert worst.peer
-            verdict = [
-                f"{geometric_mean(ratios):.3f}",
-                f"{worst.ratio:.3f}",
-                f"{worst.ours.case} ({worst.peer.contender})",
-            ]
-        table.add_row(name, str(len(family)), f"{max(duel.ours.tflops for duel in family):.0f}", *verdict)
-    return table
+def ratios_of(family: Sequence[Comparison]) -> list[float]:
+    return [comparison.ratio for comparison in family if comparison.peer]
 
 
 def plot(timings: Iterable[Timing], path: Path, title: str) -> None:
     """A bar from 1 to each family's ratio, and a dot for each of its workloads."""
     from matplotlib.figure import Figure
 
-    families = {name: ratios for name, family in duels(timings).items() if (ratios := _ratios(family))}
+    families = {name: ratios for name, family in comparisons(timings).items() if (ratios := ratios_of(family))}
     if not families:
         raise ValueError("there is nothing to plot: no workload has both our time and a peer's")
     figure = Figure(figsize=(9, 1.4 + 0.32 * len(families)), dpi=150, layout="constrained")

@@ -10,7 +10,7 @@ import torch
 from tilewright._tools.bench.rig import FLASH_MLA, Rig
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
 
-_VALUE_SIZE = 512
+_HEAD_DIM_V = 512
 _SCALE = 0.5
 _FEWEST_FLASH_MLA_HEADS = 64  # its users pad fewer heads to this
 
@@ -34,9 +34,9 @@ def sparse(rig: Rig, s_q: int, s_kv: int, topk: int, h: int, d: int) -> Contest:
         scores = q[queries].float() @ rows.mT * _SCALE
         total = scores.logsumexp(-1)
         weights = (scores - total.logaddexp(sink)[..., None]).exp()
-        return [(out[queries], weights @ rows[..., :_VALUE_SIZE]), (lse[queries], total)]
+        return [(out[queries], weights @ rows[..., :_HEAD_DIM_V]), (lse[queries], total)]
 
-    return Contest(2 * s_q * topk * h * (d + _VALUE_SIZE), calls, sample, q.dtype)
+    return Contest(2 * s_q * topk * h * (d + _HEAD_DIM_V), calls, sample, q.dtype)
 
 
 def _sizes(s_q: int, s_kv: int, topk: int, h: int, d: int) -> Sizes:

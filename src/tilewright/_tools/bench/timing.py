@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
+from tilewright._runtime.timing import profile_kernels
 from tilewright._tools.bench.rig import Calls
 
 ROUNDS = 9
@@ -43,17 +43,16 @@ def device_times(calls: Calls) -> dict[str, float]:
     """The median device time of all the kernels in a call, with the L2 cache flushed before it."""
     order = turns(list(calls))
     flushed = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+
+    def take_turns() -> None:
+        for name in order:
+            flushed.bitwise_not_()
+            calls[name]()
+
     for _ in range(_ATTEMPTS):  # the profiler now and then loses a record
         torch.cuda.synchronize()
         time.sleep(0.1)  # every workload starts on a rested chip
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            for name in order:
-                flushed.bitwise_not_()
-                calls[name]()
-            torch.cuda.synchronize()
-        kernels = [event for event in trace.events() or [] if event.device_type == torch.autograd.DeviceType.CUDA]
-        kernels.sort(key=lambda kernel: kernel.time_range.start)
-        totals = time_per_turn((kernel.name, kernel.device_time) for kernel in kernels)
+        totals = time_per_turn(profile_kernels(take_turns))
         if len(totals) == len(order) and all(totals):
             return _medians(order, totals)
     raise RuntimeError("PyTorch's profiler did not record every call; is another profiler attached?")

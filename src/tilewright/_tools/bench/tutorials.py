@@ -7,9 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tilewright._tools.bench import attention, tutorial_kernels
+from tilewright._tools.bench import attention
 from tilewright._tools.bench.rig import FLASH_ATTENTION, OURS, Calls, Rig
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
+from tilewright._tools.examples import example
 
 FP16 = torch.float16
 
@@ -27,7 +28,7 @@ def _by_rows(flops: int, calls: Calls, x: Tensor, reference: Callable[[Tensor], 
 
 def gemm(rig: Rig, m: int, n: int, k: int) -> Contest:
     a, b = rig.randn(m, k, dtype=FP16), rig.randn(k, n, dtype=FP16)
-    calls: Calls = {OURS: partial(tutorial_kernels.matmul, a, b), "torch": partial(torch.mm, a, b)}
+    calls: Calls = {OURS: partial(example("3_gemm")["matmul"], a, b), "torch": partial(torch.mm, a, b)}
     return _by_rows(2 * m * n * k, calls, a, lambda rows: rows @ b.float())
 
 
@@ -35,20 +36,23 @@ def flash_attention(rig: Rig, b: int, h: int, s: int, d: int, causal: bool) -> C
     q, k, v = (rig.randn(b, s, h, d) for _ in range(3))
     calls = attention.pytorch_calls(attention.FAST_BACKENDS, q, k, v, causal)
     calls |= rig.each(FLASH_ATTENTION, "flash_attn_func", q, k, v, causal=causal)
-    calls[OURS] = partial(tutorial_kernels.attention, q, k, v, causal)
+    calls[OURS] = partial(example("4_flash_attention")["attention"], q, k, v, causal)
     return attention.contest(calls, q.unbind(), k.unbind(), v.unbind(), causal)
 
 
 def softmax(rig: Rig, m: int, n: int) -> Contest:
     x = rig.randn(m, n, dtype=FP16)
-    calls: Calls = {OURS: partial(tutorial_kernels.softmax, x), "torch": partial(torch.softmax, x, -1)}
+    calls: Calls = {OURS: partial(example("2_softmax")["softmax"], x), "torch": partial(torch.softmax, x, -1)}
     return _by_rows(5 * m * n, calls, x, lambda rows: rows.softmax(-1))
 
 
 def rms_norm(rig: Rig, m: int, n: int) -> Contest:
     x, weight = rig.randn(m, n, dtype=FP16), rig.randn(n, dtype=FP16)
     norm = partial(torch.nn.functional.rms_norm, normalized_shape=[n], eps=1e-6)
-    calls: Calls = {OURS: partial(tutorial_kernels.rms_norm, x, weight), "torch": partial(norm, x, weight=weight)}
+    calls: Calls = {
+        OURS: partial(example("2_softmax")["rms_norm"], x, weight),
+        "torch": partial(norm, x, weight=weight),
+    }
     return _by_rows(4 * m * n, calls, x, partial(norm, weight=weight.float()))
 
 

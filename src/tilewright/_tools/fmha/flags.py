@@ -1,4 +1,7 @@
-"""The flags of `fmha` and `fmhca`. They have one dash and long names, which Typer cannot parse."""
+"""The flags of `fmha` and `fmhca`.
+
+They have one dash and long names. `argparse` would take `-bogus` for `-b ogus`, and refuse `-scale-q -1e-3`.
+"""
 
 import math
 import re
@@ -6,21 +9,22 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tilewright._tools.cases_file import MOST_BATCH, MOST_HEAD_SIZE, MOST_HEADS, MOST_LENGTH, Refusal, quoted
 from tilewright._tools.fmha.case import EPSILONS, Case
+from tilewright._tools.limits import MAX_BATCH, MAX_HEAD_DIM, MAX_HEADS, MAX_SEQLEN
+from tilewright._tools.refusal import Refusal, quoted
 
 PROGRAMS = "fmha", "fmhca"
-_MOST_ELEMENTS = 1 << 38
+_MAX_ELEMENTS = 1 << 38
 _LARGEST_SCALE = 1e30
-_INTEGER = re.compile(r"\s*[+-]?[0-9]{1,30}")
+_INTEGER = re.compile(r"\s*([+-]?[0-9]{1,30})(\.0{0,2}|\.0{4,})?\s*")  # the harness writes 2.0, but 1.000 may be 1000
 
 
 def _integer(least: int, most: int) -> Callable[[str], int]:
     def read(text: str) -> int:
-        prefix = _INTEGER.match(text)  # as C does: the harness writes `-gqa 2.0`
-        if prefix is None or not least <= int(prefix[0]) <= most:
+        number = _INTEGER.fullmatch(text)
+        if number is None or not least <= int(number[1]) <= most:
             raise ValueError(f"an integer from {least} to {most:,}")
-        return int(prefix[0])
+        return int(number[1])
 
     return read
 
@@ -46,7 +50,7 @@ class Flag(NamedTuple):
     only: str | None = None  # the one program that has it
 
 
-_LENGTH, _SIZE, _HEADS = _integer(1, MOST_LENGTH), _integer(1, MOST_HEAD_SIZE), _integer(1, MOST_HEADS)
+_LENGTH, _SIZE, _HEADS = _integer(1, MAX_SEQLEN), _integer(1, MAX_HEAD_DIM), _integer(1, MAX_HEADS)
 _RANGE, _SCALE = _integer(1, 1 << 16), _real(-_LARGEST_SCALE)
 _HINTS = (
     "-use-tma -ignore-b1opt -force-non-flash-attention -force-non-warp-specialization "
@@ -55,7 +59,7 @@ _HINTS = (
 
 SECTIONS = {
     "Sizes": [
-        Flag("-b", "b", _integer(1, MOST_BATCH), "batch (128)"),
+        Flag("-b", "b", _integer(1, MAX_BATCH), "batch (128)"),
         Flag("-h", "h", _HEADS, "heads (16)"),
         Flag("-d", "d", _SIZE, "head size of Q and K (64)"),
         Flag("-dv", "dv", _SIZE, "head size of V (d)"),
@@ -80,7 +84,7 @@ SECTIONS = {
     "Scores": [
         Flag("-causal-mask", "causal", True, "query i sees the keys j <= i", "fmha"),
         Flag("-sliding-window-size", "window", _integer(1, 2**31 - 1), "if N < s, it sees i - N < j <= i", "fmha"),
-        Flag("-chunked-attention-size", "chunk", _integer(0, MOST_LENGTH), "causal within chunks of N", "fmha"),
+        Flag("-chunked-attention-size", "chunk", _integer(0, MAX_SEQLEN), "causal within chunks of N", "fmha"),
         Flag("-custom-mask", "custom_mask", True, "the causal mask, given to the kernel as a tensor", "fmha"),
         Flag("-alibi", "alibi", True, "causal, with ALiBi's slopes", "fmha"),
         Flag("-softcapping-scale-bmm1", "softcap", _real(0), "a score x becomes N tanh(x / N) (0: off)"),
@@ -219,8 +223,8 @@ def _check(case: Case) -> None:
         }
         if name := next((name for name, is_given in lacking.items() if is_given), None):
             raise Refusal(f"{name} is not offered with -int8")
-    if (elements := case.b * case.h * max(case.s, case.s_q) * max(case.d, case.dv)) > _MOST_ELEMENTS:
-        raise Refusal(f"b x h x s x d is {elements:,}, and the limit is {_MOST_ELEMENTS:,}")
+    if (elements := case.b * case.h * max(case.s, case.s_q) * max(case.d, case.dv)) > _MAX_ELEMENTS:
+        raise Refusal(f"b x h x s x d is {elements:,}, and the limit is {_MAX_ELEMENTS:,}")
 
 
 def help_row(names: str, meaning: str) -> str:

@@ -5,8 +5,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from tilewright._tools.cases_file import Refusal
 from tilewright._tools.fmha.flags import PROGRAMS
+from tilewright._tools.refusal import Refusal
 
 _HEAD = "#!/bin/sh\n# Written by `tilewright fmha --link`.\n"
 

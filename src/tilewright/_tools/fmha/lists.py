@@ -6,7 +6,9 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright._tools.cases_file import MOST_CASES, Refusal, quoted, read_text
+from tilewright._tools.limits import MAX_CASES
+from tilewright._tools.refusal import Refusal, quoted
+from tilewright._tools.text import read_text
 
 
 class Row(NamedTuple):
@@ -82,8 +84,8 @@ def file_rows(path: Path, program: str) -> list[Row]:
     """A row that names no program is for `program`."""
     rows: list[Row] = []
     for number, command in _commands(_COLOUR.sub("", read_text(path))):
-        if len(rows) == MOST_CASES:
-            raise Refusal(f"{path} holds more than the limit of {MOST_CASES:,} cases")
+        if len(rows) == MAX_CASES:
+            raise Refusal(f"{path} holds more than the limit of {MAX_CASES:,} cases")
         named = _PROGRAM.match(command)
         rows.append(Row(f"line {number}", named[1] if named else program, command[named.end() if named else 0 :]))
     if not rows:

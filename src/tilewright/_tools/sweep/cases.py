@@ -1,25 +1,16 @@
 """The sweep's cases: from a CSV file as people save it, or from a range of lengths."""
 
-import csv
 import functools
-import io
 import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright._tools.cases_file import (
-    MOST_BATCH,
-    MOST_CASES,
-    MOST_HEAD_SIZE,
-    MOST_HEADS,
-    MOST_LENGTH,
-    Refusal,
-    quoted,
-    read_text,
-)
+from tilewright._tools.limits import MAX_BATCH, MAX_CASES, MAX_HEAD_DIM, MAX_HEADS, MAX_SEQLEN
+from tilewright._tools.refusal import Refusal, quoted
+from tilewright._tools.tables import Table, as_csv, cells_of, plain
+from tilewright._tools.text import read_text
 
 
 class Case(NamedTuple):
@@ -36,19 +27,18 @@ class Case(NamedTuple):
     def operations(self) -> int:
         return 4 * self.batch_size * self.head_num * self.q_seqlen * self.kv_seqlen * self.head_dim
 
-    def as_csv(self) -> str:
-        return ",".join(map(str, self))
+    def cells(self) -> list[str]:
+        return [str(value) for value in self]
 
     def __str__(self) -> str:
         return "{} x {} heads x {} x {} x {}, {}".format(*self[:5], self.dtype.removeprefix("torch."))
 
 
 ENUMERATION = "4000:118888"
-_MOST = dict(zip(Case._fields, (MOST_BATCH, MOST_HEADS, MOST_LENGTH, MOST_LENGTH, MOST_HEAD_SIZE), strict=False))
+_MAXIMA = dict(zip(Case._fields, (MAX_BATCH, MAX_HEADS, MAX_SEQLEN, MAX_SEQLEN, MAX_HEAD_DIM), strict=False))
 _DTYPES = dict.fromkeys(("float16", "fp16", "f16", "half"), "torch.float16")
 _DTYPES |= dict.fromkeys(("bfloat16", "bf16"), "torch.bfloat16")
-_DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES = 100
+_MAX_LINES = 2 * MAX_CASES + 200  # a blank line after each case, and a title
 
 
 def _enumerated(length: int) -> Case:
@@ -59,23 +49,29 @@ def enumerate_cases(lengths: str) -> list[Case]:
     """`lengths` is FIRST:LAST[:STEP], and LAST counts."""
     bounds = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})(?::([0-9]{1,9}))?", lengths)
     first, last, step = map(int, bounds.groups("1")) if bounds else (0, 0, 0)
-    if not (1 <= first <= last <= MOST_LENGTH and step):
+    if not (1 <= first <= last <= MAX_SEQLEN and step):
         raise Refusal(
-            f"--enumerate takes FIRST:LAST[:STEP], rising and from 1 to {MOST_LENGTH:,}, not {quoted(lengths)}"
+            f"--enumerate takes FIRST:LAST[:STEP], rising and from 1 to {MAX_SEQLEN:,}, not {quoted(lengths)}"
         )
-    if len(chosen := range(first, last + 1, step)) > MOST_CASES:
-        raise Refusal(f"{lengths} is {len(chosen):,} cases, and the limit is {MOST_CASES:,}; give it a step")
+    if len(chosen := range(first, last + 1, step)) > MAX_CASES:
+        raise Refusal(f"{lengths} is {len(chosen):,} cases, and the limit is {MAX_CASES:,}; give it a step")
     return [_enumerated(length) for length in chosen]
+
+
+def _is_enumeration(text: str) -> bool:
+    rows = [cells_of(line, ",") for line in text.splitlines()]
+    if not text.endswith("\n"):  # a kill has cut the last line
+        rows = rows[:-1]
+    if rows[:1] == [list(Case._fields)]:
+        rows = rows[1:]
+    return all(len(row) > 2 and row[2].isdecimal() and row == _enumerated(int(row[2])).cells() for row in rows)
 
 
 def write_enumeration(path: Path, cases: Sequence[Case]) -> None:
     """It replaces an earlier enumeration, which a range brings back, but no other file."""
-    header = ",".join(Case._fields)
-    if path.exists():
-        earlier = read_text(path).removeprefix(f"{header}\n").split("\n")[:-1]  # a kill may have cut the last line
-        if not all(re.fullmatch(r"1,1,(\d+),\1,128,torch\.bfloat16", line) for line in earlier):
-            raise Refusal(f"{path} exists and is not an enumeration; move it away first")
-    path.write_text("\n".join([header, *(case.as_csv() for case in cases), ""]))
+    if path.exists() and not _is_enumeration(read_text(path)):
+        raise Refusal(f"{path} exists and is not an enumeration; move it away first")
+    path.write_text(as_csv([Case._fields, *cases]), encoding="ascii")
 
 
 def read_cases(path: Path) -> tuple[list[Case], list[int]]:
@@ -87,98 +83,66 @@ def read_cases(path: Path) -> tuple[list[Case], list[int]]:
         raise Refusal(f"{path}: {refusal}") from None
 
 
-def _plain(cell: str) -> str:
-    """Without full-width forms, invisible characters, or the marks by which spreadsheets keep a cell as text."""
-    if not cell.isascii():
-        cell = "".join(c for c in unicodedata.normalize("NFKC", cell) if unicodedata.category(c) != "Cf")
-        cell = cell.replace("\ufffd", " ") if not cell.strip("\ufffd ").count("\ufffd") else cell
-    return cell.strip().removeprefix("=").strip("\"'\u2018\u2019\u201c\u201d").strip()
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", _plain(name).lower())
-
-
-_COLUMNS = {_key(name): name for name in Case._fields}
-
-
-def _rows(text: str, delimiter: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = first_line
-    try:
-        for cells in reader:
-            yield line, cells
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        raise Refusal(f"line {line}: {error}; is a quote left open?") from None
-
-
-def _find_header(lines: Sequence[str]) -> tuple[int, str]:
-    """The index of the line that names the most columns, and its delimiter."""
-
-    def named(place: tuple[int, str]) -> int:
-        return len(_COLUMNS.keys() & map(_key, lines[place[0]][:100_000].split(place[1])))
-
-    place = max(((index, delimiter) for index in range(len(lines)) for delimiter in _DELIMITERS), key=named)
-    if named(place) < 2:
-        raise Refusal(
-            f"no header in the first {_MOST_TITLE_LINES} lines; it must name the columns {', '.join(Case._fields)}, "
-            f"separated by commas, semicolons or tabs"
-        )
-    return place
-
-
 def _looks_like_case(line: str, delimiter: str) -> bool:
-    cells = [_plain(cell) for cell in line.split(delimiter)]
+    cells = [plain(cell) for cell in cells_of(line, delimiter) if cell]
     return sum(cell[:1].isdigit() for cell in cells) >= 5 and any(_dtype(cell) for cell in cells)
 
 
 def _parse(text: str) -> tuple[list[Case], list[int]]:
-    lines = text.split("\n", _MOST_TITLE_LINES)
-    start, delimiter = _find_header(lines[:_MOST_TITLE_LINES])
-    for number, line in enumerate(lines[:start], 1):
-        if _looks_like_case(line, delimiter):
-            raise Refusal(f"line {number}: {quoted(line)} is a case, but stands above the header on line {start + 1}")
-    if text.count("\n") - start > 2 * MOST_CASES + 1:
-        raise Refusal(f"more lines than {MOST_CASES:,} cases need, which is the limit")
-
-    rows = _rows("\n".join(lines[start:]), delimiter, start + 1)
-    _, header = next(rows)
-    names = [_COLUMNS.get(_key(cell)) for cell in header]
-    for name in Case._fields:
-        if names.count(name) != 1:
-            problem = "has no column" if name not in names else "has more than one column"
-            raise Refusal(f"line {start + 1}: the header {problem} {name}")
-    places = {name: names.index(name) for name in Case._fields}
-
+    if text.count("\n") > _MAX_LINES:
+        raise Refusal(f"more lines than {MAX_CASES:,} cases need, which is the limit")
+    table = Table(text, Case._fields)
+    for number, line in enumerate(table.title, 1):
+        if _looks_like_case(line, table.delimiter):
+            problem = f"is a case, but stands above the header on line {table.header_line}"
+            raise Refusal(f"line {number}: {quoted(line)} {problem}")
     cases: list[Case] = []
     numbers: list[int] = []
-    for number, cells in rows:
-        if not any(map(_plain, cells)) or cells == header:
-            continue
-        if len(cases) == MOST_CASES:
-            raise Refusal(f"line {number}: more than the limit of {MOST_CASES:,} cases")
-        _check_row(number, cells, len(header), delimiter)
-        values = []
-        for name, place in places.items():
-            cell = cells[place] if place < len(cells) else ""
-            try:
-                values.append(_value(name, cell, delimiter))
-            except ValueError as error:
-                raise Refusal(f"line {number}, column {name}: {quoted(cell)} {error}") from None
-        cases.append(Case._make(values))
+    for number, cells in table.rows():
+        if len(cases) == MAX_CASES:
+            raise Refusal(f"line {number}: more than the limit of {MAX_CASES:,} cases")
+        try:
+            _check_quotes(table, cells)
+            _check_thousands(table, cells)
+            cases.append(case_in(table, cells))
+        except Refusal as refusal:
+            raise Refusal(f"line {number}, {refusal}") from None
         numbers.append(number)
     if not cases:
-        raise Refusal(f"no case below the header on line {start + 1}")
+        raise Refusal(f"no case below the header on line {table.header_line}")
     return cases, numbers
 
 
-def _check_row(number: int, cells: list[str], columns: int, delimiter: str) -> None:
-    for place, cell in enumerate(cells):
-        if place >= columns and _plain(cell):
-            raise Refusal(f"line {number}, column {place + 1}: {quoted(cell)} lies beyond the header's last column")
-        if "\n" in cell and any(_looks_like_case(line, delimiter) for line in cell.split("\n")[1:]):
-            raise Refusal(f"line {number}, column {place + 1}: the quote before {quoted(cell)} swallows other cases")
+def case_in(table: Table, cells: Sequence[str]) -> Case:
+    values = []
+    for name in Case._fields:
+        cell = cells[table.places[name]]
+        try:
+            values.append(_value(name, cell, table.delimiter))
+        except ValueError as error:
+            raise Refusal(f"column {name}: {quoted(cell)} {error}") from None
+    return Case._make(values)
+
+
+def _check_quotes(table: Table, cells: Sequence[str]) -> None:
+    for place, cell in enumerate(cells, 1):
+        if "\n" in cell and any(_looks_like_case(line, table.delimiter) for line in cell.split("\n")[1:]):
+            raise Refusal(f"column {place}: the quote before {quoted(cell)} swallows other cases")
+
+
+def _check_thousands(table: Table, cells: Sequence[str]) -> None:
+    """A bare `1,024` is two cells. Before the dtype it spoils that cell, but behind it all sizes may still parse."""
+    if table.delimiter != ",":
+        return
+    end = max(table.places.values()) + 1
+    has_spare_number = end < len(cells) and plain(cells[end]).isdigit()
+    has_shifted = has_spare_number and (len(cells) > len(table.header) or not plain(table.header[end]))
+    for place in range(table.places["dtype"] + 1, min(end, len(cells) - 1)):
+        first, second = cells[place].strip(), cells[place + 1].strip()
+        is_grouped = re.fullmatch("[1-9][0-9]{0,2}", first) and re.fullmatch("[0-9]{3}", second)
+        if is_grouped and (has_shifted or second.startswith("0")):
+            problem = "may be one number or two; write numbers without commas or leading zeros"
+            raise Refusal(f"column {place + 1}: '{first},{second}' {problem}")
 
 
 def _dtype(text: str) -> str | None:
@@ -187,7 +151,7 @@ def _dtype(text: str) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _value(column: str, cell: str, delimiter: str) -> int | str:
-    text = _plain(cell)
+    text = plain(cell)
     if not text:
         raise ValueError("is empty")
     if column == "dtype":
@@ -195,8 +159,8 @@ def _value(column: str, cell: str, delimiter: str) -> int | str:
             return dtype
         raise ValueError("is neither float16 nor bfloat16")
     number = _whole_number(text, delimiter)
-    if not 1 <= number <= _MOST[column]:
-        raise ValueError(f"is not from 1 to {_MOST[column]:,}")
+    if not 1 <= number <= _MAXIMA[column]:
+        raise ValueError(f"is not from 1 to {_MAXIMA[column]:,}")
     return number
 
 

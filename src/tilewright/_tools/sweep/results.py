@@ -1,22 +1,22 @@
 """The results file. Each row ends with the version of its format, and later releases must read every version."""
 
-import csv
 import fcntl
-import io
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright._tools.cases_file import Refusal
-from tilewright._tools.sweep.cases import Case
+from tilewright._tools.refusal import Refusal, quoted
+from tilewright._tools.sweep.cases import Case, case_in
+from tilewright._tools.tables import Table, as_csv, plain
+from tilewright._tools.text import decode
 
 OK, MISMATCH = "ok", "mismatch"  # the case was measured
 ERROR, OUT_OF_MEMORY, CRASHED, TIMEOUT = "error", "out_of_memory", "crashed", "timeout"
 
+_STATUSES = OK, MISMATCH, ERROR, OUT_OF_MEMORY, CRASHED, TIMEOUT
 _VERSION = "1"
-_MOST_REASON = 300
-_MOST_LINE = 1 << 16
+_MAX_REASON = 300
 
 
 class Result(NamedTuple):
@@ -41,21 +41,16 @@ class Result(NamedTuple):
         return self._replace(status=MISMATCH, reason=reason)
 
 
-COLUMNS = (*Case._fields, *Result._fields, "format_version")
+_VERSION_COLUMN = "format_version"
+COLUMNS = (*Case._fields, *Result._fields, _VERSION_COLUMN)
 _FORMATS = "", ".6g", ".6g", "", "", ".1f", ".1f"
 
 
 def _as_text(reason: str) -> str:
     """On one line, so that a line is a row, and with nothing that a spreadsheet could take for a formula."""
-    words = "".join(c if c.isprintable() else " " for c in reason[:_MOST_REASON]).replace(";", ",").split()
+    words = "".join(c if c.isprintable() else " " for c in reason[:_MAX_REASON]).replace(";", ",").split()
     text = " ".join(words)
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
-
-
-def _line(cells: Sequence[object]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(cells)
-    return text.getvalue().encode()
 
 
 class ResultsFile:
@@ -73,7 +68,7 @@ class ResultsFile:
             raise Refusal(f"another sweep is writing to {path}") from None
         except OSError:  # some network file systems have no locks
             pass
-        self._end = 0
+        self._end, self._delimiter = 0, ","
 
     def close(self) -> None:
         """A sweep that never began leaves no file."""
@@ -81,42 +76,44 @@ class ResultsFile:
             self._path.unlink(missing_ok=True)
         self._file.close()
 
-    def _foreign(self, problem: str) -> Refusal:
-        return Refusal(f"{self._path} {problem}, and is left as it is; choose another --output")
-
     def read(self) -> Iterator[tuple[Case, Result]]:
         """The whole rows. Read them all before the first `append`, which drops a row that a kill has cut short."""
         self._file.seek(0)
-        header = self._file.readline(_MOST_LINE)
-        if not header.endswith(b"\n") and _line(COLUMNS).startswith(header):
+        data = self._file.read().rstrip(b"\0")  # a power cut may leave zeros
+        end = data.rfind(b"\n") + 1
+        if not end and as_csv([COLUMNS]).encode().startswith(data):
             return
-        names = header.decode("utf-8-sig", errors="replace").rstrip("\r\n").split(",")
-        if tuple(names) != COLUMNS or not header.endswith(b"\n"):
-            raise self._foreign("is not a results file that this release writes")
-        self._end = len(header)
+        try:
+            if _VERSION_COLUMN.encode() not in data[:end].lower():
+                raise Refusal("is not a results file, or was saved again in another form than UTF-8 CSV")
+            yield from self._rows(decode(data[:end], self._path), cut_row=data[end:])
+        except Refusal as refusal:
+            raise Refusal(f"{self._path} {refusal}. It is left as it is; choose another --output") from None
+        self._end = end
 
-        cases, number = iter(self._cases), 1
-        while line := self._file.readline(_MOST_LINE):
-            number += 1
-            if not line.strip():
-                continue
-            case, text = next(cases, None), line.decode(errors="replace")
-            start = "" if case is None else f"{case.as_csv()},"
-            if case is None or not (text.startswith(start) or start.startswith(text)):
-                raise self._foreign(f"holds the results of another list (line {number} is not this list's case)")
-            if not line.endswith(b"\n") and len(line) < _MOST_LINE:
-                return
-            try:
-                result = _parse(text[len(start) :])
-            except (ValueError, csv.Error):
-                raise self._foreign(f"is damaged on line {number}, or in a later format than {_VERSION}") from None
-            self._end = self._file.tell()
+    def _rows(self, text: str, cut_row: bytes) -> Iterator[tuple[Case, Result]]:
+        try:
+            table = Table(text, COLUMNS)
+        except Refusal as refusal:
+            raise Refusal(f"is not a results file ({refusal})") from None
+        if list(table.places.values()) != list(range(len(COLUMNS))):
+            raise Refusal("has had its columns moved, so that new rows would not fit")
+        self._delimiter, cases = table.delimiter, iter(self._cases)
+        for line, case, result in _parsed_rows(table):
+            if case != next(cases, None):
+                raise Refusal(f"holds the results of another list (line {line} is not this list's case)")
             yield case, result
+        if cut_row.strip(f'{self._delimiter}" \r\x1a'.encode()):
+            start = as_csv([next(cases, ())], self._delimiter).rstrip().encode()
+            unquoted = cut_row.replace(b'"', b"")
+            if not start or not (start.startswith(unquoted) or unquoted.startswith(start)):
+                raise Refusal("ends in a line that is not the start of the next case's row")
 
     def append(self, case: Case, result: Result) -> None:
         result = result._replace(reason=_as_text(result.reason))
         cells = ["" if value is None else format(value, spec) for value, spec in zip(result, _FORMATS, strict=True)]
-        data = (b"" if self._end else _line(COLUMNS)) + _line([*case, *cells, _VERSION])
+        row = [*case, *cells, _VERSION]
+        data = as_csv([row] if self._end else [COLUMNS, row], self._delimiter).encode()
         if self._file.seek(0, os.SEEK_END) != self._end:
             self._file.truncate(self._end)
         self._file.write(data)
@@ -124,10 +121,27 @@ class ResultsFile:
         self._end += len(data)
 
 
-def _parse(text: str) -> Result:
-    cells = next(csv.reader([text])) if '"' in text else text.rstrip("\r\n").split(",")
-    cosine, largest, mean, status, reason, ours, theirs, version = cells
-    if version != _VERSION or not status or (status in (OK, MISMATCH) and not cosine):
-        raise ValueError(text)
-    numbers = [float(cell) if cell else None for cell in (cosine, largest, mean, ours, theirs)]
-    return Result(numbers[0], numbers[1], numbers[2], status, reason, numbers[3], numbers[4])
+def _parsed_rows(table: Table) -> Iterator[tuple[int, Case, Result]]:
+    for line, cells in table.rows():
+        try:
+            yield line, case_in(table, cells), _result_in(table, cells)
+        except Refusal as refusal:
+            raise Refusal(f"is damaged on line {line}, {refusal}") from None
+
+
+def _result_in(table: Table, cells: Sequence[str]) -> Result:
+    def text(column: str) -> str:
+        return plain(cells[table.places[column]])
+
+    def number(column: str) -> float | None:
+        return table.decimal(cells, column) if text(column) else None
+
+    if number(_VERSION_COLUMN) != int(_VERSION):
+        raise Refusal(f"or in a later format than {_VERSION}")
+    if (status := text("status").lower()) not in _STATUSES:
+        raise Refusal(f"column status: {quoted(status)} is none of {', '.join(_STATUSES)}")
+    cosine, largest, mean = map(number, Result._fields[:3])
+    if cosine is None and status in (OK, MISMATCH):
+        raise Refusal("where a measured case has no cosine")
+    reason = cells[table.places["reason"]]
+    return Result(cosine, largest, mean, status, reason, number("time_us"), number("reference_time_us"))

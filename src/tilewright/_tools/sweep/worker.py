@@ -1,15 +1,14 @@
 """The one process that serves all cases. If a case takes it down or hangs it, a new one serves the rest."""
 
 import multiprocessing
-import os
 import pkgutil
 import signal
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tilewright._runtime.processes import end_with_parent
 from tilewright._tools.sweep.cases import Case
 from tilewright._tools.sweep.results import CRASHED, ERROR, TIMEOUT, Result
 
@@ -25,16 +24,8 @@ class WorkerLost(RuntimeError):
         self.status = status
 
 
-def _end_with_parent() -> None:
-    """A killed sweep must not leave a hung worker on the GPU."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
 def _serve(bench_name: str, connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     bench = pkgutil.resolve_name(bench_name)()
     with suppress(EOFError, ConnectionError):
         connection.send(bench.gpu_name)

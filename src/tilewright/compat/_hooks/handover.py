@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from tilewright._ops.errors import ArgumentError
-from tilewright._ops.route import has_kernels, served
+from tilewright._ops.route import has_kernels
+from tilewright._runtime.served import served
 from tilewright.compat._hooks.drop_in import NotOffered, Role, role_of, since_of
 from tilewright.compat._hooks.importing import loaded_modules
 

@@ -34,6 +34,8 @@ class _DeviceMap(TorchFunctionMode):
             return self._named_device(*args, **kwargs)
         if self._simulate and func is torch.Tensor.cuda:
             return args[0].to("cpu", copy=True)
+        if func is torch.Tensor.unflatten:  # under a mode, `torch.compile` cannot trace the method's `super()`
+            return torch.unflatten(*args, **kwargs)
         if func in _TAKE_DEVICE_BY_POSITION:
             args = tuple(self.mapped(argument) for argument in args)
         if "device" in kwargs:

@@ -2,22 +2,17 @@
 
 import atexit
 import os
-import sys
-from collections import Counter
 from functools import cache
 from multiprocessing import util
+
+from tilewright._runtime.served import served
 
 
 def report_at_exit() -> None:
     atexit.register(_report)
-    os.register_at_fork(after_in_child=lambda: _served().clear())
+    os.register_at_fork(after_in_child=served.clear)
     # A forked worker of `multiprocessing` leaves without running the `atexit` functions.
     util.register_after_fork(_report, lambda report: util.Finalize(None, report, exitpriority=0))
-
-
-def _served() -> Counter[str]:
-    route = sys.modules.get("tilewright._ops.route")  # a process that never imported it has called nothing
-    return route.served if route else Counter()
 
 
 def _report() -> None:
@@ -26,7 +21,6 @@ def _report() -> None:
 
 @cache
 def _report_once(process: int) -> None:
-    served = _served()
     summary = (
         f"calls on our kernels: {served['kernel']}, on PyTorch: {served['pytorch']}, "
         f"on the real library: {served['real']}"

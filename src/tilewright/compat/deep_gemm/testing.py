@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._runtime.timing import KernelTime, Stopwatch, profile_kernels
 from tilewright.compat._hooks.drop_in import not_offered
 
 __getattr__ = not_offered(__name__)
@@ -54,13 +55,11 @@ def bench(fn: Callable[[], object], num_warmups: int = 5, num_tests: int = 10, h
     if high_precision:  # the host queues the calls while the GPU is busy, so its own time is not counted
         square = torch.ones(8192, 8192, dtype=torch.float32, device="cuda")
         torch.mm(square, square)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
+    watch = Stopwatch(torch.device("cuda"))
     for _ in range(num_tests):
         fn()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / num_tests
+    watch.lap()
+    return watch.microseconds()[0] / 1e6 / num_tests
 
 
 @contextmanager
@@ -77,12 +76,12 @@ def _silence() -> Iterator[None]:
         yield
 
 
-def _mean_seconds(kernels: list[Any], name: str, several: bool) -> float:
-    matches = [kernel for kernel in kernels if name in kernel.key[:_NAME_LENGTH]]
-    if len(matches) > 1 and not several:
-        raise AssertionError(f"more than one kernel has {name!r} in its name: {[kernel.key for kernel in matches]}")
-    launches = sum(kernel.count for kernel in matches)
-    return sum(kernel.device_time_total for kernel in matches) / 1e6 / launches if launches else 0
+def _mean_seconds(kernels: list[KernelTime], name: str, several: bool) -> float:
+    matches = [kernel for kernel in kernels if name in kernel.name[:_NAME_LENGTH]]
+    names = sorted({kernel.name for kernel in matches})
+    if len(names) > 1 and not several:
+        raise AssertionError(f"more than one kernel has {name!r} in its name: {names}")
+    return sum(kernel.microseconds for kernel in matches) / 1e6 / len(matches) if matches else 0
 
 
 def bench_kineto(
@@ -100,24 +99,18 @@ def bench_kineto(
         return 1 if isinstance(kernel_names, str) else (1,) * len(kernel_names)
     _require_gpu("bench_kineto")
     fn()
-    warm_up_then_record = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
-    profiler = torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CUDA], schedule=warm_up_then_record, acc_events=True
-    )
-    with _silence() if suppress_kineto_output else nullcontext(), profiler:
-        for _ in range(2):
-            for _ in range(num_tests):
-                if flush_l2:
-                    _zero_fill(8e9)  # far more than the cache: it also lets the chip cool
-                if barrier:
-                    torch.cuda._sleep(20_000_000)  # about 10 ms, in which every rank's host gets ahead of its GPU
-                    barrier()
-                fn()
-            torch.cuda.synchronize()
-            profiler.step()
-    if trace_path:
-        profiler.export_chrome_trace(trace_path)
-    kernels = [row for row in profiler.key_averages() if row.device_type == torch.autograd.DeviceType.CUDA]
+
+    def run_tests() -> None:
+        for _ in range(num_tests):
+            if flush_l2:
+                _zero_fill(8e9)  # far more than the cache: it also lets the chip cool
+            if barrier:
+                torch.cuda._sleep(20_000_000)  # about 10 ms, in which every rank's host gets ahead of its GPU
+                barrier()
+            fn()
+
+    with _silence() if suppress_kineto_output else nullcontext():
+        kernels = profile_kernels(run_tests, rehearse=True, trace_path=trace_path)
     if isinstance(kernel_names, str):
         return _mean_seconds(kernels, kernel_names, with_multiple_kernels)
     return tuple(_mean_seconds(kernels, name, with_multiple_kernels) for name in kernel_names)
