@@ -20,15 +20,15 @@ def softmax(X, threads=256):
 
     with T.Kernel(M, threads=threads) as row:
         x = T.alloc_fragment((N,), T.float32)
-        peak = T.alloc_fragment((1,), T.float32)
-        total = T.alloc_fragment((1,), T.float32)
+        row_max = T.alloc_fragment((1,), T.float32)
+        row_sum = T.alloc_fragment((1,), T.float32)
 
         T.copy(X[row, :], x)  # a copy also converts
-        T.reduce_max(x, peak)
+        T.reduce_max(x, row_max)
         for j in T.Parallel(N):
-            x[j] = T.exp2((x[j] - peak[0]) * 1.442695041)  # exp(x) is exp2(x * log2(e))
-        T.reduce_sum(x, total)
-        scale = 1 / total[0]
+            x[j] = T.exp2((x[j] - row_max[0]) * 1.442695041)  # exp(x) is exp2(x * log2(e))
+        T.reduce_sum(x, row_sum)
+        scale = 1 / row_sum[0]
         for j in T.Parallel(N):
             Y[row, j] = x[j] * scale
     return Y
@@ -44,13 +44,13 @@ def rms_norm(X, Weight, eps=1e-6, threads=256):
     with T.Kernel(M, threads=threads) as row:
         x = T.alloc_fragment((N,), T.float32)
         squares = T.alloc_fragment((N,), T.float32)
-        total = T.alloc_fragment((1,), T.float32)
+        row_sum = T.alloc_fragment((1,), T.float32)
 
         T.copy(X[row, :], x)
         for j in T.Parallel(N):
             squares[j] = x[j] * x[j]
-        T.reduce_sum(squares, total)
-        scale = T.rsqrt(total[0] / N + eps)
+        T.reduce_sum(squares, row_sum)
+        scale = T.rsqrt(row_sum[0] / N + eps)
         for j in T.Parallel(N):
             Y[row, j] = x[j] * scale * Weight[j]
     return Y

@@ -2,9 +2,9 @@
 
 python examples/3_gemm.py
 
-The loop reads as if each turn loaded its tiles and then multiplied them. On Hopper the compiler adds a producer that
-runs up to `stages` turns ahead with TMA, and multiplies with wgmma. On other GPUs it uses cp.async and mma.sync.
-`matmul.get_kernel_source(a, b)` shows the result.
+The loop reads as if each iteration loaded its tiles and then multiplied them. On Hopper the compiler adds a producer
+that runs up to `stages` iterations ahead with TMA, and multiplies with wgmma. On other GPUs it uses cp.async and
+mma.sync. `matmul.get_kernel_source(a, b)` shows the result.
 """
 
 import torch
@@ -23,15 +23,15 @@ def matmul(A, B, block_m=128, block_n=256, block_k=64, stages=4, threads=256):
     with T.Kernel(T.ceildiv(N, block_n), T.ceildiv(M, block_m), threads=threads) as (bx, by):
         a = T.alloc_shared((block_m, block_k), T.float16)
         b = T.alloc_shared((block_k, block_n), T.float16)
-        sums = T.alloc_fragment((block_m, block_n), T.float32)
+        acc = T.alloc_fragment((block_m, block_n), T.float32)
 
         T.use_swizzle(8)  # blocks that run together then share more of A and B in the L2 cache
-        T.clear(sums)
+        T.clear(acc)
         for k in T.Pipelined(T.ceildiv(K, block_k), num_stages=stages):
             T.copy(A[by * block_m, k * block_k], a)  # an element names the corner of a tile
             T.copy(B[k * block_k, bx * block_n], b)
-            T.gemm(a, b, sums)
-        T.copy(sums, C[by * block_m, bx * block_n])
+            T.gemm(a, b, acc)
+        T.copy(acc, C[by * block_m, bx * block_n])
     return C
 
 

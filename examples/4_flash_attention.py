@@ -1,9 +1,9 @@
-"""Tutorial 4: two products with a softmax between them, in flash attention.
+"""Tutorial 4: two GEMMs with a softmax between them, in flash attention.
 
 python examples/4_flash_attention.py
 
 A block takes some queries, and walks over the keys. It keeps each row's highest score so far, and rescales its sums
-when that rises, so the whole matrix of scores never exists. The scores stay in registers between the two products.
+when that rises, so the whole matrix of scores never exists. The scores stay in registers between the two GEMMs.
 """
 
 import torch
@@ -14,54 +14,54 @@ import tilewright.language as T
 
 @tw.jit
 def attention(Q, K, V, causal=False, block_m=128, block_n=128, stages=2, threads=256):
-    batch, length, heads, size = T.const("batch, length, heads, size")
-    Q: T.Tensor((batch, length, heads, size), T.bfloat16)
-    K: T.Tensor((batch, length, heads, size), T.bfloat16)
-    V: T.Tensor((batch, length, heads, size), T.bfloat16)
-    Out = T.empty((batch, length, heads, size), T.bfloat16)
-    scale = size**-0.5 * 1.442695041  # exp(x) is exp2(x * log2(e))
+    batch, seqlen, heads, head_dim = T.const("batch, seqlen, heads, head_dim")
+    Q: T.Tensor((batch, seqlen, heads, head_dim), T.bfloat16)
+    K: T.Tensor((batch, seqlen, heads, head_dim), T.bfloat16)
+    V: T.Tensor((batch, seqlen, heads, head_dim), T.bfloat16)
+    Out = T.empty((batch, seqlen, heads, head_dim), T.bfloat16)
+    scale = head_dim**-0.5 * 1.442695041  # exp(x) is exp2(x * log2(e))
 
-    with T.Kernel(T.ceildiv(length, block_m), heads, batch, threads=threads) as (bx, head, sequence):
-        q = T.alloc_shared((block_m, size), T.bfloat16)
-        k = T.alloc_shared((block_n, size), T.bfloat16)
-        v = T.alloc_shared((block_n, size), T.bfloat16)
-        scores = T.alloc_fragment((block_m, block_n), T.float32)
-        weights = T.alloc_fragment((block_m, block_n), T.bfloat16)
-        out = T.alloc_fragment((block_m, size), T.float32)
-        peak, old_peak, total = (T.alloc_fragment((block_m,), T.float32) for _ in range(3))
+    with T.Kernel(T.ceildiv(seqlen, block_m), heads, batch, threads=threads) as (bx, head, sequence):
+        q = T.alloc_shared((block_m, head_dim), T.bfloat16)
+        k = T.alloc_shared((block_n, head_dim), T.bfloat16)
+        v = T.alloc_shared((block_n, head_dim), T.bfloat16)
+        acc_s = T.alloc_fragment((block_m, block_n), T.float32)
+        p = T.alloc_fragment((block_m, block_n), T.bfloat16)
+        acc_o = T.alloc_fragment((block_m, head_dim), T.float32)
+        row_max, old_max, row_sum = (T.alloc_fragment((block_m,), T.float32) for _ in range(3))
 
         first = bx * block_m
         T.copy(Q[sequence, first : first + block_m, head, :], q)
-        T.clear(out)
-        T.clear(total)
-        T.fill(peak, -T.infinity(T.float32))
-        end = T.min(first + block_m, length) if causal else length  # this `if` is decided when the kernel is built
+        T.clear(acc_o)
+        T.clear(row_sum)
+        T.fill(row_max, -T.infinity(T.float32))
+        end = T.min(first + block_m, seqlen) if causal else seqlen  # this `if` is decided when the kernel is built
         for n in T.Pipelined(T.ceildiv(end, block_n), num_stages=stages):
             key = n * block_n
             T.copy(K[sequence, key : key + block_n, head, :], k)
             T.copy(V[sequence, key : key + block_n, head, :], v)
-            T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
+            T.gemm(q, k, acc_s, transpose_B=True, clear_accum=True)
             # This one runs on the GPU: only the last tiles need a mask.
-            if key + block_n > (first if causal else length):
+            if key + block_n > (first if causal else seqlen):
                 for i, j in T.Parallel(block_m, block_n):
-                    if key + j > (first + i if causal else length - 1):
-                        scores[i, j] = -T.infinity(T.float32)
+                    if key + j > (first + i if causal else seqlen - 1):
+                        acc_s[i, j] = -T.infinity(T.float32)
 
-            T.copy(peak, old_peak)
-            T.reduce_max(scores, peak, clear=False)  # the higher of the old peak and the new scores
+            T.copy(row_max, old_max)
+            T.reduce_max(acc_s, row_max, clear=False)  # the higher of the old maximum and the new scores
             for i, j in T.Parallel(block_m, block_n):
-                scores[i, j] = T.exp2(scores[i, j] * scale - peak[i] * scale)
+                acc_s[i, j] = T.exp2(acc_s[i, j] * scale - row_max[i] * scale)
             for i in T.Parallel(block_m):
-                total[i] *= T.exp2((old_peak[i] - peak[i]) * scale)
-            for i, j in T.Parallel(block_m, size):
-                out[i, j] *= T.exp2((old_peak[i] - peak[i]) * scale)
-            T.reduce_sum(scores, total, clear=False)
-            T.copy(scores, weights)
-            T.gemm(weights, v, out)  # the left operand may be a fragment
+                row_sum[i] *= T.exp2((old_max[i] - row_max[i]) * scale)
+            for i, j in T.Parallel(block_m, head_dim):
+                acc_o[i, j] *= T.exp2((old_max[i] - row_max[i]) * scale)
+            T.reduce_sum(acc_s, row_sum, clear=False)
+            T.copy(acc_s, p)
+            T.gemm(p, v, acc_o)  # the left operand may be a fragment
 
-        for i, j in T.Parallel(block_m, size):
-            out[i, j] *= 1 / total[i]
-        T.copy(out, Out[sequence, first : first + block_m, head, :])
+        for i, j in T.Parallel(block_m, head_dim):
+            acc_o[i, j] *= 1 / row_sum[i]
+        T.copy(acc_o, Out[sequence, first : first + block_m, head, :])
     return Out
 
 

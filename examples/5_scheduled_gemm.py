@@ -19,7 +19,7 @@ def matmul(A, B, blocks, block_m=128, block_n=256, block_k=64, stages=3):
     A: T.Tensor((M, K), T.float16)
     B: T.Tensor((K, N), T.float16)
     C = T.empty((M, N), T.float16)
-    down, across, steps = T.ceildiv(M, block_m), T.ceildiv(N, block_n), T.ceildiv(K, block_k)
+    m_blocks, n_blocks, k_blocks = T.ceildiv(M, block_m), T.ceildiv(N, block_n), T.ceildiv(K, block_k)
 
     with T.Kernel(blocks, threads=384) as block:
         a = T.alloc_shared((stages, block_m, block_k), T.float16)
@@ -30,36 +30,36 @@ def matmul(A, B, blocks, block_m=128, block_n=256, block_k=64, stages=3):
 
         with T.ws(0):  # the producer: the first warpgroup of 128 threads
             T.dec_max_nreg(40)  # it leaves its registers to the consumers
-            turn = T.alloc_var(T.int32)
+            step = T.alloc_var(T.int32)
             if T.elect():
-                for tile in range(block, down * across, blocks):
-                    for k in range(steps):
-                        stage = turn % stages
-                        T.mbarrier_wait_parity(empty[stage], turn // stages % 2 ^ 1)  # the first round passes at once
+                for tile in range(block, m_blocks * n_blocks, blocks):
+                    for k in range(k_blocks):
+                        stage = step % stages
+                        T.mbarrier_wait_parity(empty[stage], step // stages % 2 ^ 1)  # the first round passes at once
                         T.mbarrier_arrive_expect_tx(full[stage], T.size_in_bytes(a[stage], b[stage]))
-                        T.tma_load(A[tile % down * block_m, k * block_k], a[stage], full[stage])
-                        T.tma_load(B[k * block_k, tile // down * block_n], b[stage], full[stage])
-                        turn += 1
+                        T.tma_load(A[tile % m_blocks * block_m, k * block_k], a[stage], full[stage])
+                        T.tma_load(B[k * block_k, tile // m_blocks * block_n], b[stage], full[stage])
+                        step += 1
 
-        with T.ws(1, 2):  # the consumers, which share each product
+        with T.ws(1, 2):  # the consumers, which share each GEMM
             T.inc_max_nreg(232)
-            sums = T.alloc_fragment((block_m, block_n), T.float32)
-            turn = T.alloc_var(T.int32)
-            for tile in range(block, down * across, blocks):
-                for k in range(steps):
-                    stage = turn % stages
-                    T.mbarrier_wait_parity(full[stage], turn // stages % 2)
-                    T.wgmma_gemm(a[stage], b[stage], sums, clear_accum=k == 0)
-                    T.wait_wgmma(1)  # this product runs on, but the one before has ended, which frees its stage
+            acc = T.alloc_fragment((block_m, block_n), T.float32)
+            step = T.alloc_var(T.int32)
+            for tile in range(block, m_blocks * n_blocks, blocks):
+                for k in range(k_blocks):
+                    stage = step % stages
+                    T.mbarrier_wait_parity(full[stage], step // stages % 2)
+                    T.wgmma_gemm(a[stage], b[stage], acc, clear_accum=k == 0)
+                    T.wait_wgmma(1)  # this wgmma runs on, but the one before has ended, which frees its stage
                     if k > 0:
-                        T.mbarrier_arrive(empty[(turn - 1) % stages])
-                    turn += 1
+                        T.mbarrier_arrive(empty[(step - 1) % stages])
+                    step += 1
                 T.wait_wgmma(0)
-                T.mbarrier_arrive(empty[(turn - 1) % stages])
+                T.mbarrier_arrive(empty[(step - 1) % stages])
 
                 T.tma_store_wait()  # the previous tile has left `c`
-                T.copy(sums, c)
-                T.tma_copy(c, C[tile % down * block_m, tile // down * block_n])
+                T.copy(acc, c)
+                T.tma_copy(c, C[tile % m_blocks * block_m, tile // m_blocks * block_n])
             T.tma_store_wait()
     return C
 

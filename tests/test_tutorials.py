@@ -15,7 +15,7 @@ TIMED = {
     "softmax": ("2_softmax", {"M": 4096, "N": 8192}),
     "rms_norm": ("2_softmax", {"M": 4096, "N": 8192}),
     "matmul": ("3_gemm", {"M": 4096, "N": 4096, "K": 4096}),
-    "attention": ("4_flash_attention", {"batch": 4, "length": 4096, "heads": 16, "size": 128, "causal": True}),
+    "attention": ("4_flash_attention", {"batch": 4, "seqlen": 4096, "heads": 16, "head_dim": 128, "causal": True}),
 }
 
 
