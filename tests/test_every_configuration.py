@@ -112,9 +112,9 @@ def test_decoding(size, layout, sms):
 
 
 @pytest.mark.parametrize("size", [512, 576])
-@pytest.mark.parametrize("schedule", mla_heuristics.SCHEDULES, ids=str)
+@pytest.mark.parametrize("schedule", mla_heuristics.CONFIGS, ids=str)
 def test_sparse_attention(schedule, size):
-    queries, topk = (3, 300) if schedule.splits == 1 else (1, 140 * schedule.splits)
-    inputs = problem("cpu", queries=queries, heads=schedule.heads + 3, size=size, topk=topk, dead=0.1, sink=True)
-    with mock.patch.object(mla_launch, "choose_schedule", lambda *sizes: schedule), mock.patch.object(op, "_plans", {}):
+    queries, topk = (3, 300) if schedule.kv_splits == 1 else (1, 140 * schedule.kv_splits)
+    inputs = problem("cpu", queries=queries, heads=schedule.block_heads + 3, size=size, topk=topk, dead=0.1, sink=True)
+    with mock.patch.object(mla_launch, "choose", lambda *sizes: schedule), mock.patch.object(op, "_plans", {}):
         under_every_order(inputs.check, sms=2)

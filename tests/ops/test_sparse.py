@@ -9,24 +9,24 @@ from hypothesis import strategies as st
 from sparse_problems import INT32, assert_same_bits, inside_padding, problem
 
 import tilewright as tw
-from tilewright._kernels.mla import Schedule
+from tilewright._kernels.mla.config import Config
 from tilewright._ops import op
 from tilewright._ops.mla import heuristics, launch
 
-FAMILIES = [Schedule(64, 1), Schedule(16, 1), Schedule(64, 2), Schedule(16, 2)]
+FAMILIES = [Config(64, 1), Config(16, 1), Config(64, 2), Config(16, 2)]
 
 
 @pytest.fixture(params=FAMILIES, ids=str)
 def schedule(request, monkeypatch):
     """Forces one schedule on every call, whatever its shape."""
-    monkeypatch.setattr(launch, "choose_schedule", lambda *sizes: request.param)
+    monkeypatch.setattr(launch, "choose", lambda *sizes: request.param)
     monkeypatch.setattr(op, "_plans", {})
     return request.param
 
 
 def every_schedule(test):
-    quick = [*FAMILIES, Schedule(8, 1), Schedule(32, 1), Schedule(8, 8)]
-    cases = [pytest.param(s, marks=[] if s in quick else [pytest.mark.slow]) for s in heuristics.SCHEDULES]
+    quick = [*FAMILIES, Config(8, 1), Config(32, 1), Config(8, 8)]
+    cases = [pytest.param(s, marks=[] if s in quick else [pytest.mark.slow]) for s in heuristics.CONFIGS]
     return pytest.mark.parametrize("schedule", cases, indirect=True, ids=str)(test)
 
 
@@ -34,9 +34,9 @@ def every_schedule(test):
 @pytest.mark.parametrize("size", [512, 576])
 def test_every_option_at_once(device, schedule, size):
     """Ragged head blocks and steps, and enough queries for each block to take several."""
-    queries = 301 if device.type == "cuda" else 5 if schedule.splits == 1 else 2
+    queries = 301 if device.type == "cuda" else 5 if schedule.kv_splits == 1 else 2
     inputs = problem(
-        device, queries=queries, heads=schedule.heads + 3, size=size, topk=300, dead=0.1, lengths=True, sink=True
+        device, queries=queries, heads=schedule.block_heads + 3, size=size, topk=300, dead=0.1, lengths=True, sink=True
     )
     inputs.lengths[0] = 300
     inputs.check()
@@ -44,7 +44,7 @@ def test_every_option_at_once(device, schedule, size):
 
 @pytest.mark.parametrize("topk", [1, 64, 65, 192])
 def test_any_width_of_indices(device, schedule, topk):
-    inputs = problem(device, queries=9 if schedule.splits == 1 else 1, topk=topk)
+    inputs = problem(device, queries=9 if schedule.kv_splits == 1 else 1, topk=topk)
     inputs.indices, _ = inside_padding(inputs.indices, 3, 7)  # a read past the row's end would find live indices
     inputs.check()
 
@@ -128,7 +128,7 @@ def test_unselected_rows_have_no_effect(device, schedule):
 
 def test_a_nan_stays_in_its_own_query_and_head(device, schedule):
     """Inference engines pad the heads of q with memory that nobody has written."""
-    inputs = problem(device, queries=6 if schedule.splits == 1 else 2, topk=70)
+    inputs = problem(device, queries=6 if schedule.kv_splits == 1 else 2, topk=70)
     before = inputs.run()
     inputs.q[0], inputs.q[:, 9:12], inputs.q[:, 12:] = math.nan, math.nan, 1e30
     after = inputs.run()

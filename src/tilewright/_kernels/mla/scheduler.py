@@ -2,90 +2,81 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tilewright.language as T
-
-STEP = 64  # slots that are gathered and multiplied together
-VALUES = 512  # the columns of a row that are its value
+from tilewright._kernels.mla.config import BLOCK_N, Config
 
 
-class Schedule(NamedTuple):
-    """A tile is `heads` heads of one query. A cluster of `splits` blocks divides its slots."""
-
-    heads: int
-    splits: int
-
-
-class Tile(NamedTuple):
+class WorkTile(NamedTuple):
     """A block's share of a tile: `steps` steps from the slot `start`. Slots from `end` on are dead."""
 
-    query: Any
-    head: Any
-    start: Any
-    end: Any
-    steps: Any
+    query: T.Int
+    head: T.Int
+    start: T.Int
+    end: T.Int
+    steps: T.Int
 
 
 @dataclass
-class Work:
-    """The inputs. Clusters take the tiles in turn, and a cluster that splits slots takes only one."""
+class Scheduler:
+    """The tiles and their inputs. Clusters take the tiles in turn, and a cluster that splits slots takes only one."""
 
-    schedule: Schedule
-    q: Any
-    kv: Any
-    indices: Any
-    lengths: Any
-    head_blocks: Any
-    tile_count: Any
-    clusters: Any
+    config: Config
+    q: T.GlobalTensor
+    kv: T.GlobalTensor
+    indices: T.GlobalTensor
+    lengths: T.GlobalTensor
+    head_blocks: T.Int
+    tile_count: T.Int
+    clusters: T.Int
 
     @property
-    def size(self) -> int:
+    def head_dim(self) -> int:
         return self.q.shape[2]
 
     @property
-    def first_tile(self) -> Any:
-        return T.get_block_binding() // self.schedule.splits
+    def first_tile(self) -> T.Expr:
+        return T.get_block_binding() // self.config.kv_splits
 
     @T.macro
-    def own_tiles(self) -> Iterator[Any]:
-        """The numbers of this block's tiles. A query's head blocks are neighbours, so they fetch its rows together."""
-        if self.schedule.splits > 1:
+    def tile_indices(self) -> Iterator[T.Expr]:
+        """This block's tiles. A query's head blocks are neighbours, so they fetch its rows together."""
+        if self.config.kv_splits > 1:
             yield self.first_tile
             return
-        for number in T.serial(self.first_tile, self.tile_count, self.clusters, unroll=False):
+        for index in T.serial(self.first_tile, self.tile_count, self.clusters, unroll=False):
             T.anew()
-            yield number
+            yield index
 
     @T.macro
-    def place(self, number: Any) -> tuple[Any, Any]:
+    def place(self, index: T.Int) -> tuple[T.Expr, T.Expr]:
         """A tile's query and its first head."""
-        number = T.assume_within(number, 0)
-        query = T.uniform(number // self.head_blocks)
-        return T.assume_within(query, 0), T.assume_within(number - query * self.head_blocks, 0) * self.schedule.heads
+        index = T.assume_within(index, 0)
+        query = T.uniform(index // self.head_blocks)
+        return T.assume_within(query, 0), T.assume_within(index - query * self.head_blocks, 0) * self.config.block_heads
 
     @T.macro
-    def tile(self, number: Any) -> Tile:
-        query, head = self.place(number)
-        topk, splits = self.indices.shape[1], self.schedule.splits
+    def tile(self, index: T.Int) -> WorkTile:
+        query, head = self.place(index)
+        topk, kv_splits = self.indices.shape[1], self.config.kv_splits
         length = T.uniform(self.lengths[query] if query < self.lengths.shape[0] else topk)
         end = T.clamp(length, 0, topk)
-        steps = T.max(T.ceildiv(end, STEP * splits), 1)  # a tile with no slots takes one step of dead ones
-        return Tile(query, head, T.get_block_binding() % splits * steps * STEP, end, steps)
+        steps = T.max(T.ceildiv(end, BLOCK_N * kv_splits), 1)  # a tile with no slots takes one step of dead ones
+        return WorkTile(query, head, T.get_block_binding() % kv_splits * steps * BLOCK_N, end, steps)
 
-    def copy_rows(self, tile: Tile, step: Any, rows: Any) -> None:
+    def copy_rows(self, tile: WorkTile, step: T.Int, rows: T.Tile) -> None:
         """Brings a step's indices to the role that computes. A load of its own would queue behind the gathers."""
-        first = T.assume_within(tile.start + step * STEP, 0)
-        T.async_copy(self.indices[T.assume_within(tile.query, 0), first : first + STEP], rows, commit=False)
+        first = T.assume_within(tile.start + step * BLOCK_N, 0)
+        T.async_copy(self.indices[T.assume_within(tile.query, 0), first : first + BLOCK_N], rows, commit=False)
 
-    def is_live(self, tile: Tile, step: Any, key: Any, row: Any) -> Any:
+    def is_live(self, tile: WorkTile, step: T.Int, key: T.Int, row: T.Expr) -> T.Expr:
         exists = row.astype(T.uint32) < self.kv.shape[0].astype(T.uint32)
-        return exists & (tile.start + step * STEP + key < tile.end)
+        return exists & (tile.start + step * BLOCK_N + key < tile.end)
 
     @T.macro
-    def read_rows(self, tile: Tile, step: Any, rows: Any) -> None:
+    def read_rows(self, tile: WorkTile, step: T.Int, rows: T.Tile) -> None:
         """The indices in a step's slots, and -1 past the query's length."""
-        for key in T.Parallel(STEP):
-            slot = T.assume_within(tile.start + step * STEP + key, 0)
+        for key in T.Parallel(BLOCK_N):
+            slot = T.assume_within(tile.start + step * BLOCK_N + key, 0)
             rows[key] = self.indices[T.assume_within(tile.query, 0), slot] if slot < tile.end else -1

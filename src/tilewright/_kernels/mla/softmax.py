@@ -1,7 +1,6 @@
-"""The running softmax of a tile, with heads on either axis of the scores."""
+"""The online softmax of a tile, with heads on either axis of S. Unlike attention's, it keeps the true maximum too."""
 
 import math
-from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.common.softmax import FUSABLE
@@ -13,34 +12,34 @@ SLACK = 8  # a weight may reach 2 ** SLACK
 class Softmax:
     """Weighs a score by its distance from its head's `offset`.
 
-    The offset trails the head's true maximum `top`. It seldom moves, so most steps skip `catch_up`. A huge offset
-    would lose digits in the exponent's fused multiply-add, so `catch_up` takes that one off the scores beforehand.
-    `top` and `total` are each thread's own share until they are merged.
+    The offset trails the head's `row_max`. It seldom moves, so most steps skip `rescale`. A huge offset
+    would lose digits in the exponent's fused multiply-add, so `rescale` takes that one off the scores beforehand.
+    `row_max` and `row_sum` are each thread's own share until `finalize`.
     """
 
-    def __init__(self, heads: int, key_axis: int, scale_log2: Any) -> None:
+    def __init__(self, heads: int, key_axis: int, scale_log2: T.Expr) -> None:
         self.heads, self.key_axis, self.scale_log2 = heads, key_axis, scale_log2
-        self.top = T.alloc_fragment(heads, T.float32)
+        self.row_max = T.alloc_fragment(heads, T.float32)
         self.offset = T.alloc_fragment(heads, T.float32)
-        self.total = T.alloc_fragment(heads, T.float32)
-        self.shrink = T.alloc_fragment(heads, T.float32)
+        self.row_sum = T.alloc_fragment(heads, T.float32)
+        self.alpha = T.alloc_fragment(heads, T.float32)
 
     def reset(self) -> None:
-        T.fill(self.top, -math.inf)
+        T.fill(self.row_max, -math.inf)
         T.fill(self.offset, LOWEST)
-        T.clear(self.total)
+        T.clear(self.row_sum)
 
-    def observe(self, scores: Any) -> None:
-        T.reduce_max(scores, self.top, self.key_axis, clear=False, partial=True)
+    def observe(self, acc_s: T.RegisterTile) -> None:
+        T.reduce_max(acc_s, self.row_max, self.key_axis, clear=False, partial=True)
 
-    def lags(self, head: Any) -> Any:
-        return (self.top[head] - self.offset[head]) * self.scale_log2 > SLACK
+    def lags(self, head: T.Int) -> T.Expr:
+        return (self.row_max[head] - self.offset[head]) * self.scale_log2 > SLACK
 
-    def is_huge(self, head: Any) -> Any:
+    def is_huge(self, head: T.Int) -> T.Expr:
         return T.abs(self.offset[head] * self.scale_log2) >= FUSABLE
 
     @T.macro
-    def must_catch_up(self) -> Any:
+    def needs_rescale(self) -> T.Expr:
         """For one of this thread's heads."""
         must = T.alloc_var(T.bool)
         for head in T.Parallel(self.heads):
@@ -48,28 +47,28 @@ class Softmax:
         return must
 
     @T.macro
-    def catch_up(self, scores: Any) -> None:
-        """Moves the offsets that lag. What has been summed under the old ones must be multiplied by `shrink`."""
-        T.merge_partials(self.top, "max")
+    def rescale(self, acc_s: T.RegisterTile) -> None:
+        """Moves the offsets that lag. What has been summed under the old ones must be multiplied by `alpha`."""
+        T.merge_partials(self.row_max, "max")
         for head in T.Parallel(self.heads):
-            moved = self.top[head] if self.lags(head) else self.offset[head]
-            self.shrink[head] = T.exp2((self.offset[head] - moved) * self.scale_log2)
+            moved = self.row_max[head] if self.lags(head) else self.offset[head]
+            self.alpha[head] = T.exp2((self.offset[head] - moved) * self.scale_log2)
             self.offset[head] = moved
-            self.total[head] *= self.shrink[head]
-        for i, j in T.Parallel(*scores.shape):
+            self.row_sum[head] *= self.alpha[head]
+        for i, j in T.Parallel(*acc_s.shape):
             head = i if self.key_axis else j
-            scores[i, j] -= self.offset[head] if self.is_huge(head) else 0.0
+            acc_s[i, j] -= self.offset[head] if self.is_huge(head) else 0.0
 
     @T.macro
-    def weigh(self, scores: Any) -> None:
-        """Turns scores into weights, in place."""
+    def exponentiate(self, acc_s: T.RegisterTile) -> None:
+        """Turns S into P, in place."""
         bias = T.alloc_fragment(self.heads, T.float32)
         for head in T.Parallel(self.heads):
             bias[head] = 0.0 if self.is_huge(head) else -self.offset[head] * self.scale_log2
-        for i, j in T.Parallel(*scores.shape):
-            scores[i, j] = T.exp2(T.fma(scores[i, j], self.scale_log2, bias[i if self.key_axis else j]))
-        T.reduce_sum(scores, self.total, self.key_axis, clear=False, partial=True)
+        for i, j in T.Parallel(*acc_s.shape):
+            acc_s[i, j] = T.exp2(T.fma(acc_s[i, j], self.scale_log2, bias[i if self.key_axis else j]))
+        T.reduce_sum(acc_s, self.row_sum, self.key_axis, clear=False, partial=True)
 
-    def merge(self) -> None:
-        T.merge_partials(self.top, "max")
-        T.merge_partials(self.total, "sum")
+    def finalize(self) -> None:
+        T.merge_partials(self.row_max, "max")
+        T.merge_partials(self.row_sum, "sum")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._kernels.mla import VALUES
+from tilewright._kernels.mla.config import HEAD_DIM_V
 
 
 class Call(NamedTuple):
@@ -25,4 +25,4 @@ def shapes(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """`out`, `max_logits` and `lse`."""
     queries, heads, _ = call.q.shape
     max_logits, lse = (call.q.new_empty(queries, heads, dtype=torch.float32) for _ in range(2))
-    return call.q.new_empty(queries, heads, VALUES) if call.out is None else call.out, max_logits, lse
+    return call.q.new_empty(queries, heads, HEAD_DIM_V) if call.out is None else call.out, max_logits, lse

@@ -5,13 +5,13 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from tilewright._kernels.mla import VALUES
+from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._ops.checks import check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla.call import Call
 from tilewright._runtime.tensors import has_aligned_strides
 
-KEY_SIZES = (512, 576)
+HEAD_DIMS = (512, 576)
 SCALES = (1e-30, 1e30)  # well inside float32, which the kernels compute in
 
 
@@ -27,7 +27,7 @@ def check(call: Call) -> None:
 
     check_shape("q", call.q, ("queries", "heads", "size"))
     queries, heads, size = call.q.shape
-    if size not in KEY_SIZES:
+    if size not in HEAD_DIMS:
         raise ArgumentError("q", f"must have a last dimension of 512 or 576, not {size}")
     expect("q", call.q, torch.bfloat16, queries, heads, size)
     expect("kv", call.kv, torch.bfloat16, "rows", 1, size)
@@ -39,5 +39,5 @@ def check(call: Call) -> None:
     if not isinstance(call.scale, Real | torch.SymFloat) or not SCALES[0] <= call.scale <= SCALES[1]:
         raise ArgumentError("scale", f"must be a positive number, from {SCALES[0]} to {SCALES[1]}, not {call.scale!r}")
     if call.out is not None:
-        expect("out", call.out, torch.bfloat16, queries, heads, VALUES)
+        expect("out", call.out, torch.bfloat16, queries, heads, HEAD_DIM_V)
         check_writable("out", call.out)

@@ -4,10 +4,10 @@ import math
 
 from torch import Tensor
 
-from tilewright._kernels.mla import sparse_kernel
+from tilewright._kernels.mla.sparse import sparse_kernel
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla.call import Call
-from tilewright._ops.mla.heuristics import choose_schedule
+from tilewright._ops.mla.heuristics import choose
 from tilewright._ops.plan import Plan
 from tilewright._runtime.kernel import kernel_for
 from tilewright._runtime.tensors import PIECE_BYTES
@@ -19,12 +19,12 @@ def plan_sparse_attention(plan: Plan, call: Call, out: Tensor, max_logits: Tenso
     for name, tensor in ("q", call.q), ("kv", call.kv), ("out", out):
         if tensor.data_ptr() % PIECE_BYTES:
             raise ArgumentError(name, "must start on a 16-byte boundary")
-    queries, heads, size = call.q.shape
-    schedule = choose_schedule(queries, heads, call.indices.shape[2], plan.sms)
-    head_blocks = -(-heads // schedule.heads)
+    queries, heads, head_dim = call.q.shape
+    config = choose(queries, heads, call.indices.shape[2], plan.sms)
+    head_blocks = -(-heads // config.block_heads)
     tiles = queries * head_blocks
     plan.launch(
-        kernel_for(sparse_kernel, size, schedule),
+        kernel_for(sparse_kernel, head_dim, config),
         out=out,
         max_logits=max_logits,
         lse=lse,
@@ -37,5 +37,5 @@ def plan_sparse_attention(plan: Plan, call: Call, out: Tensor, max_logits: Tenso
         log_unit=1.0 if call.base_2 else math.log(2),
         head_blocks=head_blocks,
         tiles=tiles,
-        clusters=tiles if schedule.splits > 1 else min(tiles, plan.sms),
+        clusters=tiles if config.kv_splits > 1 else min(tiles, plan.sms),
     )

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tilewright._kernels.mla import VALUES
+from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright._ops.mla.call import Call
 from tilewright._ops.mla.torch_ops import sparse_op
@@ -21,7 +21,7 @@ def flash_mla_sparse_fwd(
     kv: Tensor,
     indices: Tensor,
     sm_scale: float,
-    d_v: int = VALUES,
+    d_v: int = HEAD_DIM_V,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
     out: Tensor | None = None,
@@ -33,8 +33,8 @@ def flash_mla_sparse_fwd(
     The last two are natural logarithms by default, in base 2 if `return_log2_lse` is True, and None if it is False.
     `use_legacy` picks among FlashMLA's own kernels, and has no effect here.
     """
-    if d_v != VALUES:
-        raise ArgumentError("d_v", f"must be {VALUES}, not {d_v!r}")
+    if d_v != HEAD_DIM_V:
+        raise ArgumentError("d_v", f"must be {HEAD_DIM_V}, not {d_v!r}")
     try:
         out, max_logits, lse = sparse_op.call(
             Call(q, kv, indices, sm_scale, topk_length, attn_sink, out, bool(return_log2_lse))
