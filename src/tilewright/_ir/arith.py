@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright._ir import expr as nodes
 from tilewright._ir import linear
 from tilewright._ir.dtypes import UNSIGNED, DType, boolean, float32, float64, int32, int64, uint32, uint64
+from tilewright._ir.expr import Const, Expr, Mutable, Op, evaluate
 from tilewright._ir.operators import OPERATORS, meaning
+from tilewright._ir.overloads import overloads
 from tilewright._ir.source import KernelError
 from tilewright._ir.tracer import active
 
@@ -21,64 +22,67 @@ _INTEGER_ONLY = ("shl", "shr", "bitand", "bitor", "bitxor", "truncdiv", "truncmo
 _ON_TRUTH = {"bitand": "and", "bitor": "or", "bitxor": "ne"}
 
 
+@overloads.provide
 def is_scalar(value: Any) -> bool:
-    return isinstance(value, nodes.Expr | int | float | np.number | np.bool_)
+    return isinstance(value, Expr | int | float | np.number | np.bool_)
 
 
-def lift(value: Any) -> nodes.Expr:
+@overloads.provide
+def lift(value: Any) -> Expr:
     """An expression for a Python number: int32 where it fits, and float32."""
-    if isinstance(value, nodes.Expr):
-        return active.tracer.read(value) if isinstance(value, nodes.Mutable) else value
+    if isinstance(value, Expr):
+        return active.tracer.read(value) if isinstance(value, Mutable) else value
     if isinstance(value, bool | np.bool_):
-        return nodes.Const(value, boolean)
+        return Const(value, boolean)
     if isinstance(value, int | np.integer):
         for dtype in int32, int64, uint64:
             if dtype.limits[0] <= value <= dtype.limits[1]:
-                return nodes.Const(value, dtype)
+                return Const(value, dtype)
         raise KernelError(f"the integer {value} does not fit in 64 bits")
     if isinstance(value, float | np.floating):
-        return nodes.Const(value, float32)
+        return Const(value, float32)
     raise KernelError(f"a number is needed here, not {value!r}")
 
 
-def _apply(op: str, args: tuple[nodes.Expr, ...], dtype: DType) -> nodes.Expr:
-    if all(isinstance(arg, nodes.Const) for arg in args) and not dtype.is_narrow_float:
+def _apply(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
+    if all(isinstance(arg, Const) for arg in args) and not dtype.is_narrow_float:
         with np.errstate(all="ignore"):
-            return nodes.Const(meaning(op, dtype)(*(nodes.evaluate(arg, {}) for arg in args)), dtype)
-    node = nodes.Op(op, args, dtype)
-    return nodes.Const(node.lo, dtype) if dtype.is_integer and node.lo == node.hi else node
+            return Const(meaning(op, dtype)(*(evaluate(arg, {}) for arg in args)), dtype)
+    node = Op(op, args, dtype)
+    return Const(node.lo, dtype) if dtype.is_integer and node.lo == node.hi else node
 
 
-def cast(value: Any, dtype: DType) -> nodes.Expr:
+@overloads.provide
+def cast(value: Any, dtype: DType) -> Expr:
     if dtype is float64 and isinstance(value, float | np.floating):  # a literal keeps all its digits
-        return nodes.Const(value, float64)
+        return Const(value, float64)
     source = lift(value)
     if source.dtype is dtype:
         return source
     if source.dtype.is_narrow_float:
-        return cast(nodes.Op(f"from_{source.dtype}", (source,), float32), dtype)
+        return cast(Op(f"from_{source.dtype}", (source,), float32), dtype)
     if dtype.is_narrow_float:
-        return nodes.Op(f"to_{dtype}", (cast(source, float32),), dtype)
+        return Op(f"to_{dtype}", (cast(source, float32),), dtype)
     if dtype is boolean:
         return binary("ne", source, 0)
     return _apply("cast", (source,), dtype)
 
 
-def reinterpret(value: Any, dtype: DType) -> nodes.Expr:
+def reinterpret(value: Any, dtype: DType) -> Expr:
     source = lift(value)
     if source.dtype.bits != dtype.bits:
         raise KernelError(f"{source.dtype} cannot be reinterpreted as {dtype}: their sizes differ")
-    if isinstance(source, nodes.Op) and source.op == "reinterpret":
+    if isinstance(source, Op) and source.op == "reinterpret":
         source = source.args[0]
     if source.dtype is dtype:
         return source
     result = _apply("reinterpret", (source,), dtype)
-    if isinstance(result, nodes.Const) and math.isnan(result.value):  # a constant would forget which NaN it is
-        return nodes.Op("reinterpret", (source,), dtype)
+    if isinstance(result, Const) and math.isnan(result.value):  # a constant would forget which NaN it is
+        return Op("reinterpret", (source,), dtype)
     return result
 
 
-def bits_of(value: nodes.Expr) -> nodes.Expr:
+def bits_of(value: Expr) -> Expr:
     return reinterpret(value, UNSIGNED[value.dtype.bits])
 
 
@@ -103,12 +107,12 @@ def accumulator_type(source: DType, target: DType) -> DType:
     return next(fitting, uint64 if source is uint64 else int64)
 
 
-def _promoted(*values: Any) -> tuple[tuple[nodes.Expr, ...], DType]:
+def _promoted(*values: Any) -> tuple[tuple[Expr, ...], DType]:
     dtype = reduce(common_type, (lift(value).dtype for value in values))
     return tuple(cast(value, dtype) for value in values), dtype
 
 
-def call(op: str, *values: Any) -> nodes.Expr:
+def call(op: str, *values: Any) -> Expr:
     """A floating-point function. Narrow types are computed in float32 and rounded once."""
     if not any(lift(value).dtype.is_float for value in values):
         values = tuple(cast(value, float32) for value in values)
@@ -118,7 +122,8 @@ def call(op: str, *values: Any) -> nodes.Expr:
     return result if OPERATORS[op].result else cast(result, dtype)
 
 
-def unary(op: str, value: Any) -> nodes.Expr:
+@overloads.provide
+def unary(op: str, value: Any) -> Expr:
     arg = lift(value)
     if op == "not" or (op == "invert" and arg.dtype is boolean):
         return _apply("not", (cast(arg, boolean),), boolean)
@@ -128,10 +133,11 @@ def unary(op: str, value: Any) -> nodes.Expr:
         return call(op, arg)
     if op == "abs":
         return arg if arg.lo >= 0 else binary("max", arg, unary("neg", arg))
-    return binary("sub", nodes.Const(0, arg.dtype), arg) if op == "neg" else _apply(op, (arg,), arg.dtype)
+    return binary("sub", Const(0, arg.dtype), arg) if op == "neg" else _apply(op, (arg,), arg.dtype)
 
 
-def binary(op: str, left: Any, right: Any) -> nodes.Expr:
+@overloads.provide
+def binary(op: str, left: Any, right: Any) -> Expr:
     if op in ("and", "or"):
         return _logical(op, cast(left, boolean), cast(right, boolean))
     (a, b), dtype = _promoted(left, right)
@@ -144,14 +150,14 @@ def binary(op: str, left: Any, right: Any) -> nodes.Expr:
     return _compare(op, a, b) if op in _COMPARISONS else _on_integers(op, a, b)
 
 
-def _logical(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
+def _logical(op: str, a: Expr, b: Expr) -> Expr:
     for known, other in (a, b), (b, a):
-        if isinstance(known, nodes.Const):
+        if isinstance(known, Const):
             return other if known.value == (op == "and") else known
-    return a if a is b else nodes.Op(op, (a, b), boolean)
+    return a if a is b else Op(op, (a, b), boolean)
 
 
-def _on_floats(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
+def _on_floats(op: str, a: Expr, b: Expr) -> Expr:
     if op in _INTEGER_ONLY:
         raise KernelError(f"this operator needs integers, not {a.dtype}")
     if op == "ceildiv":
@@ -159,25 +165,25 @@ def _on_floats(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
     return call(f"float_{op}" if op in ("floordiv", "floormod") else op, a, b)
 
 
-def _compare(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
+def _compare(op: str, a: Expr, b: Expr) -> Expr:
     low, high = a.lo - b.hi, a.hi - b.lo
     gap = _on_integers("sub", a, b) if a.dtype in (int32, int64) else None
-    if isinstance(gap, nodes.Const) and low <= gap.value <= high:
+    if isinstance(gap, Const) and low <= gap.value <= high:
         low = high = gap.value
     if op in ("eq", "ne"):
         decided = low == high or low > 0 or high < 0
     else:
         decided = OPERATORS[op].compute(np.sign(low), 0) == OPERATORS[op].compute(np.sign(high), 0)
     if decided:
-        return nodes.Const(OPERATORS[op].compute(np.sign(low), 0), boolean)
-    return nodes.Op(op, (a, b), boolean)
+        return Const(OPERATORS[op].compute(np.sign(low), 0), boolean)
+    return Op(op, (a, b), boolean)
 
 
-def _on_integers(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
+def _on_integers(op: str, a: Expr, b: Expr) -> Expr:
     dtype = a.dtype
-    known = b.value if isinstance(b, nodes.Const) else None
+    known = b.value if isinstance(b, Const) else None
     if op == "div":
-        if known is None or not isinstance(a, nodes.Const):
+        if known is None or not isinstance(a, Const):
             raise KernelError("/ on two integers is ambiguous: use //, or cast one side to a float")
         return call("div", a, b)
     if op == "pow":
@@ -189,7 +195,7 @@ def _on_integers(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
     if op == "ceildiv" and known is not None and known > 0 and a.multiple % known == 0:
         return _on_integers("floordiv", a, b)
     if op == "ceildiv" and b.lo >= 0 and a.lo > dtype.limits[0] - b.lo and a.hi + b.hi - 1 <= dtype.limits[1]:
-        rounded_up = _on_integers("add", a, _on_integers("sub", b, nodes.Const(1, dtype)))
+        rounded_up = _on_integers("add", a, _on_integers("sub", b, Const(1, dtype)))
         return _on_integers("floordiv", rounded_up, b)
     if op in ("min", "max") and (a is b or a.hi <= b.lo or b.hi <= a.lo):
         return a if (a.hi <= b.lo) == (op == "min") else b
@@ -198,7 +204,7 @@ def _on_integers(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
     if dtype in (int32, int64):
         if op in ("add", "sub"):
             return linear.combine([(a, 1), (b, 1 if op == "add" else -1)], 0, dtype)
-        if op == "mul" and isinstance(a, nodes.Const):
+        if op == "mul" and isinstance(a, Const):
             return linear.combine([(b, a.value)], 0, dtype)
         if op == "mul" and known is not None:
             return linear.combine([(a, known)], 0, dtype)
@@ -207,38 +213,39 @@ def _on_integers(op: str, a: nodes.Expr, b: nodes.Expr) -> nodes.Expr:
     return _apply(op, (a, b), dtype)
 
 
-def _power(base: nodes.Expr, exponent: int) -> nodes.Expr:
+def _power(base: Expr, exponent: int) -> Expr:
     if exponent <= 1:
-        return base if exponent else nodes.Const(1, base.dtype)
+        return base if exponent else Const(1, base.dtype)
     root = _power(base, exponent // 2)
     square = _on_integers("mul", root, root)
     return _on_integers("mul", square, base) if exponent % 2 else square
 
 
-def select(test: Any, chosen: Any, otherwise: Any) -> nodes.Expr:
+def select(test: Any, chosen: Any, otherwise: Any) -> Expr:
     """Evaluates only the side that it picks."""
     condition = cast(test, boolean)
     (a, b), dtype = _promoted(chosen, otherwise)
-    if isinstance(condition, nodes.Const):
+    if isinstance(condition, Const):
         return a if condition.value else b
-    return a if a is b else nodes.Op("select", (condition, a, b), dtype)
+    return a if a is b else Op("select", (condition, a, b), dtype)
 
 
-def within(value: nodes.Expr, low: int, high: int) -> nodes.Expr:
+def within(value: Expr, low: int, high: int) -> Expr:
     """An integer that is known to lie in `low..high`. The knowledge costs nothing at run time."""
     if low >= high:
-        return nodes.Const(low, value.dtype)
+        return Const(low, value.dtype)
     if low <= value.lo and value.hi <= high:
         return value
-    bounds = (nodes.Const(bound, value.dtype) for bound in (low, min(high, value.dtype.limits[1])))
-    return nodes.Op("within", (value, *bounds), value.dtype)
+    bounds = (Const(bound, value.dtype) for bound in (low, min(high, value.dtype.limits[1])))
+    return Op("within", (value, *bounds), value.dtype)
 
 
-def all_of(tests: Iterable[Any]) -> nodes.Expr:
+def all_of(tests: Iterable[Any]) -> Expr:
     return reduce(lambda a, b: binary("and", a, b), tests, lift(True))
 
 
-def rebuild(op: str, args: tuple[nodes.Expr, ...], dtype: DType) -> nodes.Expr:
+@overloads.provide
+def rebuild(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
     """An existing operator on new arguments of the same types."""
     if op == "cast":
         return cast(args[0], dtype)

@@ -12,6 +12,7 @@ from tilewright._ir import arith, linear
 from tilewright._ir.dtypes import DType, int32, int64
 from tilewright._ir.expr import Expr, Op, Sum, constant, expand
 from tilewright._ir.layouts import Layout, SharedLayout
+from tilewright._ir.overloads import overloads
 from tilewright._ir.source import KernelError, Site
 from tilewright._ir.tracer import active
 
@@ -36,9 +37,7 @@ class _Indexable:
         return active.tracer.read(part) if isinstance(part, Load) else part
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        from tilewright._ir.builder import store
-
-        store(self[key], value)
+        overloads.store(self[key], value)
 
     def __iter__(self) -> Any:
         raise KernelError(f"Python cannot iterate over `{self.region.buffer.name}`; index it in a loop")

@@ -12,6 +12,7 @@ from tilewright._ir.buffers import Gather, Load, Region
 from tilewright._ir.dtypes import DType, boolean, int32
 from tilewright._ir.expr import Const, Expr, Mutable, Var
 from tilewright._ir.instructions.base import Instruction
+from tilewright._ir.overloads import overloads
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Call, Compound, Each, Fill, If, Let, Run, Stmt, Store
 from tilewright._ir.tracer import NO_TRACER, Tracer, traced_by
@@ -146,6 +147,7 @@ def _operands(args: tuple[Any, ...]) -> tuple[Expr | Run, ...]:
     return tuple(arg if isinstance(arg, Run) else arith.lift(arg) for arg in args)
 
 
+@overloads.provide
 def store(target: Load | Region, value: Any) -> None:
     if isinstance(value, Region | Gather):
         raise KernelError("a region cannot be assigned; use T.copy")

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewright._ir.overloads import overloads
 from tilewright._ir.source import KernelError
 from tilewright._ir.tracer import active
 
 if TYPE_CHECKING:
     import torch
 
-    from tilewright._ir.expr import Expr
-
-_unnamed = itertools.count()
 _BY_NAME: dict[str, DType] = {}
 _ALIASES = {"float": "float32", "half": "float16", "double": "float64", "int": "int32", "float8_e4m3": "float8_e4m3fn"}
 
@@ -29,14 +26,9 @@ class DType(str):
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (str(self),)
 
-    def __call__(self, value: Any = ...) -> Expr:
+    def __call__(self, value: Any = ...) -> Any:
         """Without a value, a run-time size of its own."""
-        from tilewright._ir.arith import cast
-        from tilewright._ir.program import Size
-
-        if value is ...:
-            return Size(f"size{next(_unnamed)}", self, (0, self.limits[1]))
-        return active.tracer.computed(cast(value, self))
+        return overloads.new_size(self) if value is ... else active.tracer.computed(overloads.cast(value, self))
 
     @cached_property
     def is_float(self) -> bool:

@@ -10,8 +10,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tilewright._ir import ranges
 from tilewright._ir.dtypes import DType, as_dtype
 from tilewright._ir.operators import meaning
+from tilewright._ir.overloads import overloads
 from tilewright._ir.source import KernelError
 from tilewright._ir.tracer import active
 
@@ -30,10 +32,10 @@ def _published(key: tuple[Any, ...], node: Any) -> Any:
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Any, Any], Expr]:
     def method(self: Expr, other: Any) -> Expr:
-        if not arith.is_scalar(other):
+        if not overloads.is_scalar(other):
             return NotImplemented
         left, right = (other, self) if swapped else (self, other)
-        return active.tracer.computed(arith.binary(name, left, right))
+        return active.tracer.computed(overloads.binary(name, left, right))
 
     return method
 
@@ -69,7 +71,7 @@ class Expr:
         raise NotImplementedError
 
     def astype(self, dtype: Any) -> Expr:
-        return active.tracer.computed(arith.cast(self, as_dtype(dtype)))
+        return active.tracer.computed(overloads.cast(self, as_dtype(dtype)))
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -89,16 +91,16 @@ class Expr:
     __hash__ = object.__hash__
 
     def __neg__(self) -> Expr:
-        return active.tracer.computed(arith.unary("neg", self))
+        return active.tracer.computed(overloads.unary("neg", self))
 
     def __pos__(self) -> Expr:
-        return arith.lift(self)
+        return overloads.lift(self)
 
     def __abs__(self) -> Expr:
-        return active.tracer.computed(arith.unary("abs", self))
+        return active.tracer.computed(overloads.unary("abs", self))
 
     def __invert__(self) -> Expr:
-        return active.tracer.computed(arith.unary("invert", self))
+        return active.tracer.computed(overloads.unary("invert", self))
 
     def _not_known(self) -> NoReturn:
         raise KernelError(
@@ -193,7 +195,7 @@ class Op(Expr):
         return node
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
-        return arith.rebuild(self.op, args, self.dtype)
+        return overloads.rebuild(self.op, args, self.dtype)
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(map(repr, self.args))})"
@@ -217,7 +219,7 @@ class Sum(Expr):
         return node
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
-        return linear.combine(zip(args, self.factors, strict=True), self.offset, self.dtype)
+        return overloads.combine(zip(args, self.factors, strict=True), self.offset, self.dtype)
 
     def __repr__(self) -> str:
         terms = [repr(arg) if f == 1 else f"{f} * {arg!r}" for arg, f in zip(self.args, self.factors, strict=True)]
@@ -272,6 +274,3 @@ def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
         return sum(arg * factor for arg, factor in zip(args, expr.factors, strict=True)) + expr.offset
     assert isinstance(expr, Op)
     return meaning(expr.op, expr.dtype)(*args)
-
-
-from tilewright._ir import arith, linear, ranges  # noqa: E402  (they build the nodes above)

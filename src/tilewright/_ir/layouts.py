@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright._ir import arith
 from tilewright._ir.expr import Expr
+from tilewright._ir.integers import cdiv
 
 MOST_REPLICATED = 64  # elements of a fragment that every thread may hold in full
 
@@ -119,7 +120,7 @@ class Layout:
         origin[axis] -= start
         top = max((d for d in self.thread_digits + self.register_digits if d.axis == axis), default=None)
         if top in registers and top and origin[axis] <= 0 and origin[axis] % top.stride == 0:
-            registers[registers.index(top)] = top._replace(extent=-(-extent // top.stride))
+            registers[registers.index(top)] = top._replace(extent=cdiv(extent, top.stride))
             origin[axis] = 0
         shape = (*self.shape[:axis], extent, *self.shape[axis + 1 :])
         return Layout(shape, self.thread_digits, tuple(registers), tuple(origin))
@@ -168,7 +169,7 @@ def coalesced_layout(shape: tuple[int, ...], threads: int, run: int, row_threads
     runs = [1] * (len(shape) - 1) + [run]
 
     def repeats(split: tuple[int, ...]) -> list[int]:
-        return [-(-extent // (count * size)) for extent, count, size in zip(shape, split, runs, strict=True)]
+        return [cdiv(extent, count * size) for extent, count, size in zip(shape, split, runs, strict=True)]
 
     def cost(split: tuple[int, ...]) -> tuple[int, bool, bool]:
         idle = any(count * size >= 2 * extent for extent, count, size in zip(shape, split, runs, strict=True))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 
 from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.dtypes import DType, int32
 from tilewright._ir.expr import Expr, Var
 from tilewright._ir.layouts import SharedLayout
+from tilewright._ir.overloads import overloads
 from tilewright._ir.source import KernelError, Site
 from tilewright._ir.statements import Role, Stmt, walk
 from tilewright._ir.target import Target
@@ -19,6 +21,14 @@ class Pointer(Var):
 
 class Size(Var):
     """A run-time size or stride, read from the tensors of each call."""
+
+
+_unnamed = itertools.count()
+
+
+@overloads.provide
+def new_size(dtype: DType) -> Size:
+    return Size(f"size{next(_unnamed)}", dtype, (0, dtype.limits[1]))
 
 
 def shared_tile(name: str, dtype: DType, layout: SharedLayout, site: Site | None) -> Buffer:

@@ -6,15 +6,20 @@ Signed 32- and 64-bit arithmetic is taken not to overflow, as in C. Other intege
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from tilewright._ir.dtypes import DType
-
-if TYPE_CHECKING:
-    from tilewright._ir.expr import Expr
+from tilewright._ir.integers import cdiv
 
 
-def bounds(op: str, args: tuple[Expr, ...], dtype: DType) -> tuple[int, int] | None:
+class Operand(Protocol):
+    dtype: DType
+    lo: int
+    hi: int
+    multiple: int
+
+
+def bounds(op: str, args: tuple[Operand, ...], dtype: DType) -> tuple[int, int] | None:
     found = _unwrapped_bounds(op, args)
     if found is None or (op == "mul" and dtype in ("int32", "int64")):
         return found
@@ -22,7 +27,7 @@ def bounds(op: str, args: tuple[Expr, ...], dtype: DType) -> tuple[int, int] | N
     return found if low <= found[0] and found[1] <= high else None
 
 
-def _unwrapped_bounds(op: str, args: tuple[Expr, ...]) -> tuple[int, int] | None:
+def _unwrapped_bounds(op: str, args: tuple[Operand, ...]) -> tuple[int, int] | None:
     a, b = args[0], args[-1]
     match op:
         case "cast" | "uniform" if not a.dtype.is_float:
@@ -38,7 +43,7 @@ def _unwrapped_bounds(op: str, args: tuple[Expr, ...]) -> tuple[int, int] | None
             corners = [x // max(y, 1) for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
             return min(corners), max(corners)
         case "ceildiv" if b.lo >= 0:
-            corners = [-(-x // max(y, 1)) for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
+            corners = [cdiv(x, max(y, 1)) for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
             return min(corners), max(corners)
         case "floormod" if b.lo >= 0:
             return 0, max(min(b.hi - 1, a.hi if a.lo >= 0 else b.hi), 0)
@@ -57,7 +62,7 @@ def _unwrapped_bounds(op: str, args: tuple[Expr, ...]) -> tuple[int, int] | None
     return None
 
 
-def multiple(op: str, args: tuple[Expr, ...]) -> int:
+def multiple(op: str, args: tuple[Operand, ...]) -> int:
     a, b = args[0], args[-1]
     match op:
         case "uniform" | "within":

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilewright._ir.arith import within
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.dtypes import DType, boolean, int32, uint32
 from tilewright._ir.expr import Const, Expr, Mutable, Op, Var
 from tilewright._ir.expr import walk as walk_expr
+from tilewright._ir.instructions.base import Instruction
+from tilewright._ir.integers import cdiv
 from tilewright._ir.layouts import Layout
 from tilewright._ir.source import Site
-
-if TYPE_CHECKING:
-    from tilewright._ir.instructions.base import Instruction
 
 THREAD = Var("thread", int32, (0, 1023))
 WARPGROUP = Var.standing_for(THREAD // 128, "warpgroup")
@@ -350,7 +349,7 @@ class Registers:
 
     @property
     def words(self) -> int:
-        return -(-self.count // self.packing)
+        return cdiv(self.count, self.packing)
 
     @property
     def word_type(self) -> DType:

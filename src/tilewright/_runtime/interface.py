@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tilewright._ir.dtypes import as_dtype
 from tilewright._ir.expr import Const, Expr, Op, Sum, Var, expand
+from tilewright._ir.integers import cdiv
 from tilewright._ir.operators import meaning
 from tilewright._ir.program import Lowered, Pointer, Size
 from tilewright._ir.source import KernelError
@@ -69,7 +70,7 @@ _ON_PYTHON_NUMBERS: dict[str, Callable[..., Any]] = {
     "mul": operator.mul,
     "floordiv": operator.floordiv,
     "floormod": operator.mod,
-    "ceildiv": lambda a, b: -(-a // b),
+    "ceildiv": cdiv,
     "min": min,
     "max": max,
 }

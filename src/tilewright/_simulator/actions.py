@@ -26,7 +26,8 @@ from tilewright._ir.statements import (
     Write,
     walk,
 )
-from tilewright._simulator.path import DivergentPath, Place, Words
+from tilewright._simulator.path import DivergentPath, Words
+from tilewright._simulator.ports import Place
 from tilewright._simulator.state import SHARED_START
 
 Value = Callable[[DivergentPath], Any]

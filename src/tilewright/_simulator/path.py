@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import DType, uint32
 from tilewright._ir.expr import Var
 from tilewright._ir.instructions.base import RANK_SHIFT, Array, Queue
-from tilewright._ir.source import SimulationError, Site
+from tilewright._ir.source import SimulationError
 from tilewright._simulator.barriers import Mbarrier, Round
 from tilewright._simulator.clocks import (
     ACQUIRED,
@@ -24,7 +24,7 @@ from tilewright._simulator.clocks import (
     Actor,
     stamp,
 )
-from tilewright._simulator.ports import Port
+from tilewright._simulator.ports import Place, Port
 from tilewright._simulator.registers import THREADS, Loan, RegisterArray
 from tilewright._simulator.state import COPIES, STORE_READS, STORE_WRITES, WARP, WGMMAS, Warpgroup
 
@@ -33,14 +33,6 @@ _ALL_ROWS = slice(None)
 _ORDER_ALONE = slice(ORDERED, ORDERED + 1)
 _ALL_WARPS = np.arange(4)
 _EVERYONE = np.ones(128, bool)
-
-
-class Place(NamedTuple):
-    """A statement's line, its number in stamps, and the addresses of the tiles that it names."""
-
-    site: Site | None
-    number: int
-    owners: frozenset[int]
 
 
 class Words:
@@ -116,7 +108,7 @@ class DivergentPath:
 
     def _port(self, threads: Array, queued: bool) -> Port:
         actor = self._actor(COPIES if queued else WARP, threads)
-        return Port(self, actor, actor, queued)
+        return Port(self.block, self.place, actor, actor, queued)
 
     def load(self, space: Scope, address: Any, width: int, where: Any = True, queued: bool = False) -> Array:
         mask, (threads, addresses) = self._running(address, where=where)
@@ -146,10 +138,10 @@ class DivergentPath:
     def engine(self, queue: Queue, thread: int = 0) -> Port:
         if queue == "store":
             reader = self._actor(STORE_READS, thread, FENCED_SHARED)
-            return Port(self, reader, self._actor(STORE_WRITES, thread, FENCED_GLOBAL), True)
+            return Port(self.block, self.place, reader, self._actor(STORE_WRITES, thread, FENCED_GLOBAL), True)
         # Each of the four warps reads for itself, so the GEMM may rely only on what all of them know.
         actor = self._actor(WGMMAS, 0, FENCED_SHARED)._replace(clocks=self.group.clocks.min(axis=0, keepdims=True))
-        return Port(self, actor, actor, True)
+        return Port(self.block, self.place, actor, actor, True)
 
     def loader(self, thread: Any, barrier: int, size: int, is_tma: bool = True) -> Port:
         target, group = self._mbarrier(barrier), self.group
@@ -157,10 +149,12 @@ class DivergentPath:
         target.update(0, -size)
         actor = Actor(group.clocks, group.columns, stamps, group.authors, thread)
         if is_tma:
-            return Port(self, actor._replace(sees=FENCED_SHARED), actor._replace(sees=FENCED_GLOBAL), True)
+            return Port(
+                self.block, self.place, actor._replace(sees=FENCED_SHARED), actor._replace(sees=FENCED_GLOBAL), True
+            )
         clocks = group.clocks.copy()  # st.async needs no proxy fence, but may follow an access that one has ended
         clocks[:, SEEN] = np.maximum(clocks[:, SEEN], clocks[:, FENCED_SHARED])
-        return Port(self, actor._replace(clocks=clocks), actor, True)
+        return Port(self.block, self.place, actor._replace(clocks=clocks), actor, True)
 
     def _queues(self, queue: Queue) -> Iterator[tuple[Any, int, list[int]]]:
         """For each queue of the running threads: the warps that it serves, its agent, and its committed groups."""

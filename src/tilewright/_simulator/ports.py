@@ -4,35 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright._ir.buffers import Scope
 from tilewright._ir.instructions.base import RANK_SHIFT, Array
-from tilewright._ir.source import SimulationError
+from tilewright._ir.source import SimulationError, Site
 from tilewright._simulator.clocks import Actor, agent_of
 from tilewright._simulator.memory import Segment
+from tilewright._simulator.state import Block
 
-if TYPE_CHECKING:
-    from tilewright._simulator.path import DivergentPath
+
+class Place(NamedTuple):
+    """A statement's line, its number in stamps, and the addresses of the tiles that it names."""
+
+    site: Site | None
+    number: int
+    owners: frozenset[int]
 
 
 @dataclass
 class Port:
     """`in_shared` and `in_global` differ for a TMA store, whose reads can be awaited before its writes."""
 
-    path: DivergentPath
+    block: Block
+    place: Place
     in_shared: Actor
     in_global: Actor
     asynchronous: bool
 
     def _parts(self, space: Scope, addresses: Array, width: int) -> Iterator[tuple[Segment, Any, Actor]]:
-        block = self.path.group.block
+        block = self.block
         if space is Scope.GLOBAL:
             yield from block.gpu.memory.split(addresses, width, self.in_global)
             return
-        owners = self.path.place.owners
+        owners = self.place.owners
         for segment, share, actor in block.cluster.memory.split(addresses, width, self.in_shared):
             target = block.cluster.block_at(segment.start)
             if (owners and segment.start % (1 << RANK_SHIFT) not in owners) or (
@@ -45,18 +52,18 @@ class Port:
             yield segment, share, actor
 
     def read(self, space: Scope, addresses: Array, width: int) -> Array:
-        data, gpu = np.empty((addresses.size, width), np.uint8), self.path.group.block.gpu
+        data, gpu = np.empty((addresses.size, width), np.uint8), self.block.gpu
         for segment, share, actor in self._parts(space, addresses, width):
             mine = addresses[share]
             written = segment.shadow is None or segment.shadow.use("reads", mine - segment.base, width, actor)
             if not written and space is not Scope.GLOBAL:
-                gpu.unwritten_reads.setdefault(segment.name, self.path.place.site)
+                gpu.unwritten_reads.setdefault(segment.name, self.place.site)
             data[share] = segment.get(mine, width)
         return data
 
     def write(self, space: Scope, addresses: Array, data: Array, atomic: bool = False) -> None:
         """An `atomic` write adds `data`, which then has its own type."""
-        width, gpu = data.shape[-1] * data.itemsize, self.path.group.block.gpu
+        width, gpu = data.shape[-1] * data.itemsize, self.block.gpu
         gpu.changes += 1
         for segment, share, actor in self._parts(space, addresses, width):
             mine, new = addresses[share], data[share]
@@ -72,17 +79,17 @@ class Port:
                     "race", f"several threads write different values to one element of `{segment.name}`"
                 )
             if space is Scope.GLOBAL:
-                gpu.note_store(segment, mine, old, new, self.path.place.site)
+                gpu.note_store(segment, mine, old, new, self.place.site)
 
     def update(self, space: Scope, addresses: Array, values: Array, combine: Any) -> Array:
         """Atomics, or without `combine` an atomic load."""
-        width, gpu, before = values.itemsize, self.path.group.block.gpu, np.empty_like(values)
+        width, gpu, before = values.itemsize, self.block.gpu, np.empty_like(values)
         for segment, share, actor in self._parts(space, addresses, width):
             mine, positions = addresses[share], np.arange(addresses.size)[share]
             shadow, old = segment.watch(), segment.get(mine, width)
             written = shadow.use("updates" if combine else "polls", mine - segment.base, width, actor)
             if not written and space is not Scope.GLOBAL:
-                gpu.unwritten_reads.setdefault(segment.name, self.path.place.site)
+                gpu.unwritten_reads.setdefault(segment.name, self.place.site)
             if not combine:
                 before[share] = old.view(values.dtype)[:, 0]
                 continue
@@ -95,5 +102,5 @@ class Port:
             if (new != old).any():
                 gpu.changes += 1
                 if space is Scope.GLOBAL:
-                    gpu.note_store(segment, mine, old, new, self.path.place.site)
+                    gpu.note_store(segment, mine, old, new, self.place.site)
         return before

@@ -6,11 +6,12 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tilewright._ir.instructions.base import RANK_SHIFT, Array
+from tilewright._ir.integers import cdiv
 from tilewright._ir.program import Lowered
 from tilewright._ir.source import SimulationError, Site
 from tilewright._ir.statements import Registers
@@ -18,9 +19,6 @@ from tilewright._simulator.barriers import Mbarrier, Round
 from tilewright._simulator.clocks import GENERIC, ORDERED, ROWS, Columns, Names, agent_of, author_of, stamp, time_of
 from tilewright._simulator.memory import AddressSpace, Segment, Span
 from tilewright._simulator.registers import RegisterArray
-
-if TYPE_CHECKING:
-    from tilewright._simulator.path import DivergentPath
 
 SHARED_START = 1024
 
@@ -43,7 +41,7 @@ class Gpu:
     ) -> None:
         self.kernel, self.filler = kernel, filler
         self.prints = True  # off in a second run of the same launch
-        self.warps = -(-kernel.program.threads // 128) * 4
+        self.warps = cdiv(kernel.program.threads, 128) * 4
         self.agents_per_block = self.warps * AGENTS_PER_WARP + sum(len(b.counts) for b in kernel.program.barriers)
         self.now = np.ones(resident_blocks * self.agents_per_block, np.int32)  # each agent's time
         self.names = Names(sites, self.now.size)
@@ -143,7 +141,7 @@ class Block:
 class Warpgroup:
     block: Block
     number: int
-    paths: list[DivergentPath] = field(default_factory=list)
+    paths: list[Any] = field(default_factory=list)  # its `DivergentPath`s, which only the scheduler looks into
     arrays: dict[Registers, RegisterArray] = field(default_factory=dict)
     # For each queue and its owner (a thread, a warp or the warpgroup), the times of its committed groups.
     committed: dict[tuple[str, int], list[int]] = field(default_factory=lambda: defaultdict(list))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tilewright._ir.program import Lowered
 from tilewright._ir.statements import Break, Call, Continue, Each, For, If, Let, Loop, Stmt, walk
 from tilewright._simulator.actions import Action, Actions, Value, compile_value, operands
-from tilewright._simulator.path import DivergentPath, Place
+from tilewright._simulator.path import DivergentPath
+from tilewright._simulator.ports import Place
 
 
 @dataclass

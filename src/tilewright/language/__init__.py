@@ -36,7 +36,6 @@ from tilewright.language._allocation import (
     gather,
     make_tensor,
     overlay,
-    remote,
     row_layout,
     wgmma_layout,
 )
@@ -56,6 +55,7 @@ from tilewright.language._barriers import (
     mbarrier_expect_tx,
     mbarrier_wait_parity,
     named_barrier_arrive,
+    remote,
     sync_threads,
     sync_warp,
 )

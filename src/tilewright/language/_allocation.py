@@ -5,13 +5,12 @@ from typing import Any
 
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Gather, Region, Scope
-from tilewright._ir.dtypes import as_dtype, int32, int64
+from tilewright._ir.dtypes import as_dtype, int64
 from tilewright._ir.expr import Expr, Var, constant
-from tilewright._ir.instructions.sync import MapToBlock
 from tilewright._ir.layouts import Layout, SharedLayout, coalesced_layout, matrix_layout
 from tilewright._ir.program import shared_tile
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Assign, Call, Let
+from tilewright._ir.statements import Assign, Let
 from tilewright.language._program import TensorType, extents, ptr
 from tilewright.language._reads import Variable
 from tilewright.language._scopes import UNNAMED, current, current_threads
@@ -124,18 +123,3 @@ def overlay(over: Buffer | Region, shape: Any, dtype: Any, *, swizzle: int | Non
     assert isinstance(tile.address, Var)
     builder.emit(Let(tile.address, place.buffer.address + offset))
     return replace(tile, parent=place.buffer)
-
-
-def remote(tile: Buffer, rank: Any, *, barrier: Any = None) -> Buffer:
-    """The same shared tile in the block of the cluster that has this rank.
-
-    With an mbarrier, stores to it are asynchronous: like a TMA load's, their bytes count on that block's `barrier`.
-    """
-    from tilewright.language._barriers import mbarrier_address
-
-    if not isinstance(tile, Buffer) or tile.scope is not Scope.SHARED:
-        raise KernelError("T.remote takes a whole tile in shared memory")
-    address, block = Var(f"remote_{tile.name}", int32, (0, 1 << 28), tile.address.multiple), arith.cast(rank, int32)
-    builder.emit(Call(MapToBlock(), (tile.address, block), (address,)))
-    counted = None if barrier is None else builder.compute(MapToBlock(), int32, mbarrier_address(barrier), block)
-    return replace(tile, scope=Scope.CLUSTER, address=address, parent=tile, barrier=counted)

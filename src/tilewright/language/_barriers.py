@@ -1,4 +1,4 @@
-"""mbarriers, named barriers, cluster barriers and fences."""
+"""mbarriers, named barriers, cluster barriers, fences, and the other blocks of a cluster."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright._ir import arith, builder
+from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.dtypes import int32, uint64
 from tilewright._ir.expr import Expr, Var
 from tilewright._ir.instructions import sync
 from tilewright._ir.program import Barriers
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Sync
+from tilewright._ir.statements import Call, Sync
 from tilewright.language._allocation import alloc_shared
 from tilewright.language._scopes import current
 from tilewright.language._staging import capture
@@ -162,3 +163,16 @@ def cluster_sync() -> None:
 def fence_proxy_async(*, global_memory: bool = False) -> None:
     """Orders earlier loads and stores before TMA and `wgmma`: those in shared memory, or in global memory too."""
     builder.call(sync.ProxyFence(global_memory))
+
+
+def remote(tile: Buffer, rank: Any, *, barrier: Any = None) -> Buffer:
+    """The same shared tile in the block of the cluster that has this rank.
+
+    With an mbarrier, stores to it are asynchronous: like a TMA load's, their bytes count on that block's `barrier`.
+    """
+    if not isinstance(tile, Buffer) or tile.scope is not Scope.SHARED:
+        raise KernelError("T.remote takes a whole tile in shared memory")
+    address, block = Var(f"remote_{tile.name}", int32, (0, 1 << 28), tile.address.multiple), arith.cast(rank, int32)
+    builder.emit(Call(sync.MapToBlock(), (tile.address, block), (address,)))
+    counted = None if barrier is None else builder.compute(sync.MapToBlock(), int32, mbarrier_address(barrier), block)
+    return replace(tile, scope=Scope.CLUSTER, address=address, parent=tile, barrier=counted)

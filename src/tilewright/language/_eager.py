@@ -115,7 +115,7 @@ class EagerTrace:
 
 
 def _eager(what: str) -> EagerTrace:
-    if (eager := current().eager) is None:
+    if not isinstance(eager := current().eager, EagerTrace):
         raise KernelError(f"{what} works only in a @jit function that holds T.Kernel itself")
     return eager
 

@@ -9,6 +9,7 @@ from typing import Any
 from tilewright._ir import arith, builder
 from tilewright._ir.dtypes import as_dtype, boolean, float8_e5m2, float64, int64
 from tilewright._ir.expr import Expr
+from tilewright._ir.integers import cdiv
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert
 from tilewright._ir.tracer import active
@@ -84,7 +85,7 @@ def truncmod(a: Any, b: Any) -> Any:
 
 def ceildiv(a: Any, b: Any) -> Any:
     """`a / b`, rounded up. No step of it overflows."""
-    return _binary("ceildiv", a, b) if _run_time(a, b) else -(-a // b)
+    return _binary("ceildiv", a, b) if _run_time(a, b) else cdiv(a, b)
 
 
 def if_then_else(condition: Any, chosen: Any, otherwise: Any) -> Any:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tilewright._ir import builder
 from tilewright._ir.expr import Var
@@ -18,9 +18,6 @@ from tilewright._ir.source import KernelError, Site
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Assign, Call, Let, Stmt, ThreadSet
 from tilewright.language._containers import Containers
 from tilewright.language._reads import ReadMarker
-
-if TYPE_CHECKING:
-    from tilewright.language._eager import EagerTrace
 
 UNNAMED = "unnamed"  # until an assignment gives a new buffer or variable its name
 _PACKAGE = Path(__file__).parents[1]
@@ -41,6 +38,13 @@ class Scope:
         return other is not None and (other is self or self.holds(other.parent))
 
 
+class EagerStyle(Protocol):
+    """What the tracer tells a function that holds `T.Kernel` itself."""
+
+    def annotate(self, name: str, kind: Any, value: Any) -> Any: ...
+    def starts_kernel(self) -> None: ...
+
+
 @dataclass
 class Trace:
     program: Program
@@ -51,7 +55,7 @@ class Trace:
     kernel_scope: Scope | None = None
     launches: list[Program] = field(default_factory=list)  # one for each T.Kernel so far
     opening: list[Stmt] = field(default_factory=list)  # the names given outside T.Kernel, which every launch repeats
-    eager: EagerTrace | None = None
+    eager: EagerStyle | None = None
     is_survey: bool = False  # sizes are not known yet, so assertions mean nothing
     homes: dict[tuple[int, object], tuple[object, Scope]] = field(default_factory=dict)  # of attributes and items
     containers: Containers = field(default_factory=Containers)

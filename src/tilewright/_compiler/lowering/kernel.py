@@ -19,6 +19,7 @@ from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.instructions.sync import ClusterArrive, ClusterWait, MbarrierInit, MbarrierInitFence
 from tilewright._ir.instructions.tma import TensorMapPrefetch
 from tilewright._ir.instructions.warp import Shuffle
+from tilewright._ir.integers import cdiv
 from tilewright._ir.program import Lowered, Program, Size
 from tilewright._ir.statements import (
     SHARED_BASE,
@@ -103,7 +104,7 @@ class _Tiles(Scalars):
     def role(self, role: Role, previous: tuple[If, int] | None) -> None:
         """Neighbouring roles become one chain of branches, without which ptxas ignores register budgets."""
         first = role.members.first // 128
-        end = first - (-role.members.count * role.members.copies // 128)
+        end = first + cdiv(role.members.count * role.members.copies, 128)
         chained = previous is not None and previous[1] <= first
         last = 128 * end >= self.resources.program.threads
         # The last role of a chain that covers the block needs no test, so ptxas sees every thread take a budget.

@@ -6,6 +6,7 @@ from tilewright._ir.buffers import Buffer
 from tilewright._ir.dtypes import DType, int32, uint64
 from tilewright._ir.expr import Expr, Mutable, Var, expand
 from tilewright._ir.instructions.sync import MbarrierArrive, MbarrierWait, NamedBarrier, WarpSync
+from tilewright._ir.integers import round_up
 from tilewright._ir.layouts import SharedLayout, replicated_layout
 from tilewright._ir.program import Allocation, Barriers, Pointer, Program, TensorMap, shared_tile
 from tilewright._ir.source import KernelError, Site
@@ -64,7 +65,7 @@ class Resources:
             return
         if threads not in self._barrier_of:
             self._barrier_of[threads] = self.named_barriers(threads.copies)
-        builder.call(NamedBarrier(), threads.copy + self._barrier_of[threads], -(-threads.count // 32) * 32)
+        builder.call(NamedBarrier(), threads.copy + self._barrier_of[threads], round_up(threads.count, 32))
 
     def _sync_parts_of_warps(self, threads: ThreadSet) -> None:
         """A named barrier counts whole warps, but an mbarrier counts threads."""
@@ -101,7 +102,7 @@ class Resources:
         allocations, end = [], 0
         for tile in sorted(self.program.tiles, key=lambda tile: -tile.address.multiple):
             assert isinstance(tile.address, Var)
-            offset = -(-end // tile.address.multiple) * tile.address.multiple
+            offset = round_up(end, tile.address.multiple)
             allocations.append(Allocation(tile.name, tile.address, offset, tile.bytes))
             end = offset + tile.bytes
         if end > (limit := self.target.shared_bytes):

@@ -11,6 +11,7 @@ from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.expr import Expr, Var, constant, expand
 from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import TmaLoad, TmaStore, TmaStoreCommit
+from tilewright._ir.integers import cdiv
 from tilewright._ir.program import Pointer, Program, Size, TensorMap
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert, TmaCopy
@@ -84,7 +85,7 @@ def _boxes(tensor: Region, tile: Region) -> Iterator[tuple[tuple[int, ...], list
     if columns % width or width > _LONGEST_BOX or width * layout.itemsize % 16 or math.prod(tile.extents[:-2]) > 1:
         raise KernelError(f"TMA fills one matrix of `{name}`, in panels of {width} columns (16n bytes, 256 at most)")
     long = [axis for axis in tensor.long_axes if axis < len(tensor.extents) - 1]
-    boxes = next(count for count in range(-(-rows // _LONGEST_BOX), rows + 1) if rows % count == 0)
+    boxes = next(count for count in range(cdiv(rows, _LONGEST_BOX), rows + 1) if rows % count == 0)
     if boxes > 1 and len(long) > 1:
         raise KernelError(f"a TMA copy over several axes fills at most {_LONGEST_BOX} rows")
     box = (*(extent // boxes if axis in long else 1 for axis, extent in enumerate(tensor.extents[:-1])), width)

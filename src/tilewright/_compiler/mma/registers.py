@@ -3,6 +3,7 @@
 from tilewright._compiler.mma.wgmma import gemm_shape, instruction_width, warpgroup_split
 from tilewright._ir.buffers import Scope
 from tilewright._ir.instructions.sync import SetRegisters
+from tilewright._ir.integers import cdiv, round_up
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Call, ThreadSet, Wgmma, walk
@@ -12,15 +13,15 @@ RESERVED = 26  # ptxas keeps this many registers of a thread away from wgmma's o
 
 
 def _warpgroups(threads: ThreadSet) -> range:
-    return range(threads.first // 128, threads.first // 128 + -(-threads.count // 128) * threads.copies)
+    return range(threads.first // 128, threads.first // 128 + cdiv(threads.count, 128) * threads.copies)
 
 
 def registers_at_entry(threads: int, blocks_per_sm: int) -> int:
-    return min(REGISTER_FILE // (128 * -(-threads // 128) * blocks_per_sm) // 8 * 8, 255)
+    return min(REGISTER_FILE // (round_up(threads, 128) * blocks_per_sm) // 8 * 8, 255)
 
 
 def check_register_budgets(program: Program) -> None:
-    groups = -(-program.threads // 128)
+    groups = cdiv(program.threads, 128)
     at_entry = registers_at_entry(program.threads, program.blocks_per_sm)
     budgets = [at_entry] * groups
     last_change = None

@@ -12,6 +12,7 @@ from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.dtypes import DType, float64, int32, int64
 from tilewright._ir.expr import Expr
 from tilewright._ir.instructions.wgmma import OPERAND_TYPES, STEP_BYTES
+from tilewright._ir.integers import cdiv
 from tilewright._ir.layouts import Layout, SharedLayout
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
@@ -178,7 +179,7 @@ def _step_of(operand: Region, transposed: bool, layout: Layout, first: Expr, dep
 def _warp_steps(gemm: Gemm, tiling: Tiling) -> None:
     a, b, k = gemm.a, gemm.b, gemm_shape(_as_wgmma(gemm))[2]
     depth, run = STEP_BYTES // a.dtype.bytes, 4 // a.dtype.bytes
-    with builder.inside(For.counting("step", -(-k // depth), True)) as loop:
+    with builder.inside(For.counting("step", cdiv(k, depth), True)) as loop:
         first = loop.var * depth
         if a.buffer.scope is Scope.FRAGMENT:
             left, left_layout, column = a.buffer, tiling.left(k, run), first

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tilewright._ir.integers import cdiv
 from tilewright._ir.layouts import Digit, Layout
 
 
@@ -35,11 +36,11 @@ class Tiling:
 
     @property
     def row_tiles(self) -> int:
-        return -(-self.rows // (16 * self.warps * self.down))
+        return cdiv(self.rows, 16 * self.warps * self.down)
 
     @property
     def column_tiles(self) -> int:
-        return -(-self.columns // (8 * self.across))
+        return cdiv(self.columns, 8 * self.across)
 
     def _by_rows(self, columns: int, run: int, count: int, across: Digit) -> Layout:
         height = 16 * self.warps

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.instructions.wgmma import OPERAND_TYPES, STEP_BYTES
+from tilewright._ir.integers import cdiv
 from tilewright._ir.layouts import Layout, matrix_layout
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Break, Continue, For, If, Loop, Role, Stmt, WaitWgmma, Wgmma
@@ -39,7 +40,7 @@ def warpgroup_split(gemm: Wgmma) -> tuple[int, int]:
 
 def instruction_width(gemm: Wgmma) -> int:
     columns = gemm_shape(gemm)[1] // warpgroup_split(gemm)[1]
-    parts = -(-columns // 256)
+    parts = cdiv(columns, 256)
     if columns % parts or columns // parts not in OPERAND_TYPES[gemm.a.dtype].widths:
         raise KernelError(f"no wgmma for {gemm.a.dtype} has n = {columns}: it takes multiples of 8 (16 for integers)")
     return columns // parts
