@@ -218,3 +218,59 @@ def test_a_fragment_may_serve_as_each_threads_own(device):
         if thread == 0:
             value[0] += 1
         Out[thread] = value[0] + flag[0]
+
+
+def test_a_whole_tensor_gets_each_threads_own_value(device):
+    x = whole(128)
+
+    @expect(device, x, torch.tensor([x.sum(), (x > 0).sum(), x.sum(), 127 * 64, 128, x.sum()]))
+    def _(X, Out):
+        thread, own = T.get_thread_binding(), T.alloc_local(1, "float32")
+        share, flag, total = T.alloc_var("float32"), T.alloc_var("float32"), T.alloc_var("float32")
+        for i in T.Parallel(128):
+            share += X[i]
+        if X[thread] > 0:
+            flag = 1
+        own[0] = X[thread]
+        T.reduce_sum(X, total)
+        T.atomic_add(Out[0:1], share)
+        T.atomic_add(Out[1:2], flag)
+        T.atomic_add(Out[2:3], own[0] * 1)
+        T.atomic_add(Out[3:4], T.atomic_add(Out[4], 1, return_prev=True))
+        T.atomic_add(Out[5:6], total)  # the block's, and so added once
+
+
+def test_a_role_without_barriers_counts_each_iteration_once(device):
+    @expect(device, torch.ones(16), torch.tensor([16.0]))
+    def _(X, Out):
+        with T.ws(0, auto_sync=False):
+            share = T.alloc_var("float32")
+            for i in T.Parallel(16):
+                share += X[i]
+            T.atomic_add(Out[0], share)
+
+
+def test_a_slice_that_ends_with_its_tensor_costs_nothing():
+    def source(end):
+        @T.prim_func
+        def load(X: T.Tensor((16, 200)), Out: T.Tensor((16, 256))):
+            with T.Kernel(4) as block:
+                tile = T.alloc_shared((16, 64), "float32")
+                T.copy(X[:, 64 * block : end(64 * block)], tile)
+                T.copy(tile, Out[0, 64 * block])
+
+        return tw.compile(load).get_kernel_source()
+
+    ends = lambda x: x + 64, lambda x: T.min(x + 64, 200), lambda x: x + T.min(64, 200 - x)
+    assert len(set(map(source, ends))) == 1
+
+
+def test_some_threads_read_a_fragment_that_all_have_filled(device):
+    x = whole(48)
+
+    @expect(device, x, x[:33])
+    def _(X, Out):
+        held, thread = T.alloc_fragment(48, "float32"), T.get_thread_binding()
+        T.copy(X, held)
+        if thread < 33:
+            Out[thread] = held[thread]

@@ -215,6 +215,14 @@ def test_a_constant_has_its_value_from_the_start(device):
         hidden(x[:2])
 
 
+def test_a_tuned_kernel_that_was_forgotten_keeps_its_figures(monkeypatch):
+    monkeypatch.setattr("tilewright.language._jit._MOST_KEPT", 1)
+    tuned = tw.autotune([{"threads": 32}, {"threads": 64}], warmup=0, rep=0)(tw.jit(adding))
+    config = tuned(1).config
+    tuned(2)
+    assert tuned(1).config == config and tuned(1).latency > 0
+
+
 def test_jit_keeps_only_its_recent_kernels(monkeypatch):
     monkeypatch.setattr("tilewright.language._jit._MOST_KEPT", 3)
     jitted = tw.jit(adding)

@@ -375,3 +375,28 @@ def test_threads_read_a_fragment_before_they_overwrite_it(device):
         T.copy(X, held)
         held[thread] = held[thread + 1]
         T.copy(held, Out)
+
+
+def test_a_copy_between_views_of_one_tile(device):
+    x = torch.arange(1024.0)
+
+    @expect(device, x, x.half())
+    def _(X, Out):
+        tile = T.alloc_shared(1024, "float32")
+        halves = T.view(tile, dtype="float16")
+        T.copy(X, tile)
+        T.copy(tile, halves[:1024])
+        T.copy(halves[:1024], Out)
+
+
+def test_a_run_time_value_among_python_numbers(device):
+    @expect(device, ints(1, 2, 3, 4), ints(2, 1, 1, 2) + 8)
+    def _(X, Out):
+        for i in T.Parallel(4):
+            Out[i] = (X[i] in {2, 3}) + 2 * (X[i] not in (2, 3)) + {0: 8}.get(T.get_block_binding(), 0)
+
+    def looks_up(X, Out):
+        Out[0] = {1: 5}.get(X[0], 0)
+
+    with pytest.raises(tw.KernelError, match="known only at run time"):
+        kernel_of(looks_up, ints(1), ints(0))

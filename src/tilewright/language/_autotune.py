@@ -113,6 +113,7 @@ class TunedFunction:
         functools.update_wrapper(self, jitted.func)
         self.jit_impl, self.configs, self.unspecialised, self.trial = jitted, configs, unspecialised, trial
         self._winners: dict[Hashable, Config] = {}
+        self._latencies: dict[Hashable, tuple[float | None, float | None]] = {}
 
     def _build(self, given: Mapping[str, Any], config: Config) -> JITKernel:
         function, values = self.jit_impl, {**config, **given}
@@ -147,8 +148,11 @@ class TunedFunction:
                     return function.inputs(kernel, named) if complete and not self.trial.supply_prog else None
 
                 best = self.trial.fastest(list(open_choices.values()), functools.partial(self._build, given), inputs)
-                self._winners[key] = best.config or {}
-        return self._build(given, self._winners[key])
+                self._winners[key], self._latencies[key] = best.config or {}, (best.latency, best.ref_latency)
+        kernel = self._build(given, self._winners[key])
+        if kernel.config is None and key in self._latencies:  # `@jit` has forgotten the one that was timed
+            kernel.config, (kernel.latency, kernel.ref_latency) = self._winners[key], self._latencies[key]
+        return kernel
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kernel, function = self.compile(*args, **kwargs), self.jit_impl

@@ -29,13 +29,13 @@ def _common_type(a: Any, b: Any) -> DType:
 def _folded(picked: Lazy, other: Lazy) -> Any:
     """The test has folded to a constant, as `bx == 0` does in a grid of one block. The type must not depend on that."""
     value, trace = picked(), current()
-    if not arith.is_scalar(value):
+    if not arith.is_scalar(value) or trace.is_side_unused:
         return value
     dtype, tiles, outdated = arith.lift(value).dtype, len(trace.program.tiles), trace.containers.outdated
-    trace.containers.outdated = {}
+    trace.containers.outdated, trace.is_side_unused = {}, True
     with suppress(Exception), trace.run_time_block([]):  # the test may be all that makes that side valid
         dtype = _common_type(value, other())
-    trace.containers.outdated = outdated
+    trace.containers.outdated, trace.is_side_unused = outdated, False
     kept: set[Buffer] = {barriers.buffer for barriers in trace.program.barriers}
     trace.program.tiles[tiles:] = [tile for tile in trace.program.tiles[tiles:] if tile in kept]
     return arith.cast(value, dtype)

@@ -126,10 +126,9 @@ class Containers:
             raise _carried(container, "inside a run-time block and is read after it", self.names.get(id(container)))
 
     def read_whole(self, value: Any) -> None:
-        if isinstance(value, _COLLECTIONS):
+        is_news = any(WHOLE not in watch.read for watch in self._watches(value)) or self.outdated.get(id(value))
+        if is_news and isinstance(value, _COLLECTIONS):
             self._note_read(value, {WHOLE, *(value if isinstance(value, dict) else range(len(value)))})
-        else:
-            self.hand_on(value)
 
     def hand_on(self, value: Any) -> None:
         """It may change from here on. What a plain Python function reads of it is that function's own business."""
@@ -153,8 +152,6 @@ class Containers:
             self.assign(owner, WHOLE)
         elif name in _WITHOUT_READING:
             self._watches(owner)
-        elif name == "get":
-            self._note_read(owner, set(owner))
         elif name != "pop" or not any(len(owner) > len(watch.before) for watch in self._watches(owner)):
             self.read_whole(owner)
 

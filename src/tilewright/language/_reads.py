@@ -20,7 +20,7 @@ from tilewright._ir.buffers import Load, Scope
 from tilewright._ir.expr import Expr, Mutable, Var, rewrite
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Assign, Call, Copy, For, Let, Loop, Parallel, Stmt, Sync, WaitWgmma
+from tilewright._ir.statements import Assign, Call, Copy, Fill, For, Let, Loop, Parallel, Stmt, Sync, WaitWgmma
 from tilewright._ir.tracer import Tracer
 
 # A larger expression gets a name. A helper that reuses its result in a loop could otherwise double it each time.
@@ -185,7 +185,7 @@ class _Timeline:
     def may_change(self, leaf: Load | Variable, point: Stmt, use: Stmt) -> bool:
         """Whether anything that may run after the point, and before the use has read it, changes a value."""
         start = self.spans[point].start
-        last = self.spans[use].start - (0 if isinstance(use, Copy) else 1)  # a copy reads its corners as it goes
+        last = self.spans[use].start - (0 if isinstance(use, Copy | Fill) else 1)  # those read their corners as they go
         around = self.parents[use]
         while around and start not in self.spans[around]:
             if isinstance(around, For | Loop | Parallel):

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright._compiler.normalize.copies import paired_extents, with_extents
-from tilewright._ir import arith, builder
+from tilewright._ir import arith, builder, linear
 from tilewright._ir.buffers import Buffer, Load, Region, Scope
-from tilewright._ir.expr import Expr, constant, expand
+from tilewright._ir.expr import Expr, Op, constant, expand
 from tilewright._ir.source import KernelError
 
 Tile = Buffer | Region
@@ -49,12 +49,21 @@ def _shorter(a: Any, b: Any) -> Any:
     return builder.let(arith.binary("min", a, b), "extent") if _may_be_shorter(b, a) else a
 
 
+def _candidates(end: Expr) -> list[Expr]:
+    """Values of which it is the least. An end such as `T.min(start + 64, size)` then costs no check of its own."""
+    for term, factor in linear.terms_of(end)[0]:
+        if factor == 1 and isinstance(term, Op) and term.op == "min":
+            return [end - term + arg for arg in term.args]
+    return [end]
+
+
 def early_ends(side: Region, extents: list[Any]) -> dict[int, Expr]:
     """For each axis on which a global slice may end before these extents and before its tensor, where it does."""
     ends = {}
     for axis, extent in zip(side.long_axes, extents, strict=True):
         end, size = side.starts[axis] + side.extents[axis], side.buffer.shape[axis]
-        if _may_be_shorter(side.extents[axis], extent) and _may_be_shorter(end, size):
+        wanted = side.starts[axis] + extent
+        if any(_may_be_shorter(x, wanted) and _may_be_shorter(x, size) for x in _candidates(expand(end))):
             ends[axis] = arith.binary("min", arith.binary("max", end, 0), size)
     return ends
 
@@ -94,7 +103,8 @@ def may_overlap(source: Region, target: Region) -> bool:
         return False
     is_global = source.buffer.scope is Scope.GLOBAL
     if source.buffer is not target.buffer:  # views, whose indices cannot be compared
-        return source.buffer.scope in (Scope.FRAGMENT, Scope.LOCAL)
+        is_overlay = source.buffer.shared_layout and target.buffer.shared_layout  # whose author knows where it lies
+        return not is_global and not is_overlay
     gaps = [constant(a - b) for a, b in zip(source.starts, target.starts, strict=True)]
     if is_global and (None in gaps or not any(gaps)):  # a region of any size would have to fit in the registers
         return False

@@ -184,9 +184,12 @@ class _Rewriter(ast.NodeTransformer):
         return _frame("negate", self.test(node.operand)) if isinstance(node.op, ast.Not) else self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn | ast.Is | ast.IsNot):
-            left = self.place(node.left) if isinstance(node.ops[0], ast.Is | ast.IsNot) else self.visit(node.left)
-            return ast.Compare(left, node.ops, [self.place(node.comparators[0])])
+        match node.ops:
+            case [ast.Is() | ast.IsNot()]:
+                return ast.Compare(self.place(node.left), node.ops, [self.place(node.comparators[0])])
+            case [ast.In() | ast.NotIn() as op]:
+                found = _frame("contains", self.visit(node.left), self.handed_on(node.comparators[0]))
+                return found if isinstance(op, ast.In) else _frame("negate", found)
         self.generic_visit(node)
         return self._chained(node.left, node.ops, node.comparators)
 

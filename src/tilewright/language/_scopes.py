@@ -55,6 +55,7 @@ class Trace:
     kernel_scope: Scope | None = None
     launches: list[Program] = field(default_factory=list)  # one for each T.Kernel so far
     opening: list[Stmt] = field(default_factory=list)  # the names given outside T.Kernel, which every launch repeats
+    is_side_unused: bool = False  # what is traced now is only asked for its type
     eager: EagerStyle | None = None
     is_survey: bool = False  # sizes are not known yet, so assertions mean nothing
     homes: dict[tuple[int, object], tuple[object, Scope]] = field(default_factory=dict)  # of attributes and items
@@ -168,4 +169,4 @@ def tracing(program: Program, entry: FrameType) -> Iterator[Trace]:
         raise
     finally:
         _current.trace = outer
-        del trace.entry  # that frame holds the trace, and the cycle would keep the callers' tensors alive
+        del trace.entry, trace.frames  # they hold the trace, and a cycle would keep the callers' tensors alive

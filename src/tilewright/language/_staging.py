@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ from typing import Any
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Region
 from tilewright._ir.dtypes import boolean
-from tilewright._ir.expr import Expr, Var
+from tilewright._ir.expr import Const, Expr, Var
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert, Break, Continue, If, Loop, Stmt
 from tilewright._ir.tracer import active
@@ -191,6 +192,8 @@ class Frame:
         return active.tracer.read(value) if isinstance(value, Variable) else value
 
     def with_attribute(self, owner: Any, name: str) -> Any:
+        if name == "get" and isinstance(owner, dict):
+            return _Items(owner, self.trace.containers)
         self.trace.containers.read_attribute(owner, name)
         return owner
 
@@ -255,6 +258,12 @@ class Frame:
         if function is _math.if_then_else:
             return _conditionals.if_then_else(*positional, **named)
         return function(*[argument() for argument in positional], **{name: named[name]() for name in named})
+
+    @staticmethod
+    def contains(value: Any, collection: Any) -> Any:
+        if isinstance(value, Expr) and _holds_numbers(collection):
+            return functools.reduce(operator.or_, (value == item for item in collection))
+        return value in collection
 
     @staticmethod
     def negate(value: Any) -> Any:
@@ -349,8 +358,21 @@ class _Items:
     containers: Containers
 
     def __getitem__(self, key: Any) -> Any:
+        return self.container[self._noted(key)]
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self.container.get(self._noted(key), default)
+
+    def _noted(self, key: Any) -> Any:
+        if isinstance(key, Expr) and _holds_numbers(self.container):  # a dict would not find it, whatever its value
+            key = key.value if isinstance(key, Const) else operator.index(key)
         self.containers.read_item(self.container, key)
-        return self.container[key]
+        return key
+
+
+def _holds_numbers(collection: Any) -> bool:
+    is_collection = isinstance(collection, list | tuple | set | frozenset | dict | builtins.range)
+    return is_collection and len(collection) > 0 and all(isinstance(item, int | float) for item in collection)
 
 
 class _Branches:

@@ -8,6 +8,8 @@ from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.expr import Expr, Var, rewrite
 from tilewright._ir.statements import Let, Stmt, Store
 
+_PLACING = "parent", "address", "shape", "strides", "safe_value"
+
 
 class Rewriter:
     """Puts `values` in place of variables and `buffers` in place of buffers. Subclasses can also change indices."""
@@ -18,7 +20,7 @@ class Rewriter:
     def buffer(self, buffer: Buffer) -> Buffer:
         """A view follows its parent, and a global tensor the variables that place it."""
         if buffer not in self.buffers:
-            names = ("parent", "address", "shape", "strides") if buffer.scope is Scope.GLOBAL else ("parent",)
+            names = _PLACING if buffer.scope is Scope.GLOBAL else ("parent",)
             new = {name: self.part(getattr(buffer, name)) for name in names}
             same = all(value is getattr(buffer, name) for name, value in new.items())
             self.buffers[buffer] = buffer if same else replace(buffer, **new)

@@ -47,6 +47,10 @@ def _counted_once(loop: Parallel) -> Parallel:
     """Of the threads that repeat an iteration, one does what must not happen twice."""
     if _has_racing_copies(loop):
         return replace(loop, body=[_in_first_copy(loop, loop.body)])
+    return _accumulated_once(loop)
+
+
+def _accumulated_once(loop: Parallel) -> Parallel:
     if loop.layout is None or loop.layout.copies == 1 or not (totals := accumulators(loop)):
         return loop
 
@@ -125,6 +129,7 @@ class _Exchanges:
 
     def statement(self, stmt: Stmt) -> None:
         if isinstance(stmt, Role) and not stmt.auto_sync:  # an exchange needs barriers
+            stmt.body = builder.expanded(stmt.body, Parallel, lambda loop: builder.emit(_accumulated_once(loop)))
             builder.emit(stmt)
             return
         if isinstance(stmt, Reduce):

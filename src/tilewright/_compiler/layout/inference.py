@@ -71,14 +71,18 @@ def _replicate_scalars(
     statements: list[Stmt], loops: dict[Parallel, list[Access]], layouts: Layouts, varies: Callable[[Expr], bool]
 ) -> None:
     """Every thread holds all of a fragment that is indexed outside loops, if it is small or is used nowhere else."""
-    in_loops = {access.buffer for touched in loops.values() for access in touched}
-    in_loops |= {buffer for stmt in statements if isinstance(stmt, Reduce) for buffer in (stmt.source, stmt.target)}
+    users: list[tuple[Buffer, Stmt]] = [(x.buffer, loop) for loop, touched in loops.items() for x in touched]
+    users += [(x, stmt) for stmt in statements if isinstance(stmt, Reduce) for x in (stmt.source, stmt.target)]
+    widest: dict[Buffer, int] = {}  # the most threads of a loop or a reduction that uses it
+    for buffer, user in users:
+        widest[buffer] = max(widest.get(buffer, 0), user.threads.count)
     scalar = [access for stmt in statements for access in own_accesses(stmt) if access.buffer.scope is Scope.FRAGMENT]
     by_thread = {access.buffer for access in scalar if access.writes and any(map(varies, access.indices))}
     for access in sorted(scalar, key=lambda access: -access.stmt.threads.count):
         buffer = access.buffer
-        if buffer not in in_loops or (math.prod(buffer.shape) <= MOST_REPLICATED and buffer not in by_thread):
-            layouts.setdefault(buffer, replicated_layout(buffer.shape, access.stmt.threads.count))
+        if buffer not in widest or (math.prod(buffer.shape) <= MOST_REPLICATED and buffer not in by_thread):
+            holders = max(access.stmt.threads.count, widest.get(buffer, 0))
+            layouts.setdefault(buffer, replicated_layout(buffer.shape, holders))
 
 
 def _pattern(loop: Parallel, access: Access) -> list[tuple[int | None, int]] | None:

@@ -21,12 +21,13 @@ from tilewright._compiler.analysis.accesses import (
     viewed_in,
 )
 from tilewright._compiler.analysis.rewriter import Rewriter
+from tilewright._compiler.analysis.thread_dependence import ThreadDependence, in_each_thread
 from tilewright._compiler.normalize.copies import expand_copies
 from tilewright._compiler.normalize.parallel_loops import serialize
 from tilewright._compiler.normalize.thread_sets import assign_thread_sets
 from tilewright._ir import builder
 from tilewright._ir.buffers import Buffer, Region, Scope
-from tilewright._ir.expr import Expr, Op, Var, evaluate, expand
+from tilewright._ir.expr import Expr, expand
 from tilewright._ir.layouts import MOST_REPLICATED, SharedLayout
 from tilewright._ir.program import Program, shared_tile
 from tilewright._ir.statements import (
@@ -34,7 +35,6 @@ from tilewright._ir.statements import (
     Assign,
     Copy,
     Fill,
-    For,
     Gemm,
     Let,
     MergePartials,
@@ -49,47 +49,13 @@ from tilewright._ir.statements import (
 )
 
 
-def _in_each_thread(value: Expr, threads: ThreadSet) -> np.ndarray:
-    """A function of the thread's index alone, with a row for each copy of the thread set."""
-    indices = threads.first + np.arange(threads.count) + 128 * np.arange(threads.copies)[:, None]
-    with np.errstate(all="ignore"):
-        return np.broadcast_to(evaluate(value, {THREAD: indices.astype(np.int32)}), indices.shape)
-
-
-class _ThreadDependence:
-    """Follows the thread's index through names and variables. Where in doubt, a value does not depend on it."""
-
-    def __init__(self, body: list[Stmt]) -> None:
-        self.sources: dict[Var, list[Expr]] = defaultdict(list)
-        for stmt in walk(body):
-            if isinstance(stmt, Let | Assign):
-                self.sources[stmt.var].append(stmt.value)
-            elif isinstance(stmt, For):
-                self.sources[stmt.var].append(stmt.start)
-
-    def terms(self, values: Iterator[Expr]) -> Iterator[Expr]:
-        """The largest parts of the values, and of what they follow from, that are functions of the index alone."""
-        waiting, seen = list(values), set()
-        while waiting:
-            if id(node := waiting.pop()) in seen or (isinstance(node, Op) and node.op == "uniform"):
-                continue
-            seen.add(id(node))
-            if node.pure and (plain := expand(node)).free == {THREAD}:
-                yield plain
-            else:
-                waiting += self.sources[node] if isinstance(node, Var) else node.args
-
-    def differs(self, values: Iterator[Expr], threads: ThreadSet) -> bool:
-        results = (_in_each_thread(term, threads) for term in self.terms(values))
-        return any((result != result[:, :1]).any() for result in results)
-
-
 def serialize_private_operations(program: Program) -> None:
     """Each thread runs all of an operation on its own operands: a local array, or what follows from its index."""
-    dependence = _ThreadDependence(program.body)
+    dependence = ThreadDependence(program.body)
 
     def operands(stmt: Stmt) -> Iterator[Expr]:
-        return (value for inner in walk([stmt]) for value in inner.expressions())
+        acting = (inner for inner in walk([stmt]) if not isinstance(inner, Let | Assign))  # not an atomic's result
+        return (value for inner in acting for value in inner.expressions())
 
     def is_one_operation(stmt: Stmt) -> bool:
         if isinstance(stmt, Copy):
@@ -170,14 +136,14 @@ def _can_be_shared(uses: list[_Use]) -> bool:
     return not any(isinstance(use.stmt, Wgmma | MergePartials) or getattr(use.stmt, "partial", False) for use in uses)
 
 
-def _must_be_shared(fragment: Buffer, uses: list[_Use], dependence: _ThreadDependence) -> bool:
+def _must_be_shared(fragment: Buffer, uses: list[_Use], dependence: ThreadDependence) -> bool:
     """Whether some threads change what others read, where no layout could hand it over."""
     writes, reads = [use for use in uses if use.writes], [use for use in uses if not use.writes]
     is_read_as_tile = not all(use.is_scalar for use in reads)
     is_large = math.prod(fragment.shape) > MOST_REPLICATED and not all(use.is_scalar for use in uses)
     for store in (use.stmt for use in writes if isinstance(use.stmt, Store)):
-        own_value = dependence.differs(iter([store.value]), store.threads)
-        if own_value and not store.threads.divergent and not dependence.differs(iter(store.indices), store.threads):
+        own_value = dependence.differs([store.value], store.threads)
+        if own_value and not store.threads.divergent and not dependence.differs(store.indices, store.threads):
             return False  # all threads store their own values in one element: it serves as a local array
     for write in writes:
         threads = write.stmt.threads
@@ -204,7 +170,7 @@ def _is_handed_over(store: Store, reads: list[_Use]) -> bool:
     own = [index for index in indices if index.pure and index.free == {THREAD}]
     if not own or store.threads.count == 1:
         return False
-    places = np.stack([_in_each_thread(index, store.threads)[0] for index in own])
+    places = np.stack([in_each_thread(index, store.threads)[0] for index in own])
     if np.unique(places, axis=1).shape[1] < store.threads.count:
         return False
     loads = (x for read in reads for x in own_accesses(read.stmt) if x.buffer is store.buffer)
@@ -218,7 +184,7 @@ def share_fragments(program: Program) -> None:
     uses: dict[Buffer, list[_Use]] = defaultdict(list)
     for fragment, use in _uses(program.body, None):
         uses[fragment].append(use)
-    dependence, viewed, tiles = _ThreadDependence(program.body), viewed_in(program.body), {}
+    dependence, viewed, tiles = ThreadDependence(program.body), viewed_in(program.body), {}
     for fragment, found in uses.items():
         is_plain = fragment.layout is None and fragment not in viewed
         if is_plain and _can_be_shared(found) and _must_be_shared(fragment, found, dependence):

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright._compiler.analysis.thread_dependence import in_each_thread
 from tilewright._ir.buffers import Buffer, Load, Scope
-from tilewright._ir.expr import Expr, Op, Var, evaluate, expand
+from tilewright._ir.expr import Expr, Op, Var, expand
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import (
@@ -53,8 +54,7 @@ def _conjuncts(test: Expr) -> Iterator[Expr]:
 
 def _selected(threads: ThreadSet, test: Expr) -> ThreadSet:
     """The members that pass a test on the thread's index alone."""
-    indices = threads.first + np.arange(threads.count) + 128 * np.arange(threads.copies)[:, None]
-    passed = np.broadcast_to(evaluate(test, {THREAD: indices.astype(np.int32)}), indices.shape)
+    passed = in_each_thread(test, threads)
     patterns = np.unique(passed[passed.any(axis=1)], axis=0)
     if len(patterns) == 0:
         return threads
