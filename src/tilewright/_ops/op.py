@@ -5,29 +5,22 @@ from functools import cache
 from typing import Any, Generic, TypeVar, get_type_hints
 
 import torch
-from torch import Tensor, empty_like
-from torch._C import _increment_version
+from torch import Tensor
 
 from tilewright._ops import dispatch, route
 from tilewright._ops.dispatch import is_intercepted
 from tilewright._ops.errors import ArgumentError
+from tilewright._ops.hit_path import Clash, Runner, entry, runner
 from tilewright._ops.operators import Gradient, Operators
-from tilewright._ops.plan import Allocation, LaunchOptions, Picker, Plan, Step, picker
-from tilewright._ops.signature import signature_reader
+from tilewright._ops.plan import LaunchOptions, Plan, Step
 from tilewright._runtime.kernel import collect
 from tilewright._runtime.recent import Recent
-from tilewright._runtime.served import served
-from tilewright._runtime.tensors import overlap, reach
+from tilewright._runtime.tensors import reach
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
 Results = Any  # a tuple of tensors, with None for those that a call does not ask for
 
-
-# A plan with its kernels loaded. Python unpacks plain tuples faster than named ones.
-_Clash = tuple[int, int, int, int]  # the slots of an input and of `out`, and the distances between which they overlap
-_Ready = tuple[list[_Clash], list[Allocation], list[Step] | None, Picker, Picker | None]
-
-_plans: Recent[Hashable, _Ready] = Recent(4096)
+_plans: Recent[Hashable, Runner] = Recent(4096)
 
 
 class Op(Generic[Call]):
@@ -40,6 +33,7 @@ class Op(Generic[Call]):
         shapes: Gives a checked call's results, unwritten, from `new_empty` of its tensors.
         reference: `reference(call, *results)` fills them in plain PyTorch.
         plan: `plan(plan, call, *results)` adds the launches that fill them to a `Plan`. All tensors are stand-ins.
+            Without one, the operation is its reference on every device.
         autocast: The fields that autocast narrows.
         mutates: Names the fields that a call writes, besides `out`.
     """
@@ -51,7 +45,7 @@ class Op(Generic[Call]):
         check: Callable[[Call], None],
         shapes: Callable[[Call], Results],
         reference: Callable[..., None],
-        plan: Callable[..., None],
+        plan: Callable[..., None] | None,
         autocast: tuple[str, ...] = (),
         mutates: Callable[[Call], tuple[str, ...]] = lambda call: (),
     ) -> None:
@@ -61,7 +55,7 @@ class Op(Generic[Call]):
         hints = get_type_hints(record)
         self._fields = tuple(hints)
         self._tensor_fields = tuple(name for name, kind in hints.items() if kind in (Tensor, Tensor | None))
-        self._read = signature_reader(self._fields, self._tensor_fields)
+        self._enter = entry([name in self._tensor_fields for name in self._fields])
         self._operators = Operators(record, self._tensor_fields, run=self.run, check=check, shapes=shapes)
 
     @property
@@ -81,45 +75,12 @@ class Op(Generic[Call]):
         return self._operators.define(schema, gradient)
 
     def call(self, call: Call, is_direct: bool = False) -> Results:
-        # Host time counts for small calls, so a known one runs flat, and checks only what its key does not hold.
-        if not is_direct and is_intercepted():
-            return self._through_pytorch(call)
-        try:
-            signature = self._read(call, is_direct, self._owner)
-            ready = signature and _plans.get(signature[0])
-        except (AttributeError, TypeError, RuntimeError):  # no plain tensor, or no scalar
-            self._check(call)
-            raise
-        if signature is None:
-            return self._through_pytorch(call)
-        key, tensors, addresses = signature
-        if ready is None:
-            self._check(call)
-            if call[0].is_meta:
-                return self._on_meta(call)
-            if lazy := [name for name in self._tensor_fields if _is_lazy(getattr(call, name))]:
-                return self._materialized(call, lazy)
-            if self._clashes(call):
-                return self._apart(call)
-            ready = _plans[key] = self._prepare(call)
-
-        clashes, allocations, steps, results, written = ready
-        for slot, out_slot, below, above in clashes:
-            if below < addresses[slot] - addresses[out_slot] < above:
-                return self._apart(call)
-        for like, make in allocations:
-            x = empty_like(tensors[like]) if like else make()
-            tensors.append(x)
-            addresses.append(x.data_ptr())
-        if steps is None:
-            self._in_pytorch(call, results(tensors))
-        else:
-            for run, pick, is_kernel in steps:
-                run(*pick(addresses if is_kernel else tensors))
-            served["kernel"] += 1
-        if written:
-            _increment_version(written(tensors))
-        return results(tensors)
+        """With `is_direct`, as `run`."""
+        if is_direct or not is_intercepted():
+            results = self._enter(self, call, _plans, is_direct)
+            if results is not None:
+                return results
+        return self._through_pytorch(call)
 
     def run(self, call: Call) -> Results:
         """Past the dispatcher, so with no autocast and no autograd."""
@@ -129,7 +90,8 @@ class Op(Generic[Call]):
         """What a call would do. Nothing is launched, and meta tensors stand on an H100."""
         self._check(call)
         plan, stand_ins, results = self._begin_plan(call)
-        self._plan(plan, stand_ins, *results)
+        if self._plan is not None:
+            self._plan(plan, stand_ins, *results)
         return plan
 
     def _begin_plan(self, call: Call) -> tuple[Plan, Call, Results]:
@@ -140,20 +102,31 @@ class Op(Generic[Call]):
             plan.allocate(result)
         return plan, stand_ins, results
 
-    def _prepare(self, call: Call) -> _Ready:
+    def _runner(self, call: Call, key: Hashable) -> Runner:
+        """For a kind of call that is not known. What needs no plan of its own is served now, and is not remembered."""
+        self._check(call)
+        if call[0].is_meta:
+            return lambda *_: self._on_meta(call)
+        given = {name: tensor for name in self._tensor_fields if (tensor := getattr(call, name)) is not None}
+        if lazy := [name for name, tensor in given.items() if _is_lazy(tensor)]:
+            return lambda *_: self._materialized(call, lazy)
+        clashes = []
+        if (out := given.pop("out", None)) is not None and (out_reach := reach(out)):
+            for name, tensor in given.items():
+                if input_reach := reach(tensor):
+                    clashes.append(Clash(self._slot(name), self._slot("out"), -input_reach, out_reach))
+                    if -input_reach < tensor.data_ptr() - out.data_ptr() < out_reach:
+                        return lambda *_: self._apart(call)
+
         plan, stand_ins, results = self._begin_plan(call)
-        steps = None
-        if route.has_kernels(plan.device):
+        steps: list[Step] | Callable[..., None] = self._in_pytorch
+        if self._plan is not None and route.has_kernels(plan.device):
             self._plan(plan, stand_ins, *results)
             steps = plan.steps()
-        clashes = []
-        if out_reach := reach(getattr(call, "out", None)):
-            for name in self._tensor_fields:
-                if name != "out" and (input_reach := reach(getattr(call, name))):
-                    clashes.append((self._slot(name), self._slot("out"), -input_reach, out_reach))
+        slots = [plan.allocate(result) for result in results]
         written = [self._slot(name) for name in self._written(call)]
-        result_slots = [plan.allocate(result) for result in results]
-        return clashes, plan.allocations, steps, picker(result_slots), picker(written) if written else None
+        run = _plans[key] = runner(plan, steps, clashes=clashes, apart=self._apart, results=slots, written=written)
+        return run
 
     def _slot(self, name: str) -> int:
         return 1 + self._tensor_fields.index(name)
@@ -165,8 +138,9 @@ class Op(Generic[Call]):
         """`_replace`, in a form that `torch.compile` traces."""
         return self._record(*[changes.get(name, value) for name, value in zip(self._fields, call, strict=True)])
 
-    def _in_pytorch(self, call: Call, results: Results) -> None:
-        route.note_fallback(call[0].device)
+    def _in_pytorch(self, call: Call, *results: Tensor | None) -> None:
+        if self._plan is not None:
+            route.note_fallback(call[0].device)
         with torch.no_grad(), dispatch.without_autocast():
             self._reference(call, *results)
 
@@ -174,11 +148,6 @@ class Op(Generic[Call]):
         if route.has_kernels(call[0].device):
             collect(self.plan(call).kernels)
         return self._shapes(call)
-
-    def _clashes(self, call: Call) -> bool:
-        out = getattr(call, "out", None)
-        inputs = [getattr(call, name) for name in self._tensor_fields if name != "out"]
-        return out is not None and any(x is not None and overlap(x, out) for x in inputs)
 
     @torch.no_grad()
     def _apart(self, call: Call) -> Results:

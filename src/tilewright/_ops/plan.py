@@ -7,7 +7,6 @@ launches nothing.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import add, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +18,6 @@ from tilewright._runtime.tensors import PIECE_BYTES, padded_shape, reach
 
 ABSENT = 0  # the slot of a tensor that a call lacks. It holds None, at address 0.
 
-Picker = Callable[[Sequence[Any]], Sequence[Any]]
-
 
 class LaunchOptions(NamedTuple):
     """How an operation's kernels share the GPU with other work."""
@@ -29,28 +26,35 @@ class LaunchOptions(NamedTuple):
     pdl: bool = False  # programmatic dependent launch, for kernels that call `T.wait_for_prior_grid`
 
 
-# For a result or scratch: an earlier slot for `empty_like`, which is the quickest way to a tensor, or else a function.
-Allocation = tuple[int, Callable[[], Tensor]]
-# A function, what picks its arguments from the slots, and whether it is a kernel, which takes addresses for tensors.
-Step = tuple[Callable[..., Any], Picker, bool]
+class Allocation(NamedTuple):
+    """A result or scratch. `empty_like` is the quickest way to a tensor, so an earlier slot may be its model."""
+
+    like: int
+    make: Callable[[], Tensor]
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
+    """Where a view starts."""
+
     slot: int
     offset: int  # in bytes
+
+
+_NOWHERE = Place(ABSENT, 0)
+
+
+class Step(NamedTuple):
+    """A kernel takes its places' addresses, and a function of PyTorch takes their slots' tensors."""
+
+    run: Callable[..., Any]
+    places: list[Place]
+    is_kernel: bool
 
 
 class _Launch(NamedTuple):
     kernel: Kernel
     arguments: dict[str, Any]
-    places: dict[str, _Place]
-
-
-def picker(indices: Sequence[int]) -> Picker:
-    """Like `itemgetter`, but it gives a sequence for any number of indices."""
-    if len(indices) > 1:
-        return itemgetter(*indices)
-    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+    places: dict[str, Place]
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -96,7 +100,7 @@ class Plan:
     def counters(self) -> Tensor:
         """`counters.COUNT` int32 zeros, which a kernel must leave zero."""
         stand_in = torch.empty(counters.COUNT, dtype=torch.int32, device="meta")
-        self._add_slot(stand_in, (ABSENT, partial(counters.counters, self.device)))
+        self._add_slot(stand_in, Allocation(ABSENT, partial(counters.counters, self.device)))
         return stand_in
 
     def launch(self, kernel: Kernel, /, **arguments: Any) -> None:
@@ -117,7 +121,7 @@ class Plan:
             pairs = zip(tensors, layouts, strict=True)
             function(*[x.as_strided(shape, strides, x.storage_offset() + at) for x, (shape, strides, at) in pairs])
 
-        self._steps.append((run, picker([place.slot for place in places]), False))
+        self._steps.append(Step(run, places, is_kernel=False))
 
     def copy(self, source: Tensor, target: Tensor) -> Tensor:
         """Returns the target."""
@@ -139,7 +143,7 @@ class Plan:
         kinds = [None if x is None else (x.shape, x.stride(), x.dtype) for x in self.stand_ins]
         like = kinds.index(kind) if kind in kinds else ABSENT
         make = partial(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=self.device)
-        return self._add_slot(stand_in, (like, make))
+        return self._add_slot(stand_in, Allocation(like, make))
 
     def steps(self) -> list[Step]:
         """Compiles and loads the kernels, and binds their arguments."""
@@ -156,17 +160,13 @@ class Plan:
         assert stand_in is not None
         return stand_in
 
-    def _place(self, view: Tensor) -> _Place:
+    def _place(self, view: Tensor) -> Place:
         slot = self._slots.get(view.untyped_storage())
         if slot is None:
             raise TypeError("a plan takes only views of its call's tensors, its results and its scratch")
         whole = self._whole(slot)
-        return _Place(slot, int(view.storage_offset() * view.itemsize - whole.storage_offset() * whole.itemsize))
+        return Place(slot, int(view.storage_offset() * view.itemsize - whole.storage_offset() * whole.itemsize))
 
     def _bind(self, launch: _Launch) -> Step:
         run, pointers = prepare(launch.kernel, self.device, launch.arguments, pdl=self.options.pdl)
-        places = [launch.places.get(name, _Place(ABSENT, 0)) for name in pointers]
-        pick, offsets = picker([place.slot for place in places]), [place.offset for place in places]
-        if any(offsets):
-            return (run, lambda addresses: list(map(add, pick(addresses), offsets)), True)
-        return (run, pick, True)
+        return Step(run, [launch.places.get(name, _NOWHERE) for name in pointers], is_kernel=True)

@@ -36,6 +36,11 @@ class Binding:
                 raise ValueError(f"`{parameter.name}` must start on a {parameter.alignment}-byte boundary")
 
 
+def _calculate_all(formulas: Sequence[Any], values: dict[str, Any]) -> tuple[Any, ...]:
+    """Most are names or numbers, and a call with a new size would spend much of its time on calling for each."""
+    return tuple([values[x] if type(x) is str else x if type(x) is int else calculate(x, values) for x in formulas])
+
+
 def _check_scalar(parameter: Parameter, value: Any) -> Any:
     dtype = as_dtype(parameter.dtype)
     if not issubclass(type(value), numbers.Real if dtype.is_float else numbers.Integral):
@@ -70,9 +75,9 @@ def _read_sizes(parameter: Parameter, tensor: Any, values: dict[str, Any], solve
 
 def _check_sizes(interface: Interface, parameter: Parameter, tensor: torch.Tensor, values: dict[str, Any]) -> None:
     shape, strides = tuple(tensor.shape), tensor.stride()
-    if shape != (wanted := tuple([calculate(size, values) for size in parameter.shape])):
+    if shape != (wanted := _calculate_all(parameter.shape, values)):
         raise ValueError(f"`{parameter.name}` must have shape {wanted}, not {shape}")
-    wanted = tuple([calculate(stride, values) for stride in parameter.strides])
+    wanted = _calculate_all(parameter.strides, values)
     if (
         strides != wanted
         and 0 not in shape
@@ -80,7 +85,7 @@ def _check_sizes(interface: Interface, parameter: Parameter, tensor: torch.Tenso
     ):
         raise ValueError(f"`{parameter.name}` must have strides {wanted}, not {strides}")
     for formula in parameter.shape + parameter.strides:
-        name = affine[0] if (affine := affine_parts(formula)) else formula
+        name = affine[0] if type(formula) is list and (affine := affine_parts(formula)) else formula
         if type(name) is str and name in interface.sizes:
             multiple, limit = interface.sizes[name]
             if values[name] % multiple or values[name] > limit:
@@ -89,7 +94,7 @@ def _check_sizes(interface: Interface, parameter: Parameter, tensor: torch.Tenso
 
 
 def _map_shape(recipe: MapRecipe, pointer: int, values: dict[str, Any]) -> MapShape:
-    sizes = tuple([calculate(size, values) for size in recipe.sizes])
+    sizes = _calculate_all(recipe.sizes, values)
     strides = tuple(
         [calculate(x, values) if size > 1 else 16 for x, size in zip(recipe.strides, sizes[1:], strict=True)]
     )

@@ -66,6 +66,7 @@ class _Arguments:
         numbers = [_raw(binding.values[name], dtype) for name, dtype in layout.scalars]
         layout.constants.pack_into(view, layout.addresses_end, *[start + place for place in layout.places], *numbers)
 
+        self.addresses = addresses
         self.table = start + layout.addresses_end
         self.changing = view[: layout.addresses_end]  # all that depends on the addresses
         self._layout, self._binding, self._device = layout, binding, device
@@ -106,23 +107,33 @@ class GpuPlan:
         self._seen: Recent[tuple[int, ...], bytes] = Recent(_REMEMBERED)
 
     def __call__(self, *addresses: int) -> None:
-        device, seen = self._device, self._seen.get(addresses)
-        if seen is None and any(map(mod, addresses, self._alignments)):
-            self._binding.check_alignment(addresses)
         try:
             arguments = self._idle.pop()
         except IndexError:
-            arguments = _Arguments(self._binding, device, addresses)
-        if seen is None:
-            arguments.point_at(addresses)
-            self._seen[addresses] = bytes(arguments.changing)
-        else:
-            arguments.changing[:] = seen
+            arguments = None
+        if arguments is None or arguments.addresses != addresses:
+            arguments = self._pointed_at(addresses, arguments)
+        device = self._device
         stream = torch._C._cuda_getCurrentRawStream(device)
         if torch._C._cuda_getDevice() != device or self._launch(*self._shape, stream, arguments.table, 0)[0] != 0:
             with driver.context(device):  # another device is current, or this thread has no context yet
                 driver.checked(self._launch(*self._shape, stream, arguments.table, 0))
         self._idle.append(arguments)
+
+    def _pointed_at(self, addresses: tuple[int, ...], arguments: _Arguments | None) -> _Arguments:
+        seen = self._seen.get(addresses)
+        if seen is None and any(map(mod, addresses, self._alignments)):
+            self._binding.check_alignment(addresses)
+        if arguments is None:
+            arguments = _Arguments(self._binding, self._device, addresses)
+        elif seen is None:
+            arguments.point_at(addresses)
+        else:
+            arguments.changing[:] = seen
+        if seen is None:
+            self._seen[addresses] = bytes(arguments.changing)
+        arguments.addresses = addresses
+        return arguments
 
     def _launch_overlapping(self, *args: Any) -> Any:
         interface, (stream, arguments, extra) = self._binding.interface, args[-3:]

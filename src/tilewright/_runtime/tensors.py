@@ -12,8 +12,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def reach(tensor: Tensor | None) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    if tensor is None or tensor.numel() == 0:
+    if tensor is None:
         return 0
+    if tensor.is_contiguous():  # as every empty tensor is
+        return tensor.numel() * tensor.itemsize
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize
 

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.gemm.grouping import (
-    DENSE,
     K_GROUPED,
     K_GROUPED_BY_SIZE,
     M_GROUPED,
@@ -27,9 +26,9 @@ def matmul(
     else `out_dtype`, else theirs. `add` broadcasts to the result and may be `out` itself.
     A row's bits depend on that row, on `b` and on its row of `add` alone: not on m, its position or the run.
     """
-    if add is not None and out is not None and _is_same_view(add, out):
-        return gemm_op.call(Call(a, b, DENSE.name, None, None, out, True, out_dtype))[0]
-    return gemm_op.call(Call(a, b, DENSE.name, None, add, out, False, out_dtype))[0]
+    if add is not None and out is not None and (add is out or _is_same_view(add, out)):
+        return gemm_op.call(Call(a, b, "dense", None, None, out, True, out_dtype))[0]
+    return gemm_op.call(Call(a, b, "dense", None, add, out, False, out_dtype))[0]
 
 
 def grouped_matmul(

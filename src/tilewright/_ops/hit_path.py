@@ -1,0 +1,137 @@
+"""What a call runs once its plan is known: finding the plan, and then its steps.
+
+Every eager call pays for this, and loops over fields and steps would take two microseconds longer than straight code.
+So that code is written out, as `dataclasses` writes an `__init__`. In it, `t3` is the tensor in a plan's slot 3, and
+`at3` is its address.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor, empty_like, is_grad_enabled
+from torch._C import _increment_version
+from torch.nn import Parameter
+
+from tilewright._ops.plan import ABSENT, Place, Plan, Step
+from tilewright._runtime.served import served
+from tilewright._runtime.simulation import active_simulation
+
+# Takes the call, and then each of its tensors and that one's address. It returns the results.
+Runner = Callable[..., Any]
+
+_ENTRY = """
+def enter(op, call, plans, is_direct):
+    {fields}, = call
+    try:
+{tensors}
+        key = op._owner, t1.is_cuda or simulated_sms(), {keys}
+        run = plans.get(key)
+    except (AttributeError, TypeError, RuntimeError):  # no plain tensor, or no scalar
+        op._check(call)
+        raise
+    return (run or op._runner(call, key))(call, {slots})
+"""
+# A null address marks one of autograd's tensors of zeros, which has no memory, as the negative bit marks a lazy sign.
+_TENSOR = """
+        if t# is None:
+            key# = at# = 0
+        elif type(t#) in PLAIN and not (t#.requires_grad and is_grad_enabled()) or is_direct:
+            at# = t#.data_ptr()
+            key# = t#.shape, t#.stride(), t#.dtype, t#.device, not at# or t#.is_neg() or -(at# & 15)
+        else:
+            return None
+"""
+
+
+class Clash(NamedTuple):
+    """An input overlaps `out` if its address less that of `out` lies between these."""
+
+    slot: int
+    out_slot: int
+    below: int
+    above: int
+
+
+def _simulated_sms() -> tuple[int] | None:
+    return (simulation.sms,) if (simulation := active_simulation()) else None
+
+
+@lru_cache(maxsize=1024)
+def _function(name: str, source: str) -> Any:
+    names = {
+        "PLAIN": (Tensor, Parameter),
+        "empty_like": empty_like,
+        "increment_version": _increment_version,
+        "is_grad_enabled": is_grad_enabled,
+        "served": served,
+        "simulated_sms": _simulated_sms,
+    }
+    exec(source, names)
+    return names[name]
+
+
+def _slots(count: int) -> str:
+    return ", ".join(f"t{slot}, at{slot}" for slot in range(1, count + 1))
+
+
+def entry(is_tensor: Sequence[bool]) -> Callable[..., Any]:
+    """`enter(op, call, plans, is_direct)` for a record with these fields. It gives None if the dispatcher is needed."""
+    fields, keys, count = [], [], 0
+    for index, field_is_tensor in enumerate(is_tensor):
+        if field_is_tensor:
+            count += 1
+        fields.append(f"t{count}" if field_is_tensor else f"scalar{index}")
+        keys.append(f"key{count}" if field_is_tensor else f"scalar{index}")
+    tensors = "".join(_TENSOR.replace("#", str(slot)) for slot in range(1, count + 1))
+    source = _ENTRY.format(fields=", ".join(fields), tensors=tensors, keys=", ".join(keys), slots=_slots(count))
+    return _function("enter", source)
+
+
+def runner(
+    plan: Plan,
+    steps: Sequence[Step] | Callable[..., None],
+    *,
+    clashes: Sequence[Clash],
+    apart: Callable[[Any], Any],
+    results: Sequence[int],
+    written: Sequence[int],
+) -> Runner:
+    """`steps` are the plan's, or else a function of the call and its results. `apart` serves a call that clashes."""
+    values: list[Any] = []  # all that differs between plans of one structure, which then share their code
+
+    def named(value: Any) -> str:
+        values.append(value)
+        return f"value{len(values) - 1}"
+
+    def tensors(slots: Sequence[int]) -> str:
+        return "".join("None, " if slot == ABSENT else f"t{slot}, " for slot in slots)
+
+    def address(place: Place) -> str:
+        if place.slot == ABSENT:
+            return "0"
+        return f"at{place.slot} + {named(place.offset)}" if place.offset else f"at{place.slot}"
+
+    lines = []
+    for slot, out_slot, below, above in clashes:
+        lines.append(f"if {named(below)} < at{slot} - at{out_slot} < {named(above)}: return {named(apart)}(call)")
+    given = len(plan.stand_ins) - len(plan.allocations) - 1
+    for slot, (like, make) in enumerate(plan.allocations, given + 1):
+        lines.append(f"t{slot} = {named(make)}()" if like == ABSENT else f"t{slot} = empty_like(t{like})")
+        lines.append(f"at{slot} = t{slot}.data_ptr()")
+    if callable(steps):
+        lines.append(f"{named(steps)}(call, {tensors(results)})")
+    else:
+        for run, places, is_kernel in steps:
+            arguments = ", ".join(map(address, places)) if is_kernel else tensors([place.slot for place in places])
+            lines.append(f"{named(run)}({arguments})")
+        lines.append('served["kernel"] += 1')
+    if written:
+        lines.append(f"increment_version(({tensors(written)}))")
+    lines.append(f"return ({tensors(results)})")
+
+    parameters = ", ".join(f"value{index}" for index in range(len(values)))
+    body = "".join(f"        {line}\n" for line in lines)
+    return _function("make", f"def make({parameters}):\n    def run(call, {_slots(given)}):\n{body}    return run")(
+        *values
+    )
