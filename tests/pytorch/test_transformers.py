@@ -175,6 +175,7 @@ SAMPLE = {
     "Gemma4ForCausalLM": model_sweep.AGREES,  # it acts on the attention's name
     "PaliGemmaModel": model_sweep.AGREES,  # its mask is causal, and its layers are not
     "Phi4MultimodalVisionModel": model_sweep.AGREES,  # the other way round
+    "BridgeTowerModel": model_sweep.AGREES,
     "BartModel": model_sweep.AGREES,
     "CLIPModel": model_sweep.AGREES,
     "T5Model": model_sweep.REFUSED,  # a position bias

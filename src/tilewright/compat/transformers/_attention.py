@@ -10,7 +10,7 @@ from tilewright._ops.attention.operators import attend
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat._hooks.drop_in import NotOffered
 from tilewright.compat.transformers._masks import Visible, visible_keys
-from tilewright.compat.transformers._models import WRONGLY_CAUSAL, refused_options, takes_sdpa_masks
+from tilewright.compat.transformers._models import labels_causal_layers, refused_options, takes_sdpa_masks
 
 
 def attention(
@@ -61,9 +61,10 @@ _ALL, _CAUSAL = Visible(), Visible(UNBOUNDED, 0)
 
 def _is_causal(layer: torch.nn.Module) -> bool:
     """A layer that does not say is causal for `sdpa`, while for `eager` no mask means that all keys are seen."""
+    config = getattr(layer, "config", None)
     if hasattr(layer, "is_causal"):
-        return bool(layer.is_causal) and type(layer).__name__ not in WRONGLY_CAUSAL
-    return takes_sdpa_masks(type(getattr(layer, "config", None)))
+        return bool(layer.is_causal) and labels_causal_layers(config)
+    return takes_sdpa_masks(type(config))
 
 
 def _causal_from_the_start(q: Tensor, k: Tensor) -> Visible:

@@ -14,7 +14,7 @@ from transformers import masking_utils
 
 from tilewright._ops.attention.call import UNBOUNDED
 from tilewright.compat._hooks.drop_in import NotOffered
-from tilewright.compat.transformers._models import computes_attention_itself, takes_sdpa_masks
+from tilewright.compat.transformers._models import computes_attention_itself, labels_causal_layers, takes_sdpa_masks
 
 
 class Visible(NamedTuple):
@@ -33,7 +33,7 @@ def make_mask(*, config: Any = None, **description: Any) -> Tensor | None:
     if computes_attention_itself(type(config)):
         raise NotOffered(f"attention for {config.model_type}, which does not use Transformers' attention interface,")
     make = masking_utils.sdpa_mask if takes_sdpa_masks(type(config)) else masking_utils.eager_mask
-    if getattr(config, "use_bidirectional_attention", False) is True:  # its layers would not take None as causal
+    if not labels_causal_layers(config):
         description["allow_is_causal_skip"] = False
     mask = make(**description)
     if torch.compiler.is_compiling():

@@ -1,7 +1,7 @@
 """What a model's own code says about the masks and the options that it needs.
 
-Every model is written for `eager`, so that is how an unknown one is treated. Each answer here follows from classes
-alone, which makes it a constant of a compiled graph.
+Every model is written for `eager`, so that is how an unknown one is treated. An answer that follows from classes
+alone is a constant of a compiled graph.
 """
 
 import inspect
@@ -18,12 +18,18 @@ from transformers import PreTrainedModel
 _ASKS_FOR_SDPA = re.compile(r"""["']sdpa["']|build_attention_mask_from_topk""")
 _ASKS_FOR_FLASH = re.compile(r"""["']flash_attention|is_flash_attention_requested""")
 
-# Layers of encoders that call themselves causal, which `eager` never reads.
-WRONGLY_CAUSAL = ("Phi4MultimodalVisionAttention",)
+# These have layers that call themselves causal under a mask that is not, which `eager` never notices.
+_MISLABELLED = "bridgetower_text_model", "phi4_multimodal_vision"
 
 # The mask holds the window too.
 _KNOWN_OPTIONS = frozenset({"dropout", "scaling", "is_causal", "softcap", "s_aux", "sliding_window"})
 _REFUSED_OPTIONS = frozenset({"position_bias", "head_mask", "indices", "block_indices", "sinks"})
+
+
+def labels_causal_layers(config: Any) -> bool:
+    """Whether a layer's `is_causal` can stand for a causal mask that was left out."""
+    is_bidirectional = getattr(config, "use_bidirectional_attention", False) is True
+    return not is_bidirectional and getattr(config, "model_type", None) not in _MISLABELLED
 
 
 @torch.compiler.assume_constant_result
