@@ -20,8 +20,8 @@ def test_an_index_that_folds_does_not_count_from_the_end(device, blocks):
         T.copy(tile, Out[0, block * 32])
         T.copy(X[block * 32 - 1 : block * 32 + 31], Out[2, block * 32 : block * 32 + 32])
         for i in T.Parallel(32):
-            Out[1, block * 32 + i] = X[i // 32 - 1] + X[-1 if i < 32 else 0]
-            Out[3, block * 32 + i] = X[-1]
+            Out[1, block * 32 + i] = X[i // 32 - 1] + X[-1 if i < 32 else 0] + X[T.max(T.int32(-1), -2)]
+            Out[3, block * 32 + i] = X[T.int32(-1)]
 
 
 @pytest.mark.parametrize("length", [-3, 0, 5, 16, 30])
@@ -196,13 +196,16 @@ def test_all_threads_see_what_some_store_in_a_fragment(device, change, size):
 def test_threads_hand_over_their_own_elements_of_a_fragment(device):
     x = whole(128)
 
-    @expect(device, x, x.flip(0) + x[3])
+    @expect(device, x, x.flip(0) + x[3] + x[int(x[0]) + 3])
     def _(X, Out):
         held, one, thread = T.alloc_fragment(128, "float32"), T.alloc_fragment(1, "float32"), T.get_thread_binding()
         held[thread] = X[thread]
         if thread == 3:
             one[0] = X[thread]
-        Out[thread] = held[127 - thread] + one[0]
+        other = T.alloc_fragment(1, "float32")
+        if thread == T.int32(X[0]) + 3:
+            other[0] = X[thread]
+        Out[thread] = held[127 - thread] + one[0] + other[0]
 
 
 def test_a_fragment_may_serve_as_each_threads_own(device):
@@ -238,6 +241,23 @@ def test_a_whole_tensor_gets_each_threads_own_value(device):
         T.atomic_add(Out[2:3], own[0] * 1)
         T.atomic_add(Out[3:4], T.atomic_add(Out[4], 1, return_prev=True))
         T.atomic_add(Out[5:6], total)  # the block's, and so added once
+
+
+def test_a_flag_that_the_threads_add_up_is_set_in_one(device):
+    @expect(device, torch.arange(16.0), torch.tensor([1.0, 15, 120]))
+    def _(X, Out):
+        held, own = T.alloc_fragment(16, "float32"), T.alloc_local(1, "float32")
+        found, top, share = T.alloc_var("float32"), T.alloc_var("float32"), T.alloc_var("float32")
+        T.copy(X, held)
+        for i in T.Parallel(16):
+            if held[i] == 5:
+                found = 1
+            top = T.max(top, held[i] * (i == 15))
+        for i in T.Parallel(16):
+            own[0] = X[i]
+            share += own[0]
+        for place, value in enumerate([found, top, share]):
+            T.atomic_add(Out[place], value)
 
 
 def test_a_role_without_barriers_counts_each_iteration_once(device):

@@ -129,6 +129,28 @@ def test_variables_in_containers(device):
         Out[4], Out[5] = a + 1, b
 
 
+def test_a_list_that_is_stored_through_holds_its_variables(device):
+    @T.macro
+    def add(total: T.Ref, value):
+        total += value
+
+    @T.macro
+    def pair():
+        return T.alloc_var("int32"), T.alloc_var("int32")
+
+    @expect(device, ints(2), ints(6, 6, 2, 0), threads=1)
+    def _(X, Out):
+        (a, b), (c, d) = pair(), pair()
+        held = [a, b, c, d]
+        for _ in range(3):
+            add(held[0], X[0])
+            held[1][0] += X[0]
+            T.fill(held[2], X[0])
+            add(d, X[0])  # not through the list, which keeps the value that it was given
+        for place, value in enumerate(held):
+            Out[place] = value
+
+
 def test_inner_macros_share_their_functions_names(device):
     @expect(device, ints(4), ints(12, 2), threads=1)
     def _(X, Out):
@@ -262,7 +284,36 @@ def rebound_by_an_inner_macro(X, Out):
     Out[0] = flag
 
 
+def filled_in_a_branch(X, Out):
+    state = SimpleNamespace(best=None)
+    if X[0] > 0:
+        state.best = 5
+    Out[0] = state.best or 0
+
+
+def added_in_a_branch(X, Out):
+    seen = set()
+    if X[0] > 0:
+        seen.add("positive")
+    Out[0] = "positive" in seen
+
+
+def counted_by_a_plain_function(X, Out):
+    count = 0
+
+    def advance():
+        nonlocal count
+        count += 1
+
+    for k in range(2):
+        advance()
+        Out[k] = count
+
+
 CARRIED = [
+    filled_in_a_branch,
+    added_in_a_branch,
+    counted_by_a_plain_function,
     swapped_attributes,
     reversed_list,
     advanced_by_a_method,
@@ -287,10 +338,12 @@ def note(log, entry):
 def test_python_state_that_is_the_same_in_every_iteration(device):
     @expect(device, ints(1, 2, 3), ints(9, 18, 27), threads=1)
     def _(X, Out):
-        cache, stack, state, log = {}, [], SimpleNamespace(source=Out), []
+        cache, spare, stack, state, log = {}, [], [], SimpleNamespace(source=Out), []
         for k in range(3):
             if "tile" not in cache:
                 cache["tile"] = T.alloc_shared(1, "int32")
+            if not spare:
+                spare.append(T.alloc_shared(1, "int32"))
             state.source = X
             terms = [state.source[k]]
             terms.append(X[k] * 2)

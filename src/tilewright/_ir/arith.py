@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright._ir import linear
 from tilewright._ir.dtypes import UNSIGNED, DType, boolean, float32, float64, int32, int64, uint32, uint64
-from tilewright._ir.expr import Const, Expr, Mutable, Op, evaluate
+from tilewright._ir.expr import Const, Expr, Mutable, NegativeLiteral, Op, evaluate
 from tilewright._ir.operators import OPERATORS, meaning
 from tilewright._ir.overloads import overloads
 from tilewright._ir.source import KernelError
@@ -58,7 +58,7 @@ def cast(value: Any, dtype: DType) -> Expr:
         return Const(value, float64)
     source = lift(value)
     if source.dtype is dtype:
-        return source
+        return Const(source.value, dtype) if isinstance(source, NegativeLiteral) else source
     if source.dtype.is_narrow_float:
         return cast(Op(f"from_{source.dtype}", (source,), float32), dtype)
     if dtype.is_narrow_float:
@@ -66,6 +66,15 @@ def cast(value: Any, dtype: DType) -> Expr:
     if dtype is boolean:
         return binary("ne", source, 0)
     return _apply("cast", (source,), dtype)
+
+
+@overloads.provide
+def convert(value: Any, dtype: DType) -> Expr:
+    """A cast that a kernel's author has written."""
+    result = cast(value, dtype)
+    if isinstance(value, int) and isinstance(result, Const) and dtype.is_integer and result.value == value < 0:
+        return NegativeLiteral(value, dtype)
+    return active.tracer.computed(result)
 
 
 def reinterpret(value: Any, dtype: DType) -> Expr:

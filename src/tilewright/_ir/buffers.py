@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright._ir import arith, linear
 from tilewright._ir.dtypes import DType, int32, int64
-from tilewright._ir.expr import Expr, Op, Sum, constant, expand
+from tilewright._ir.expr import Expr, NegativeLiteral, Op, Sum, constant, expand
 from tilewright._ir.layouts import Layout, SharedLayout
 from tilewright._ir.overloads import overloads
 from tilewright._ir.source import KernelError, Site
@@ -232,8 +232,9 @@ class Region(_Indexable):
             index = _without_overflow(expand(index))
         wide = index.dtype.bits == 64 or index.hi > int32.limits[1]
         index = arith.cast(index, int64 if wide and self.buffer.scope is Scope.GLOBAL else int32)
-        # An expression never counts from the end: whether it folds to a constant must not change its meaning.
-        return index + self.extents[axis] if not isinstance(item, Expr) and item < 0 else index
+        # A computed index never counts from the end: whether it folds to a constant must not change its meaning.
+        from_the_end = isinstance(item, NegativeLiteral) or (not isinstance(item, Expr) and item < 0)
+        return index + self.extents[axis] if from_the_end else index
 
     def _check(self, axis: int, start: Expr, extent: Any) -> None:
         if not isinstance(extent, int):

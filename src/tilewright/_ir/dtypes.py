@@ -9,7 +9,6 @@ import numpy as np
 
 from tilewright._ir.overloads import overloads
 from tilewright._ir.source import KernelError
-from tilewright._ir.tracer import active
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +27,7 @@ class DType(str):
 
     def __call__(self, value: Any = ...) -> Any:
         """Without a value, a run-time size of its own."""
-        return overloads.new_size(self) if value is ... else active.tracer.computed(overloads.cast(value, self))
+        return overloads.new_size(self) if value is ... else overloads.convert(value, self)
 
     @cached_property
     def is_float(self) -> bool:

@@ -149,6 +149,10 @@ class Const(Expr):
         return repr(self.value)
 
 
+class NegativeLiteral(Const):
+    """What `T.int32(-1)` gives. As an index it counts from the end, which the result of no operation does."""
+
+
 class Var(Expr):
     """A named value. `definition` is the pure expression that it stands for, with no names left to expand."""
 

@@ -15,6 +15,7 @@ class _Overloads:
     is_scalar: Callable[[Any], bool]
     lift: Callable[..., Any]
     cast: Callable[..., Any]
+    convert: Callable[..., Any]
     unary: Callable[..., Any]
     binary: Callable[..., Any]
     rebuild: Callable[..., Any]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
+from numbers import Number
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -49,10 +50,11 @@ class _Watch:
 
     def changed(self) -> set[Any]:
         now = _entries(self.container) or {}
-        # An entry that was None or missing is a cache that fills, and is right in every iteration.
-        held = {key: value for key, value in self.before.items() if value is not None}
+        # A missing entry, or a None that becomes a tile or an object, is a cache that fills: right in every iteration.
+        held = {key: x for key, x in self.before.items() if x is not None or isinstance(now.get(key), Expr | Number)}
         keys = {key for key, value in held.items() if key not in now or not _is_same(value, now[key])}
-        if isinstance(self.container, _COLLECTIONS) and len(now) != len(self.before):
+        allocates = not self.before and all(isinstance(value, Buffer) for value in now.values())
+        if isinstance(self.container, _COLLECTIONS) and len(now) != len(self.before) and not allocates:
             keys.add(WHOLE)
         return keys
 

@@ -96,7 +96,7 @@ def if_then_else(condition: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 def cast(value: Any, dtype: Any) -> Expr:
-    return active.tracer.computed(arith.cast(value, as_dtype(dtype)))
+    return arith.convert(value, as_dtype(dtype))
 
 
 def Cast(dtype: Any, value: Any) -> Expr:

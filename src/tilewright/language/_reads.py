@@ -21,7 +21,7 @@ from tilewright._ir.expr import Expr, Mutable, Var, rewrite
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Call, Copy, Fill, For, Let, Loop, Parallel, Stmt, Sync, WaitWgmma
-from tilewright._ir.tracer import Tracer
+from tilewright._ir.tracer import Tracer, active
 
 # A larger expression gets a name. A helper that reuses its result in a loop could otherwise double it each time.
 _LARGEST, _DEEPEST = 400, 32
@@ -76,20 +76,31 @@ class Reading(Expr):
 class VariableReading(Reading):
     """A variable's value at a point. It can still be stored through, as `T.Ref` and `T.fill` do."""
 
+    is_held = False  # it has come out of a container or an attribute, and not just from the variable's name
+
     @property
     def variable(self) -> Variable:
         assert isinstance(self.args[0], Variable)
         return self.args[0]
+
+    def recalled(self) -> Expr:
+        """Its holder is asked for it."""
+        self.is_held = True
+        return active.tracer.read(self.variable) if self.is_live else self
+
+    def stored_through(self) -> Variable:
+        self.is_live = self.is_live or self.is_held
+        return self.variable
 
     def set(self, value: Any) -> None:
         self.is_live = True
         self.variable.set(value)
 
     def __getitem__(self, index: int) -> Variable:
-        return self.variable[index]
+        return self.stored_through()[index]
 
     def __setitem__(self, index: int, value: Any) -> None:
-        self.variable[index] = value
+        self.stored_through()[index] = value
 
     def __iadd__(self, value: Any) -> Variable:
         self.set(self + value)
@@ -97,8 +108,13 @@ class VariableReading(Reading):
 
 
 def referent(value: Any) -> Any:
-    """The variable behind a reading, for what stores into its argument. Any other value stays as it is."""
+    """The variable behind a reading. Any other value stays as it is."""
     return value.variable if isinstance(value, VariableReading) else value
+
+
+def destination(value: Any) -> Any:
+    """`referent`, for what stores into its argument."""
+    return value.stored_through() if isinstance(value, VariableReading) else value
 
 
 def this_point() -> ReadPoint:

@@ -13,7 +13,7 @@ from tilewright._ir.statements import Assign, MergePartials, Reduce, Stmt
 from tilewright.language._allocation import alloc_fragment, alloc_local
 from tilewright.language._hints import ignore
 from tilewright.language._loops import every_index, grid, serial
-from tilewright.language._reads import Variable, referent
+from tilewright.language._reads import Variable, destination, referent
 from tilewright.language._regions import Tile, region, regions
 from tilewright.language._scopes import current, current_threads
 from tilewright.language._tiles import copy
@@ -82,7 +82,7 @@ def _reduce_privately(op: str, source: Region, target: Region, axis: int, clear:
 
 
 def _reduce(op: str, source: Tile, target: Tile, dim: int, clear: bool, partial: bool = False) -> None:
-    if isinstance(target := referent(target), Variable):
+    if isinstance(target := destination(target), Variable):
         single = alloc_local(1, target.dtype)
         single[0] = target
         _reduce(op, source, single, dim, clear)

@@ -22,7 +22,7 @@ from tilewright.language import _conditionals, _math
 from tilewright.language._conditionals import Lazy, is_run_time
 from tilewright.language._containers import WHOLE, Containers
 from tilewright.language._loops import RunTimeLoop, serial
-from tilewright.language._reads import Variable, VariableReading, referent
+from tilewright.language._reads import Variable, VariableReading, destination, referent
 from tilewright.language._scopes import UNNAMED, Scope, current
 
 
@@ -114,8 +114,12 @@ class Frame:
 
     def load(self, name: str, value: Any) -> Any:
         if name in self.held and value is not self.held[name] and name in self.rebound_unseen:
+            self._loaded(name, value)  # what assigned it has most likely read it
             self.bind(name, value)
             self.held[name] = value
+        return self._loaded(name, value)
+
+    def _loaded(self, name: str, value: Any) -> Any:
         if (binding := self._binding(name)) is None:
             return value
         if binding.scope.is_open:
@@ -166,7 +170,7 @@ class Frame:
     def parameter(self, name: str, value: Any, by_reference: bool) -> Any:
         if not by_reference and not isinstance(value, tuple | list):
             return self.bind(name, builder.let(value, name) if isinstance(value, VariableReading) else value)
-        self.held[name] = value = referent(value)
+        self.held[name] = value = destination(value)
         self.trace.containers.meet(value, name)
         self.bindings[name] = _Binding(value, self.home, None, is_reference=isinstance(value, Load))
         return value
@@ -181,15 +185,13 @@ class Frame:
 
     def read(self, value: Any) -> Any:
         """Every name, attribute and item that the function evaluates passes through here."""
-        if isinstance(value, Variable):
-            return active.tracer.read(value)
         self.trace.containers.read_whole(value)
-        return value
+        return _as_of_now(value)
 
     def handed_on(self, value: Any) -> Any:
         """Like `read`, for what only goes to another name or to a function."""
         self.trace.containers.hand_on(value)
-        return active.tracer.read(value) if isinstance(value, Variable) else value
+        return _as_of_now(value)
 
     def with_attribute(self, owner: Any, name: str) -> Any:
         if name == "get" and isinstance(owner, dict):
@@ -198,6 +200,8 @@ class Frame:
         return owner
 
     def with_items(self, owner: Any) -> Any:
+        if isinstance(owner, VariableReading):
+            return owner.recalled()
         return _Items(owner, self.trace.containers) if isinstance(owner, list | dict | deque) else owner
 
     def _check_python_state(self, owner: Any, key: Any, old: Any) -> None:
@@ -223,7 +227,7 @@ class Frame:
 
     def set_item(self, value: Any, owner: Any, key: Any) -> None:
         if not isinstance(owner, list | dict):
-            owner[key] = value
+            _as_of_now(owner)[key] = value
         elif isinstance(key, slice):
             self.trace.containers.assign(owner, WHOLE)
             owner[key] = value
@@ -259,8 +263,9 @@ class Frame:
             return _conditionals.if_then_else(*positional, **named)
         return function(*[argument() for argument in positional], **{name: named[name]() for name in named})
 
-    @staticmethod
-    def contains(value: Any, collection: Any) -> Any:
+    def contains(self, value: Any, collection: Any) -> Any:
+        if not isinstance(collection, dict):  # which may be a cache that fills
+            self.trace.containers.read_whole(collection)
         if isinstance(value, Expr) and _holds_numbers(collection):
             return functools.reduce(operator.or_, (value == item for item in collection))
         return value in collection
@@ -322,7 +327,9 @@ class Frame:
     def returned(self, value: Any) -> Any:
         if self.trace.scopes[-1] is not self.home:
             raise KernelError("`return` cannot stand inside a run-time block")
-        return capture(value, "result") if isinstance(value, Expr | Region | tuple) and not _is_fresh(value) else value
+        if any(map(_is_fresh, value if isinstance(value, tuple) else [value])):
+            return value  # the caller names its new variables
+        return capture(value, "result") if isinstance(value, Expr | Region | tuple) else value
 
     def annotated(self, name: str, value: Any, kind: Lazy) -> Any:
         """`name: kind` in the body, where `name` is a parameter."""
@@ -340,6 +347,12 @@ class Frame:
     @staticmethod
     def refuse(message: str) -> None:
         raise KernelError(message)
+
+
+def _as_of_now(value: Any) -> Any:
+    if isinstance(value, VariableReading):
+        return value.recalled()
+    return active.tracer.read(value) if isinstance(value, Variable) else value
 
 
 def _is_fresh(value: Any) -> bool:

@@ -15,7 +15,7 @@ from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert, Copy, Gemm, TmaCopy, WaitWgmma, Wgmma
 from tilewright.language._barriers import mbarrier_address
 from tilewright.language._hints import GemmWarpPolicy, ignore
-from tilewright.language._reads import Variable, referent
+from tilewright.language._reads import Variable, destination
 from tilewright.language._regions import Tile, early_ends, matched, may_overlap, region, regions
 from tilewright.language._threads import block_rank_in_cluster, elect
 
@@ -81,7 +81,7 @@ def ptx_wait_group(pending: int) -> None:
 
 def fill(buffer: Any, value: Any) -> None:
     """Sets a buffer or a region."""
-    if isinstance(variable := referent(buffer), Variable):
+    if isinstance(variable := destination(buffer), Variable):
         variable.set(value)
     else:
         builder.store(buffer if isinstance(buffer, Load) else region(buffer), value)

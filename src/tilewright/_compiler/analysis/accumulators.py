@@ -1,7 +1,8 @@
 """Finds the variables and local arrays in which a thread accumulates over the iterations of a parallel loop."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
+from tilewright._compiler.analysis.accesses import accesses
 from tilewright._ir.buffers import Buffer, Load, Scope
 from tilewright._ir.dtypes import boolean
 from tilewright._ir.expr import Expr, Mutable, Op, Var, constant
@@ -81,12 +82,15 @@ def _is_idempotent(update: Stmt, subject: Subject) -> bool:
     return len(holding) == 1 and isinstance(holding[0], Var | Load)
 
 
-def accumulators(loop: Parallel) -> set[Subject]:
-    """Those that would count an iteration again in each thread that repeats it."""
+def accumulators(loop: Parallel, summed: Set[Subject]) -> set[Subject]:
+    """Those that would count an iteration again in each thread that repeats it. Any update of a `summed` one would."""
     updates = [(stmt, subject) for stmt in walk(loop.body) if (subject := updated_subject(stmt)) is not None]
     own = {stmt.var for stmt, _ in updates if isinstance(stmt, Assign) and stmt.declares}
-    counting = {subject for stmt, subject in updates if subject not in own and not _is_idempotent(stmt, subject)}
-    if not counting:
+    updates = [(stmt, subject) for stmt, subject in updates if subject not in own]
+    if not updates:
         return set()
     carried = {subject for (subject, _), sources in _follow(loop.body, {}).items() if subject in sources}
-    return carried & counting
+    # With a fragment in the loop, every holder of an element may see its maximum.
+    is_held = any(access.buffer.scope is Scope.FRAGMENT for access in accesses(loop.body))
+    counting = {subject for stmt, subject in updates if not (is_held and _is_idempotent(stmt, subject))}
+    return carried & counting | {subject for _, subject in updates if subject in summed}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class ThreadDependence:
 
     def __init__(self, body: list[Stmt]) -> None:
         self.sources: dict[Var | Buffer, list[Expr | Buffer]] = defaultdict(list)
+        self.addends: list[Expr] = []  # of the atomic sums outside parallel loops
         self._visit(body, [])
 
     def _visit(self, block: list[Stmt], conditions: list[Expr]) -> None:
@@ -37,8 +39,11 @@ class ThreadDependence:
                     self.sources[stmt.var].append(stmt.start)
                 case Assign():
                     self.sources[stmt.var] += [*operands, *conditions]
-                case Call(instruction=Atomic()):
+                case Call(instruction=Atomic(op=op)):
                     self.sources[stmt.results[0]].append(THREAD)
+                    is_per_thread = not any(condition is THREAD for condition in conditions)
+                    if op == "add" and is_per_thread and isinstance(addend := stmt.args[1], Expr):
+                        self.addends.append(addend)
                 case Call(instruction=Shuffle(mode="bfly" | "up" | "down")):
                     self.sources[stmt.results[0]] += operands
             arrays = [(buffer, changes) for buffer, changes in own_footprint(stmt) if buffer.scope is Scope.LOCAL]
@@ -48,6 +53,19 @@ class ThreadDependence:
             own = [THREAD] if isinstance(stmt, Parallel) and not stmt.is_one_operation else list(stmt.expressions())
             for inner in stmt.blocks:
                 self._visit(inner, [*conditions, *own])
+
+    @cached_property
+    def summed(self) -> set[Var | Buffer]:
+        """The variables and local arrays whose values an atomic adds up over the threads."""
+        waiting: list[Expr | Buffer] = list(self.addends)
+        found: set[Var | Buffer] = set()
+        while waiting:
+            if not isinstance(node := waiting.pop(), Var | Buffer):
+                waiting += [node.buffer.root] if isinstance(node, Load) else node.args
+            elif node not in found:
+                found.add(node)
+                waiting += self.sources[node]
+        return found
 
     def differs(self, values: Iterable[Expr], threads: ThreadSet) -> bool:
         waiting: list[Expr | Buffer] = list(values)

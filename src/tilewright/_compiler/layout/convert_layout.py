@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright._compiler.analysis.accesses import Access, accesses, changed_by, own_accesses, own_footprint
-from tilewright._compiler.analysis.accumulators import accumulators, subjects_read, updated_subject
+from tilewright._compiler.analysis.accumulators import Subject, accumulators, subjects_read, updated_subject
 from tilewright._compiler.analysis.rewriter import Rewriter
+from tilewright._compiler.analysis.thread_dependence import ThreadDependence
 from tilewright._compiler.layout.fragments import LayoutConflict, check_access, distributed_axes
 from tilewright._compiler.layout.inference import Layouts, reduced_layout
 from tilewright._compiler.normalize.copies import parallel_loop
@@ -23,7 +24,7 @@ def convert_layouts(program: Program, layouts: Layouts, varies: Callable[[Expr],
     program.body = _Exchanges(program, layouts, varies).block(program.body)
 
 
-def _has_racing_copies(loop: Parallel) -> bool:
+def _has_racing_copies(loop: Parallel, totals: set[Subject]) -> bool:
     """Whether threads that repeat another's iteration would read what the other is changing."""
     if loop.layout is None or loop.layout.copies == 1:
         return False
@@ -33,7 +34,6 @@ def _has_racing_copies(loop: Parallel) -> bool:
             read.update(buffer.root for buffer in stmt.writes)
     if any(buffer.in_memory for buffer in read & changed_by(loop.body)):
         return True
-    totals = accumulators(loop)
     others = (stmt for stmt in walk(loop.body) if updated_subject(stmt) not in totals)
     return bool(totals) and any(x in totals for s in others for value in s.expressions() for x in subjects_read(value))
 
@@ -43,15 +43,15 @@ def _in_first_copy(loop: Parallel, body: list[Stmt]) -> If:
     return If(loop.layout.is_first_copy(loop.threads.rank), body=body, site=loop.site, threads=loop.threads)
 
 
-def _counted_once(loop: Parallel) -> Parallel:
+def _counted_once(loop: Parallel, totals: set[Subject]) -> Parallel:
     """Of the threads that repeat an iteration, one does what must not happen twice."""
-    if _has_racing_copies(loop):
+    if _has_racing_copies(loop, totals):
         return replace(loop, body=[_in_first_copy(loop, loop.body)])
-    return _accumulated_once(loop)
+    return _accumulated_once(loop, totals)
 
 
-def _accumulated_once(loop: Parallel) -> Parallel:
-    if loop.layout is None or loop.layout.copies == 1 or not (totals := accumulators(loop)):
+def _accumulated_once(loop: Parallel, totals: set[Subject]) -> Parallel:
+    if loop.layout is None or loop.layout.copies == 1 or not totals:
         return loop
 
     def guard(update: Stmt) -> None:
@@ -82,6 +82,10 @@ class _Exchanges:
     def __init__(self, program: Program, layouts: Layouts, varies: Callable[[Expr], bool]) -> None:
         self.program, self.layouts, self.varies = program, layouts, varies
         self.found: dict[Stmt, list[Access]] = {}
+        self.summed = ThreadDependence(program.body).summed
+
+    def totals(self, loop: Parallel) -> set[Subject]:
+        return accumulators(loop, self.summed)
 
     def block(self, block: list[Stmt]) -> list[Stmt]:
         with builder.into([]) as result:
@@ -96,7 +100,7 @@ class _Exchanges:
             if isinstance(stmt, Parallel):
                 check_updates(stmt)
                 held = [access for access in accesses(stmt.body) if access.buffer.scope is Scope.FRAGMENT]
-                racing = _has_racing_copies(stmt)
+                racing = _has_racing_copies(stmt, self.totals(stmt))
                 self.found[stmt] = [x for x in held if (racing and x.writes) or not self.stays(x, stmt)]
             else:
                 held = [access for access in own_accesses(stmt) if access.buffer.scope is Scope.FRAGMENT]
@@ -129,7 +133,9 @@ class _Exchanges:
 
     def statement(self, stmt: Stmt) -> None:
         if isinstance(stmt, Role) and not stmt.auto_sync:  # an exchange needs barriers
-            stmt.body = builder.expanded(stmt.body, Parallel, lambda loop: builder.emit(_accumulated_once(loop)))
+            stmt.body = builder.expanded(
+                stmt.body, Parallel, lambda x: builder.emit(_accumulated_once(x, self.totals(x)))
+            )
             builder.emit(stmt)
             return
         if isinstance(stmt, Reduce):
@@ -148,7 +154,7 @@ class _Exchanges:
         if mirrors:
             stmt = self.redirected(stmt, mirrors, returning, strays)
         if isinstance(stmt, Parallel):
-            stmt = _counted_once(stmt)
+            stmt = _counted_once(stmt, self.totals(stmt))
         else:
             for inner in stmt.blocks:
                 inner[:] = self.block(inner)

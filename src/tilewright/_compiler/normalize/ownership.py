@@ -24,10 +24,10 @@ from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._compiler.analysis.thread_dependence import ThreadDependence, in_each_thread
 from tilewright._compiler.normalize.copies import expand_copies
 from tilewright._compiler.normalize.parallel_loops import serialize
-from tilewright._compiler.normalize.thread_sets import assign_thread_sets
+from tilewright._compiler.normalize.thread_sets import assign_thread_sets, conjuncts
 from tilewright._ir import builder
 from tilewright._ir.buffers import Buffer, Region, Scope
-from tilewright._ir.expr import Expr, expand
+from tilewright._ir.expr import Const, Expr, Op, expand
 from tilewright._ir.layouts import MOST_REPLICATED, SharedLayout
 from tilewright._ir.program import Program, shared_tile
 from tilewright._ir.statements import (
@@ -36,6 +36,7 @@ from tilewright._ir.statements import (
     Copy,
     Fill,
     Gemm,
+    If,
     Let,
     MergePartials,
     Parallel,
@@ -66,7 +67,11 @@ def serialize_private_operations(program: Program) -> None:
         scopes = {buffer.scope for buffer in touched_by([stmt])}
         if not is_one_operation(stmt):
             changes_only_locals = {buffer.scope for buffer in changed_by([stmt])} == {Scope.LOCAL}
-            return changes_only_locals and Scope.FRAGMENT not in scopes
+            if not changes_only_locals or Scope.FRAGMENT in scopes:
+                return False
+            declared = {inner.var for inner in walk([stmt]) if isinstance(inner, Assign) and inner.declares}
+            assigned = {inner.var for inner in walk([stmt]) if isinstance(inner, Assign)} - declared
+            return assigned.isdisjoint(dependence.summed)
         if any(buffer.scope is Scope.LOCAL for buffer in _operand_buffers(stmt)):
             return True
         is_held = any(buffer.scope is Scope.FRAGMENT for buffer in _operand_buffers(stmt))
@@ -107,6 +112,7 @@ class _Use:
     stmt: Stmt
     role: Role | None
     writes: bool
+    conditions: tuple[Expr, ...]  # of the branches around it
 
     @property
     def is_scalar(self) -> bool:
@@ -118,14 +124,15 @@ class _Use:
         return ours.first <= theirs.first and theirs.first + theirs.count <= ours.first + ours.count
 
 
-def _uses(block: list[Stmt], role: Role | None) -> Iterator[tuple[Buffer, _Use]]:
+def _uses(block: list[Stmt], role: Role | None, conditions: tuple[Expr, ...]) -> Iterator[tuple[Buffer, _Use]]:
     for stmt in block:
         for inner in walk([stmt]) if isinstance(stmt, Parallel) else [stmt]:
             for buffer, writes in own_footprint(inner):
                 if buffer.scope is Scope.FRAGMENT:
-                    yield buffer, _Use(stmt, role, writes)
+                    yield buffer, _Use(stmt, role, writes, conditions)
         for nested in () if isinstance(stmt, Parallel) else stmt.blocks:
-            yield from _uses(nested, stmt if isinstance(stmt, Role) else role)
+            passed = (stmt.condition,) if isinstance(stmt, If) and nested is stmt.body else ()
+            yield from _uses(nested, stmt if isinstance(stmt, Role) else role, conditions + passed)
 
 
 def _can_be_shared(uses: list[_Use]) -> bool:
@@ -152,11 +159,19 @@ def _must_be_shared(fragment: Buffer, uses: list[_Use], dependence: ThreadDepend
         others = [read for read in reads if not write.covers(read) and _is_not_rewritten(read, writes, write)]
         if others and (threads.count == 1 or not write.is_scalar or is_read_as_tile):
             return True
-        if write.is_scalar and threads.divergent and is_read_as_tile:
+        if write.is_scalar and threads.divergent and (is_read_as_tile or _is_elected(write, dependence)):
             return True
         if isinstance(write.stmt, Store) and not is_read_as_tile and _is_handed_over(write.stmt, reads):
             return True
     return False
+
+
+def _is_elected(use: _Use, dependence: ThreadDependence) -> bool:
+    """Whether a test such as `thread == owner` picks its thread at run time."""
+    tests = (test for condition in use.conditions for test in conjuncts(condition))
+    pairs = (test.args[::order] for test in tests if isinstance(test, Op) and test.op == "eq" for order in (1, -1))
+    owners = [b for a, b in pairs if a.pure and expand(a).free == {THREAD} and not isinstance(b, Const)]
+    return any(not dependence.differs([owner], use.stmt.threads) for owner in owners)
 
 
 def _is_not_rewritten(read: _Use, writes: list[_Use], write: _Use) -> bool:
@@ -182,7 +197,7 @@ def share_fragments(program: Program) -> None:
     """Moves a fragment to shared memory if only some of its holders change it, and others read that."""
     assign_thread_sets(program.body, ThreadSet(0, program.threads))
     uses: dict[Buffer, list[_Use]] = defaultdict(list)
-    for fragment, use in _uses(program.body, None):
+    for fragment, use in _uses(program.body, None, ()):
         uses[fragment].append(use)
     dependence, viewed, tiles = ThreadDependence(program.body), viewed_in(program.body), {}
     for fragment, found in uses.items():

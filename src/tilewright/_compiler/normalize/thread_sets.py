@@ -44,10 +44,10 @@ def assign_thread_sets(body: list[Stmt], everyone: ThreadSet) -> Callable[[Expr]
     return lambda value: analysis.spread_of(value) != _BLOCK
 
 
-def _conjuncts(test: Expr) -> Iterator[Expr]:
+def conjuncts(test: Expr) -> Iterator[Expr]:
     if isinstance(test, Op) and test.op == "and":
         for arg in test.args:
-            yield from _conjuncts(arg)
+            yield from conjuncts(arg)
     else:
         yield test
 
@@ -87,7 +87,7 @@ class _ThreadSets:
         return threads if same else replace(threads, divergent=True)
 
     def narrowed(self, threads: ThreadSet, test: Expr) -> ThreadSet:
-        for part in _conjuncts(test):
+        for part in conjuncts(test):
             spread, plain = self.spread_of(part), expand(part)
             if spread != _BLOCK and plain.pure and plain.free <= {THREAD}:
                 threads = _selected(threads, plain)
