@@ -1,15 +1,14 @@
 """Random programs give the reference evaluator's results, or are refused with a cause."""
 
 import random
+import sys
 from collections import Counter
 
 import pytest
 from hypothesis import assume, given, settings
-from random_programs.campaign import annotated
+from random_programs.campaign import annotated, architecture_for
 from random_programs.checking import check
 from random_programs.programs import programs, write_program
-
-pytestmark = pytest.mark.xfail(reason="the compiler still has faults that these find")
 
 
 def test_programs_from_hypothesis(device):
@@ -31,7 +30,7 @@ def test_seeded_programs(device, first):
     verdicts, compared, unknown = Counter(), 0, 0
     for seed in range(first, first + 125):
         source = write_program(random.Random(seed), is_repeated=device.type == "cuda")
-        outcome = check(source, device)
+        outcome = check(source, device, architecture_for(seed, 25) if sys.platform == "linux" else None)
         assert outcome.verdict != "failed", f"seed {seed}\n{annotated(source, outcome)}"
         verdicts[outcome.verdict] += 1
         compared, unknown = compared + outcome.compared, unknown + outcome.unknown

@@ -1,5 +1,6 @@
 """Checks a range of seeds in worker processes. One that crashes or hangs is replaced, and its program has failed."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -24,12 +25,20 @@ def candidates(seed, device):
         yield write_program(stream, is_repeated=device == "cuda")
 
 
+def architecture_for(seed, compile_every):
+    """NVRTC takes several times as long as the simulator, so it gets only one program in so many."""
+    if not compile_every or seed % compile_every:
+        return None
+    return _ARCHITECTURES[seed // compile_every % len(_ARCHITECTURES)]
+
+
 def _work(connection, device, compile_every):
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection walks all of PyTorch
+    gc.set_threshold(50_000)
     while True:
         seed = connection.recv()
-        is_compiled = compile_every and device == "cpu" and seed % compile_every == 0
-        architecture = _ARCHITECTURES[seed // compile_every % len(_ARCHITECTURES)] if is_compiled else None
+        architecture = architecture_for(seed, compile_every) if device == "cpu" else None
         for source in candidates(seed, device):
             connection.send(source)
             try:

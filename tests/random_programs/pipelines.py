@@ -35,7 +35,7 @@ class Pipelines(Steps):
         starts[axis] = f"{self.index} * {shape[axis]}"
         if self.choices.chance(25):
             starts[axis] += self.choices.pick((f" + {unit}", f" - {unit}", " + 1", f" + {writer.flag()} * {unit}"))
-        return tile, f"T.copy({writer.input(whole, dtype).at(starts)}, {tile})"
+        return tile, f"T.copy({self.maybe_safe_value(writer.input(whole, dtype)).at(starts)}, {tile})"
 
     def cleared(self, shape, dtype):
         tile = self.writer.allocate(shape, dtype, "fragment")

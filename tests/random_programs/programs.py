@@ -56,7 +56,7 @@ def write_program(random, is_repeated=False):
     steps = Steps(writer) if kind in ("tame", "wild") else Pipelines(writer)
     with steps.scope():
         if kind in ("tame", "wild"):
-            steps.steps(choices.between(1, 3))
+            steps.steps(choices.pick((1, 1, 2, 2, 3)))
             if not steps.changed:
                 steps.copy()
         else:

@@ -75,6 +75,18 @@ def _without_unused_names(module):
     return module
 
 
+def _is_outermost(parent, node):
+    return isinstance(parent, ast.With)
+
+
+def _is_statement(parent, node):
+    return isinstance(node, ast.stmt)
+
+
+def _is_expression(parent, node):
+    return isinstance(node, ast.expr)
+
+
 def shrink(source, device="cpu", architecture=None):
     goal = check(source, device, architecture)[:2]
 
@@ -85,8 +97,8 @@ def shrink(source, device="cpu", architecture=None):
             return False
 
     module = ast.parse(source)
-    for kind in ast.stmt, ast.expr, ast.stmt:
-        numbers = [number for number, slot in enumerate(_launch_slots(module)) if isinstance(slot[-1], kind)]
+    for is_tried in _is_outermost, _is_statement, _is_expression, _is_statement:
+        numbers = [number for number, (parent, *_, node) in enumerate(_launch_slots(module)) if is_tried(parent, node)]
         for number in reversed(numbers):  # a change leaves the earlier slots where they are
             for choice in range(len(_simpler(_launch_slots(module)[number][-1]))):
                 candidate = _replaced(module, number, choice)

@@ -2,9 +2,11 @@
 
 import math
 from contextlib import contextmanager
+from functools import partial
 
 from reference.dtypes import DTYPES, FLOAT32, INT32
 
+from random_programs import region_steps
 from random_programs.expressions import FLOATS, INTEGERS, Term
 from random_programs.scalar_code import ScalarCode
 from random_programs.writer import Tile
@@ -23,15 +25,21 @@ class Steps:
 
     def weights(self):
         if self.writer.is_wild:
-            return {self.formulas: 14, self.parallel_code: 2, self.reduce: 3, self.scan: 1, self.copy: 2, self.hash: 1}
+            weights = {self.formulas: 14, self.parallel_code: 2, self.reduce: 3, self.scan: 1, self.copy: 2}
+            return weights | {self.hash: 1} | self.bound(region_steps.WILD)
         whole_block = {self.thread_code: 5, self.partial_sums: 2, self.one_thread_stores: 2, self.all_threads_store: 2}
         whole_block |= {self.thread_atomic: 1, self.team: 1, self.swap_tiles: 1}
+        whole_block |= self.bound(region_steps.FOR_ALL_THREADS)
         weights = {self.map: 5, self.parallel_code: 5, self.reduce: 5, self.scan: 2, self.copy: 3, self.fill: 1}
         weights |= {self.copy_parts: 3, self.run_time_slice: 2, self.histogram: 2, self.atomic_tile: 1, self.reshape: 1}
         weights |= {self.load: 2, self.gemm: 1, self.in_place: 1, self.leave: 4 * self.is_in_loop}
+        weights |= self.bound(region_steps.TAME)
         if self.writer.nesting < 2:
             weights |= {self.branch: 3, self.loop: 4}
         return weights if self.is_in_team else weights | whole_block
+
+    def bound(self, weights):
+        return {partial(step, self): weight for step, weight in weights.items()}
 
     def steps(self, count):
         for _ in range(count):
@@ -85,13 +93,18 @@ class Steps:
             with self.writer.under(f"for {', '.join(loops)} in T.Parallel({', '.join(extents)})"):
                 yield loops
 
+    def maybe_safe_value(self, tensor):
+        if self.choices.chance(8):
+            self.line(f"T.annotate_safe_value({{{tensor}: 1}})")
+        return tensor
+
     def load(self, shape=None, dtype=None, scope=None):
         writer = self.writer
         tile = writer.allocate(shape or writer.shape(), dtype or writer.dtype(), scope)
         rows, *others = tile.shape
         is_converted = tile.dtype.is_float and self.choices.chance(15)
         whole = (writer.ragged(writer.blocks * rows), *map(writer.ragged, others))
-        tensor = writer.input(whole, writer.dtype() if is_converted else tile.dtype)
+        tensor = self.maybe_safe_value(writer.input(whole, writer.dtype() if is_converted else tile.dtype))
         starts = [f"block * {rows}", *["0"] * len(others)]
         if self.choices.chance(30):
             axis = self.choices.between(0, len(starts) - 1)
@@ -417,6 +430,7 @@ class Steps:
         writer, index = self.writer, self.writer.name("k")
         stop = self.choices.pick(("2", writer.flag(), writer.flag(), "1"))
         headings = [f"range({stop})", f"T.serial(1, {stop} + 1)", f"range({stop}, 0, -1)"]
+        headings += [f"T.unroll({stop})", f"range(T.int64({stop}))"]
         headings += [f"T.Pipelined({stop}, num_stages={self.choices.between(0, 3)})"] * 2
         was_in_loop, self.is_in_loop = self.is_in_loop, True
         with self.nested(f"for {index} in {self.choices.pick(headings)}"):

@@ -155,7 +155,7 @@ def _product(dtype, a, b):
     if a.error or b.error:
         error = abs(a.number) * b.error + abs(b.number) * a.error + a.error * b.error + math.ulp(0)
     result = rounded(a.number * b.number, dtype, error)
-    if math.isfinite(a.number) and math.isfinite(b.number):
+    if dtype.bits >= 32 and math.isfinite(a.number) and math.isfinite(b.number):
         fits_a_double = dtype.bits < 64
         exact = a.number * b.number if fits_a_double else Fraction(a.number) * Fraction(b.number)
         if exact != result.number:
@@ -175,8 +175,9 @@ def divide(a, b):
 def _quotient(dtype, a, b):
     result = rounded(divide(a.exact(), b.exact()), dtype)
     result.slack = a.slack
-    if math.isfinite(result.number) and math.isfinite(b.number) and result.number * b.number != a.number:
-        result.slack += dtype.ulp(result.number)  # a division by a power of two is a product, which may fuse
+    is_product = dtype.bits >= 32 and abs(math.frexp(b.number)[0]) == 0.5  # by a power of two, and so it may fuse
+    if is_product and math.isfinite(a.number) and result.number * b.number != a.number:
+        result.slack += dtype.ulp(result.number) if math.isfinite(result.number) else math.inf
     return result
 
 
