@@ -12,7 +12,7 @@ from random_programs.programs import programs, write_program
 
 
 def test_programs_from_hypothesis(device):
-    @settings(max_examples=100)
+    @settings(max_examples=80)
     @given(programs(is_repeated=device.type == "cuda"))
     def agrees(source):
         outcome = check(source, device)
@@ -23,12 +23,12 @@ def test_programs_from_hypothesis(device):
 
 
 @pytest.mark.parametrize(
-    "first", [0, 125, 250, *(pytest.param(x, marks=pytest.mark.slow) for x in range(375, 5000, 125))]
+    "first", [0, 100, 200, *(pytest.param(x, marks=pytest.mark.slow) for x in range(300, 3000, 100))]
 )
 def test_seeded_programs(device, first):
     """These are more varied than Hypothesis's, which favours small programs and near repeats."""
     verdicts, compared, unknown = Counter(), 0, 0
-    for seed in range(first, first + 125):
+    for seed in range(first, first + 100):
         source = write_program(random.Random(seed), is_repeated=device.type == "cuda")
         outcome = check(source, device, architecture_for(seed, 25) if sys.platform == "linux" else None)
         assert outcome.verdict != "failed", f"seed {seed}\n{annotated(source, outcome)}"

@@ -50,6 +50,7 @@ def result_of(body, blocks=1):
         ("T.float8_e4m3fn(T.float32(1000))", 448),
         ('T.max(T.float32(float("nan")), 1)', 1),
         ("X[-1] * 10 + X[block - 1]", 40),
+        ("X[T.int32(-2)]", 3),
         ("X[1] or 9", 2),
     ],
 )

@@ -4,7 +4,7 @@ import copy
 import math
 
 from reference.dtypes import Undefined
-from reference.scalars import Value, convert, skipping, skips_effects, unknown
+from reference.scalars import CastLiteral, Value, convert, skipping, skips_effects, unknown
 from reference.sums import Sum
 
 
@@ -127,10 +127,9 @@ class Buffer:
 
 
 def position_on(index, extent):
-    """Only a Python integer counts from the end."""
-    if isinstance(index, Value):
-        return index.exact()
-    return index + extent if index < 0 else index
+    """Only a literal counts from the end."""
+    number = index.exact() if isinstance(index, Value) else index
+    return number + extent if number < 0 and isinstance(index, int | CastLiteral) else number
 
 
 class Region:

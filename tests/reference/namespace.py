@@ -8,13 +8,14 @@ from types import SimpleNamespace
 from reference.dtypes import DTYPES, INT32, common_type
 from reference.functions import FUNCTIONS
 from reference.memory import Buffer
-from reference.scalars import Value, common, convert
+from reference.scalars import CastLiteral, Value, common, convert
 from reference.tiles import OPERATIONS
 
 
 class DtypeName(str):
     def __call__(self, x):
-        return convert(x, DTYPES[self])
+        value = convert(x, DTYPES[self])
+        return CastLiteral(value.number, value.dtype) if isinstance(x, int) and not value.dtype.is_float else value
 
 
 @dataclass

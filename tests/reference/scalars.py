@@ -48,6 +48,10 @@ class Value:
         return apply(lambda dtype, x: Value(dtype.wrap(~x.number), dtype), self.dtype, self)
 
 
+class CastLiteral(Value):
+    """Such as `T.int32(-1)`. As an index it counts from the end, like the Python integer."""
+
+
 class EitherZero(Value):
     """0.0 or -0.0, as the order of a sum or of a maximum decides."""
 
