@@ -294,3 +294,33 @@ def test_some_threads_read_a_fragment_that_all_have_filled(device):
         T.copy(X, held)
         if thread < 33:
             Out[thread] = held[thread]
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2])
+def test_a_run_time_extent_faces_an_extent_of_one(device, rows):
+    x = torch.full((2, 8), rows, dtype=torch.int32) + torch.arange(8, dtype=torch.int32)
+    taken = x[0] if rows else 0 * x[0]
+
+    @expect(device, x, torch.stack([taken, taken, 0 * taken]))
+    def _(X, Out):
+        tile = T.alloc_shared((1, 8), "int32")
+        T.copy(X[: X[0, 0], :], tile)
+        T.copy(tile, Out[0, 0])
+        T.copy(X[0:1, :], Out[1 : 1 + X[0, 0], :])
+
+
+def test_loops_of_one_element_and_of_skipped_iterations(device):
+    @expect(device, torch.tensor([5.0]), torch.tensor([5.0, 4, 1]), threads=1)
+    def _(X, Out):
+        own, total = T.alloc_local(1, "float32"), T.alloc_local(1, "float32")
+        own[0] = X[0]
+        T.reduce_sum(own, total)
+        Out[0] = total[0]
+        for i, j in T.grid(2, 3):
+            if i == j:
+                continue
+            Out[1] += 1
+        for i in T.grid(3):
+            if i == 1:
+                break
+            Out[2] += 1

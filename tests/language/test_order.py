@@ -453,3 +453,41 @@ def test_a_run_time_value_among_python_numbers(device):
 
     with pytest.raises(tw.KernelError, match="known only at run time"):
         kernel_of(looks_up, ints(1), ints(0))
+
+
+def test_indices_and_tests_are_read_before_anything_is_stored(device):
+    x = torch.arange(128, dtype=torch.int32).flip(0)
+    right = torch.arange(128, dtype=torch.int32).flip(0) + 200
+    right[:64] = 0
+    right[64:96] = -1
+
+    @expect(device, x, right)
+    def _(X, Out):
+        tile, thread = T.alloc_shared(128, "int32"), T.get_thread_binding()
+        T.copy(X, tile)
+        tile[tile[thread]] = 200 + thread
+        if tile[127 - thread] < 264:
+            tile[thread] = 0
+        if thread >= 64 and thread < 96 and tile[64] > 0:
+            tile[thread] = -1
+        T.copy(tile, Out)
+
+
+def test_a_wide_store_stays_before_its_release(device):
+    x = torch.arange(1024.0)
+
+    @T.prim_func
+    def handed_over(X: T.Tensor(1024), Between: T.Tensor(1024), Flags: T.Tensor(1024, "int32"), Out: T.Tensor(1024)):
+        with T.Kernel(2) as block:
+            if block == 0:
+                for i in T.Parallel(1024):
+                    Between[i] = X[i]
+                    T.atomic_add(Flags[i], 1, memory_order="release")
+            else:
+                for i in T.Parallel(1024):
+                    while T.atomic_load(Flags[i]) == 0:
+                        pass
+                    Out[i] = Between[i]
+
+    between, flags = torch.zeros(1024, device=device), torch.zeros(1024, dtype=torch.int32, device=device)
+    assert torch.equal(tw.compile(handed_over, out_idx=3)(x.to(device), between, flags).cpu(), x)

@@ -77,6 +77,7 @@ def _assign_thread_sets(c: Compilation) -> None:
 def _split_updates(c: Compilation) -> None:
     if c.is_inferred:
         c.program.body = split_updates(c.program.body, c.varies)
+        _assign_thread_sets(c)  # for the new names
 
 
 def _pipeline_loops(c: Compilation) -> None:

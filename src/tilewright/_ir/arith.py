@@ -218,7 +218,8 @@ def _on_integers(op: str, a: Expr, b: Expr) -> Expr:
         if op == "mul" and known is not None:
             return linear.combine([(a, known)], 0, dtype)
         if op in ("floordiv", "floormod") and known is not None and known > 0:
-            return linear.divide(a, known)[op == "floormod"]
+            quotient, remainder = linear.divide(a, known)
+            return quotient if op == "floordiv" else remainder
     return _apply(op, (a, b), dtype)
 
 

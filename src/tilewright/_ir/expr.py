@@ -227,7 +227,7 @@ class Sum(Expr):
 
     def __repr__(self) -> str:
         terms = [repr(arg) if f == 1 else f"{f} * {arg!r}" for arg, f in zip(self.args, self.factors, strict=True)]
-        return f"({' + '.join(terms + [str(self.offset)] * bool(self.offset))})"
+        return f"({' + '.join([*terms, str(self.offset)] if self.offset else terms)})"
 
 
 def walk(expr: Expr) -> Iterator[Expr]:

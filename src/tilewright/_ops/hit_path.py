@@ -25,7 +25,7 @@ def enter(op, call, plans, is_direct):
     {fields}, = call
     try:
 {tensors}
-        key = op._owner, t1.is_cuda or simulated_sms(), {keys}
+        key = op._owner, t1.is_cuda or simulated_gpu(), {keys}
         run = plans.get(key)
     except (AttributeError, TypeError, RuntimeError):  # no plain tensor, or no scalar
         op._check(call)
@@ -53,8 +53,8 @@ class Clash(NamedTuple):
     above: int
 
 
-def _simulated_sms() -> tuple[int] | None:
-    return (simulation.sms,) if (simulation := active_simulation()) else None
+def _simulated_gpu() -> tuple[object, ...] | None:
+    return (simulation.sms, simulation.target) if (simulation := active_simulation()) else None
 
 
 @lru_cache(maxsize=1024)
@@ -65,7 +65,7 @@ def _function(name: str, source: str) -> Any:
         "increment_version": _increment_version,
         "is_grad_enabled": is_grad_enabled,
         "served": served,
-        "simulated_sms": _simulated_sms,
+        "simulated_gpu": _simulated_gpu,
     }
     exec(source, names)
     return names[name]

@@ -18,7 +18,7 @@ from tilewright.language._scopes import UNNAMED, current
 class RunTimeLoop:
     """Its body is traced once."""
 
-    can_exit = True
+    exits: tuple[str, ...] = "break", "continue"  # the statements that can leave it at run time
 
     def traced(self) -> AbstractContextManager[Any]:
         raise NotImplementedError
@@ -44,7 +44,7 @@ class _Serial(RunTimeLoop):
         start, stop, step = (arith.cast(bound, dtype) for bound in bounds)
         start, stop, step = (x if x.pure else builder.let(x, "bound") for x in (start, stop, step))
         low = start.lo if step.lo >= 0 else min(start.lo, stop.lo + 1)
-        high = start.hi if step.hi <= 0 else max(start.hi * (step.lo < 0), stop.hi - 1, low)
+        high = start.hi if step.hi <= 0 else max(start.hi if step.lo < 0 else 0, stop.hi - 1, low)
         var = Var(UNNAMED, dtype, (low, max(low, high)), (start + step * Var("iteration", dtype)).multiple)
         loop, trace = builder.emit(For(var, start, stop, step, self.unroll, self.stages)), current()
         known = [constant(bound) for bound in bounds]
@@ -66,7 +66,6 @@ def _steps_past_int32(start: Expr, stop: Expr, step: Expr) -> bool:
 @dataclass
 class _Nest(RunTimeLoop):
     extents: tuple[Any, ...]
-    can_exit = False
 
     def indices(self) -> AbstractContextManager[tuple[Expr, ...]]:
         raise NotImplementedError
@@ -78,12 +77,17 @@ class _Nest(RunTimeLoop):
 
 
 class _Parallel(_Nest):
+    exits = ()
+
     def indices(self) -> AbstractContextManager[tuple[Expr, ...]]:
         return every_index(self.extents)
 
 
 @dataclass
 class _Grid(_Nest):
+    def __post_init__(self) -> None:
+        self.exits = RunTimeLoop.exits if len(self.extents) == 1 else ("continue",)
+
     @contextmanager
     def indices(self) -> Iterator[tuple[Expr, ...]]:
         with ExitStack() as stack:

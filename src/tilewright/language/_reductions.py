@@ -77,7 +77,8 @@ def _reduce_privately(op: str, source: Region, target: Region, axis: int, clear:
         place = row if len(target.shape) == len(row) else before + after
         total = builder.variable(arith.cast(source[row] if clear else target[place], dtype), "total")
         with serial(1 if clear else 0, source.shape[axis]).traced() as at:
-            builder.emit(Assign(total, arith.binary(op, total, arith.cast(source[(*before, at, *after)], dtype))))
+            element = source.element(source.axes, (*before, at, *after))
+            builder.emit(Assign(total, arith.binary(op, total, arith.cast(element, dtype))))
         target[place] = total
 
 

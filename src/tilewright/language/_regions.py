@@ -79,11 +79,22 @@ def _clipped(side: Region, extents: list[Any]) -> Region:
     return replace(with_extents(side, extents), buffer=tensor)
 
 
+def _facing(side: Region, other: Region) -> Region:
+    """An axis of one element takes part in the pairing if it faces one whose extent comes at run time."""
+    extents = list(side.extents)
+    for axis, opposite in zip(side.axes, other.shape, strict=True):
+        if axis not in side.long_axes and isinstance(opposite, Expr):
+            extents[axis] = arith.lift(1)
+    return replace(side, extents=tuple(extents))
+
+
 def matched(source: Region, target: Region, fills_target: bool) -> tuple[Region, Region]:
     """Both sides with the same extents, so that neither is touched past an end that comes at run time.
 
     With `fills_target`, a tile on the chip gets zeros where its global source has ended.
     """
+    if len(source.long_axes) != len(target.long_axes) and len(source.axes) == len(target.axes):
+        source, target = _facing(source, target), _facing(target, source)
     paired_extents(source, target)
     sides = [[side.extents[axis] for axis in side.long_axes] for side in (source, target)]
     loads = source.buffer.scope is Scope.GLOBAL and target.buffer.scope is not Scope.GLOBAL

@@ -323,8 +323,9 @@ def _definition(code: CodeType) -> ast.FunctionDef:
         raise KernelError(
             f"the source of `{code.co_name}` cannot be read; define it in a file or a notebook", site
         ) from None
-    indented = lines[0][0].isspace()
-    tree = ast.increment_lineno(ast.parse("if True:\n" * indented + "".join(lines)), first - 1 - indented)
+    if lines[0][0].isspace():
+        lines, first = ["if True:\n", *lines], first - 1
+    tree = ast.increment_lineno(ast.parse("".join(lines)), first - 1)
     return next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
 
 

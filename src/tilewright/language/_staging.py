@@ -98,7 +98,7 @@ class Frame:
         self.home = self.trace.scopes[-1]
         self.bindings: dict[str, _Binding] = {}
         self.held: dict[str, Any] = {}  # what Python itself holds under each name
-        self.loops: list[tuple[bool, Scope | None]] = []  # whether each can be left at run time; else, where it stands
+        self.loops: list[tuple[tuple[str, ...], Scope | None]] = []  # what leaves each at run time, or its own block
         self.shared, self.rebound_unseen = shared, rebound_unseen
         if shared:
             self.trace.frames.append(self)
@@ -290,7 +290,7 @@ class Frame:
         with ExitStack() as stack:
             run_time = isinstance(items, RunTimeLoop)
             iterations = [stack.enter_context(items.traced())] if run_time else items
-            self.loops.append((items.can_exit, None) if run_time else (False, self.trace.scopes[-1]))
+            self.loops.append((items.exits, None) if run_time else ((), self.trace.scopes[-1]))
             stack.callback(self.loops.pop)
             yield iterations
 
@@ -310,14 +310,14 @@ class Frame:
         with self.trace.run_time_block(builder.emit(Loop()).body, repeats=True):
             with builder.when(self.negate(test())):
                 builder.emit(Break())
-            self.loops.append((True, None))
+            self.loops.append((RunTimeLoop.exits, None))
             yield None
             self.loops.pop()
 
     def exits(self, keyword: str) -> bool:
         """Whether Python itself should break or continue."""
-        run_time, body = self.loops[-1]
-        if run_time:
+        allowed, body = self.loops[-1]
+        if run_time := keyword in allowed:
             stmt: Stmt = Break() if keyword == "break" else Continue()
             builder.emit(stmt)
         elif body is not self.trace.scopes[-1]:

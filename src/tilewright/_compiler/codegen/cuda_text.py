@@ -3,6 +3,7 @@
 import math
 import re
 import struct
+from collections import Counter
 from collections.abc import Sequence
 
 from tilewright._ir.buffers import Scope
@@ -89,16 +90,15 @@ class CudaText:
     def __init__(self) -> None:
         self.functions: dict[object, tuple[str, str]] = {}
         self._names: dict[object, str] = {}
-        self._taken: set[str] = set()
+        self._uses: Counter[str] = Counter()  # of each stem
 
     def name(self, thing: object, hint: str) -> str:
         """The author's name with a suffix, which keeps it clear of C++'s and CUDA's words."""
         if thing not in self._names:
             stem = re.sub(r"[^A-Za-z0-9]+", "_", hint).strip("_") or "x"
             stem = f"x{stem}" if stem[0].isdigit() else stem
-            name = next(name for n in range(len(self._taken) + 1) if (name := f"{stem}_{n or ''}") not in self._taken)
-            self._taken.add(name)
-            self._names[thing] = name
+            self._names[thing] = f"{stem}_{self._uses[stem] or ''}"
+            self._uses[stem] += 1
         return self._names[thing]
 
     def expr(self, node: Expr) -> str:
@@ -113,7 +113,9 @@ class CudaText:
                     self.expr(arg) if factor == 1 else f"{self.expr(arg)} * {self.expr(Const(factor, node.dtype))}"
                     for arg, factor in zip(node.args, node.factors, strict=True)
                 ]
-                return f"({' + '.join(terms + [self.expr(Const(node.offset, node.dtype))] * bool(node.offset))})"
+                if node.offset:
+                    terms.append(self.expr(Const(node.offset, node.dtype)))
+                return f"({' + '.join(terms)})"
             case Read():
                 return self._read(node)
         assert isinstance(node, Op)
@@ -270,7 +272,7 @@ def _inline_assembly(
         used += len(operands[position])
     text = re.sub(r"\$(\d+)", lambda match: numbers[int(match[1])], ptx)
     lists = [", ".join(operand for position in group for operand in operands[position]) for group in (written, read)]
-    clobber = ' : "memory"' * clobbers
+    clobber = ' : "memory"' if clobbers else ""
     body = f'asm{"" if pure else " volatile"}("{text}" : {lists[0]} : {lists[1]}{clobber});'
     kind = _operand(results[0])[0] if results else "void"
     if results:

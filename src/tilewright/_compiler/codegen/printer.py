@@ -45,7 +45,7 @@ def entry_name(name: str) -> str:
 def print_cuda(lowered: Lowered) -> str:
     program, text = lowered.program, CudaText()
     parameters = [
-        f"{'const __grid_constant__ ' * (var.dtype is tensor_map)}{var.dtype.cuda} {text.expr(var)}"
+        f"{'const __grid_constant__ ' if var.dtype is tensor_map else ''}{var.dtype.cuda} {text.expr(var)}"
         for var in lowered.arguments
     ]
     named = named_in(lowered.body)
@@ -139,7 +139,8 @@ class _Printer:
             case Let():
                 yield f"const {stmt.var.dtype.cuda} {expr(stmt.var)} = {expr(stmt.value)};"
             case Assign():
-                yield f"{f'{stmt.var.dtype.cuda} ' * stmt.declares}{expr(stmt.var)} = {expr(stmt.value)};"
+                kind = f"{stmt.var.dtype.cuda} " if stmt.declares else ""
+                yield f"{kind}{expr(stmt.var)} = {expr(stmt.value)};"
             case Write():
                 yield self.text.write(stmt.space, stmt.where, stmt.value)
             case Call():

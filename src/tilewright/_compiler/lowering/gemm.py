@@ -62,7 +62,7 @@ def lower_wgmma(gemm: Wgmma, scalars: Scalars) -> None:
     group, depth = (WARPGROUP - gemm.threads.first // 128) % (down * across), STEP_BYTES // a.dtype.bytes
     in_registers = a.buffer.scope is Scope.FRAGMENT
     accumulate = builder.let(scalars.value(gemm.accumulate), "accumulate")
-    for buffer in [c.buffer] + [a.buffer] * in_registers:
+    for buffer in (c.buffer, a.buffer) if in_registers else (c.buffer,):
         _pin(buffer, scalars)
     builder.call(WgmmaFence())
     steps = For.counting("step", k // depth, unroll=True)

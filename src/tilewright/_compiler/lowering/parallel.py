@@ -13,7 +13,7 @@ from tilewright._ir.buffers import Load, Scope
 from tilewright._ir.dtypes import float32, int32, int64, uint32
 from tilewright._ir.expr import Expr, Op, Var, constant, expand, substitute
 from tilewright._ir.expr import walk as walk_expr
-from tilewright._ir.instructions.memory import AsyncCopy, AsyncStoreWords
+from tilewright._ir.instructions.memory import AcquireLoad, AsyncCopy, AsyncStoreWords, Atomic
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import (
     Assign,
@@ -57,6 +57,12 @@ def _may_be_skipped(access: Access) -> bool:
     if access.buffer.scope is Scope.GLOBAL or all(index.lo >= 0 and index.hi < size for index, size in sizes):
         return False
     return has_conditional_reads(access.stmt)
+
+
+def _orders_memory(stmt: Stmt) -> bool:
+    """Whether no load may move before it, or no store behind it."""
+    instruction = stmt.instruction if isinstance(stmt, Call) else None
+    return isinstance(instruction, AcquireLoad) or (isinstance(instruction, Atomic) and instruction.order != "relaxed")
 
 
 def lower_parallel(loop: Parallel, outer: Scalars) -> None:
@@ -162,7 +168,7 @@ class _LoopBody(Scalars):
         if self.loop.asynchronous:
             self._copy_asynchronously()
             return
-        if self.independent:
+        if self.independent and not any(map(_orders_memory, walk(self.body))):
             self._plan()
         iteration = Var("i", int32, (0, self.count - 1))
         exists = self._go_to(iteration)

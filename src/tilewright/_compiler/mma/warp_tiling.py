@@ -29,7 +29,7 @@ class Tiling:
 
         def cost(tiling: Tiling) -> tuple[int, int, int]:
             tall, wide = tiling.row_tiles, tiling.column_tiles
-            return tall * wide, tiling.across * whole_rows, 2 * tall + wide
+            return tall * wide, tiling.across if whole_rows else 0, 2 * tall + wide
 
         splits = (count for count in range(warps, 0, -1) if warps % count == 0)
         return min((Tiling(rows, columns, count, 1, warps // count) for count in splits), key=cost)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright._compiler.analysis.accesses import Access, accesses, own_accesses
+from tilewright._compiler.analysis.accesses import Access, accesses, changed_by, own_accesses
 from tilewright._ir import builder
 from tilewright._ir.buffers import Scope
 from tilewright._ir.expr import Expr, Var, evaluate, expand
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Assign, For, Let, Parallel, Stmt, Store, set_in, walk
+from tilewright._ir.statements import Assign, For, If, Let, Parallel, Stmt, Store, set_in, walk
 
 _MOST_TRIED = 1 << 18  # iterations of a loop, in the search for two that meet
 
@@ -28,10 +28,21 @@ def split_updates(block: list[Stmt], varies: Callable[[Expr], bool]) -> list[Stm
         reads = [x for x in own_accesses(store) if not x.writes and x.buffer.root is store.buffer.root]
         can_meet = store.buffer.scope is not Scope.LOCAL and not threads.divergent and threads.count > 1
         if can_meet and any(not (own and _same_element(read, store)) for read in reads):
-            store = replace(store, value=builder.let(store.value, "updated"))
+            value = builder.let(store.value, "updated")
+            indices = tuple(index if index.pure else builder.let(index, "index") for index in store.indices)
+            store = replace(store, indices=indices, value=value)
         builder.emit(store)
 
-    return builder.expanded(block, Store, split)
+    def split_test(branch: If) -> None:
+        for inner in branch.blocks:
+            inner[:] = builder.expanded(inner, If, split_test)
+        read = {access.buffer.root for access in own_accesses(branch) if access.buffer.in_memory}
+        diverges = any(inner and inner[0].threads.divergent for inner in branch.blocks)
+        if diverges and not branch.threads.divergent and read & changed_by([branch]):
+            branch = replace(branch, condition=builder.let(branch.condition, "test"))
+        builder.emit(branch)
+
+    return builder.expanded(builder.expanded(block, Store, split), If, split_test)
 
 
 def _iterations_meet(loop: Parallel, store: Store) -> bool:

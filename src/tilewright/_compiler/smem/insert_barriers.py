@@ -216,6 +216,7 @@ class _Ordering:
     def order_inside(self, stmt: Stmt) -> None:
         if isinstance(stmt, Parallel) or (isinstance(stmt, Role) and not stmt.auto_sync):
             return
+        tested = _own_effects(stmt) if self.inferred else _Effects()
         for block in stmt.blocks:
             if block and not block[0].threads.divergent:
-                _Ordering(block, block[0].threads, self.inferred, self.refilled).visit(block, _Effects())
+                _Ordering(block, block[0].threads, self.inferred, self.refilled).visit(block, tested)

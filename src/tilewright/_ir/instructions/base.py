@@ -18,6 +18,10 @@ Queue = Literal["copy", "store", "wgmma"]  # cp.async, TMA stores, wgmma
 RANK_SHIFT = 24  # a shared address holds its block's rank in the cluster above this bit
 
 
+def modifier(text: str, is_set: bool) -> str:
+    return text if is_set else ""
+
+
 @dataclass(frozen=True)
 class Instruction:
     """An instruction with its build-time modifiers as fields.

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import DType
-from tilewright._ir.instructions.base import Array, Hardware, Instruction
+from tilewright._ir.instructions.base import Array, Hardware, Instruction, modifier
 from tilewright._ir.instructions.warp import require_whole_warps
 from tilewright._ir.target import Feature
 
@@ -83,7 +83,7 @@ class _Matrices(Instruction):
     together = 32
 
     def _modifiers(self) -> str:
-        return f"sync.aligned.m8n8.x{self.count}{'.trans' * self.transposed}.shared.b16"
+        return f"sync.aligned.m8n8.x{self.count}{modifier('.trans', self.transposed)}.shared.b16"
 
     def _naming_lanes(self) -> Array:
         return np.arange(128) % 32 < 8 * self.count

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright._ir.instructions.base import RANK_SHIFT, Hardware, Instruction
+from tilewright._ir.instructions.base import RANK_SHIFT, Hardware, Instruction, modifier
 from tilewright._ir.target import Feature
 
 
@@ -41,7 +41,7 @@ class MbarrierArrive(Instruction):
         return Feature.CLUSTER if self.remote or self.cluster_scope else None
 
     def ptx(self) -> str:
-        order = ".release.cluster" * self.cluster_scope
+        order = modifier(".release.cluster", self.cluster_scope)
         return f"mbarrier.arrive{order}.shared::{'cluster' if self.remote else 'cta'}.b64 _, [$0];"
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
@@ -87,7 +87,7 @@ class MbarrierWait(Instruction):
         return Feature.CLUSTER if self.cluster_scope else None if self.spins else Feature.TRY_WAIT
 
     def ptx(self) -> str:
-        wait, order = "test_wait" if self.spins else "try_wait", ".acquire.cluster" * self.cluster_scope
+        wait, order = "test_wait" if self.spins else "try_wait", modifier(".acquire.cluster", self.cluster_scope)
         return f"{{.reg .pred p; again: mbarrier.{wait}.parity{order}.shared::cta.b64 p, [$0], $1; @!p bra again;}}"
 
     def obstacle(self, hardware: Hardware, *args: Any) -> object:
@@ -139,7 +139,7 @@ class ClusterArrive(Instruction):
     together = 32
 
     def ptx(self) -> str:
-        return f"barrier.cluster.arrive{'.relaxed' * self.relaxed};"
+        return f"barrier.cluster.arrive{modifier('.relaxed', self.relaxed)};"
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
         hardware.join_barrier(None, 0, self.relaxed)

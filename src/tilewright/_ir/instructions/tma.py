@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright._ir.buffers import Scope
-from tilewright._ir.instructions.base import RANK_SHIFT, Array, Hardware, Instruction, SimulatedMap
+from tilewright._ir.instructions.base import RANK_SHIFT, Array, Hardware, Instruction, SimulatedMap, modifier
 from tilewright._ir.layouts import swizzled
 from tilewright._ir.source import SimulationError
 from tilewright._ir.target import Feature
@@ -87,7 +87,8 @@ class TmaStore(Instruction):
     feature = Feature.TMA
 
     def ptx(self) -> str:
-        opcode = f"cp.{'reduce.' * self.add}async.bulk.tensor.{self.rank}d.global.shared::cta{'.add' * self.add}"
+        copy = f"async.bulk.tensor.{self.rank}d.global.shared::cta"
+        opcode = f"cp.reduce.{copy}.add" if self.add else f"cp.{copy}"
         return _with_policy(f"{opcode}.bulk_group", f"[$0, {_coordinates(2, self.rank)}], [$1]", self.eviction)
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
@@ -131,7 +132,7 @@ class TmaStoreWait(Instruction):
     feature = Feature.TMA
 
     def ptx(self) -> str:
-        return f"cp.async.bulk.wait_group{'.read' * self.reads_only} {self.pending};"
+        return f"cp.async.bulk.wait_group{modifier('.read', self.reads_only)} {self.pending};"
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
         hardware.drain("store", self.pending, self.reads_only)

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright._ir import dtypes
 from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import DType
-from tilewright._ir.instructions.base import RANK_SHIFT, Array, Hardware, Instruction
+from tilewright._ir.instructions.base import RANK_SHIFT, Array, Hardware, Instruction, modifier
 from tilewright._ir.layouts import matrix_layout, swizzled
 from tilewright._ir.source import SimulationError
 from tilewright._ir.target import Feature
@@ -104,7 +104,7 @@ class WgmmaMmaAsync(Instruction):
             for x, d, word, advance in (("a", self.a, "$1", "$4"), ("b", self.b, "$2", "$5"))
             if d
         )
-        flags = ", 1, 1" * kind.accumulator.is_float
+        flags = modifier(", 1, 1", kind.accumulator.is_float)
         if kind.transposable:
             flags += "".join(f", {int(not d.k_major)}" for d in (self.a, self.b) if d)
         return (
