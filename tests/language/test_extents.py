@@ -324,3 +324,16 @@ def test_loops_of_one_element_and_of_skipped_iterations(device):
             if i == 1:
                 break
             Out[2] += 1
+
+
+def test_separate_threads_keep_their_own_values_in_a_fragment(device):
+    @expect(device, torch.tensor([3.0, 4]), torch.tensor([4.0, 6]), threads=2)
+    def _(X, Out):
+        filled, stored, thread = T.alloc_fragment(1, "float32"), T.alloc_fragment(1, "float32"), T.get_thread_binding()
+        if thread == 0:
+            T.fill(filled, X[0])
+            stored[0] = 1
+        else:
+            T.fill(filled, X[1])
+            stored[0] = 2
+        Out[thread] = filled[0] + stored[0]

@@ -491,3 +491,35 @@ def test_a_wide_store_stays_before_its_release(device):
 
     between, flags = torch.zeros(1024, device=device), torch.zeros(1024, dtype=torch.int32, device=device)
     assert torch.equal(tw.compile(handed_over, out_idx=3)(x.to(device), between, flags).cpu(), x)
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment, T.alloc_local])
+def test_a_copy_of_a_run_time_extent_within_a_tile(device, allocate):
+    x = torch.arange(40, 88, dtype=torch.int32)
+
+    @expect(device, x, torch.cat([x[:1], x[:40], x[41:]]), threads=32)
+    def _(X, Out):
+        tile, count = allocate(48, "int32"), X[0]
+        T.copy(X, tile)
+        T.copy(tile[:count], tile[1 : count + 1])
+        T.copy(tile, Out)
+
+
+def test_a_plain_function_cannot_hold_back_an_atomic(device):
+    def claim(test, counter: T.Ref):
+        return T.if_then_else(test, T.atomic_add(counter, 1, return_prev=True), -1)
+
+    def claim_anyway(test, counter):
+        old = T.atomic_add(counter, 1, return_prev=True)
+        return T.if_then_else(test, old, -1)
+
+    def body_with(helper):
+        def body(X, Out):
+            Out[1] = helper(X[0] > 0, Out[0])
+
+        return body
+
+    expect(device, ints(0), ints(1, -1), threads=1)(body_with(claim_anyway))
+    expect(device, ints(0), ints(0, -1), threads=1)(body_with(T.macro(claim)))
+    with pytest.raises(tw.KernelError, match="even where its side is not picked"):
+        kernel_of(body_with(claim), ints(0), ints(0, 0))

@@ -12,6 +12,7 @@ from tilewright._ir.statements import Assign, Call
 from tilewright.language._hints import ignore
 from tilewright.language._loops import every_index
 from tilewright.language._regions import matched, region, regions
+from tilewright.language._scopes import current
 
 _ORDERS = "relaxed", "acquire", "release", "acq_rel"
 
@@ -36,7 +37,9 @@ def _atomic(op: str, element: Any, value: Any, order: Any) -> Expr:
     if order not in (None, *_ORDERS):
         raise KernelError(f"a memory order is one of {', '.join(_ORDERS)}, not {order!r}")
     instruction = Atomic(op, element.buffer.scope, element.dtype, order or "relaxed")
-    return _on_element(element, instruction, arith.cast(value, element.dtype))
+    old = _on_element(element, instruction, arith.cast(value, element.dtype))
+    current().atomic_results.update(dict.fromkeys(old.free, current().site()))
+    return old
 
 
 def _elementwise(op: str, dst: Any, value: Any, order: str | None, return_prev: bool, hints: dict[str, Any]) -> Any:

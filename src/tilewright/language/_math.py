@@ -13,6 +13,7 @@ from tilewright._ir.integers import cdiv
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert
 from tilewright._ir.tracer import active
+from tilewright.language._scopes import current, is_tracing
 
 
 def _run_time(*values: Any) -> bool:
@@ -88,9 +89,19 @@ def ceildiv(a: Any, b: Any) -> Any:
     return _binary("ceildiv", a, b) if _run_time(a, b) else cdiv(a, b)
 
 
+def _check_no_atomic_ran(condition: Expr, *sides: Any) -> None:
+    """Kernels and macros pass the sides lazily, but a plain function has evaluated both by now."""
+    if not is_tracing() or not (results := current().atomic_results):
+        return
+    used = {var for side in sides if isinstance(side, Expr) for var in side.free} - condition.free
+    if any(var in results and results[var] == current().site() for var in used):
+        raise KernelError("this atomic would run even where its side is not picked; mark the function with @T.macro")
+
+
 def if_then_else(condition: Any, chosen: Any, otherwise: Any) -> Any:
     """Evaluates only the side that it picks."""
     if _run_time(condition):
+        _check_no_atomic_ran(condition, chosen, otherwise)
         return active.tracer.computed(arith.select(condition, chosen, otherwise))
     return chosen if condition else otherwise
 

@@ -107,17 +107,25 @@ def matched(source: Region, target: Region, fills_target: bool) -> tuple[Region,
 
 
 def may_overlap(source: Region, target: Region) -> bool:
-    """Whether a copy of known extents may overwrite what it has still to read."""
+    """Whether a copy may overwrite what it has still to read, and its elements can wait in registers."""
     if source.buffer.root is not target.buffer.root:
-        return False
-    if not all(isinstance(extent, int) for extent in source.extents + target.extents):
         return False
     is_global = source.buffer.scope is Scope.GLOBAL
     if source.buffer is not target.buffer:  # views, whose indices cannot be compared
         is_overlay = source.buffer.shared_layout and target.buffer.shared_layout  # whose author knows where it lies
         return not is_global and not is_overlay
     gaps = [constant(a - b) for a, b in zip(source.starts, target.starts, strict=True)]
-    if is_global and (None in gaps or not any(gaps)):  # a region of any size would have to fit in the registers
+    has_known_extents = all(isinstance(extent, int) for extent in source.extents + target.extents)
+    if is_global and (None in gaps or not any(gaps) or not has_known_extents):
         return False
-    longest = map(max, source.extents, target.extents)
+    longest = (max(arith.lift(a).hi, arith.lift(b).hi) for a, b in zip(source.extents, target.extents, strict=True))
     return all(gap is None or abs(gap) < extent for gap, extent in zip(gaps, longest, strict=True))
+
+
+def in_registers_like(tile: Region) -> Region:
+    """A new fragment or local array with room for the region, and the same extents."""
+    buffer, rank = tile.buffer, len(tile.axes)
+    room = tuple(x if isinstance(x := tile.extents[axis], int) else buffer.shape[axis] for axis in tile.axes)
+    scope = Scope.LOCAL if buffer.scope is Scope.LOCAL else Scope.FRAGMENT
+    held = Buffer(f"{buffer.name}_moved", scope, tile.dtype, room)
+    return Region(held, (arith.lift(0),) * rank, tile.shape, tuple(range(rank)))

@@ -55,6 +55,7 @@ class Trace:
     kernel_scope: Scope | None = None
     launches: list[Program] = field(default_factory=list)  # one for each T.Kernel so far
     opening: list[Stmt] = field(default_factory=list)  # the names given outside T.Kernel, which every launch repeats
+    atomic_results: dict[Var, Site | None] = field(default_factory=dict)  # with the line of each
     is_side_unused: bool = False  # what is traced now is only asked for its type
     eager: EagerStyle | None = None
     is_survey: bool = False  # sizes are not known yet, so assertions mean nothing

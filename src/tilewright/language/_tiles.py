@@ -16,7 +16,7 @@ from tilewright._ir.statements import Assert, Copy, Gemm, TmaCopy, WaitWgmma, Wg
 from tilewright.language._barriers import mbarrier_address
 from tilewright.language._hints import GemmWarpPolicy, ignore
 from tilewright.language._reads import Variable, destination
-from tilewright.language._regions import Tile, early_ends, matched, may_overlap, region, regions
+from tilewright.language._regions import Tile, early_ends, in_registers_like, matched, may_overlap, region, regions
 from tilewright.language._threads import block_rank_in_cluster, elect
 
 _TMA_ADDS = "int32", "uint32", "uint64", "float16", "bfloat16", "float32"
@@ -24,9 +24,7 @@ _TMA_ADDS = "int32", "uint32", "uint64", "float16", "bfloat16", "float32"
 
 def _copy(source: Region | Gather, target: Region, asynchronous: bool) -> None:
     if isinstance(source, Region) and may_overlap(source, target):
-        scope = Scope.LOCAL if source.buffer.scope is Scope.LOCAL else Scope.FRAGMENT
-        held = Buffer(f"{source.buffer.name}_moved", scope, source.dtype, source.shape).region
-        source = builder.emit(Copy(source, held)).target
+        source = builder.emit(Copy(source, in_registers_like(source))).target
     builder.emit(Copy(source, target, asynchronous))
 
 

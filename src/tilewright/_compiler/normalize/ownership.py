@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 
@@ -152,6 +153,8 @@ def _must_be_shared(fragment: Buffer, uses: list[_Use], dependence: ThreadDepend
         own_value = dependence.differs([store.value], store.threads)
         if own_value and not store.threads.divergent and not dependence.differs(store.indices, store.threads):
             return False  # all threads store their own values in one element: it serves as a local array
+    if not is_read_as_tile and any(_are_rivals(one, other) for one, other in combinations(writes, 2)):
+        return False
     for write in writes:
         threads = write.stmt.threads
         if write.is_scalar and is_large:
@@ -164,6 +167,16 @@ def _must_be_shared(fragment: Buffer, uses: list[_Use], dependence: ThreadDepend
         if isinstance(write.stmt, Store) and not is_read_as_tile and _is_handed_over(write.stmt, reads):
             return True
     return False
+
+
+def _are_rivals(one: _Use, other: _Use) -> bool:
+    """Whether separate threads store to the same element, each for itself."""
+    a, b = one.stmt, other.stmt
+    if a.threads.first < b.threads.first + b.threads.count and b.threads.first < a.threads.first + a.threads.count:
+        return False
+    if isinstance(a, Store) and isinstance(b, Store):
+        return all(x is y for x, y in zip(a.indices, b.indices, strict=True))
+    return all(isinstance(stmt, Copy | Fill) and stmt.target.is_whole for stmt in (a, b))
 
 
 def _is_elected(use: _Use, dependence: ThreadDependence) -> bool:
