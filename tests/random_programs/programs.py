@@ -39,7 +39,10 @@ def _grid(writer):
 def write_program(random, is_repeated=False):
     """The source of a module with a `kernel` and a table of its `ARGUMENTS`. A few have no defined result."""
     choices = Choices(random)
-    kind = choices.weighted({"tame": 26, "wild": 17, "through_registers": 3, "matmul": 3, "attention": 1})
+    pipelines = {"through_registers": 3, "matmul": 3, "attention": 1}
+    if is_repeated:  # on a GPU, where their timing is real and they take little longer than the others
+        pipelines = {name: 3 * weight for name, weight in pipelines.items()}
+    kind = choices.weighted({"tame": 26, "wild": 17} | pipelines)
     is_repeated = is_repeated or choices.chance(4)
     if kind in ("tame", "wild"):
         sizes, threads = choices.pick(_SMALL_SIZES), choices.pick(_THREADS)

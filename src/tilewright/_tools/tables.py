@@ -55,7 +55,7 @@ class Table:
         if max(named.values(), default=0) < 2:
             raise Refusal(
                 f"no header in the first {_MAX_TITLE_LINES} lines; it must name the columns {', '.join(columns)}, "
-                f"separated by commas, semicolons or tabs"
+                f"separated by commas, semicolons or tabs. If it does, save the file as UTF-8"
             )
         start, self.delimiter = max(named, key=named.__getitem__)
         self.title = [line.rstrip("\n") for line in top[:start]]

@@ -43,8 +43,8 @@ class Comparison(NamedTuple):
 
 def _timing_in(table: Table, cells: Sequence[str]) -> Timing:
     names = {column: plain(cells[table.places[column]]) for column in ("family", "case", "contender")}
-    for column in "family", "contender":
-        if not names[column]:
+    for column, name in names.items():
+        if not name:
             raise Refusal(f"column {column} is empty")
     microseconds = table.decimal(cells, "microseconds")
     if not 0 < microseconds < math.inf:

@@ -41,8 +41,7 @@ class Result(NamedTuple):
         return self._replace(status=MISMATCH, reason=reason)
 
 
-_VERSION_COLUMN = "format_version"
-COLUMNS = (*Case._fields, *Result._fields, _VERSION_COLUMN)
+COLUMNS = (*Case._fields, *Result._fields, "format_version")
 _FORMATS = "", ".6g", ".6g", "", "", ".1f", ".1f"
 
 
@@ -83,10 +82,13 @@ class ResultsFile:
         end = data.rfind(b"\n") + 1
         if not end and as_csv([COLUMNS]).encode().startswith(data):
             return
+        whole_rows = data[:end]
         try:
-            if _VERSION_COLUMN.encode() not in data[:end].lower():
-                raise Refusal("is not a results file, or was saved again in another form than UTF-8 CSV")
-            yield from self._rows(decode(data[:end], self._path), cut_row=data[end:])
+            if b"\0" in data:
+                raise Refusal("holds zero bytes: it is damaged, or was saved again as UTF-16 or as a workbook")
+            if not whole_rows:
+                raise Refusal("is not a results file, or was saved again with CR alone as its line end")
+            yield from self._rows(decode(whole_rows, self._path), cut_row=data[end:])
         except Refusal as refusal:
             raise Refusal(f"{self._path} {refusal}. It is left as it is; choose another --output") from None
         self._end = end
@@ -136,7 +138,7 @@ def _result_in(table: Table, cells: Sequence[str]) -> Result:
     def number(column: str) -> float | None:
         return table.decimal(cells, column) if text(column) else None
 
-    if number(_VERSION_COLUMN) != int(_VERSION):
+    if number("format_version") != int(_VERSION):
         raise Refusal(f"or in a later format than {_VERSION}")
     if (status := text("status").lower()) not in _STATUSES:
         raise Refusal(f"column status: {quoted(status)} is none of {', '.join(_STATUSES)}")
