@@ -153,6 +153,18 @@ def test_a_reduction_converts_once(device, allocate, reduce, values, source, rig
         T.copy(result, Out)
 
 
+@pytest.mark.parametrize("allocate", [T.alloc_fragment, T.alloc_local])
+@pytest.mark.parametrize(("reduce", "source"), [(T.reduce_absmax, "int64"), (T.reduce_max, "uint64")])
+def test_a_negative_old_result_stays_negative(device, allocate, reduce, source):
+    @expect(device, tensor([1, 2], source), tensor([2], "int64"), threads=32)
+    def _(X, Out):
+        held, result = allocate(2, source), allocate(1, "int64")
+        T.copy(X, held)
+        T.fill(result, -3)
+        reduce(held, result, clear=False)
+        T.copy(result, Out)
+
+
 @pytest.mark.parametrize(
     ("value", "source", "target"),
     [(True, "bool", "int32"), (100, "int8", "int16"), (2**30, "int32", "int64"), (0.5, "float16", "int32")],

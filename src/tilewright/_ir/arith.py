@@ -107,13 +107,16 @@ def common_type(a: DType, b: DType) -> DType:
     return float32 if a.is_float else a if a.startswith("u") else b
 
 
-def accumulator_type(source: DType, target: DType) -> DType:
-    """The type that a reduction or a scan works in: at least 32 bits, with room for the values of both."""
+def accumulator_type(source: DType, target: DType, takes_target_in: bool = False) -> DType:
+    """The type that a reduction or a scan works in: at least 32 bits, with room for the values of both.
+
+    Where none has, as for uint64 with a signed type, it holds the source's, unless the target's old values take part.
+    """
     if source.is_float or target.is_float:
         return float64 if float64 in (source, target) else float32
     low, high = min(source.limits[0], target.limits[0]), max(source.limits[1], target.limits[1])
     fitting = (x for x in (int32, uint32, int64, uint64) if x.limits[0] <= low and high <= x.limits[1])
-    return next(fitting, uint64 if source is uint64 else int64)
+    return next(fitting, uint64 if source is uint64 and not takes_target_in else int64)
 
 
 def _promoted(*values: Any) -> tuple[tuple[Expr, ...], DType]:

@@ -71,7 +71,7 @@ def _reduce_privately(op: str, source: Region, target: Region, axis: int, clear:
     """Each thread reduces its own array."""
     if not _is_private(target):
         raise KernelError(f"`{source.buffer.name}` is private to each thread, so the result must be a local array too")
-    dtype = arith.accumulator_type(source.dtype, target.dtype)
+    dtype = arith.accumulator_type(source.dtype, target.dtype, not clear)
     with grid(*source.shape[:axis], 1, *source.shape[axis + 1 :]).indices() as row:
         before, after = row[:axis], row[axis + 1 :]
         place = row if len(target.shape) == len(row) else before + after

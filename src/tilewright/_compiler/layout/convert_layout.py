@@ -212,7 +212,7 @@ class _Exchanges:
         if stmt.partial or layout == self.layouts[target]:
             builder.emit(stmt)
             return
-        dtype = target.dtype if stmt.clear else arith.accumulator_type(stmt.source.dtype, target.dtype)
+        dtype = target.dtype if stmt.clear else arith.accumulator_type(stmt.source.dtype, target.dtype, True)
         result = Buffer(f"{target.name}_reduced", Scope.FRAGMENT, dtype, target.shape)
         self.layouts[result] = layout
         builder.emit(replace(stmt, target=result, clear=True))

@@ -88,7 +88,7 @@ def lower_reduce(stmt: Reduce, resources: Resources) -> None:
             f"`{stmt.source.name}` has copies in several threads, which partial results would count twice"
         )
     source, target = resources.registers(stmt.source), resources.registers(stmt.target)
-    dtype = arith.accumulator_type(source.dtype, target.dtype)
+    dtype = arith.accumulator_type(source.dtype, target.dtype, not stmt.clear)
     along = [(d.extent, weight) for d, weight in weighted(layout.register_digits) if d.axis == axis]
     others = [(d.extent, weight) for d, weight in weighted(layout.register_digits) if d.axis != axis]
     # A maximum may take in the old value early, since taking it in several threads changes nothing.
