@@ -1,4 +1,4 @@
-"""Tiny random instances of Transformers' models, and inputs for them, made with no knowledge of any one model."""
+"""Tiny random instances of Transformers' models, and inputs for them, made with next to no knowledge of any one model."""
 
 import copy
 import inspect
@@ -46,6 +46,22 @@ RECIPES = [
 ]
 
 
+_HYBRID = {"num_hidden_layers": 2, "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_ZAMBA = {"attention_hidden_size": 128, "attention_head_dim": 64, "n_mamba_heads": 2, "use_mamba_kernels": False}
+# For language models whose defaults do not run, or have no layer of attention.
+SPECIAL = {
+    "bamba": _HYBRID | {"attn_layer_indices": [1]},
+    "granitemoehybrid": _HYBRID | {"layer_types": ["mamba", "attention"]},
+    "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 1e4, "clip_qkv": 8}, "ffn_config": {"ffn_hidden_size": 64}},
+    "xmod": {"default_language": "en_XX"},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+    "zamba": _ZAMBA | {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2, "mamba_dt_rank": 4},
+    "zamba2": _ZAMBA | {"num_hidden_layers": 2, "layers_block_type": ["mamba", "hybrid"], "mamba_headdim": 64},
+}
+
+
 def _shrunk(values, limits, layers):
     """A configuration's dictionary with smaller numbers, its lists for each layer cut, and its tokens in range."""
     result, depth = {}, values.get("num_hidden_layers", values.get("num_layers"))
@@ -84,7 +100,8 @@ def _shrunk(values, limits, layers):
 
 
 def configuration(model_class, recipe):
-    return model_class.config_class.from_dict(_shrunk(model_class.config_class().to_dict(), *recipe))
+    values = _shrunk(model_class.config_class().to_dict(), *recipe)
+    return model_class.config_class.from_dict(values | SPECIAL.get(values["model_type"], {}))
 
 
 def build(model_class, config, attention):
@@ -173,5 +190,5 @@ def model_classes(family):
     """The public models of one folder of Transformers."""
     package = getattr(transformers.models, family)
     names = [name for name, module in package._class_to_module.items() if module.startswith("modeling_")]
-    found = [getattr(package, name) for name in sorted(names) if "pretrained" not in name.lower() and name[0].isupper()]
+    found = [getattr(package, name) for name in sorted(names) if "pretrained" not in name.lower()]
     return [x for x in found if isinstance(x, type) and issubclass(x, transformers.PreTrainedModel)]

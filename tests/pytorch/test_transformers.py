@@ -167,6 +167,13 @@ def test_what_is_not_offered_raises():
         run(tiny("llama")).logits.sum().backward()
 
 
+@pytest.mark.parametrize("name", ["LlamaModel", "Gemma2Model", "GptOssModel", "Qwen3VLTextModel"])
+def test_common_models_get_no_mask_for_a_plain_prompt(name):
+    """One would take memory in the square of its length."""
+    config = getattr(transformers, name).config_class(attn_implementation="tilewright")
+    assert transformers.masking_utils.create_causal_mask(config, torch.zeros(1, 9, 8), None, None) is None
+
+
 # Each stands for one way in which a model's needs differ from Llama's.
 SAMPLE = {
     "DeepseekV4Model": model_sweep.AGREES,  # it computes with its mask

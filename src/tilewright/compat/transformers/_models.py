@@ -15,8 +15,9 @@ import torch
 from transformers import PreTrainedModel
 
 # With these, a model acts on the name of its attention, and takes ours for `eager`.
-_ASKS_FOR_SDPA = re.compile(r"""["']sdpa["']|build_attention_mask_from_topk""")
-_ASKS_FOR_FLASH = re.compile(r"""["']flash_attention|is_flash_attention_requested""")
+_COMPARED_WITH = r"""(?:[=!]=|\bin)\s*[(\[{]?\s*(?:["']\w+["'],\s*)*["']"""
+_ASKS_FOR_SDPA = re.compile(rf"{_COMPARED_WITH}sdpa|build_attention_mask_from_topk")
+_ASKS_FOR_FLASH = re.compile(rf"{_COMPARED_WITH}flash_attention|is_flash_attention_requested")
 
 # These have layers that call themselves causal under a mask that is not, which `eager` never notices.
 _MISLABELLED = "bridgetower_text_model", "phi4_multimodal_vision"
