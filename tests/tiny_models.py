@@ -1,4 +1,4 @@
-"""Tiny random instances of Transformers' models, and inputs for them, made with next to no knowledge of any one model."""
+"""Tiny random instances of Transformers' models, and inputs for them, made with little knowledge of any one."""
 
 import copy
 import inspect
@@ -58,7 +58,8 @@ SPECIAL = {
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
     "zamba": _ZAMBA | {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2, "mamba_dt_rank": 4},
-    "zamba2": _ZAMBA | {"num_hidden_layers": 2, "layers_block_type": ["mamba", "hybrid"], "mamba_headdim": 64},
+    "zamba2": _ZAMBA
+    | {"num_hidden_layers": 2, "layers_block_type": ["mamba", "hybrid"], "mamba_headdim": 64, "hybrid_layer_ids": [1]},
 }
 
 
