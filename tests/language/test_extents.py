@@ -193,6 +193,16 @@ def test_all_threads_see_what_some_store_in_a_fragment(device, change, size):
         T.copy(top, Out[128])
 
 
+def test_a_view_sees_what_some_store_in_its_fragment(device):
+    @expect(device, torch.zeros(1), torch.tensor([0.0, 0, 0, 7, 0, 0]))
+    def _(X, Out):
+        held = T.alloc_fragment((2, 3), "float32")
+        T.clear(held)
+        if T.get_thread_binding() > 0:
+            held[1, 0] = 7
+        T.copy(T.reshape(held, (6,)), Out)
+
+
 def test_threads_hand_over_their_own_elements_of_a_fragment(device):
     x = whole(128)
 

@@ -18,8 +18,8 @@ from tilewright._compiler.analysis.accesses import (
     changed_by,
     own_accesses,
     own_footprint,
+    own_operands,
     touched_by,
-    viewed_in,
 )
 from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._compiler.analysis.thread_dependence import ThreadDependence, in_each_thread
@@ -212,14 +212,17 @@ def share_fragments(program: Program) -> None:
     uses: dict[Buffer, list[_Use]] = defaultdict(list)
     for fragment, use in _uses(program.body, None, ()):
         uses[fragment].append(use)
-    dependence, viewed, tiles = ThreadDependence(program.body), viewed_in(program.body), {}
+    dependence, tiles = ThreadDependence(program.body), {}
     for fragment, found in uses.items():
-        is_plain = fragment.layout is None and fragment not in viewed
-        if is_plain and _can_be_shared(found) and _must_be_shared(fragment, found, dependence):
+        if fragment.layout is None and _can_be_shared(found) and _must_be_shared(fragment, found, dependence):
             layout = SharedLayout.widest(fragment.shape, fragment.dtype.bytes)
             tiles[fragment] = shared_tile(fragment.name, fragment.dtype, layout, fragment.site)
     if tiles:
         program.tiles += tiles.values()
+        views = {buffer for stmt in walk(program.body) for buffer, _ in own_operands(stmt) if buffer.parent}
+        for view in (view for view in views if view.root in tiles):
+            tile = tiles[view.root]
+            tiles[view] = replace(view, scope=Scope.SHARED, address=tile.address, parent=tile)
         program.body = builder.expanded(Rewriter(buffers=tiles).block(program.body), Reduce, _reduce_in_registers)
 
 
