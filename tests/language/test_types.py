@@ -165,6 +165,18 @@ def test_a_negative_old_result_stays_negative(device, allocate, reduce, source):
         T.copy(result, Out)
 
 
+def test_propagating_nan_changes_nothing_else(device):
+    @expect(device, tensor([[-0.0], [NAN], [-1]], "float32"), tensor([-INF, NAN, -1, 1, NAN, 1], "float32"))
+    def _(X, Out):
+        top, ones = T.alloc_fragment(3, "float32"), T.alloc_fragment((3, 1), "int8")
+        T.reduce_max(X, top, nan_propagate=True)
+        for i in T.Parallel(3):
+            Out[i] = 1 / top[i]  # which shows the sign of a zero
+        T.fill(ones, 1)
+        T.reduce_max(ones, top, clear=False, nan_propagate=True)
+        T.copy(top, Out[3])
+
+
 @pytest.mark.parametrize(
     ("value", "source", "target"),
     [(True, "bool", "int32"), (100, "int8", "int16"), (2**30, "int32", "int64"), (0.5, "float16", "int32")],

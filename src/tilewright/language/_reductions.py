@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Region, Scope
-from tilewright._ir.dtypes import DType, int32, uint32, uint64
+from tilewright._ir.dtypes import DType, float32, int32, uint32, uint64
 from tilewright._ir.expr import Expr
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.source import KernelError
@@ -105,20 +105,23 @@ def _reduce(op: str, source: Tile, target: Tile, dim: int, clear: bool, partial:
 
 
 def _extreme(op: str, source: Tile, target: Tile, dim: int, clear: bool, keep_nan: bool, partial: bool = False) -> None:
-    if not keep_nan or not region(source).dtype.is_float:
+    is_whole = not (partial or isinstance(referent(target), Variable) or _is_private(source) or _is_private(target))
+    in_source, in_target = region(source).dtype.is_float, is_whole and not clear and target.dtype.is_float
+    if not keep_nan or not (in_source or in_target):
         _reduce(op, source, target, dim, clear, partial)
         return
-    if partial or isinstance(referent(target), Variable) or _is_private(source) or _is_private(target):
+    if not is_whole:
         raise KernelError("only a whole reduction between fragments or shared tiles can propagate NaN")
 
     def nan_or_zero(value: Expr) -> Expr:
         return arith.select(value != value, value, 0)
 
-    nans = _fragment_like(target, "nans") if clear else _mapped(target, nan_or_zero, "nans")
-    _reduce("add", _mapped(source, nan_or_zero, "nans"), nans, dim, clear)
+    nans = _mapped(target, nan_or_zero, "nans", float32) if in_target else _fragment_like(target, "nans", float32)
+    if in_source:
+        _reduce("add", _mapped(source, nan_or_zero, "nans"), nans, dim, not in_target)
     _reduce(op, source, target, dim, clear)
     with every_index(nans.shape) as at:
-        target[at] += nans[at]
+        target[at] = arith.select(nans[at] != nans[at], arith.cast(nans[at], target.dtype), target[at])
 
 
 def reduce_sum(
