@@ -523,3 +523,15 @@ def test_a_plain_function_cannot_hold_back_an_atomic(device):
     expect(device, ints(0), ints(0, -1), threads=1)(body_with(T.macro(claim)))
     with pytest.raises(tw.KernelError, match="even where its side is not picked"):
         kernel_of(body_with(claim), ints(0), ints(0, 0))
+
+
+def test_a_warp_updates_a_small_matrix_in_place(device):
+    x = torch.arange(64.0).view(8, 8).bfloat16()
+
+    @expect(device, x, 2 * x, threads=32)
+    def _(X, Out):
+        tile = T.alloc_shared((8, 8), "bfloat16")
+        T.copy(X, tile)
+        for i, j in T.Parallel(8, 8):
+            tile[i, j] *= 2
+        T.copy(tile, Out)

@@ -116,8 +116,8 @@ class DivergentPath:
         data[mask] = self._port(threads, queued).read(space, addresses, width)
         return data
 
-    def store(self, space: Scope, address: Any, data: Array, queued: bool = False) -> None:
-        mask, (threads, addresses, _) = self._running(address, data[..., 0])
+    def store(self, space: Scope, address: Any, data: Array, queued: bool = False, where: Any = True) -> None:
+        mask, (threads, addresses, _) = self._running(address, data[..., 0], where=where)
         self._port(threads, queued).write(space, addresses, np.broadcast_to(data, (*mask.shape, data.shape[-1]))[mask])
 
     def update(self, space: Scope, address: Any, value: Any, combine: Any, order: str) -> Array:

@@ -116,16 +116,15 @@ class StoreMatrices(_Matrices):
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
         require_whole_warps(hardware, "stmatrix")
-        # With fewer than four matrices, the spare lanes repeat the others' rows.
+        # With fewer than four matrices, the spare lanes store nothing.
         words = args[0].get()[np.arange(4) % self.count]
         outer = words.shape[1:-1]
         by_warp = np.ascontiguousarray(np.moveaxis(words.reshape(4, *outer, 4, 32), 0, -2))
         matrices = by_warp.view(np.uint16).reshape(*outer, 4, 4, 8, 8)
         if self.transposed:
             matrices = np.ascontiguousarray(matrices.swapaxes(-1, -2))
-        threads = np.arange(128)
-        address = (args[1] + 0 * threads)[..., threads // 32 * 32 + threads % (8 * self.count)]
-        hardware.store(Scope.SHARED, address, matrices.reshape(*outer, 128, 8).view(np.uint8))
+        rows = matrices.reshape(*outer, 128, 8).view(np.uint8)
+        hardware.store(Scope.SHARED, args[1], rows, where=self._naming_lanes())
 
 
 @dataclass(frozen=True)
