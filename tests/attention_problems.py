@@ -85,3 +85,25 @@ def random_problem(seed, device, *, sizes, dtypes, layouts=LAYOUTS, longest=300,
 
     options = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in options.items()}
     return [_strided(rng, x.to(dtype).to(device)) for x in (q, k, v)], options
+
+
+def engine_step(new_tokens, lengths, device, *, heads, kv_heads, size, page, dtype, kv_dtype=None, first_kept=None):
+    """Packed queries over shuffled pages. Page 0 is NaN: it stands for freed pages, and other entries are garbage.
+
+    Returns (q, k, v), their options, and a page table with only real pages for the oracle.
+    """
+    counts = [-(-length // page) for length in lengths]
+    pages = (1 + torch.randperm(sum(counts))).split(counts)
+    whole = torch.ones(len(lengths), max([*counts, 1]), dtype=torch.int32)
+    table = torch.randint(-(2**31), 2**31, whole.shape).int()
+    cache = randn(2 + sum(counts), 2, page, kv_heads, size, dtype=torch.float32)
+    cache[0] = torch.nan
+    for row, (own, length) in enumerate(zip(pages, lengths, strict=True)):
+        whole[row, : len(own)] = table[row, : len(own)] = own
+        table[row, : (first_kept[row] if first_kept else 0) // page] = 0
+        if length % page:
+            cache[own[-1], :, length % page :] = torch.nan
+    q = randn(sum(new_tokens), heads, size, dtype=dtype, device=device)
+    options = {"q_starts": prefix_sums(new_tokens, device), "k_lengths": ints(lengths, device), "causal": True}
+    options["page_table"] = table.to(device)
+    return (q, *cache.to(kv_dtype or dtype).to(device).unbind(1)), options, whole.to(device)

@@ -216,7 +216,7 @@ def async_copies_fill_with_zeros(width):
 @case()
 def shuffles_and_votes():
     @T.prim_func
-    def kernel(x: T.Tensor(128, "int32"), out: T.Tensor((6, 128), "int32")):
+    def kernel(x: T.Tensor(128, "int32"), out: T.Tensor((7, 128), "int32")):
         with T.Kernel(1):
             thread = T.get_thread_binding()
             mine = x[thread]
@@ -225,10 +225,11 @@ def shuffles_and_votes():
             T.sync_warp()
             out[4, thread] = T.ballot(mine % 2 == 1) >> 1
             out[5, thread] = T.warp_any(thread == 70)
+            out[6, thread] = T.ballot(T.elect_lane())
 
     x, lane = whole(4, 32, dtype="int32", low=0, high=999), torch.arange(32)
     sources = lane ^ 5, lane * 0 + 5, torch.where(lane < 5, lane, lane - 5), torch.where(lane > 26, lane, lane + 5)
-    votes = (x % 2 << lane).sum(1) >> 1, torch.arange(4) == 2
+    votes = (x % 2 << lane).sum(1) >> 1, torch.arange(4) == 2, torch.ones(4)
     rows = [x[:, source].flatten() for source in sources] + [vote.repeat_interleave(32).int() for vote in votes]
     return kernel, [x.flatten()], [torch.stack(rows)]
 

@@ -18,7 +18,7 @@ import tilewright as tw
 from tilewright._kernels.gemm.config import Config
 from tilewright._kernels.gemm.grouping import DENSE, GROUPINGS
 from tilewright._ops import op
-from tilewright._ops.attention.tuning import HEAD_SIZES
+from tilewright._ops.attention.heuristics import HEAD_DIMS
 from tilewright._ops.gemm import heuristics
 from tilewright._ops.gemm.call import Call
 from tilewright._ops.gemm.torch_ops import gemm_op
@@ -89,7 +89,7 @@ def test_gemm(config):
 @pytest.mark.parametrize("longest", [60, 330])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("bits", [16, 8])
-@pytest.mark.parametrize("size", [*HEAD_SIZES, 384, 512])
+@pytest.mark.parametrize("size", [*HEAD_DIMS, 384, 512])
 def test_attention(size, bits, layout, longest):
     seed = random.Random(f"{size} {bits} {layout} {longest}").getrandbits(31)
     dtypes = [BF16, FP16] if bits == 16 else [E4M3]
@@ -101,9 +101,9 @@ def test_attention(size, bits, layout, longest):
 
 @pytest.mark.parametrize("sms", [1, 16])
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("size", HEAD_SIZES)
+@pytest.mark.parametrize("size", HEAD_DIMS)
 def test_decoding(size, layout, sms):
-    """Blocks share one multiprocessor, or tiles are cut into pieces to fill many."""
+    """Blocks share one multiprocessor, or tiles are split to fill many."""
     seed = random.Random(f"{size} {layout} {sms}").getrandbits(31)
     kind = {"sizes": [(size, size)], "dtypes": [BF16, FP16], "layouts": [layout], "longest": 900}
     operands, options = random_problem(seed, "cpu", extras=layout != "dense", decodes=True, **kind)

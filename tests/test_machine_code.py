@@ -69,8 +69,12 @@ def attentions():
         attend(softcap=30.0)
         attend(mask=empty(queries, 4096, dtype=torch.bool))
         attend(pitch=1, k_lengths=ints(4))
-        for page in 1, 16, 256:
-            attend(page, 4096, page_table=ints(4, 4096 // page), k_lengths=ints(4))
+        for page, dtype in product((1, 16, 256), (BF16, E4M3)):
+            attend(page, 4096, dtype, page_table=ints(4, 4096 // page), k_lengths=ints(4))
+        attend(dtype=E4M3, precise_sums=True)
+        attend(alibi_slopes=empty(16, dtype=FP32), k_scale=empty(4, dtype=FP32))
+        cache = (empty(4096, 16, 4, width, dtype=E4M3) for width in (size, value_size))
+        tw.attention(empty(4, queries, 16, size), *cache, page_table=ints(4, 256), k_lengths=ints(4))
     for size, queries, page, softcap in product((80, 96, 128), (1, 8), (1, 16, 4096), (None, 30.0)):
         q, kv = empty(64, queries, 16, size), empty(4096, page, 4, size)  # enough sequences to share multiprocessors
         options = {"page_table": ints(64, 4096 // page)} if page < 4096 else {"cache_rows": ints(64)} if softcap else {}
@@ -133,9 +137,9 @@ def kernels():
 
 
 def faults(kernel):
-    """General float8 attention on heads of 256 spills one word. Without that, it would lose its second consumer."""
+    """Float8 attention on heads of 256 spills one word. Without that, it would need smaller blocks of keys."""
     resources, spilled = kernel.get_resources(), kernel.get_resources()["spilled_bytes"]
-    is_excused = spilled == 4 and re.search(r"\(dtype='float8.*value_size=256, consumers=2.*general=True", repr(kernel))
+    is_excused = spilled == 4 and re.search(r"\(dtype='float8.*head_dim_v=256, consumers=2, block_n=96", repr(kernel))
     return resources["slowdowns"] + [f"spills {spilled} bytes"] * (spilled > 0 and not is_excused)
 
 

@@ -23,7 +23,9 @@ INTEGERS = SHARED | DIVISIONS | dict.fromkeys(["bitand", "bitor", "bitxor", "shl
 # For each type of argument, the operators that take it and how many arguments each has.
 ARITIES = {
     "float32": FLOATS
-    | dict.fromkeys(["fast_exp2", "fast_log2", "fast_rcp", "fast_tanh", *(f"to_{name}" for name in NARROW)], 1)
+    | dict.fromkeys(
+        ["fast_exp2", "fast_log2", "fast_rcp", "fast_tanh", "float_bits", *(f"to_{name}" for name in NARROW)], 1
+    )
     | dict.fromkeys(["rounded_mul", *(f"pack_{name}" for name in NARROW)], 2),
     "float64": FLOATS | {"rounded_mul64": 2},
     "int32": INTEGERS | {"uniform": 1, "within": 3},

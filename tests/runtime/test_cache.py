@@ -44,11 +44,11 @@ def fresh(value=7):
 EIGHT_AT_ONCE = """
 import hashlib, multiprocessing
 from tilewright._kernels.attention.merge import merge_kernel
-from tilewright._runtime.kernel import compiled
+from tilewright._runtime.kernel import compiled, kernel_for
 
 def work():
     together.wait()
-    digests.put(hashlib.sha256(compiled(merge_kernel("float16")).cubin).hexdigest())
+    digests.put(hashlib.sha256(compiled(kernel_for(merge_kernel, "float16")).cubin).hexdigest())
 
 fork = multiprocessing.get_context("fork")  # so that PyTorch is imported once
 together, digests = fork.Barrier(8), fork.SimpleQueue()

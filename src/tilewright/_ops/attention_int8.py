@@ -1,33 +1,34 @@
 """Attention in int8, as TensorRT-LLM defines it. It serves `fmha -int8`, and is no part of `tw.attention`."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright._kernels.attention.config import ROWS
-from tilewright._kernels.attention.masks import OPEN
-from tilewright._kernels.attention_int8.kernel import Config, int8_attention_kernel
+from tilewright._ir.integers import cdiv
+from tilewright._kernels.attention.seqlen import WARPGROUP_M
+from tilewright._kernels.attention.sm90_int8 import Config, int8_attention_kernel
+from tilewright._kernels.attention.tile_scheduler import Division
+from tilewright._kernels.attention.window import OPEN
 from tilewright._ops import route
-from tilewright._ops.attention.launch import absent, batched
+from tilewright._ops.attention.launch import batched, group_arguments
 from tilewright._ops.counters import counters
-from tilewright._runtime.kernel import plan
+from tilewright._runtime.kernel import collect, kernel_for, prepare
 from tilewright._runtime.tensors import has_whole_rows, padded_shape
 
-_SIZES = 32, 64, 128, 256, 512  # those that are compiled; others take the next
+_HEAD_DIMS = 32, 64, 128, 256, 512  # those that are compiled; others take the next
 _WIDEST_VALUES = 128  # wider ones take several launches
-_EXACT_SCALES = [2.0**-n for n in range(32)]  # none so large that rounding a row's top could overflow its weights
+_EXACT_SCALES = [2.0**-n for n in range(32)]  # none so large that rounding a row's maximum could overflow its weights
 
 
-def _tiling(size: int, value_size: int, q_length: int, is_plain: bool) -> Config:
+def _tiling(head_dim: int, head_dim_v: int, q_length: int, is_plain: bool) -> Config:
     """Narrow heads with plain scores leave registers for more consumers: take the most that waste the fewest rows."""
-    size, value_size = (next(n for n in _SIZES if n >= wanted) for wanted in (size, min(value_size, _WIDEST_VALUES)))
-    choices = (4, 3, 2) if max(size, value_size) <= 64 and is_plain else (2,)
-    consumers = min(choices, key=lambda count: -(-q_length // (count * ROWS)) * (count + 0.5))
-    stages, query_stages = min(512 // size, 4), 2 if size <= 128 else 1
-    return Config(
-        "int8", "int8", size, value_size, consumers, keys=128, stages=stages, query_stages=query_stages, out_panels=1
-    )
+    head_dim, head_dim_v = (next(n for n in _HEAD_DIMS if n >= x) for x in (head_dim, min(head_dim_v, _WIDEST_VALUES)))
+    choices = (4, 3, 2) if max(head_dim, head_dim_v) <= 64 and is_plain else (2,)
+    consumers = min(choices, key=lambda count: cdiv(q_length, count * WARPGROUP_M) * (count + 0.5))
+    k_stages, q_stages = min(512 // head_dim, 4), 2 if head_dim <= 128 else 1
+    return Config(head_dim=head_dim, head_dim_v=head_dim_v, consumers=consumers, k_stages=k_stages, q_stages=q_stages)
 
 
 class Int8Attention:
@@ -71,24 +72,33 @@ class Int8Attention:
         batch, tokens, heads = len(q) if q_starts is None else len(q_starts) - 1, *q.shape[1:3]
         is_plain = softcap is None and alibi_slopes is None
         config = replace(
-            _tiling(q.shape[3:].numel(), v.shape[3:].numel(), -(-len(q) * tokens // batch), is_plain),
+            _tiling(q.shape[3:].numel(), v.shape[3:].numel(), cdiv(len(q) * tokens, batch), is_plain),
             interleaved=interleaved,
             softcap=softcap is not None,
             alibi=alibi_slopes is not None,
             folds_scale=is_plain and scale in _EXACT_SCALES,
         )
-        tiles = heads * (batch * -(-tokens // config.rows) if q_starts is None else tokens // config.rows + batch)
-        sizes = min(route.sm_count(q.device), tiles), tiles, batch, heads // k.shape[2]
-        band = min(window[0], OPEN), 0 if causal else min(window[1], OPEN), min(chunk, OPEN)
-        numbers = softcap, *sizes, *band, scale, weight_scale, out_scale
+        m_blocks = batch * cdiv(tokens, config.block_m) if q_starts is None else tokens // config.block_m + batch
+        tiles, group = heads * m_blocks, heads // k.shape[2]
+        division = Division(min(route.sm_count(q.device), tiles), tiles, tiles, 0, heads_at_once=group, look_ahead=2)
+        arguments: dict[str, Any] = division._asdict() | {"q": q, "k": k, "counters": counters(q.device)}
+        tables = {"q_starts": q_starts, "k_starts": k_starts, "q_lengths": q_lengths, "k_lengths": k_lengths}
+        for name in *tables, "k_padding", "cache_rows":
+            arguments[name] = q.new_empty(0, dtype=torch.int32) if tables.get(name) is None else tables[name]
+        arguments |= {"batch": batch, "kv_heads": k.shape[2]} | group_arguments(group)
+        arguments |= {"max_seqlen_q": tokens, "max_seqlen_k": k.shape[1], "chunk": min(chunk, OPEN)}
+        arguments |= {"left": min(window[0], OPEN), "right": 0 if causal else min(window[1], OPEN)}
+        arguments |= {"scale": scale, "weight_scale": weight_scale, "out_scale": out_scale}
+        arguments |= {name: x for name, x in (("softcap", softcap), ("alibi_slopes", alibi_slopes)) if x is not None}
 
-        empty = absent(torch.int32, 1, q.device)
-        tables = [empty if table is None else table for table in (q_starts, k_starts, q_lengths, k_lengths)]
-        tables = [counters(q.device), *tables, *([] if alibi_slopes is None else [alibi_slopes])]
-        self._launches = []
+        kernel, self._launches = kernel_for(int8_attention_kernel, config), []
+        if q.is_meta:
+            collect([kernel])
+            return
         for v_part, out_part in zip(v.split(_WIDEST_VALUES, -1), out.split(_WIDEST_VALUES, -1), strict=True):
-            tensors = q, k, v_part, out_part, *tables
-            self._launches.append((plan(int8_attention_kernel(config), *tensors, *numbers), tensors))
+            named = arguments | {"v": v_part, "out": out_part}
+            launch, pointers = prepare(kernel, q.device, named, pdl=False)
+            self._launches.append((launch, [named[name] for name in pointers]))
 
     def __call__(self) -> None:
         for stand_in, tensor in self._inputs + self._outputs:  # rows of no sequence keep what they hold

@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention.call import UNBOUNDED, Call
-from tilewright._ops.attention.checks import describe_append
-from tilewright._ops.attention.operators import append_and_attend, attend
+from tilewright._ops.attention.call import LONG_QUERIES, UNBOUNDED, Call
+from tilewright._ops.attention.torch_ops import attention_op
 from tilewright._ops.checks import as_integer, as_real
 from tilewright._ops.errors import ArgumentError, renamed
 
 Scores = tuple[float | None, int, int, int, float]  # the fields of a `Call` from `scale` to `softcap`
 Operands = tuple[Tensor, Tensor, Tensor, *Scores]
 
+_OUT = Call._fields.index("out")
+
 
 def run(call: Call, names: Mapping[str, str]) -> tuple[Tensor, Any]:
     """Runs `call`. An error names its argument by `names`."""
     try:
-        return attend(call)
+        return attention_op.call(call)
     except ArgumentError as error:
         raise renamed(error, names) from None
 
@@ -41,6 +42,11 @@ def scores(
         max(attention_chunk, 0),
         max(as_real("softcap", softcap), 0.0),
     )
+
+
+def length_hint(max_seqlen_q: Any) -> int:
+    """Callers also pass a tensor, which is not worth a synchronisation."""
+    return max(min(max_seqlen_q, LONG_QUERIES), 0) if isinstance(max_seqlen_q, int) else 0
 
 
 def unpack(name: str, packed: Tensor, rank: int, count: int) -> Any:
@@ -82,15 +88,12 @@ def leading_size(name: str, tensor: Tensor) -> int:
 def run_on_cache(
     call: Call, names: Mapping[str, str], appended: tuple[Any, ...], out: Tensor | None = None
 ) -> tuple[Tensor, Any]:
-    """`run`, after an append. `appended` are the fields of an `Append` up to `rotary_interleaved`."""
+    """`run`, after an append. `appended` are the fields of a `Call` from `new_k` to `rotary_interleaved`."""
     k, v, starts, cos, sin, positions, interleaved = appended
-    if cos is None:
-        positions = None
+    if k is None and v is None and starts is None and cos is None and sin is None and out is None:
+        return run(call, names)
     # FlashAttention turns each query by its own position only under a mask, and else all by the first one's.
     masked = call.left != UNBOUNDED or call.right != UNBOUNDED or call.chunk != 0
-    try:
-        return append_and_attend(
-            call, describe_append(k, v, starts, cos, sin, positions, bool(interleaved), masked), out
-        )
-    except ArgumentError as error:
-        raise renamed(error, names) from None
+    new = k, v, starts, cos, sin, None if cos is None else positions, bool(interleaved), masked
+    fields: tuple[Any, ...] = (*call[:_OUT], out, *new)
+    return run(Call(*fields), names)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
 from tilewright._ops.attention.call import UNBOUNDED, Call
-from tilewright._ops.attention.operators import attention_operator
+from tilewright._ops.attention.torch_ops import attention_operator
 from tilewright._ops.forward_only import missing_gradient
 from tilewright._ops.gemm.torch_ops import product_operator
 from tilewright._ops.mla.torch_ops import sparse_operator

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention import operators
-from tilewright._ops.attention.call import Call
+from tilewright._ops.attention.call import Call, Merge
 from tilewright._ops.attention.checks import FLOATS
+from tilewright._ops.attention.torch_ops import merge_op
 from tilewright._ops.checks import as_integer, check_tensor
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright.compat import _flash
@@ -69,7 +69,7 @@ def _describe(
 ) -> Call:
     if qv is not None:
         raise NotOffered("qv")
-    if getattr(operands[0], "dtype", None) is not torch.float8_e4m3fn:
+    if getattr(operands[1], "dtype", None) is not torch.float8_e4m3fn:
         descales = None, None, None  # upstream reads them for FP8 alone, so callers pass a cache's scales always
     spare_sms = max(0, sm_margin if type(sm_margin) is int else as_integer("sm_margin", sm_margin))
     return Call(*operands, 1.0, None, bool(return_lse), -torch.inf, spare_sms, None, None, None, *descales, **sequences)
@@ -176,6 +176,7 @@ def flash_attn_varlen_func(
     call = _describe(
         (q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs,
         q_starts=cu_seqlens_q, k_starts=cu_seqlens_k, q_lengths=seqused_q, k_lengths=seqused_k,
+        max_q_length=_flash.length_hint(max_seqlen_q),
     )  # fmt: skip
     return _run(call, _NAMES)
 
@@ -225,7 +226,7 @@ def flash_attn_with_kvcache(
     call = _describe(
         (q, k_cache, v_cache, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_softmax_lse,
         q_starts=cu_seqlens_q, k_lengths=cache_seqlens, k_padding=cache_leftpad,
-        cache_rows=cache_batch_idx, page_table=page_table,
+        cache_rows=cache_batch_idx, page_table=page_table, max_q_length=_flash.length_hint(max_seqlen_q),
     )  # fmt: skip
     appended = k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved
     return _run_on_cache(call, _CACHE_NAMES, appended)
@@ -274,6 +275,7 @@ def _flash_attn_forward(
         (q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, True,
         q_starts=cu_seqlens_q, k_starts=cu_seqlens_k, q_lengths=seqused_q, k_lengths=seqused_k,
         k_padding=leftpad_k, cache_rows=kv_batch_idx, page_table=page_table,
+        max_q_length=_flash.length_hint(max_seqlen_q),
     )  # fmt: skip
     appended = k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, seqlens_rotary, rotary_interleaved
     return _run_on_cache(call, _FORWARD_NAMES, appended, out_)
@@ -297,7 +299,7 @@ def flash_attn_combine(
     elif out_dtype is not None:
         check_tensor("out", out, (out_dtype,))
     try:
-        return out, operators.merge(out_partial, lse_partial, out)
+        return out, merge_op.call(Merge(out_partial, lse_partial, out))[1]
     except ArgumentError as error:
         raise renamed(error, {"parts": "out_partial", "part_lse": "lse_partial"}) from None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright._ir import arith, builder
-from tilewright._ir.dtypes import as_dtype, boolean, float8_e5m2, float64, int64
+from tilewright._ir.dtypes import as_dtype, boolean, float8_e5m2, float32, float64, int32, int64
 from tilewright._ir.expr import Expr
 from tilewright._ir.integers import cdiv
 from tilewright._ir.source import KernelError
@@ -130,6 +130,17 @@ def assume_within(value: Any, low: int, high: int | None = None) -> Expr:
     """Promises that an integer lies in `low..high`, so that divisions and bounds checks on it get cheaper."""
     known = arith.lift(value)
     return arith.within(known, low, known.dtype.limits[1] if high is None else high)
+
+
+def column_is_below(column: Any, bound: Any) -> Expr:
+    """`column < bound` in a loop over a `wgmma` accumulator, as one comparison with a constant for each element."""
+    own_part = column % 8 // 2 * 2  # what depends on the thread moves over to the bound
+    return column // 8 * 8 + column % 2 < opaque(bound - own_part)
+
+
+def float_bits(value: Any) -> Expr:
+    """A float32's bits. After `T.reinterpret` NVRTC may hold an accumulator as integers, which stalls `wgmma`."""
+    return arith.rebuild("float_bits", (arith.cast(value, float32),), int32)
 
 
 def opaque(value: Any) -> Expr:

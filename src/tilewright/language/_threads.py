@@ -10,7 +10,7 @@ from tilewright._ir.dtypes import int32, uint32, uint64
 from tilewright._ir.expr import Expr, expand
 from tilewright._ir.instructions.base import Anew
 from tilewright._ir.instructions.sync import GridDependency, SetRegisters
-from tilewright._ir.instructions.warp import Ballot, Shuffle, Vote
+from tilewright._ir.instructions.warp import Ballot, ElectLane, Shuffle, Vote
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Role, ThreadSet
@@ -118,6 +118,11 @@ def shuffle_elect(count: int) -> Expr:
 def elect() -> Expr:
     """True in one thread of the role."""
     return thread_in_role() == 0
+
+
+def elect_lane() -> Expr:
+    """True in one lane of each warp, which must run this whole. ptxas then knows that a TMA copy has one issuer."""
+    return builder.compute(ElectLane(), uint32) != 0
 
 
 def uniform(value: Any) -> Expr:

@@ -73,3 +73,37 @@ def test_a_position_beyond_the_rotary_tables_gives_nan(device):
     out = tw.attention(q, *caches, new_k=k, new_v=v, k_lengths=ints([3, 4], device), **tables)
     assert out[0].isfinite().all()
     assert out[1].isnan().all()
+
+
+def check_stray_append(device, rows, page_table):
+    caches, (q, k, v) = randn(2, 2, 16, 1, 64, device=device), randn(3, 2, 1, 1, 64, device=device)
+    before, table = caches.clone(), page_table and ints(page_table, device)
+    tw.attention(
+        q, *caches, new_k=k, new_v=v, k_lengths=ints([0, 3], device), cache_rows=ints(rows, device), page_table=table
+    )
+    assert torch.equal(caches, before)
+
+
+STRAYS = [([-1, 2], None), ([-1, 2], [[0], [1]]), ([0, 1], [[-1], [2]])]
+
+
+@pytest.mark.parametrize(("rows", "page_table"), STRAYS)
+def test_an_append_to_a_row_or_page_that_does_not_exist_is_dropped(device, rows, page_table):
+    check_stray_append(device, rows, page_table)
+
+
+@pytest.mark.parametrize(("rows", "page_table"), STRAYS)
+def test_plain_pytorch_drops_such_an_append_too(rows, page_table):
+    check_stray_append(torch.device("cpu"), rows, page_table)
+
+
+def test_cache_rows_that_lie_gigabytes_apart(tmp_path):
+    """In a sparse file, so that only the touched pages take memory, in the simulator's history too."""
+    pool = torch.from_file(str(tmp_path / "pool"), shared=True, size=2**31 + 2**12, dtype=torch.bfloat16)
+    k, v = (pool.as_strided((3, 8, 1, 64), (2**30, 64, 64, 1), start) for start in (0, 2**10))
+    q, new_k, new_v = randn(3, 1, 1, 1, 64)
+    with tw.simulate():
+        out = tw.attention(q, k, v, new_k=new_k, new_v=new_v, k_lengths=ints([0]), cache_rows=ints([2]))
+    assert torch.equal(out, new_v)
+    assert torch.equal(k[2, 0], new_k[0, 0])
+    assert not k[:2].any()

@@ -5,7 +5,6 @@ import torch
 from attention_oracle import E4M3, assert_accurate, check_attention, ints, randn
 
 import tilewright as tw
-from tilewright._ops.attention.tuning import LONGEST_SUM
 from tilewright._runtime.kernel import collecting
 from tilewright.compat.flash_attn import flash_attn_varlen_func
 
@@ -42,19 +41,49 @@ def test_few_tiles_share_their_keys_and_repeat_their_bits(device, queries, heads
     assert torch.equal(check_attention(q, k, v), tw.attention(q, k, v))
 
 
-@pytest.mark.parametrize(("keys", "size", "sms"), [(LONGEST_SUM + 50, 32, 2), (LONGEST_SUM, 144, 1)])
-def test_long_float8_sums_go_in_stretches(keys, size, sms):
-    q, (k, v) = randn(1, 2, 1, size, dtype=E4M3), randn(2, 1, keys, 1, size, dtype=E4M3)
+@pytest.mark.parametrize(("queries", "size", "sms"), [(2, 32, 1), (70, 32, 1), (2, 144, 2)])
+def test_float8_sums_are_promoted_under_a_moving_maximum(queries, size, sms):
+    q, (k, v) = randn(1, queries, 1, size, dtype=torch.float32), randn(2, 1, 4300, 1, size, dtype=torch.float32)
+    q[..., 0], k[..., 0] = 2, torch.linspace(16, 0, 4300)[:, None]
     with tw.simulate(sms=sms):
-        check_attention(q, k, v)
+        check_attention(q.to(E4M3), k.to(E4M3), v.to(E4M3), precise_sums=True)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("keys", [LONGEST_SUM + 1, 8 * LONGEST_SUM])
-def test_long_float8_sums_do_not_drift(keys):
-    q, k = randn(1, 132 * 128, 1, 128, dtype=E4M3, device=CUDA), randn(1, keys, 1, 128, dtype=E4M3, device=CUDA)
+@pytest.mark.parametrize(("size", "precise_sums"), [(64, False), (128, False), (256, True)])
+@pytest.mark.parametrize("keys", [16384, 131072])
+def test_long_float8_sums_do_not_drift(keys, size, precise_sums):
+    q, k = randn(1, 132 * 128, 1, size, dtype=E4M3, device=CUDA), randn(1, keys, 1, size, dtype=E4M3, device=CUDA)
     v = (1 + torch.rand(k.shape, device=CUDA)).to(E4M3)
-    assert_accurate(tw.attention(q, k, v)[:, ::200], q[:, ::200], k, v)
+    assert_accurate(tw.attention(q, k, v, precise_sums=precise_sums)[:, ::200], q[:, ::200], k, v)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, E4M3])
+def test_scores_that_spread_widely(device, dtype):
+    q, (k, v) = (
+        randn(1, 70, 1, 64, dtype=torch.float32, device=device),
+        randn(2, 1, 1500, 1, 64, dtype=dtype, device=device),
+    )
+    check_attention((q * torch.logspace(0, 1.5, 70, device=device)[:, None, None]).to(dtype), k, v)
+
+
+def test_split_float8_tiles_of_wide_heads_and_many_rows(device):
+    check_attention(
+        randn(1, 5, 8, 192, dtype=E4M3, device=device), *randn(2, 1, 900, 1, 192, dtype=E4M3, device=device)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, E4M3])
+def test_scores_that_are_all_negative(device, dtype):
+    q, k, v = (randn(1, n, 1, 64, dtype=torch.float32, device=device) for n in (70, 600, 600))
+    q[..., 0], k[..., 0] = 8, torch.linspace(-14, -40, 600, device=device)[:, None]
+    check_attention(q.to(dtype), k.to(dtype), v.to(dtype))
+
+
+def test_an_output_may_be_the_queries(device):
+    q, k, v = randn(3, 1, 70, 2, 64, device=device)
+    before = q.clone()
+    assert_accurate(tw.attention(q, k, v, out=q), before, k, v)
 
 
 def test_empty_sequences_around_one_token(device):

@@ -8,7 +8,7 @@ from attention_problems import random_problem
 
 from tilewright._ops.attention import reference
 from tilewright._ops.attention.call import Call
-from tilewright._ops.attention.operations import plain_attention
+from tilewright._ops.attention.torch_ops import plain_attention_op
 
 
 @pytest.mark.parametrize("seed", range(80))
@@ -24,6 +24,6 @@ def test_float64_and_the_oracle_agree_with_pytorch(causal):
     q, k, v = (randn(2, 33, heads, 16, dtype=torch.float64) for heads in (4, 2, 2))
     heads_first = (x.transpose(1, 2) for x in (q, k, v))
     expected = F.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True).transpose(1, 2)
-    out, _ = plain_attention(Call(q, k, v, right=0 if causal else -1))
+    out, _ = plain_attention_op.call(Call(q, k, v, right=0 if causal else -1))
     torch.testing.assert_close(out, expected, atol=1e-12, rtol=0)
     torch.testing.assert_close(oracle(q, k, v, causal=causal)[0], expected, atol=1e-12, rtol=0)

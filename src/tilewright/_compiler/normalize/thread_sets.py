@@ -101,6 +101,8 @@ class _ThreadSets:
             stmt.threads = threads
             spread = self.spread_of(*stmt.expressions())
             match stmt:
+                case Let(value=Op(op="uniform")):
+                    self.widen(stmt.var, min(spread, _WARPGROUP))
                 case Let():
                     self.widen(stmt.var, spread)
                 case Assign(declares=True):

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright._ir.instructions.base import Hardware, Instruction
 from tilewright._ir.source import SimulationError
+from tilewright._ir.target import Feature
 
 _THREADS = np.arange(128)
 _LANES = _THREADS % 32
@@ -63,3 +64,18 @@ class Vote(Ballot):
 
     def simulate(self, hardware: Hardware, *args: Any) -> Any:
         return (super().simulate(hardware, *args) != 0).astype(np.uint32)
+
+
+@dataclass(frozen=True)
+class ElectLane(Instruction):
+    """() -> 1 in one lane of the warp, always the same one, else 0."""
+
+    feature = Feature.TMA
+    together = 32
+
+    def ptx(self) -> str:
+        return "{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 $0, 1, 0, p;}"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> Any:
+        require_whole_warps(hardware, "an election")
+        return (_LANES == 0).astype(np.uint32)

@@ -1,1 +1,1 @@
-"""Dense attention. `forward` is the kernel; the other modules are its parts, and two small kernels beside it."""
+"""Attention. Each `sm90_*` file is one schedule, and the other files are the parts that they are built from."""

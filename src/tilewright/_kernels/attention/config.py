@@ -1,84 +1,82 @@
 """What one compiled attention kernel is fixed to."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import tilewright.language as T
+from tilewright._kernels.attention.mask import MaskMod
+from tilewright._kernels.attention.score_mod import ScoreMod
+from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables, TileShape
+from tilewright._kernels.common.pipeline import Registers
 
-ROWS = 64  # the queries of one consumer warpgroup, which is the height of a wgmma
-FEW_ROWS = 16  # decoding leaves few rows and many pieces, so up to here a warp joins one row of many pieces at once
+FEW_ROWS = 16  # decoding leaves few rows and many splits, so up to here a warp combines one row of many at once
 
 # How keys and values reach shared memory: by TMA from one run of tokens or from pages; or row by row, with
 # `cp.async` or, where nothing is aligned, with single loads.
-Source = Literal["run", "pages", "rows", "elements"]
+Loader = Literal["tma", "tma_pages", "cp_async", "elements"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    dtype: str
+    dtype: str  # of q, and of the operands of both GEMMs
+    kv_dtype: str  # in memory: the same, or e4m3
     out_dtype: str
-    size: int  # the columns of q and k that one block multiplies; smaller heads are filled with zeros
-    value_size: int
+    head_dim: int  # the columns of q and k that one block multiplies; smaller heads are filled with zeros
+    head_dim_v: int
     consumers: int  # warpgroups, each with its own queries
-    keys: int  # in one step
-    stages: int  # of keys, and of values
-    query_stages: int
-    out_panels: int  # for each consumer, on the output's way through shared memory
-    holds_queries: bool = False  # in registers, which spares shared memory's bandwidth
-    halves: bool = False  # two blocks of a cluster each take `size` and `value_size` columns of a wide head
-    packs_heads: bool = False  # a tile's rows are the query heads that share a key head, token after token
-    splits: bool = False  # several blocks may share a tile's keys
-    general: bool = False  # takes sequence tables, and all the changes to scores but a boolean mask
-    boolean_mask: bool = False
-    source: Source = "run"
+    block_n: int
+    kv_stages: int = 2
+    q_stages: int = 1
+    out_stages: int = 0  # panels of shared memory for each consumer, on the output's way
+    q_in_regs: bool = False  # spares shared memory's bandwidth
+    cluster: int = 1  # with 2, each block takes `head_dim` and `head_dim_v` columns of a wide head
+    pack_gqa: bool = False  # a tile's rows are the query heads that share a key head, token after token
+    split_kv: bool = False  # several blocks may share a tile's keys
+    decode_rows: int = 0  # for the decoding schedule, the most queries that share a key head
+    loader: Loader = "tma"
     page_rows: int = 0  # of one TMA box, for pages
-    decoded_rows: int = 0  # for the decoding schedule, the most queries that share a key head
+    promotion: Literal["shared", "global"] | None = None  # where long FP8 sums are kept in true float32
+    tables: Tables = "none"
+    descale: bool = False  # scales come from tensors, or are such that the softmax cannot take them in
+    score_mods: tuple[type[ScoreMod], ...] = ()
+    mask_mods: tuple[type[MaskMod], ...] = ()
 
     @property
-    def decodes(self) -> bool:
-        return self.decoded_rows > 0
+    def block_m(self) -> int:
+        return WARPGROUP_M * self.consumers
 
     @property
-    def has_lengths(self) -> bool:
-        """Decoding nearly always has a table of key lengths, and seldom anything else that is general."""
-        return self.general or self.decodes
+    def tile(self) -> TileShape:
+        return TileShape(self.block_m, self.block_n, self.cluster)
 
     @property
-    def rows(self) -> int:
-        return ROWS * self.consumers
-
-    @property
-    def cluster(self) -> int:
-        return 2 if self.halves else 1
-
-    @property
-    def consumer_registers(self) -> int:
-        """Two consumers leave the producer what they can spare, and three take all there is."""
-        if self.consumers == 3:
-            return 160
-        return 232 if self.value_size + self.keys + self.holds_queries * self.size // 2 > 256 else 224
-
-    @property
-    def producer_registers(self) -> int:
-        return 32 if self.consumers == 3 else 504 - 2 * self.consumer_registers
-
-    @property
-    def is_narrow(self) -> bool:
+    def is_fp8(self) -> bool:
         """8-bit wgmma needs its values transposed, and keeps too few bits of a long sum."""
         return T.dtype(self.dtype).bits == 8
 
     @property
-    def depth(self) -> int:
-        """`size` in whole wgmma steps of 32 bytes."""
+    def converts_kv(self) -> bool:
+        """Warps of the producer transpose the values, or widen both keys and values."""
+        return T.dtype(self.kv_dtype).bits == 8
+
+    @property
+    def gathers_kv(self) -> bool:
+        return self.loader in ("cp_async", "elements")
+
+    @property
+    def block_k(self) -> int:
+        """`head_dim` in whole wgmma steps of 32 bytes."""
         step = 32 // T.dtype(self.dtype).bytes
-        return int(T.ceildiv(self.size, step) * step)
+        return int(T.ceildiv(self.head_dim, step) * step)
 
+    @property
+    def registers(self) -> Registers:
+        """Two consumers leave the producer what they can spare, and three take nearly all there is."""
+        held = (self.head_dim_v + self.block_n) // 2 + (self.head_dim // 4 if self.q_in_regs else 0)
+        if self.consumers == 3:
+            return Registers.split(3, 152 if self.pack_gqa else 160)
+        return Registers.split(2, 232 if held > (160 if self.pack_gqa else 128) else 224)
 
-def first_column(config: Config, columns: int) -> Any:
-    return T.block_rank_in_cluster() * columns if config.halves else 0
-
-
-def tile_width(columns: int, dtype: str) -> int:
-    """The width of a shared tile for so many columns: 32 or 64 bytes, or whole panels of 128."""
-    item: int = T.dtype(dtype).bytes
-    return next((width for width in (32, 64) if columns * item <= width), -(-columns * item // 128) * 128) // item
+    def first_column(self, columns: int) -> T.Int:
+        """Of this block's part of a head."""
+        return T.block_rank_in_cluster() * columns if self.cluster > 1 else 0

@@ -1,12 +1,10 @@
-"""Joins attentions that a caller has run over disjoint keys."""
+"""Combines attentions that a caller has run over disjoint keys."""
 
 import tilewright.language as T
-from tilewright._kernels.attention.tensors import table
+from tilewright._kernels.attention.parameters import table
 from tilewright._kernels.common.softmax import LOWEST
-from tilewright._runtime.kernel import library_kernel
 
 
-@library_kernel
 def merge_kernel(dtype: str) -> T.Program:
     @T.prim_func
     def attention_merge(
@@ -18,19 +16,19 @@ def merge_kernel(dtype: str) -> T.Program:
         count, batch, tokens, heads = part_lse.shape
         with T.Kernel(batch * tokens * heads, threads=64) as block:
             b, token, head = block // heads // tokens, block // heads % tokens, block % heads
-            top, total = T.alloc_var(T.float32, LOWEST), T.alloc_var(T.float32)
+            max_lse, total = T.alloc_var(T.float32, LOWEST), T.alloc_var(T.float32)
             for part in range(count):
-                top = T.max(top, part_lse[part, b, token, head])
+                max_lse = T.max(max_lse, part_lse[part, b, token, head])
             for part in range(count):
-                total += T.exp(part_lse[part, b, token, head] - top)
+                total += T.exp(part_lse[part, b, token, head] - max_lse)
             if T.elect():
-                lse[b, token, head] = top + T.log(total)
+                lse[b, token, head] = max_lse + T.log(total)
             for column in range(T.get_thread_binding(), out.shape[3], 64):
-                joined = T.alloc_var(T.float32)
+                combined = T.alloc_var(T.float32)
                 for part in range(count):
-                    weight = T.exp(part_lse[part, b, token, head] - top)
+                    weight = T.exp(part_lse[part, b, token, head] - max_lse)
                     if weight != 0:  # a part without keys may hold anything
-                        joined += weight / total * parts[part, b, token, head, column]
-                out[b, token, head, column] = joined
+                        combined += weight / total * parts[part, b, token, head, column]
+                out[b, token, head, column] = combined
 
     return attention_merge

@@ -83,6 +83,10 @@ class PipelineState:
         self.advance()
         return slot
 
+    def peek(self) -> None:
+        """Waits until the next stage is full, and stays before it."""
+        T.mbarrier_wait_parity(self.pipeline.full[self.stage], self.phase)
+
     @T.macro
     def consumer_wait(self) -> T.Expr:
         """Waits until the next stage is full, and returns its index."""

@@ -1,161 +1,170 @@
-"""Online softmax: the weights of a row, block by block, without ever holding the whole row."""
+"""Online softmax: the weights P of a row, block by block, without ever holding the whole row."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tilewright.language as T
 
 LOG2_E = math.log2(math.e)
 LOWEST = -3.4028234663852886e38  # the least finite float32
-
-# A weight may grow to this before its row needs a new reference. float16 still holds it.
-_HEADROOM = 32768.0
-# e4m3 has room for 448, and little below 1. So there `top` weighs 2**6, and a weight may grow to seven times that.
-_NARROW_BIAS = 6
-# Up to here `score * scale - top * scale`, as one fused instruction, is off by less than 2**-14.
+# Up to here `score * scale - row_max * scale`, as one fused instruction, is off by less than 2**-14.
 FUSABLE = 1024.0
 
-
-class Part(NamedTuple):
-    """A settled softmax over some of the keys."""
-
-    top: Any
-    total: Any
+# For each type of P, in powers of 2: what a score at `row_max` weighs, and how far above that a weight may grow.
+# e4m3 ends at 448 and has few values below 1. bfloat16 is bounded only so that the float32 sums have room.
+_RANGES = {"float8_e4m3fn": (6, math.log2(7)), "float16": (0, 15.0), "bfloat16": (0, 32.0)}
 
 
-@T.macro
-def _has_saturated(weights: Any) -> Any:
-    """Whether one of this thread's e4m3 weights is 448, which is 0x7E. It tests them four at a time."""
-    rows, keys = weights.shape
-    carries = T.alloc_fragment((rows, keys // 4), T.uint32, layout=T.wgmma_layout((rows, keys // 4), run=1))
-    found = T.alloc_var(T.uint32)
-    for i, word in T.Parallel(*carries.shape):
-        a, b, c, d = [T.uint32(T.reinterpret(weights[i, 4 * word + byte], T.uint8)) for byte in T.static_range(4)]
-        carries[i, word] = (a | b << 8 | c << 16 | d << 24) + 0x02020202
-        found |= carries[i, word]
-    return found & T.uint32(0x80808080) != 0
+class Partial(NamedTuple):
+    """A finalized softmax over some of the keys."""
+
+    row_max: T.RegisterTile
+    row_sum: T.RegisterTile
 
 
 class OnlineSoftmax:
-    """The state of some rows. A score x has the weight exp(scale * (x - top)), and `total` sums the weights.
+    """The state of some rows. A score x has the weight exp(scale * (x - row_max)), and `row_sum` sums the weights.
 
-    `top` need not be the row's maximum: any score seen so far will do, as long as no weight overflows. So most steps
-    keep it, and neither look for a maximum nor rescale the output. They only check the sum of their weights, and
-    a warp in which that is too large repeats the step in the classic way. Scores are finite, or -inf where masked.
+    `row_max` trails the true maximum: it moves only when a weight would leave the range of P's type. So most blocks
+    need only a `glance` before they are exponentiated, and no `rescale`. A row's bits depend on its own scores alone,
+    whichever way its warp takes. Scores are finite, or -inf where masked.
     """
 
     @T.macro
-    def __init__(self, scale: Any, rows: int, is_narrow: bool = False) -> None:
-        """`scale` must be positive. Narrow weights are e4m3: they and `total` are larger, and keys lie in slots."""
-        self.rows, self.scale, self.is_narrow = rows, scale, is_narrow
-        self.bias = _NARROW_BIAS * is_narrow
+    def __init__(self, scale: T.Float, rows: int, dtype: str) -> None:
+        """`scale` must be positive. `dtype` is that of P; an 8-bit P has its keys in the order of `T.row_in_slot`."""
+        self.rows, self.scale, self.is_fp8 = rows, scale, T.dtype(dtype).bits == 8
+        self.bias, self.slack = _RANGES[dtype]
         self.scale_log2 = scale * LOG2_E
-        self.top = T.alloc_fragment(rows, T.float32)
-        self.total = T.alloc_fragment(rows, T.float32)  # each thread's own share, until `settle`
-        self.must_rebase = T.alloc_var(T.bool, True)
+        self.row_max = T.alloc_fragment(rows, T.float32)
+        self.row_sum = T.alloc_fragment(rows, T.float32)  # each thread's own share, until `finalize`
         self.clear()
 
     def clear(self) -> None:
-        T.fill(self.top, LOWEST)
-        T.clear(self.total)
+        T.fill(self.row_max, LOWEST)
+        T.clear(self.row_sum)
 
     @T.macro
-    def step(self, scores: Any, weights: Any, out: Any, is_first: Any) -> None:
-        """Turns a block of `scores` into `weights`. `out`, the sum of weighted values so far, follows a new `top`."""
-        offsets, added = T.alloc_fragment(self.rows, T.float32), T.alloc_fragment(self.rows, T.float32)
+    def begin(self) -> None:
+        """Before the first block of scores."""
+        self.offset, self.block_max = T.alloc_fragment(self.rows, T.float32), T.alloc_fragment(self.rows, T.float32)
+        T.clear(self.offset)
+        T.clear(self.block_max)
+        # Both are the same in a whole warp.
+        self.must_rescale, self.needs_true_max = T.alloc_var(T.bool, True), T.alloc_var(T.bool, True)
+
+    @T.macro
+    def glance(self, acc_s: T.RegisterTile) -> None:
+        """Sets `must_rescale`. It only reads the scores, so it may run while another GEMM does.
+
+        It finds the larger of a row's maximum and 0: positive floats are ordered as their bits are, and Hopper takes
+        the maximum of three integers in one instruction. Two halves make the chains of those short.
+        """
+        half, halves = acc_s.shape[1] // 2, []
+        for first in 0, half:
+            bits, largest = T.alloc_fragment((self.rows, half), T.int32), T.alloc_fragment(self.rows, T.int32)
+            for i, j in T.Parallel(self.rows, half):
+                bits[i, j] = T.float_bits(acc_s[i, first + j])
+            T.clear(largest)
+            T.reduce_max(bits, largest, clear=False, partial=True)
+            halves.append(largest)
+        lag = T.alloc_var(T.float32)
         for i in T.Parallel(self.rows):
-            offsets[i] = self.bias - self.top[i] * self.scale_log2
-        while True:
-            is_rebased = self.must_rebase
-            if is_rebased:
-                self._rebase(scores, offsets, out, is_first)
-            overflows = self._weigh(scores, offsets, weights, added)
-            if is_rebased or not overflows:
-                break
-            self.must_rebase = True
+            self.block_max[i] = T.reinterpret(T.max(halves[0][i], halves[1][i]), T.float32)
+            lag = T.max(lag, self._lag(i, self.block_max[i]))
+        self.must_rescale = T.warp_any(lag > self.slack) | self.needs_true_max
+
+    def find_max(self, acc_s: T.RegisterTile) -> None:
+        """In place of a glance, for scores that have changed since, or if `needs_true_max`."""
+        T.reduce_max(acc_s, self.block_max, partial=True)
+
+    @T.macro
+    def rescale(self, acc_s: T.RegisterTile, acc_o: T.RegisterTile) -> None:
+        """Moves the maxima that lag. `acc_o`, the sum of weighted values so far, follows them."""
+        alpha, is_odd = T.alloc_fragment(self.rows, T.float32), T.alloc_var(T.bool)
+        T.merge_partials(self.block_max, "max")
         for i in T.Parallel(self.rows):
-            self.total[i] += added[i]
+            new_max = self.block_max[i] if self._lag(i, self.block_max[i]) > self.slack else self.row_max[i]
+            alpha[i] = self.weight(self.row_max[i], new_max)
+            self.row_max[i], self.row_sum[i] = new_max, T.rounded_mul(self.row_sum[i], alpha[i])
+            self.offset[i] = T.fma(-new_max, self.scale_log2, self.bias)
+            is_odd |= (self._lag(i, T.float32(0)) > self.slack) | self._is_huge(i)
+        self.needs_true_max = T.warp_any(is_odd)
+        if self.needs_true_max:
+            self._subtract_huge_maxima(acc_s)
+        for i, j in T.Parallel(*acc_o.shape):
+            acc_o[i, j] *= alpha[i]
 
     @T.macro
-    def _weigh(self, scores: Any, offsets: Any, weights: Any, added: Any) -> Any:
-        """Returns whether a weight of this warp may have overflowed."""
-        powers = T.alloc_fragment(scores.shape, T.float32)
-        for i, j in T.Parallel(*scores.shape):
-            powers[i, j] = T.exp2(T.fma(scores[i, j], self.scale_log2, offsets[i]))
-        T.reduce_sum(powers, added, partial=True)
-        for i, slot in T.Parallel(*weights.shape):
-            weights[i, slot] = powers[i, T.row_in_slot(slot) if self.is_narrow else slot]
-        overflows = self._largest(added) >= _HEADROOM
-        return T.warp_any(overflows | _has_saturated(weights) if self.is_narrow else overflows)
-
-    @T.macro
-    def _rebase(self, scores: Any, offsets: Any, out: Any, is_first: Any) -> None:
-        shrink = T.alloc_fragment(self.rows, T.float32)
-        T.copy(self.top, shrink)
-        T.reduce_max(scores, self.top, clear=False)
+    def _subtract_huge_maxima(self, acc_s: T.RegisterTile) -> None:
+        """They would lose digits in the exponent's fused multiply-add. A row that has seen no key has one too."""
+        subtracted, has_huge = T.alloc_fragment(self.rows, T.float32), T.alloc_var(T.bool)
         for i in T.Parallel(self.rows):
-            shrink[i] = self._weight(shrink[i], self.top[i])
-            self.total[i] *= shrink[i]
-            offsets[i] = self.bias - self.top[i] * self.scale_log2
-        if not is_first:
-            for i, j in T.Parallel(*out.shape):
-                out[i, j] *= shrink[i]
-        self.must_rebase = T.warp_any(self._largest(offsets) >= FUSABLE)
-        if self.must_rebase:
-            for i, j in T.Parallel(*scores.shape):
-                scores[i, j] -= self.top[i]
-            T.fill(offsets, self.bias)
-
-    def _weight(self, score: Any, top: Any) -> Any:
-        return T.exp2((score - top) * self.scale_log2)
+            subtracted[i] = self.row_max[i] if self._is_huge(i) else 0.0
+            self.offset[i] = self.bias if self._is_huge(i) else self.offset[i]
+            has_huge |= self._is_huge(i)
+        if T.warp_any(has_huge):
+            for i, j in T.Parallel(*acc_s.shape):
+                acc_s[i, j] -= subtracted[i]
 
     @T.macro
-    def _largest(self, values: Any) -> Any:
-        """The largest size among this thread's rows."""
-        size = T.alloc_var(T.float32)
-        for i in T.Parallel(self.rows):
-            size = T.max(size, T.abs(values[i]))
-        return size + 0
+    def exponentiate(self, acc_s: T.RegisterTile, p: T.RegisterTile) -> None:
+        powers = T.alloc_fragment(acc_s.shape, T.float32)
+        for i, j in T.Parallel(*acc_s.shape):
+            powers[i, j] = T.exp2(T.fma(acc_s[i, j], self.scale_log2, self.offset[i]))
+        T.reduce_sum(powers, self.row_sum, clear=False, partial=True)
+        for i, slot in T.Parallel(*p.shape):
+            p[i, slot] = powers[i, T.row_in_slot(slot) if self.is_fp8 else slot]
 
-    def settle(self) -> None:
-        """Ends the steps: `total` becomes the whole row's."""
-        T.merge_partials(self.total)
+    def _lag(self, i: T.Int, score: T.Expr) -> T.Expr:
+        return T.rounded_mul(score - self.row_max[i], self.scale_log2)
+
+    def _is_huge(self, i: T.Int) -> T.Expr:
+        return T.rounded_mul(T.abs(self.row_max[i]), self.scale_log2) >= FUSABLE
+
+    def weight(self, score: T.Expr, row_max: T.Expr) -> T.Expr:
+        return T.exp2((score - row_max) * self.scale_log2)
+
+    def finalize(self) -> None:
+        """Ends the steps: `row_sum` becomes the whole row's."""
+        T.merge_partials(self.row_sum)
 
     @T.macro
-    def absorb(self, part: Part) -> tuple[Any, Any]:
-        """Takes in other keys. Returns the factors for our sum of weighted values, and for the part's."""
+    def combine(self, other: Partial) -> tuple[T.RegisterTile, T.RegisterTile]:
+        """Takes in other keys. Returns the factors for our sum of weighted values, and for theirs."""
         ours, theirs = T.alloc_fragment(self.rows, T.float32), T.alloc_fragment(self.rows, T.float32)
         for i in T.Parallel(self.rows):
-            joint = T.max(self.top[i], part.top[i])
-            ours[i], theirs[i] = self._weight(self.top[i], joint), self._weight(part.top[i], joint)
-            self.top[i], self.total[i] = joint, self.total[i] * ours[i] + part.total[i] * theirs[i]
+            joint = T.max(self.row_max[i], other.row_max[i])
+            ours[i], theirs[i] = self.weight(self.row_max[i], joint), self.weight(other.row_max[i], joint)
+            self.row_max[i], self.row_sum[i] = joint, self.row_sum[i] * ours[i] + other.row_sum[i] * theirs[i]
         return ours, theirs
 
     @T.macro
-    def absorb_all(self, parts: Part) -> tuple[Any, Any]:
-        """`absorb`, for parts that are the columns of [rows, parts]. It uses them up."""
+    def combine_many(self, others: Partial) -> tuple[T.RegisterTile, T.RegisterTile]:
+        """`combine`, for partials that are the columns of [rows, partials]. It uses them up."""
         ours = T.alloc_fragment(self.rows, T.float32)
-        T.copy(self.top, ours)
-        T.reduce_max(parts.top, self.top, clear=False)
+        T.copy(self.row_max, ours)
+        T.reduce_max(others.row_max, self.row_max, clear=False)
         for i in T.Parallel(self.rows):
-            ours[i] = self._weight(ours[i], self.top[i])
-            self.total[i] *= ours[i]
-        for i, j in T.Parallel(*parts.top.shape):
-            parts.top[i, j] = self._weight(parts.top[i, j], self.top[i])
-            parts.total[i, j] *= parts.top[i, j]
-        T.reduce_sum(parts.total, self.total, clear=False)
-        return ours, parts.top
+            ours[i] = self.weight(ours[i], self.row_max[i])
+            self.row_sum[i] *= ours[i]
+        for i, j in T.Parallel(*others.row_max.shape):
+            others.row_max[i, j] = self.weight(others.row_max[i, j], self.row_max[i])
+            others.row_sum[i, j] *= others.row_max[i, j]
+        T.reduce_sum(others.row_sum, self.row_sum, clear=False)
+        return ours, others.row_max
 
     @T.macro
-    def normaliser(self, i: Any, sink: Any = None) -> tuple[Any, Any]:
-        """For a settled row: the factor for its sum of weighted values, and the log of its denominator.
+    def normalizer(self, i: T.Int, sink: T.Expr | None = None) -> tuple[T.Float, T.Expr]:
+        """For a finalized row: the factor for its sum of weighted values, and its log-sum-exp.
 
         `sink` is one more scaled score, which has no value. A row without keys gives 0 and -inf.
         """
-        peak = T.max(self.top[i] * self.scale, LOWEST)
-        shrink, total = T.float32(1), self.total[i]
+        peak = T.max(self.row_max[i] * self.scale, LOWEST)
+        alpha, total = T.float32(1), self.row_sum[i]
         if sink is not None:
             joint = T.max(peak, sink)
-            shrink = T.exp2((peak - joint) * LOG2_E)
-            peak, total = joint, total * shrink + T.exp2((sink - joint) * LOG2_E) * 2**self.bias
-        return 0.0 if total == 0 else shrink * T.fast_rcp(total), peak + (T.fast_log2(total) - self.bias) * (1 / LOG2_E)
+            alpha = T.exp2((peak - joint) * LOG2_E)
+            peak, total = joint, total * alpha + T.exp2((sink - joint) * LOG2_E) * 2**self.bias
+        factor = 0.0 if total == 0 else alpha * T.fast_rcp(total)
+        return factor, peak + (T.fast_log2(total) - self.bias) * (1 / LOG2_E)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention.call import UNBOUNDED, Call
-from tilewright._ops.attention.checks import INPUT_DTYPES, describe_append
-from tilewright._ops.attention.operators import append_and_attend
+from tilewright._ops.attention.call import LONG_QUERIES, UNBOUNDED, Call
+from tilewright._ops.attention.checks import INPUT_DTYPES
+from tilewright._ops.attention.torch_ops import attention_op
 from tilewright._ops.checks import as_integer, as_real, check_tensor
 from tilewright._ops.errors import ArgumentError
 
@@ -45,12 +45,16 @@ def attention(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
+    max_q_length: int | None = None,
+    batch_invariant: bool = False,
+    precise_sums: bool = False,
 ) -> Any:
     """softmax(scale * q @ k.T) @ v for every sequence and head. Forward only.
 
     `q` is [batch, q_length, heads, size], `k` is [batch, k_length, kv_heads, size] and `v` is
-    [batch, k_length, kv_heads, value_size]: all float16, bfloat16 or float8_e4m3fn, with any strides, and sizes up to
-    512. Query head n reads key head n // (heads // kv_heads). A sequence's queries are its last tokens: query i sits
+    [batch, k_length, kv_heads, value_size]: float16, bfloat16 or float8_e4m3fn, with any strides, and sizes up to
+    512. Keys and values have the queries' type, or float8. Query
+    head n reads key head n // (heads // kv_heads). A sequence's queries are its last tokens: query i sits
     at position p = i + k_length - q_length. A query that sees no key gives zeros.
 
     Masks, which combine:
@@ -81,8 +85,13 @@ def attention(
             where `rotary_positions` is `k_lengths` by default. A pair is (x, x + pairs), or (2x, 2x + 1) with
             `rotary_interleaved`.
 
-    Returns the output, shaped like `q` but with `value_size`, in `out` if that is given. It has the inputs' dtype;
-    float8 inputs give bfloat16, or float16 or float8 as `out_dtype` or `out` asks. With `return_lse` the result is
+    Modes:
+        max_q_length: a hint of the most queries in one packed sequence. A wrong one costs time, never the result.
+        batch_invariant: a query's bits then depend neither on the rest of the batch nor on how its prompt was chunked.
+        precise_sums: float8 heads wider than 128 then also move their sums to float32 every 2,048 keys.
+
+    Returns the output, shaped like `q` but with `value_size`, in `out` if that is given. It has the queries' dtype;
+    float8 queries give bfloat16, or float16 or float8 as `out_dtype` or `out` asks. With `return_lse` the result is
     (output, lse): the natural logarithm of each softmax's denominator, in float32, as [batch, heads, q_length] or
     [heads, total], and -inf where that is zero.
     """
@@ -101,13 +110,16 @@ def attention(
     if out_dtype is None and isinstance(out, Tensor) and isinstance(q, Tensor) and q.dtype == torch.float8_e4m3fn:
         out_dtype = check_tensor("out", out, INPUT_DTYPES).dtype
     softcap = 0.0 if softcap is None else as_real("softcap", softcap)
+    if max_q_length is not None and (max_q_length := as_integer("max_q_length", max_q_length)) < 0:
+        raise ArgumentError("max_q_length", f"must not be negative, but is {max_q_length}")
     call = Call(
         q, k, v, scale, left, right, chunk or 0, softcap, out_scale, out_dtype, bool(return_lse), -torch.inf, 0,
         mask, alibi_slopes, sink, q_scale, k_scale, v_scale,
         q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows, page_table,
+        min(max_q_length, LONG_QUERIES) if max_q_length else 0, bool(batch_invariant), bool(precise_sums), out,
+        new_k, new_v, new_starts, rotary_cos, rotary_sin, rotary_positions, bool(rotary_interleaved),
     )  # fmt: skip
-    new = describe_append(new_k, new_v, new_starts, rotary_cos, rotary_sin, rotary_positions, bool(rotary_interleaved))
-    result = append_and_attend(call, new, out)
+    result = attention_op.call(call)
     return result if return_lse else result[0]
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 UNBOUNDED = -1
+LONG_QUERIES = 128  # all hints from here on choose alike, so they need not be different calls
 
 
 class Call(NamedTuple):
@@ -37,19 +38,26 @@ class Call(NamedTuple):
     k_padding: Tensor | None = None
     cache_rows: Tensor | None = None
     page_table: Tensor | None = None
-
-
-class Append(NamedTuple):
-    """What to write into the cache of a `Call` before it runs."""
-
-    new_k: Tensor
-    new_v: Tensor
+    max_q_length: int = 0  # a hint; 0 is none
+    batch_invariant: bool = False
+    precise_sums: bool = False
+    out: Tensor | None = None
+    new_k: Tensor | None = None  # from here on: what to write into the cache first
+    new_v: Tensor | None = None
     new_starts: Tensor | None = None
     rotary_cos: Tensor | None = None
     rotary_sin: Tensor | None = None
     rotary_positions: Tensor | None = None
     rotary_interleaved: bool = False
     queries_advance: bool = True  # False turns all of a sequence's queries by the first one's angle
+
+
+class Merge(NamedTuple):
+    """Attentions over disjoint keys, to be combined."""
+
+    parts: Tensor  # [parts, batch, length, heads, head_dim]
+    part_lse: Tensor
+    out: Tensor
 
 
 def batch_size(call: Call) -> int:
@@ -78,9 +86,9 @@ def lse_shape(call: Call) -> tuple[int, ...]:
     return *batch, heads, rows
 
 
-def empty_results(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def empty_results(call: Call) -> tuple[Tensor, Tensor | None]:
     """The shape function of attention: its output and, on request, its log-sum-exp, both uninitialised."""
-    if out is None:
+    if (out := call.out) is None:
         out = call.q.new_empty(out_shape(call), dtype=result_dtype(call))
     lse_dtype = torch.float64 if call.q.dtype == torch.float64 else torch.float32
     return out, call.q.new_empty(lse_shape(call), dtype=lse_dtype) if call.return_lse else None

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention.call import Append, Call, batch_size, key_capacity, out_shape, result_dtype
+from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, out_shape, result_dtype
 from tilewright._ops.checks import check_broadcast, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
-from tilewright._runtime.tensors import overlap
 
 MAX_HEAD_SIZE = 512
 MAX_LENGTH = 1 << 30  # positions, and sums of two of them, are 32-bit in the kernels
@@ -30,12 +28,15 @@ def check_call(call: Call, dtypes: Sequence[torch.dtype] = INPUT_DTYPES) -> None
     check_operands(call, dtypes)
     _check_sequences(call)
     _check_scores(call)
+    if call.out is not None:
+        _check_out(call, call.out)
+    _check_append(call)
 
 
 def check_operands(call: Call, dtypes: Sequence[torch.dtype]) -> None:
     q = check_tensor("q", call.q, dtypes)
-    k = check_tensor("k", call.k, (q.dtype,), q.device)
-    v = check_tensor("v", call.v, (q.dtype,), q.device)
+    k = check_tensor("k", call.k, (q.dtype, torch.float8_e4m3fn) if q.dtype in HALVES else (q.dtype,), q.device)
+    v = check_tensor("v", call.v, (k.dtype,), q.device)
     check_shape("q", q, (*(("batch", "length") if call.q_starts is None else ("total",)), "heads", "size"))
     _check_indices("q_starts", call.q_starts, ("batch + 1",), q.device)
     if batch_size(call) < 0:
@@ -100,61 +101,52 @@ def _check_scores(call: Call) -> None:
             check_broadcast(name, check_tensor(name, factors, (torch.float32,), device), shape)
 
 
-def check_out(call: Call, out: Tensor) -> None:
+def _check_out(call: Call, out: Tensor) -> None:
     check_shape("out", check_tensor("out", out, (result_dtype(call),), call.q.device), out_shape(call))
     check_writable("out", out)
 
 
-def check_apart(out: Tensor, call: Call) -> None:
-    """Refuse an output whose memory lies among that of an input."""
-    for name, tensor in ("q", call.q), ("k", call.k), ("v", call.v):
-        if overlap(out, tensor):
-            raise ArgumentError("out", f"must not share memory with {name}")
-
-
-def describe_append(new_k: Tensor | None, new_v: Tensor | None, *options: Any) -> Append | None:
-    """The `Append` with these fields, or None if there is nothing to append."""
-    if new_k is not None and new_v is not None:
-        return Append(new_k, new_v, *options)
-    if new_k is not None or new_v is not None:
-        raise ArgumentError("new_k" if new_k is None else "new_v", "is missing: keys and values are appended together")
-    for name, option in zip(Append._fields[2:6], options, strict=False):
-        if option is not None:
-            raise ArgumentError(name, "needs keys and values to append")
-    return None
-
-
-def check_append(call: Call, new: Append) -> None:
-    """Checks `new`, for a `call` that has passed."""
+def _check_append(call: Call) -> None:
+    if call.new_k is None and call.new_v is None:
+        for name in "new_starts", "rotary_cos", "rotary_sin", "rotary_positions":
+            if getattr(call, name) is not None:
+                raise ArgumentError(name, "needs keys and values to append")
+        return
+    if call.new_k is None or call.new_v is None:
+        missing = "new_k" if call.new_k is None else "new_v"
+        raise ArgumentError(missing, "is missing: keys and values are appended together")
     batch, device = batch_size(call), call.q.device
     if call.k_starts is not None:
         raise ArgumentError("new_k", "cannot be appended to packed keys")
     if call.k_lengths is None:
         raise ArgumentError("k_lengths", "is needed to append: it says where the new keys go")
-    _check_indices("new_starts", new.new_starts, (batch + 1,), device)
-    tokens = (batch, "length") if new.new_starts is None else ("total",)
-    check_shape("new_k", check_tensor("new_k", new.new_k, (call.k.dtype,), device), (*tokens, *call.k.shape[2:]))
-    new_v = check_tensor("new_v", new.new_v, (call.k.dtype,), device)
-    check_shape("new_v", new_v, (*new.new_k.shape[:-1], call.v.shape[-1]))
-    if new.new_starts is None and new.new_k.shape[1] > key_capacity(call):
-        raise ArgumentError("new_k", f"has {new.new_k.shape[1]} tokens, but the cache holds {key_capacity(call)}")
+    _check_indices("new_starts", call.new_starts, (batch + 1,), device)
+    tokens = (batch, "length") if call.new_starts is None else ("total",)
+    check_shape("new_k", check_tensor("new_k", call.new_k, (call.k.dtype,), device), (*tokens, *call.k.shape[2:]))
+    new_v = check_tensor("new_v", call.new_v, (call.k.dtype,), device)
+    check_shape("new_v", new_v, (*call.new_k.shape[:-1], call.v.shape[-1]))
+    if call.new_starts is None and call.new_k.shape[1] > key_capacity(call):
+        raise ArgumentError("new_k", f"has {call.new_k.shape[1]} tokens, but the cache holds {key_capacity(call)}")
     check_writable("k", call.k)
     check_writable("v", call.v)
-    if new.rotary_cos is None and new.rotary_sin is None:
-        if new.rotary_positions is not None:
+    if call.rotary_cos is None and call.rotary_sin is None:
+        if call.rotary_positions is not None:
             raise ArgumentError("rotary_positions", "needs the rotary tables")
         return
-    cos = check_tensor("rotary_cos", new.rotary_cos, tuple(dict.fromkeys((*FLOATS, call.q.dtype))), device)
+    if call.k.dtype != call.q.dtype:
+        raise ArgumentError("rotary_cos", "needs queries of the cache's type; turn them and the keys beforehand")
+    cos = check_tensor("rotary_cos", call.rotary_cos, tuple(dict.fromkeys((*FLOATS, call.q.dtype))), device)
     check_shape("rotary_cos", cos, ("positions", "pairs"))
-    check_shape("rotary_sin", check_tensor("rotary_sin", new.rotary_sin, (cos.dtype,), device), cos.shape)
+    check_shape("rotary_sin", check_tensor("rotary_sin", call.rotary_sin, (cos.dtype,), device), cos.shape)
     if not math.prod(cos.shape) or 2 * cos.shape[1] > call.q.shape[-1]:
         raise ArgumentError(
             "rotary_cos", f"must have rows of 1 to {call.q.shape[-1] // 2} pairs, but has shape {list(cos.shape)}"
         )
-    _check_indices("rotary_positions", new.rotary_positions, (batch,), device)
+    _check_indices("rotary_positions", call.rotary_positions, (batch,), device)
 
 
-def check_merge(parts: Tensor, part_lse: Tensor, out: Tensor) -> None:
+def check_merge(call: Merge) -> None:
+    parts, part_lse, out = call
     check_shape("parts", check_tensor("parts", parts, (torch.float32,)), ("parts", "batch", "length", "heads", "size"))
     check_shape("part_lse", check_tensor("part_lse", part_lse, (torch.float32,), parts.device), parts.shape[:-1])
     check_shape("out", check_tensor("out", out, FLOATS, parts.device), parts.shape[1:])

@@ -1,60 +1,35 @@
-"""From a checked call to a launch of the attention kernel."""
+"""The plans of attention: at most an append, and then one launch."""
 
-from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright._kernels.attention.config import Source
-from tilewright._kernels.attention.forward import attention_kernel
-from tilewright._kernels.attention.masks import FOLDABLE_SCALES, OPEN
-from tilewright._kernels.attention.pieces import piece_shape
-from tilewright._ops import route
-from tilewright._ops.attention import tuning
-from tilewright._ops.attention.call import (
-    Call,
-    batch_size,
-    key_capacity,
-    lse_shape,
-    out_shape,
-    result_dtype,
-    score_scale,
-)
-from tilewright._ops.counters import counters
-from tilewright._runtime.kernel import Plan, plan
+from tilewright._ir.integers import cdiv
+from tilewright._kernels.attention.append_kv import append_kernel
+from tilewright._kernels.attention.config import Config, Loader
+from tilewright._kernels.attention.mask import BooleanMask
+from tilewright._kernels.attention.merge import merge_kernel
+from tilewright._kernels.attention.promotion import promoted_shape
+from tilewright._kernels.attention.score_mod import FOLDABLE_SCALES, Alibi, Softcap
+from tilewright._kernels.attention.seqlen import Tables
+from tilewright._kernels.attention.sm90_decode import decode_kernel
+from tilewright._kernels.attention.sm90_fwd import forward_kernel
+from tilewright._kernels.attention.sm90_hdim512 import wide_head_kernel
+from tilewright._kernels.attention.split_kv import partial_shape
+from tilewright._kernels.attention.window import OPEN
+from tilewright._kernels.common.divisor import Divisor
+from tilewright._ops.attention import division, heuristics
+from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, result_dtype, score_scale
+from tilewright._ops.attention.heuristics import Shape
+from tilewright._ops.plan import Plan
+from tilewright._ops.route import STREAM_BYTES
+from tilewright._runtime.kernel import kernel_for
 from tilewright._runtime.tensors import dtype_name, has_whole_rows, padded_shape
 
-_FIRST_OPTIONAL = Call._fields.index("mask")
-_VECTORS = "q_starts", "k_starts", "q_lengths", "k_lengths", "k_padding", "cache_rows", "sink"
-_FACTORS = "alibi_slopes", "q_scale", "k_scale", "v_scale"
-
-
-def signature(call: Call, *others: Tensor | None) -> Hashable | None:
-    """What checks and plans depend on, which is all but the addresses. None if the call is not to be remembered."""
-    q, k, v = call[:3]
-    try:
-        key: tuple[Any, ...] = (
-            q.shape, q.stride(), q.dtype, q.device, k.shape, k.stride(), k.dtype, k.device,
-            v.shape, v.stride(), v.dtype, v.device, q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15,
-            call[3:_FIRST_OPTIONAL],
-        )  # fmt: skip
-        optionals: tuple[Any, ...] = call[_FIRST_OPTIONAL:] + others
-        for place, x in enumerate(optionals):
-            if x is not None:
-                key += (place, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
-    except (AttributeError, RuntimeError, TypeError):  # no plain tensor: the checks will say which
-        return None
-    if q.is_cuda:
-        return key
-    return (key, route.has_kernels(q.device) and route.sm_count(q.device)) if q.is_cpu else None
-
-
-def _addressable_copy(tensor: Tensor) -> Tensor:
-    shape = padded_shape(tensor.shape, tensor.dtype)
-    copy = tensor.new_empty(shape) if shape == tensor.shape else tensor.new_zeros(shape)
-    copy[..., : tensor.shape[-1]] = tensor.detach()
-    return copy
+_VECTORS = "q_starts", "k_starts", "q_lengths", "k_lengths", "k_padding", "cache_rows"
+_SCALES = "q_scale", "k_scale", "v_scale"
 
 
 def batched(tensor: Tensor, rank: int) -> Tensor:
@@ -62,137 +37,202 @@ def batched(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.dim() == rank else tensor[None]
 
 
-def absent(dtype: torch.dtype, rank: int, device: torch.device) -> Tensor:
-    """What a kernel gets for a tensor that the call lacks."""
-    return torch.empty((0,) * rank, dtype=dtype, device=device)
+def group_arguments(group: int) -> dict[str, Any]:
+    return dict(zip(("group", "group_multiplier", "group_shift"), Divisor.of(group), strict=True))
 
 
-def _shape(call: Call, source: Source) -> tuning.Shape:
-    batch, k_room = batch_size(call), key_capacity(call)
-    packed_rows = None if call.q_starts is None else call.q.shape[0]
-    q_length = call.q.shape[1] if packed_rows is None else -(-packed_rows // batch)
-    k_length = k_room if call.k_starts is None else -(-k_room // batch)
+def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> None:
+    if call.new_k is not None:
+        call = _plan_append(plan, call)
+    if not out.numel() or not batch_size(call):
+        return
+    shape = _shape(call)
+    config, schedule, partials = _choose(shape, plan.sms, call.spare_sms)
+
+    target = out
+    if not has_whole_rows(out):
+        target = plan.scratch(padded_shape(out.shape, out.dtype), out.dtype)
+        if call.q_starts is not None:  # rows of no sequence keep what they hold
+            plan.copy(out, target[..., : out.shape[-1]])
+    arguments = _operands(plan, call, shape, config) | _sequences(call, shape, config) | _scoring(plan, call, config)
+    arguments |= {"out": batched(target, 4), "lse": None if lse is None else batched(lse, 3)}
+    draws_tiles = "max_partials" in schedule or schedule.get("look_ahead")
+    arguments["counters"] = plan.counters() if partials or draws_tiles else None
+    if config.split_kv:
+        size = partials * config.cluster, *partial_shape(config)
+        arguments["partials"] = plan.scratch(size, torch.float32) if partials else None
+    if config.promotion == "global":
+        size = schedule["workers"] * config.cluster, *promoted_shape(config)
+        arguments["promoted"] = plan.scratch(size, torch.float32)
+    build = decode_kernel if config.decode_rows else wide_head_kernel if config.cluster > 1 else forward_kernel
+    plan.launch(kernel_for(build, config), **arguments, **schedule)
+    if target is not out:
+        plan.copy(target[..., : out.shape[-1]], out)
+
+
+def _choose(shape: Shape, sms: int, spare_sms: int) -> tuple[Config, dict[str, Any], int]:
+    """The configuration, its schedule's arguments, and how many partial results it may leave."""
+    schedule, sms = heuristics.choose_schedule(shape, is_persistent=spare_sms > 0), max(sms - spare_sms, 1)
+    if schedule == "decode":
+        tiles, steps = shape.batch * shape.kv_heads, cdiv(shape.seen_keys, heuristics.decode_block_n(shape))
+        is_uneven = shape.is_uneven and shape.batch > 1
+        splits = division.decode_splits(tiles, steps, shape.q_length * shape.group, is_uneven, sms)
+        config = heuristics.decode_config(shape, shares_sms=tiles * splits > sms)
+        return config, {"splits": splits}, tiles * splits if splits > 1 else 0
+    if schedule == "batch":
+        config = heuristics.batch_config(shape)
+        workers = max(sms // config.cluster, 1)
+        partials, l2_keys = division.most_partials(shape, config, workers), division.L2_BYTES // shape.token_bytes
+        return config, {"workers": workers, "max_partials": partials, "l2_keys": l2_keys}, partials
+    config = heuristics.tiles_config(shape, sms)
+    divided: Any = division.divide_tiles(shape, config, sms)
+    # With tables, one kernel serves all lengths.
+    config = replace(config, split_kv=config.tables == "all" or divided.shares > 0)
+    return config, divided._asdict(), divided.shares + divided.tiles - divided.whole_tiles
+
+
+def _shape(call: Call) -> Shape:
+    batch, max_seqlen_q, max_seqlen_k = batch_size(call), call.q.shape[-3], key_capacity(call)
+    q_length = max_seqlen_q if call.q_starts is None else cdiv(max_seqlen_q, batch)
+    k_length = max_seqlen_k if call.k_starts is None else cdiv(max_seqlen_k, batch)
     seen_keys = min(k_length, call.chunk or k_length)
     if call.left >= 0:
         seen_keys = min(seen_keys, call.left + (call.right if call.right >= 0 else q_length) + min(q_length, 128))
     is_masked = q_length > 64 and (call.left >= 0 or call.right >= 0 or call.chunk > 0)
-    has_lengths = any(table is not None for table in (call.q_starts, call.k_starts, call.q_lengths, call.k_lengths))
+    has_lengths = any(getattr(call, name) is not None for name in _VECTORS[:4])
     is_foldable = FOLDABLE_SCALES[0] < score_scale(call) < FOLDABLE_SCALES[1]
-    extras = {name for name in Call._fields[_FIRST_OPTIONAL:] if getattr(call, name) is not None}
-    extras |= {"scoring"} if call.chunk or call.softcap or not is_foldable else set()
-    return tuning.Shape(
-        dtype_name(call.q.dtype), dtype_name(result_dtype(call)), call.q.shape[-1], call.v.shape[-1],
-        batch, call.q.shape[-2], call.k.shape[-2], q_length, k_length, packed_rows, seen_keys,
-        is_masked or has_lengths, frozenset(extras), source, call.k.shape[-3],
-        call.q.itemsize == 1 and k_room > tuning.LONGEST_SUM,
-    )  # fmt: skip
+    mods = (Softcap, call.softcap > 0), (Alibi, call.alibi_slopes is not None)
+    return Shape(
+        dtype=dtype_name(call.q.dtype),
+        kv_dtype=dtype_name(call.k.dtype),
+        out_dtype=dtype_name(result_dtype(call)),
+        head_dim=call.q.shape[-1],
+        head_dim_v=call.v.shape[-1],
+        batch=batch,
+        heads=call.q.shape[-2],
+        kv_heads=call.k.shape[-2],
+        q_length=q_length,
+        k_length=k_length,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        likely_max_seqlen_q=max(min(call.max_q_length or max_seqlen_q, max_seqlen_q), q_length),
+        q_is_packed=call.q_starts is not None,
+        k_is_cache=_is_cache(call),
+        seen_keys=seen_keys,
+        is_uneven=is_masked or has_lengths,
+        loader=_loader(call),
+        page_size=call.k.shape[-3],
+        tables=_tables(call),
+        descale=not is_foldable or any(getattr(call, name) is not None for name in _SCALES),
+        score_mods=tuple(mod for mod, is_used in mods if is_used),
+        mask_mods=() if call.mask is None else (BooleanMask,),
+        batch_invariant=call.batch_invariant,
+        precise_sums=call.precise_sums,
+    )
 
 
-def _source(call: Call) -> Source:
+def _is_cache(call: Call) -> bool:
+    return call.k_starts is None and any(x is not None for x in (call.k_lengths, call.cache_rows, call.page_table))
+
+
+def _loader(call: Call) -> Loader:
     """Keys that TMA cannot address are copied to where it can, unless they are a cache."""
-    is_cache = call.k_starts is None and any(x is not None for x in (call.k_lengths, call.cache_rows, call.page_table))
-    if not is_cache or not call.k.numel() or not key_capacity(call):
-        return "run"
+    if not _is_cache(call) or not call.k.numel() or not key_capacity(call):
+        return "tma"
     if not (has_whole_rows(call.k) and has_whole_rows(call.v)):
         return "elements"
-    return "run" if call.page_table is None else "pages" if call.k_padding is None else "rows"
+    return "tma" if call.page_table is None else "tma_pages" if call.k_padding is None else "cp_async"
 
 
-class Launch:
-    """Runs all calls of one signature."""
+def _tables(call: Call) -> Tables:
+    given = {name for name in (*_VECTORS, "sink") if getattr(call, name) is not None}
+    if call.chunk or given - {"k_lengths"}:
+        return "all"
+    return "k_lengths" if given else "none"
 
-    def __init__(self, call: Call, out: Tensor | None) -> None:
-        self._device, self._out_dtype = call.q.device, result_dtype(call)
-        self._out_shape, self._lse_shape = out_shape(call), lse_shape(call) if call.return_lse else None
-        self._is_like_q = (self._out_shape, self._out_dtype) == (call.q.shape, call.q.dtype) and call.q.is_contiguous()
-        self._is_empty = 0 in self._out_shape or batch_size(call) == 0
-        if self._is_empty:
-            return
-        source = _source(call)
-        shape = _shape(call, source)
-        self._config, self._schedule = tuning.choose(shape, route.sm_count(self._device), call.spare_sms)
 
-        operands = ("q",) if source == "elements" else ("q", "k", "v")
-        self._copied = [name for name in operands if not has_whole_rows(getattr(call, name))]
-        self._widens_sink = call.sink is not None and call.sink.dtype != torch.float32
-        padded = padded_shape(self._out_shape, self._out_dtype)
-        is_direct = padded == self._out_shape if out is None else has_whole_rows(out)
-        self._scratch_shape = None if is_direct else padded
+def _operands(plan: Plan, call: Call, shape: Shape, config: Config) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"q": batched(_addressable(plan, call.q), 4)}
+    for name, tensor in ("k", call.k), ("v", call.v):
+        arguments[name] = batched(tensor if config.loader == "elements" else _addressable(plan, tensor), 4)
+    if config.loader != "tma":
+        _, multiplier, shift = Divisor.of(shape.page_size)
+        arguments |= {"page_table": call.page_table, "page_size": shape.page_size}
+        arguments |= {"page_multiplier": multiplier, "page_shift": shift}
+    is_read_once = shape.max_seqlen_q * shape.group <= config.block_m
+    kv_bytes = shape.batch * shape.kv_heads * shape.seen_keys * shape.token_bytes
+    return arguments | {"evict_first": is_read_once and kv_bytes < STREAM_BYTES}
 
-        config, schedule = self._config, self._schedule
-        pieces = schedule.shares + schedule.tiles - schedule.whole_tiles + schedule.workers * shape.has_stretches
-        self._partial_shape = pieces * config.cluster, *piece_shape(config)
-        self._needs_counters = bool(schedule.shares or schedule.look_ahead)
-        names = (*_VECTORS, *_FACTORS) if config.general else ("k_lengths",) * config.has_lengths
-        names += ("page_table",) * (config.source != "run") + ("mask",) * config.boolean_mask
-        self._optionals = [Call._fields.index(name) for name in names]
-        self._plan: Plan | None = None
 
-    def __call__(self, call: Call, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        device = self._device
-        if out is None and self._is_like_q:
-            out = torch.empty_like(call[0])  # the quickest way to allocate
-        elif out is None:
-            out = torch.empty(self._out_shape, dtype=self._out_dtype, device=device)
-        lse = None if self._lse_shape is None else torch.empty(self._lse_shape, dtype=torch.float32, device=device)
-        route.served["kernel"] += 1
-        if self._is_empty:
-            return out, lse
-        if self._copied or self._widens_sink:
-            call = self._prepared(call)
-        target = out if self._scratch_shape is None else self._scratch_for(call, out)
-        tallies = counters(device) if self._needs_counters else None
-        partials = None
-        if self._partial_shape[0]:
-            partials = torch.empty(self._partial_shape, dtype=torch.float32, device=device)
+def _addressable(plan: Plan, tensor: Tensor) -> Tensor:
+    """The tensor, or a copy whose rows are whole chunks of 16 bytes."""
+    if has_whole_rows(tensor):
+        return tensor
+    copy = plan.scratch(padded_shape(tensor.shape, tensor.dtype), tensor.dtype)
+    if copy.shape != tensor.shape:
+        plan.apply(Tensor.zero_, copy[..., tensor.shape[-1] :])
+    plan.copy(tensor, copy[..., : tensor.shape[-1]])
+    return copy
 
-        if self._plan is None:
-            self._plan = self._make_plan(call, target, lse, tallies, partials)
-        tensors: list[Any] = [call[0], call[1], call[2], target, lse, tallies]
-        if self._config.splits:
-            tensors.append(partials)
-        for place in self._optionals:
-            tensors.append(call[place])
-        self._plan(*[0 if x is None else x.data_ptr() for x in tensors])
-        if target is not out:
-            out.detach().copy_(target[..., : out.shape[-1]])
-        return out, lse
 
-    def _prepared(self, call: Call) -> Call:
-        changes: dict[str, Any] = {name: _addressable_copy(getattr(call, name)) for name in self._copied}
-        if call.sink is not None:
-            changes["sink"] = call.sink.float()
-        return call._replace(scale=score_scale(call), **changes)
+def _sequences(call: Call, shape: Shape, config: Config) -> dict[str, Any]:
+    arguments: dict[str, Any] = {name: getattr(call, name) for name in _VECTORS if config.tables in ("all", name)}
+    if config.tables == "all":
+        arguments["chunk"] = min(call.chunk, OPEN)
+    left, right = (side if 0 <= side < OPEN else OPEN for side in (call.left, call.right))
+    sizes = {name: getattr(shape, name) for name in ("batch", "kv_heads", "max_seqlen_q", "max_seqlen_k")}
+    return arguments | sizes | group_arguments(shape.group) | {"left": left, "right": right}
 
-    def _scratch_for(self, call: Call, out: Tensor) -> Tensor:
-        assert self._scratch_shape is not None
-        # Packed rows that belong to no sequence keep what they hold.
-        return out.new_empty(self._scratch_shape) if call.q_starts is None else _addressable_copy(out)
 
-    def _make_plan(
-        self, call: Call, out: Tensor, lse: Tensor | None, tallies: Tensor | None, partials: Tensor | None
-    ) -> Plan:
-        config, batch, heads, kv_heads = self._config, batch_size(call), call.q.shape[-2], call.k.shape[-2]
-        tensors = [batched(x, 4) for x in (call.q, call.k, call.v, out)]
-        tensors.append(absent(torch.float32, 3, self._device) if lse is None else batched(lse, 3))
-        tensors.append(absent(torch.int32, 1, self._device) if tallies is None else tallies)
-        if config.splits:
-            tensors.append(
-                out.new_empty(0, *self._partial_shape[1:], dtype=torch.float32) if partials is None else partials
-            )
-        for place in self._optionals:
-            name, tensor = Call._fields[place], call[place]
-            if not isinstance(tensor, Tensor):
-                dtype = torch.float32 if name in (*_FACTORS, "sink") else torch.int32
-                tensor = absent(dtype, 1 if name in _VECTORS else 2, self._device)
-            elif name in _FACTORS:
-                tensor = tensor.expand(batch, heads if name == "alibi_slopes" else kv_heads)
-            elif name == "mask":
-                tensor = tensor.view(torch.uint8).expand(batch, heads, call.q.shape[1], key_capacity(call))
-            tensors.append(tensor)
+def _scoring(plan: Plan, call: Call, config: Config) -> dict[str, Any]:
+    batch, heads, kv_heads = batch_size(call), call.q.shape[-2], call.k.shape[-2]
+    arguments: dict[str, Any] = {"scale": score_scale(call), "out_scale": call.out_scale, "empty_lse": call.empty_lse}
+    if config.tables == "all":
+        is_narrow = call.sink is not None and call.sink.dtype != torch.float32
+        arguments["sink"] = call.sink
+        if call.sink is not None and is_narrow:
+            arguments["sink"] = plan.copy(call.sink, plan.scratch((heads,), torch.float32))
+    for name in _SCALES if config.descale else ():
+        arguments[name] = None if (factors := getattr(call, name)) is None else factors.expand(batch, kv_heads)
+    if call.softcap:
+        arguments["softcap"] = call.softcap
+    if call.alibi_slopes is not None:
+        arguments["alibi_slopes"] = call.alibi_slopes.expand(batch, heads)
+    if call.mask is not None:
+        arguments["mask"] = call.mask.view(torch.uint8).expand(batch, heads, call.q.shape[1], key_capacity(call))
+    return arguments
 
-        window = [side if 0 <= side < OPEN else OPEN for side in (call.left, call.right)]
-        sizes = batch, heads // kv_heads, key_capacity(call), *window
-        changes = (min(call.chunk, OPEN), call.softcap) if config.general else ()
-        factors = score_scale(call), call.out_scale, call.empty_lse
-        return plan(attention_kernel(config), *tensors, *sizes, *factors, *changes, *self._schedule)
+
+def _plan_append(plan: Plan, call: Call) -> Call:
+    """Returns the call that follows, with the turned queries and the new lengths."""
+    assert call.new_k is not None and call.new_v is not None
+    q, cos, new_lengths = call.q, call.rotary_cos, plan.scratch((batch_size(call),), torch.int32)
+    rotary: dict[str, Any] = {}
+    if cos is not None:
+        q = plan.scratch(q.shape, q.dtype)
+        rotary = {"q": batched(call.q, 4), "turned_q": batched(q, 4), "q_starts": call.q_starts}
+        rotary |= {"cos": cos, "sin": call.rotary_sin, "positions": call.rotary_positions}
+    plan.launch(
+        kernel_for(append_kernel, dtype_name(call.k.dtype), None if cos is None else dtype_name(cos.dtype)),
+        k=call.k,
+        v=call.v,
+        new_k=batched(call.new_k, 4),
+        new_v=batched(call.new_v, 4),
+        lengths=call.k_lengths,
+        new_lengths=new_lengths,
+        new_starts=call.new_starts,
+        cache_rows=call.cache_rows,
+        page_table=call.page_table,
+        blocks=max(batch_size(call), call.new_k.shape[:-2].numel(), 0 if cos is None else q.shape[:-2].numel()),
+        max_seqlen_k=key_capacity(call),
+        interleaved=int(call.rotary_interleaved),
+        queries_advance=int(call.queries_advance),
+        **rotary,
+    )
+    return call._replace(q=q, k_lengths=new_lengths)
+
+
+def plan_merge(plan: Plan, call: Merge, out: Tensor, lse: Tensor) -> None:
+    plan.launch(
+        kernel_for(merge_kernel, dtype_name(out.dtype)), parts=call.parts, part_lse=call.part_lse, out=out, lse=lse
+    )

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention.call import Append, Call, batch_size, key_capacity, score_scale
-from tilewright._ops.dispatch import without_autocast
+from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, score_scale
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -28,8 +27,9 @@ class _Sequences(NamedTuple):
     lse: Tensor | None  # [sequences, heads, tokens]
 
 
-@without_autocast()
 def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
+    if call.new_k is not None:
+        call = _append(call)
     heads = call.q.shape[-2]
     for part in _sequences(call, out, lse):
         seen = part.q_length if heads else 0
@@ -37,6 +37,8 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
         if part.lse is not None:
             part.lse[:, :, seen:] = call.empty_lse
         k, v = _widen(part.k), _widen(part.v)
+        if unseen := _first_seen(call, k.shape[1] - part.q_length):  # their pages may have been freed
+            v = torch.cat((torch.zeros_like(v[:, :unseen]), v[:, unseen:]), 1)
         step = max(1, _SCORES_AT_ONCE // max(1, len(k) * heads * k.shape[1]))
         for first in range(0, seen, step):
             rows = slice(first, min(first + step, seen))
@@ -44,6 +46,11 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
             part.out[:, rows] = narrow(values, out.dtype)
             if part.lse is not None:
                 part.lse[:, :, rows] = totals.masked_fill(totals == -torch.inf, call.empty_lse)
+
+
+def _first_seen(call: Call, position: int) -> int:
+    in_window = position - call.left if call.left >= 0 else 0
+    return max(in_window, position - position % call.chunk if call.chunk else 0, 0)
 
 
 def _attend_rows(call: Call, part: _Sequences, rows: slice, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,10 +109,13 @@ def _sequences(call: Call, out: Tensor, lse: Tensor | None) -> Iterator[_Sequenc
     q_lengths, k_lengths = _listed(call.q_lengths, [q_room] * batch), _listed(call.k_lengths, [k_room] * batch)
     paddings, cache_rows = _listed(call.k_padding, [0] * batch), _listed(call.cache_rows, list(range(batch)))
     for b, (q_span, k_span) in enumerate(zip(q_spans, k_spans, strict=True)):
-        end = _clamp(k_lengths[b], k_span.stop - k_span.start)
+        end = _clamp(k_lengths[b], k_span.stop - k_span.start) if cache_rows[b] >= 0 else 0
         padding = _clamp(paddings[b], end)
         tokens = torch.arange(k_span.start + padding, k_span.start + end, device=call.k.device)
-        keys = (tokens,) if call.k_starts is not None else _cache_index(call, cache_rows[b], tokens)
+        keys: tuple[Tensor, ...] = (tokens,)
+        if call.k_starts is None:
+            rows, tokens = _cache_index(call, cache_rows[b], tokens)
+            keys = rows.clamp(0, len(call.k) - 1), tokens
         at = slice(b, b + 1)
         owner = at if call.q_starts is None else None  # None adds the axis that packed tensors lack
         q_length = _clamp(q_lengths[b], q_span.stop - q_span.start)
@@ -114,27 +124,30 @@ def _sequences(call: Call, out: Tensor, lse: Tensor | None) -> Iterator[_Sequenc
         yield _Sequences(at, q_length, padding, call.q[owner, q_span], k, v, out[owner, q_span], totals)
 
 
-def append(call: Call, new: Append) -> tuple[Tensor, Tensor]:
-    """Writes the new keys and values into the cache. Returns the turned queries and the new lengths."""
-    assert call.k_lengths is not None
+def _append(call: Call) -> Call:
+    """Writes the new keys and values into the cache. Returns the call with the turned queries and the new lengths."""
+    assert call.k_lengths is not None and call.new_k is not None and call.new_v is not None
     batch, room = batch_size(call), key_capacity(call)
-    q = call.q if new.rotary_cos is None else call.q.clone()
+    q = call.q if call.rotary_cos is None else call.q.clone()
     lengths = [_clamp(length, room) for length in call.k_lengths.tolist()]
-    positions, cache_rows = _listed(new.rotary_positions, list(lengths)), _listed(call.cache_rows, list(range(batch)))
-    q_spans, new_spans = _spans(call.q_starts, batch, q.shape[-3]), _spans(new.new_starts, batch, new.new_k.shape[-3])
+    positions, cache_rows = _listed(call.rotary_positions, list(lengths)), _listed(call.cache_rows, list(range(batch)))
+    q_spans, new_spans = _spans(call.q_starts, batch, q.shape[-3]), _spans(call.new_starts, batch, call.new_k.shape[-3])
     for b, (q_span, new_span) in enumerate(zip(q_spans, new_spans, strict=True)):
-        k, v = ((x[b] if new.new_starts is None else x[new_span])[: room - lengths[b]] for x in (new.new_k, new.new_v))
+        k, v = (
+            (x[b] if call.new_starts is None else x[new_span])[: room - lengths[b]] for x in (call.new_k, call.new_v)
+        )
         steps = torch.arange(len(k), device=q.device)
-        if new.rotary_cos is not None and new.rotary_sin is not None:
-            tables = new.rotary_cos, new.rotary_sin
-            k = rotate(k, *tables, positions[b] + steps, new.rotary_interleaved)
+        if call.rotary_cos is not None and call.rotary_sin is not None:
+            tables = call.rotary_cos, call.rotary_sin
+            k = rotate(k, *tables, positions[b] + steps, call.rotary_interleaved)
             queries = q[b] if call.q_starts is None else q[q_span]
-            q_steps = torch.arange(len(queries), device=q.device) * new.queries_advance
-            queries[:] = rotate(queries, *tables, positions[b] + q_steps, new.rotary_interleaved)
-        index = _cache_index(call, cache_rows[b], lengths[b] + steps)
-        call.k[index], call.v[index] = k, v
+            q_steps = torch.arange(len(queries), device=q.device) * call.queries_advance
+            queries[:] = rotate(queries, *tables, positions[b] + q_steps, call.rotary_interleaved)
+        rows, tokens = _cache_index(call, cache_rows[b], lengths[b] + steps)
+        exists = (rows >= 0) & (rows < len(call.k))
+        call.k[rows[exists], tokens[exists]], call.v[rows[exists], tokens[exists]] = k[exists], v[exists]
         lengths[b] += len(k)
-    return q, call.k_lengths.new_tensor(lengths)
+    return call._replace(q=q, k_lengths=call.k_lengths.new_tensor(lengths))
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
@@ -151,8 +164,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: 
     return narrow(torch.cat((turned.flatten(-2), wide[..., 2 * pairs :]), -1), x.dtype)
 
 
-def merge(parts: Tensor, part_lse: Tensor, out: Tensor, lse: Tensor) -> None:
-    """Joins attentions over disjoint keys: parts [n, ..., size] with part_lse [n, ...]."""
+def merge(call: Merge, out: Tensor, lse: Tensor) -> None:
+    parts, part_lse = call.parts, call.part_lse
     lse.copy_(part_lse.logsumexp(0))
     weights = (part_lse - lse).exp()[..., None]
     out.copy_(torch.where(weights > 0, weights * parts, 0).sum(0).masked_fill(lse.isnan()[..., None], torch.nan))
@@ -169,12 +182,13 @@ def _widen(x: Tensor) -> Tensor:
 
 
 def _cache_index(call: Call, row: int, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Where these tokens of one sequence lie along the first two axes of the cache."""
+    """Where these tokens of one sequence lie along the first two axes of the cache, or outside it."""
     if call.page_table is None:
-        return torch.full_like(tokens, _clamp(row, len(call.k) - 1)), tokens
+        return torch.full_like(tokens, row), tokens
     page_size = max(1, call.k.shape[1])
-    pages = call.page_table[_clamp(row, len(call.page_table) - 1), tokens // page_size]
-    return pages.clamp(0, len(call.k) - 1).long(), tokens % page_size
+    if not 0 <= row < len(call.page_table):
+        return torch.full_like(tokens, -1), tokens % page_size
+    return call.page_table[row, tokens // page_size].long(), tokens % page_size
 
 
 def _spans(starts: Tensor | None, batch: int, room: int) -> list[slice]:

@@ -59,17 +59,22 @@ def _attend(
 
 
 def _packed(
-    cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, block_table: Tensor | None = None, seqused_k: Tensor | None = None
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    block_table: Tensor | None = None,
+    seqused_k: Tensor | None = None,
 ) -> dict[str, Any]:
     """The fields of a `Call` that describe packed sequences."""
     q_starts, k_starts = _flash.required("cu_seqlens_q", cu_seqlens_q), _flash.required("cu_seqlens_k", cu_seqlens_k)
+    queries = {"q_starts": q_starts, "max_q_length": _flash.length_hint(max_seqlen_q)}
     if block_table is None:
-        return {"q_starts": q_starts, "k_starts": k_starts, "k_lengths": seqused_k}
+        return queries | {"k_starts": k_starts, "k_lengths": seqused_k}
     # Paged keys are not packed: their prefix sums only give the lengths.
     if check_tensor("cu_seqlens_k", k_starts, (torch.int32,)).shape != q_starts.shape or k_starts.dim() != 1:
         raise ArgumentError("cu_seqlens_k", f"must have shape [batch + 1], not {list(k_starts.shape)}")
     lengths = k_starts.diff() if seqused_k is None else seqused_k
-    return {"q_starts": q_starts, "k_lengths": lengths, "page_table": block_table}
+    return queries | {"k_lengths": lengths, "page_table": block_table}
 
 
 @replaces_forward
@@ -150,7 +155,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention over packed sequences [total, heads, size]. With `block_table`, k and v are pages."""
     scores = _flash.scores(softmax_scale, causal, window_size, softcap)
-    sequences = _packed(cu_seqlens_q, cu_seqlens_k, block_table)
+    sequences = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table)
     return _attend((q, k, v, *scores), _NAMES, dropout_p, alibi_slopes, return_attn_probs, **sequences)
 
 
@@ -175,7 +180,7 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func`, with kv as [total, 2, heads, size]."""
     k, v = _flash.unpack("kv", kv, 4, 2)
     operands = q, k, v, *_flash.scores(softmax_scale, causal, window_size, softcap)
-    sequences = _packed(cu_seqlens_q, cu_seqlens_k)
+    sequences = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q)
     return _attend(operands, _KV_NAMES, dropout_p, alibi_slopes, return_attn_probs, **sequences)
 
 
@@ -197,7 +202,7 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func`, with qkv as [total, 3, heads, size]."""
     q, k, v = _flash.unpack("qkv", qkv, 4, 3)
     operands = q, k, v, *_flash.scores(softmax_scale, causal, window_size, softcap)
-    sequences = _packed(_flash.required("cu_seqlens", cu_seqlens), cu_seqlens)
+    sequences = _packed(_flash.required("cu_seqlens", cu_seqlens), cu_seqlens, max_seqlen)
     return _attend(operands, _QKV_NAMES, dropout_p, alibi_slopes, return_attn_probs, **sequences)
 
 
@@ -291,7 +296,7 @@ def _flash_attn_varlen_forward(
     if zero_tensors:
         raise NotOffered("zero_tensors")
     scores = _flash.scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    sequences = _packed(cu_seqlens_q, cu_seqlens_k, block_table, seqused_k)
+    sequences = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table, seqused_k)
     results = _attend((q, k, v, *scores), _NAMES, dropout_p, alibi_slopes, True, k_padding=leftpad_k, **sequences)
     return *results, q.new_empty(2, dtype=torch.int64)
 

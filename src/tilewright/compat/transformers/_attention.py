@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import UNBOUNDED, Call
-from tilewright._ops.attention.operators import attend
+from tilewright._ops.attention.torch_ops import attention_op
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat._hooks.drop_in import NotOffered
 from tilewright.compat.transformers._masks import Visible, visible_keys
@@ -49,7 +49,7 @@ def attention(
         mask=seen.mask, sink=s_aux, k_lengths=seen.lengths, k_padding=seen.padding,
     )  # fmt: skip
     try:
-        return attend(call)[0], None
+        return attention_op.call(call)[0], None
     except ArgumentError as error:
         if query.dtype == torch.float32:
             raise NotOffered("float32 attention (load the model with dtype=torch.bfloat16, or use autocast)") from error

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright._ops.attention.call import Call
 from tilewright._ops.attention.checks import HALVES
-from tilewright._ops.attention.operators import attend, plain_attention
+from tilewright._ops.attention.torch_ops import attention_op, plain_attention_op
 from tilewright._ops.checks import check_tensor
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat._hooks.drop_in import not_offered, replaces_forward
@@ -61,7 +61,7 @@ def attention_forward(
             _check_options(kwargs)
         q, k, v = (tensor.transpose(1, 2) if head_first else tensor for tensor in (query, key, value))
         call = Call(q, k, v, scale, mask=None if attn_mask is None else _as_booleans(attn_mask))
-        out, _ = attend(call) if fused else plain_attention(call)
+        out, _ = (attention_op if fused else plain_attention_op).call(call)
     except ArgumentError as error:
         raise _Refusal(_NAMES.get(error.argument, error.argument), error.problem) from None
     return out.transpose(1, 2) if head_first else out

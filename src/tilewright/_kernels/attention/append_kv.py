@@ -1,24 +1,23 @@
 """Writes new keys and values into a cache, and turns keys and queries by their positions' angles."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.tensors import table
-from tilewright._runtime.kernel import library_kernel
+from tilewright._kernels.attention.parameters import table
 
 _THREADS = 256
 
 
 class Token(NamedTuple):
-    row: Any  # its index on the first axis of its tensor
-    place: Any  # and on the second
-    sequence: Any
-    step: Any  # within the sequence; negative if it belongs to none
+    row: T.Expr  # its index on the first axis of its tensor
+    place: T.Expr  # and on the second
+    sequence: T.Expr
+    step: T.Expr  # within the sequence; negative if it belongs to none
 
 
 @T.macro
-def _token(index: Any, tensor: Any, starts: Any) -> Token:
+def _token(index: T.Expr, tensor: T.GlobalTensor, starts: T.GlobalTensor) -> Token:
     """The token with this number, in a tensor whose second axis `starts` cuts into sequences unless it is empty."""
     tokens = T.assume_within(tensor.shape[1], 1)
     sequence, step = T.alloc_var(T.int32, index // tokens), T.alloc_var(T.int32, index % tokens)
@@ -31,19 +30,19 @@ def _token(index: Any, tensor: Any, starts: Any) -> Token:
             else:
                 beyond = middle
         step = index - T.max(starts[sequence], 0) if index < starts[sequence + 1] else -1
-    return Token(index // tokens, index % tokens, sequence + 0, step + 0)
+    return Token(index // tokens, index % tokens, sequence, step)
 
 
 class Rotary(NamedTuple):
-    cos: Any
-    sin: Any
-    interleaved: Any
+    cos: T.GlobalTensor | None
+    sin: T.GlobalTensor | None
+    interleaved: T.Bool
 
     @T.macro
-    def turned(self, vector: Any, column: Any, position: Any) -> Any:
+    def turned(self, vector: T.Region, column: T.Expr, position: T.Int) -> T.Expr:
         """One element of a head's vector. Beyond the tables it is NaN, since no angle would be right."""
         value = T.alloc_var(vector.dtype, vector[column])
-        if self.cos is not None and column < 2 * self.cos.shape[1]:
+        if self.cos is not None and self.sin is not None and column < 2 * self.cos.shape[1]:
             pairs = self.cos.shape[1]
             is_second = column % 2 == 1 if self.interleaved else column >= pairs
             pair = column // 2 if self.interleaved else column - pairs * T.int32(is_second)
@@ -56,7 +55,7 @@ class Rotary(NamedTuple):
 
 
 @T.macro
-def _copy_token(source: Any, target: Any, rotary: Rotary, position: Any) -> None:
+def _copy_token(source: T.Region, target: T.Region, rotary: Rotary, position: T.Int) -> None:
     """Both are [heads, size]."""
     size = T.assume_within(source.shape[1], 1)
     for element in T.serial(T.get_thread_binding(), source.shape[0] * size, _THREADS):
@@ -64,7 +63,6 @@ def _copy_token(source: Any, target: Any, rotary: Rotary, position: Any) -> None
         target[head, column] = rotary.turned(source[head, :], column, position)
 
 
-@library_kernel
 def append_kernel(dtype: str, table_dtype: str | None) -> T.Program:
     """`table_dtype` is None if nothing is turned. Block n takes new token n, query n and sequence n."""
     turns = table_dtype is not None
@@ -87,26 +85,28 @@ def append_kernel(dtype: str, table_dtype: str | None) -> T.Program:
         sin: table("sin", 2, table_dtype, turns),
         positions: table("positions", 1, T.int32, turns),
         blocks: T.int32,
-        room: T.int32,
+        max_seqlen_k: T.int32,
         interleaved: T.int32,
         queries_advance: T.int32,
     ) -> None:
         with T.Kernel(blocks, threads=_THREADS) as block:
             rotary, plain = Rotary(cos, sin, interleaved != 0), Rotary(None, None, False)
 
-            def length(sequence: Any) -> Any:
-                return T.clamp(lengths[sequence], 0, room)
+            def length(sequence: T.Expr) -> T.Expr:
+                return T.clamp(lengths[sequence], 0, max_seqlen_k)
 
             @T.macro
-            def first_position(sequence: Any) -> Any:
+            def first_position(sequence: T.Expr) -> T.Expr:
                 return positions[sequence] if turns and positions.shape[0] > 0 else length(sequence)
 
             if block < new_k.shape[0] * new_k.shape[1]:
                 new = _token(block, new_k, new_starts)
-                if 0 <= new.step < room - length(new.sequence):
+                if 0 <= new.step < max_seqlen_k - length(new.sequence):
                     at, page_size = T.assume_within(length(new.sequence) + new.step, 0), T.assume_within(k.shape[1], 1)
-                    row = T.max(cache_rows[new.sequence], 0) if cache_rows.shape[0] > 0 else new.sequence
-                    page = page_table[row, at // page_size] if page_table.shape[0] > 0 else row
+                    row = cache_rows[new.sequence] if cache_rows.shape[0] > 0 else new.sequence
+                    # A store outside the cache is dropped, but a read outside the table would give page 0.
+                    listed = page_table[row, at // page_size] if 0 <= row < page_table.shape[0] else -1
+                    page = listed if page_table.shape[0] > 0 else row
                     position = first_position(new.sequence) + new.step
                     _copy_token(new_k[new.row, new.place, :, :], k[page, at % page_size, :, :], rotary, position)
                     _copy_token(new_v[new.row, new.place, :, :], v[page, at % page_size, :, :], plain, 0)
@@ -120,6 +120,6 @@ def append_kernel(dtype: str, table_dtype: str | None) -> T.Program:
                 tokens = new_k.shape[1]
                 first, end = [T.clamp(new_starts[block + side], 0, tokens) for side in (0, 1)]
                 added = T.max(end - first, 0) if new_starts.shape[0] > 0 else tokens
-                new_lengths[block] = length(block) + T.min(added, room - length(block))
+                new_lengths[block] = length(block) + T.min(added, max_seqlen_k - length(block))
 
     return attention_append

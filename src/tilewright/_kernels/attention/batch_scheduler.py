@@ -1,0 +1,126 @@
+"""Hands out the work of a `BatchPlan`. One warp runs it, and gathers each tile's queries as well."""
+
+import tilewright.language as T
+from tilewright._kernels.attention.batch_plan import DECODE, LONG, RUNS, SHORT, BatchPlan, Measure
+from tilewright._kernels.attention.load_q import GatheredQueries
+from tilewright._kernels.attention.tile_scheduler import Part, Scheduler, longest_first, natural, positive
+from tilewright._kernels.common.scan import warp_scan
+
+
+class BatchScheduler(Scheduler):
+    @T.macro
+    def run(self, plan: BatchPlan, queries: GatheredQueries, nearly_loaded: T.Mbarrier) -> None:
+        """The loader arrives on a work's `nearly_loaded`. Tiles differ too much to draw the next one before that."""
+        totals, heads, q_state = plan.totals, self.sequences.kv_heads, queries.staged.state()
+        index = T.alloc_var(T.int32, T.get_block_binding() // self.tile.cluster)
+        last_stage, last_phase = T.alloc_var(T.int32), T.alloc_var(T.int32, 1)
+        self.first, self.passed = T.alloc_var(T.int32), T.alloc_var(T.int32)  # a sequence, and its place on the line
+        while True:
+            count = T.uniform(totals.shares * heads + totals.long_tiles + totals.short_tiles)
+            if index >= count:
+                break
+            line, head, start, end = self._span(plan, natural(index))
+            position, self.first = T.alloc_var(T.int32, start), -1
+            while position < end:
+                T.anew()
+                self.queue.wait_for_room(self.state)
+                if not self._describe_at(plan, line, head, natural(position), end):
+                    break
+                last_stage, last_phase = self.state.stage, self.state.phase
+                self._publish()
+                work = self.queue.at(last_stage)
+                steps = (work.highest_key - work.lowest_key) // self.tile.block_n + 1
+                position += T.uniform(steps) if line == DECODE else 1
+                queries.load(work, q_state)
+            T.anew()
+            if self.tile.cluster > 1 or count <= self.workers:
+                index = self.back_and_forth(index)
+            else:
+                T.mbarrier_wait_parity(nearly_loaded[last_stage], last_phase)
+                drawn = T.alloc_var(T.int32)
+                if T.shuffle_elect(32):
+                    drawn = self.draw(count)
+                index = T.uniform(T.shfl_sync(drawn, 0))
+        self.queue.wait_for_room(self.state)
+        if T.shuffle_elect(32):
+            self.describe(splits=0)
+        self._publish()
+
+    @T.macro
+    def _publish(self) -> None:
+        T.sync_warp()
+        if T.shuffle_elect(32):
+            T.mbarrier_arrive(self.queue.pipeline.full[self.state.stage])
+        self.state.advance()
+
+    @T.macro
+    def _span(self, plan: BatchPlan, index: T.Expr) -> tuple[T.Expr, T.Expr, T.Expr, T.Expr]:
+        """An index's line, its key head if it is a share, and where it starts and ends on the line."""
+        totals, heads = plan.totals, positive(self.sequences.kv_heads)
+        behind_leaders, decoders = index - totals.leading_tiles, totals.shares * heads
+        is_share = (behind_leaders >= 0) & (behind_leaders < decoders)
+        share, head = natural(T.max(behind_leaders, 0)) // heads, natural(T.max(behind_leaders, 0)) % heads
+        tile = index if behind_leaders < 0 else index - decoders
+        is_long = tile < totals.long_tiles
+        line = DECODE if is_share else LONG if is_long else SHORT
+        start = share * totals.share_steps if is_share else tile if is_long else tile - totals.long_tiles
+        end = T.min(start + totals.share_steps, totals.decode_steps) if is_share else start + 1
+        return T.uniform(line), head, T.uniform(start), T.uniform(end)
+
+    @T.macro
+    def _describe_at(self, plan: BatchPlan, line: T.Expr, head: T.Expr, position: T.Expr, end: T.Expr) -> T.Expr:
+        """The lanes measure neighbouring sequences, and the one whose sequence holds `position` describes the work.
+
+        Returns whether one did, which only sums that overflowed on garbage tables can prevent.
+        """
+        ends, run = plan.line_ends[T.assume_within(line, 0, 2)], T.alloc_var(T.int32)
+        for power in reversed(T.static_range(RUNS.bit_length() - 1)):
+            run += 1 << power if ends[T.assume_within(run + (1 << power) - 1, 0, RUNS - 1)] <= position else 0
+        if run * plan.run_length() > self.first:  # or else a share goes on from where it was
+            self.first = run * plan.run_length()
+            self.passed = ends[T.assume_within(T.max(run - 1, 0), 0, RUNS - 1)] if run > 0 else 0
+        is_found = T.alloc_var(T.bool)
+        while True:
+            sequence, split_steps = self.first + T.thread_in_role() % 32, plan.totals.split_steps
+            measure = plan.measure(sequence)
+            extent = plan.extent(measure, split_steps) if plan.line_of(measure, split_steps) == line else 0
+            own_end = self.passed + warp_scan(T.int32(extent))
+            if own_end - extent <= position < own_end:
+                self.describe(sequence=sequence)
+                self._describe_tile(plan, measure, head, position, natural(position - (own_end - extent)), end)
+            last_end = T.shfl_sync(own_end, 31)
+            is_found = T.uniform(last_end) > position
+            if is_found or T.uniform(self.first) + 32 >= self.sequences.batch:
+                break
+            self.first, self.passed = self.first + 32, last_end
+        return is_found
+
+    @T.macro
+    def _describe_tile(
+        self, plan: BatchPlan, measure: Measure, share_head: T.Expr, position: T.Expr, offset: T.Expr, end: T.Expr
+    ) -> None:
+        """`offset` is how far `position` lies into its sequence."""
+        sequences, totals, block_m = self.sequences, plan.totals, self.tile.block_m
+        self.describe_queries(measure.queries)
+        head, m_block = T.alloc_var(T.int32, share_head), T.alloc_var(T.int32)
+        begin, stop, whole = T.alloc_var(T.int32), T.alloc_var(T.int32), T.alloc_var(T.int32)
+        if measure.decodes:
+            # A sequence that starts in share n has its partial results from 2n on, so no two meet.
+            steps, start = positive(totals.share_steps), natural(position - offset)
+            first_share, last_share = start // steps, natural(start + measure.steps - 1) // steps
+            first_partial = 2 * (head * totals.shares + first_share)
+            self.describe(splits=last_share - first_share + 1, first_partial=first_partial)
+            self.describe(partial=first_partial + position // steps - first_share)
+            begin, stop, whole = offset, T.min(offset + end - position, measure.steps), measure.steps
+        else:
+            splits = positive(plan.splits(measure, totals.split_steps))
+            split, partial = offset % splits, totals.decode_partials + position
+            self.describe(splits=splits, first_partial=partial - split, partial=partial)
+            at_once = T.max(natural(plan.budget.l2_keys) // positive(T.max(measure.keys.length, 1)), 1)
+            head, m_block = longest_first(offset // splits, positive(sequences.kv_heads), measure.m_blocks, at_once)
+            begin, stop, whole = split, split + 1, splits
+        group, first_row = sequences.group, natural(m_block * block_m)
+        self.describe(head=head * group, kv_head=head, first_row=first_row)
+        first_token, last_token = [sequences.by_group.quotient(row) for row in (first_row, first_row + block_m - 1)]
+        first_seen, end_seen = sequences.seen_keys(measure.queries, measure.keys, first_token, last_token)
+        self.describe_keys(measure.keys, first_seen, end_seen, Part(begin, stop, positive(whole)))

@@ -1,0 +1,106 @@
+"""The producer warpgroup of the persistent schedules, whose warps choose, load and convert tiles."""
+
+import tilewright.language as T
+from tilewright._kernels.attention.arguments import Arguments
+from tilewright._kernels.attention.batch_plan import BatchPlan, Budget
+from tilewright._kernels.attention.batch_scheduler import BatchScheduler
+from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.kv_tiles import KVTiles
+from tilewright._kernels.attention.load_q import GatheredQueries, TmaQueries
+from tilewright._kernels.attention.paged_kv import Loader, RowLoader, Source, TmaLoader, TmaPageLoader
+from tilewright._kernels.attention.tile_scheduler import Division, TileScheduler
+from tilewright._kernels.attention.work import WorkQueue
+from tilewright._kernels.common.tma import CONVERTER_WARPS
+
+_LEAD_STEPS = 3  # so many blocks of keys before a tile's last is loaded, the scheduler draws the next tile
+
+
+def schedule_parameters(config: Config) -> Budget | Division:
+    return Budget.parameters() if config.pack_gqa else Division.parameters()
+
+
+class Producer:
+    """Warp 0 loads, and warp 1 schedules. Warps 2 and 3 convert 8-bit tiles, or else warp 2 loads the values.
+
+    A tile's blocks are loaded from its last keys down.
+    """
+
+    @T.macro
+    def __init__(self, config: Config, arguments: Arguments, schedule: Budget | Division) -> None:
+        self.config, self.arguments, self.schedule, operands = config, arguments, schedule, arguments.operands
+        self.queue = WorkQueue(4 * config.consumers + 1 + (CONVERTER_WARPS if config.converts_kv else 1))
+        self.kv = KVTiles(config, operands.k, operands.v, 32 if config.gathers_kv else 1)
+        self.queries: GatheredQueries | TmaQueries
+        if config.pack_gqa:
+            self.queries = GatheredQueries(config, operands.q, arguments.sequences.by_group)
+            self.nearly_loaded = T.alloc_barrier([1] * WorkQueue.STAGES)
+        else:
+            self.queries = TmaQueries(config, operands.q)
+
+    @T.macro
+    def run(self) -> None:
+        config, thread, sources = self.config, T.thread_in_role(), self.kv.sources
+        if isinstance(self.schedule, Budget):
+            self.plan = BatchPlan(config.tile, self.arguments.sequences, self.schedule)
+            self.plan.make()
+        if config.consumers > 1:
+            T.dec_max_nreg(config.registers.producer)
+        if config.pack_gqa:
+            T.anew()
+        if thread < 32:
+            self._load(sources if config.converts_kv else sources[:1], leads=True)
+        elif thread < 64:
+            if config.pack_gqa or thread == 32:
+                self._schedule()
+        elif config.converts_kv:
+            self._convert()
+        elif thread < 96:
+            self._load(sources[1:], leads=False)
+
+    def _schedule(self) -> None:
+        parts = self.config.tile, self.arguments.sequences, self.queue, self.arguments.scratch.counters
+        if isinstance(self.queries, GatheredQueries):
+            BatchScheduler(*parts).run(self.plan, self.queries, self.nearly_loaded)
+        else:
+            assert isinstance(self.schedule, Division)
+            TileScheduler(*parts).run(self.schedule, self.config.split_kv)
+
+    def _loader(self, sources: list[Source]) -> Loader:
+        config, operands = self.config, self.arguments.operands
+        if config.gathers_kv:
+            return RowLoader(
+                config,
+                sources,
+                operands.pages,
+                rows_at_once=16 if config.loader == "cp_async" else 1,
+            )
+        kind = TmaPageLoader if config.loader == "tma_pages" else TmaLoader
+        return kind(config, sources, operands.pages, operands.evict_first if config.pack_gqa else False)
+
+    @T.macro
+    def _load(self, sources: list[Source], leads: bool) -> None:
+        """The warp that `leads` also loads a head's queries, or tells the scheduler when to draw."""
+        block_n, loader, q_state = self.config.block_n, self._loader(sources), self.queries.staged.state()
+        if leads and not self.config.pack_gqa:
+            self.arguments.sequences.prefetch()
+        for stage, work in self.queue.follow():
+            if leads and isinstance(self.queries, TmaQueries):
+                self.queries.load(work, q_state)
+            lowest, highest = T.uniform(work.lowest_key), T.uniform(work.highest_key)
+            loader.look_up(work, T.assume_within(highest, 0))
+            for key in T.serial(highest, lowest - 1, -block_n, unroll=False):
+                if leads and self.config.pack_gqa and key == T.min(lowest + _LEAD_STEPS * block_n, highest):
+                    if T.elect_lane():
+                        T.mbarrier_arrive(self.nearly_loaded[stage])
+                    T.sync_warp()
+                loader.load(work, T.assume_within(key, 0), T.assume_within(T.max(key - block_n, lowest), 0))
+
+    @T.macro
+    def _convert(self) -> None:
+        done = T.alloc_var(T.int32)  # for want of registers, the places in all pipelines follow from this
+        for _, work in self.queue.follow():
+            end = done + T.uniform(work.highest_key - work.lowest_key) // self.config.block_n + 1
+            while done < end:
+                T.anew()
+                self.kv.convert(done)
+                done += 1

@@ -1,0 +1,108 @@
+"""What turns q . k into a score: the scale, the functions that a kernel may take, and the masks."""
+
+from typing import NamedTuple, Protocol
+
+import tilewright.language as T
+from tilewright._kernels.attention.mask import MaskMod, Place, WindowMask
+from tilewright._kernels.attention.parameters import FLOAT, table
+from tilewright._kernels.attention.seqlen import Rows
+from tilewright._kernels.attention.window import LocalWindow
+
+FOLDABLE_SCALES = 1e-30, 1e30  # what the softmax can take into its exponent
+
+
+class ScoreMod(Protocol):
+    """A named tuple of kernel parameters, which changes a scaled score."""
+
+    @staticmethod
+    def parameters() -> "ScoreMod": ...
+    def __call__(self, score: T.Expr, at: Place) -> T.Expr: ...
+
+
+class Softcap(NamedTuple):
+    softcap: T.Expr
+
+    @staticmethod
+    def parameters() -> "Softcap":
+        return Softcap(FLOAT)
+
+    def __call__(self, score: T.Expr, at: Place) -> T.Expr:
+        return self.softcap * T.fast_tanh(score * T.fast_rcp(self.softcap))
+
+
+class Alibi(NamedTuple):
+    alibi_slopes: T.GlobalTensor  # [batch, heads]
+
+    @staticmethod
+    def parameters() -> "Alibi":
+        return Alibi(table("alibi_slopes", 2, T.float32))
+
+    def __call__(self, score: T.Expr, at: Place) -> T.Expr:
+        return score - self.alibi_slopes[at.sequence, at.head] * T.abs(T.float32(at.position - at.key))
+
+
+class Scoring(NamedTuple):
+    scale: T.Expr
+    out_scale: T.Expr
+    q_scale: T.GlobalTensor | None  # these three are [batch, kv_heads]
+    k_scale: T.GlobalTensor | None
+    v_scale: T.GlobalTensor | None
+    score_mods: tuple[ScoreMod, ...]
+    mask_mods: tuple[MaskMod, ...]
+
+    @staticmethod
+    def parameters(
+        descale: bool, score_mods: tuple[type[ScoreMod], ...], mask_mods: tuple[type[MaskMod], ...]
+    ) -> "Scoring":
+        q_scale, k_scale, v_scale = (table(f"{name}_scale", 2, T.float32, descale) for name in "qkv")
+        changes, masks = tuple(mod.parameters() for mod in score_mods), tuple(mod.parameters() for mod in mask_mods)
+        return Scoring(FLOAT, FLOAT, q_scale, k_scale, v_scale, changes, masks)
+
+
+class TileScores:
+    """The scoring of one warpgroup's rows. Where it can, it leaves the scale to the softmax, as `softmax_scale`."""
+
+    @T.macro
+    def __init__(self, scoring: Scoring, window: LocalWindow, rows: Rows, block_n: int) -> None:
+        self.scoring, self.rows, self.window = scoring, rows, WindowMask(window, rows, block_n)
+        self.scale = scoring.scale * self._factor(scoring.q_scale) * self._factor(scoring.k_scale)
+        self.out_scale = scoring.out_scale * self._factor(scoring.v_scale)
+        is_foldable = scoring.q_scale is None or FOLDABLE_SCALES[0] < self.scale < FOLDABLE_SCALES[1]
+        self.scales_first = bool(scoring.score_mods) or not is_foldable
+        self.softmax_scale = 1.0 if self.scales_first else self.scale
+
+    @T.macro
+    def _factor(self, factors: T.GlobalTensor | None) -> T.Float:
+        if factors is None:
+            return 1.0
+        return factors[self.rows.work.sequence, self.rows.work.kv_head] if factors.shape[0] > 0 else 1.0
+
+    @T.macro
+    def next_change(self, key: T.Expr) -> T.Expr:
+        """From `key` downwards, `apply` changes no block above the result."""
+        if self.scoring.score_mods or self.scoring.mask_mods:
+            return key
+        return key if (key > self.window.last_open) | self.scales_first else self.window.first_open - 1
+
+    @T.macro
+    def apply(self, acc_s: T.RegisterTile, first_key: T.Expr) -> None:
+        if self.scales_first:
+            for i, j in T.Parallel(*acc_s.shape):
+                acc_s[i, j] *= self.scale
+        if self.scoring.score_mods or self.scoring.mask_mods:
+            self._apply_functions(acc_s, first_key)
+        self.window.apply(acc_s, first_key)
+
+    @T.macro
+    def _apply_functions(self, acc_s: T.RegisterTile, first_key: T.Expr) -> None:
+        rows, sequence, k_start = self.rows, self.rows.work.sequence, self.rows.work.k_start
+        head, query, position = [T.alloc_fragment(acc_s.shape[0], T.int32) for _ in T.static_range(3)]
+        for i in T.Parallel(acc_s.shape[0]):
+            head[i], query[i], position[i] = rows.head(i), rows.token(i), rows.position(i)
+        for i, j in T.Parallel(*acc_s.shape):
+            at, score = Place(sequence, head[i], query[i], position[i], first_key + j, k_start), acc_s[i, j]
+            for change in self.scoring.score_mods:
+                score = change(score, at)
+            for keeps in self.scoring.mask_mods:
+                score = score if keeps(at) else -T.infinity(T.float32)
+            acc_s[i, j] = score

@@ -1,0 +1,55 @@
+"""Attention's forward pass on Hopper: a persistent, warp-specialised kernel with ping-pong between its consumers.
+
+A consumer owns 64 rows. In its turn on the tensor cores it starts Q K for the next block of keys, which may belong to
+the next tile, and P V for this one. It works out the softmax, and stores a tile, during the others' turns.
+"""
+
+import tilewright.language as T
+from tilewright._kernels.attention.arguments import Arguments
+from tilewright._kernels.attention.block import Block
+from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.consumer import Consumer, Tile
+from tilewright._kernels.attention.producer import schedule_parameters
+
+
+def forward_kernel(config: Config) -> T.Program:
+    @T.prim_func
+    def attention(arguments: Arguments.parameters(config), schedule: schedule_parameters(config)) -> None:
+        with T.Kernel(schedule.workers, threads=128 * (1 + config.consumers)):
+            block = Block(config, arguments, schedule)
+            with T.ws(0, auto_sync=False):
+                block.producer.run()
+            with T.replicated(*range(1, 1 + config.consumers), auto_sync=False) as index:
+                if config.consumers > 1:
+                    T.inc_max_nreg(config.registers.consumer)
+                PingPongConsumer(block, index).run()
+
+    return attention
+
+
+class PingPongConsumer(Consumer):
+    @T.macro
+    def attend(self, tile: Tile) -> T.Bool:
+        key = T.alloc_var(T.int32, tile.highest)
+        while True:
+            self.softmax(tile, key)  # P = exp(S - row_max)
+            if key == tile.lowest:
+                break
+
+            key -= self.config.block_n
+            self.k_stage = self.k_state.consumer_wait()
+            with self.ping_pong.turn(self.index, tile.takes_turns):
+                self.start_qk()  # S = Q K, for the next block
+                self.v_state.peek()
+                self.start_pv(tile, self.v_state.stage)  # O += P V
+            T.wait_wgmma(1)
+            self.keys.release(self.k_stage)
+            self.release_queries(tile, key)
+            tile.softmax.glance(self.acc_s)  # while P V runs
+            v_stage = self.v_state.consumer_wait()  # it passes at once, but ptxas lifts no wait over its branch
+            T.wait_wgmma(0)
+            self.values.release(v_stage)
+
+        has_next = self.last_turn(tile)
+        self.store(tile)
+        return has_next

@@ -1,1 +1,0 @@
-"""Attention in int8, on the integer tensor cores."""

@@ -1,0 +1,76 @@
+"""Divides an attention's work among the multiprocessors, as far as the host can."""
+
+from functools import lru_cache
+
+from tilewright._ir.integers import cdiv
+from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.tile_scheduler import Division
+from tilewright._ops import counters
+from tilewright._ops.attention.heuristics import FEW_KEYS, Shape
+
+L2_BYTES = 32 << 20  # of 50, for the keys and values in use
+
+_MOST_DECODE_SPLITS = (
+    16  # for each multiprocessor. They take scratch, and a cache may be far emptier than its capacity.
+)
+_PARTIALS_PER_WORKER = 3
+
+
+@lru_cache(maxsize=1024)
+def decode_splits(tiles: int, steps: int, rows: int, is_uneven: bool, sms: int) -> int:
+    """Into how many splits the decoding schedule cuts each tile's keys."""
+
+    def delay(splits: int) -> float:
+        """Beyond the time to read the keys, in microseconds on an H200, where a step takes one if all SMs read."""
+        blocks = tiles * splits
+        last_wave = (blocks - 1) % (2 * sms) + 1
+        idle = max(0.75 - last_wave / sms, 0.06 if is_uneven else 0.03)  # three quarters of them use all the bandwidth
+        combine = 0.5 + 1.25 * cdiv(splits, 16) * cdiv(rows, 8) if splits > 1 else 0
+        turns = cdiv(blocks, sms)  # of a multiprocessor. A third block starts with memory idle.
+        return float(cdiv(steps, splits) * idle + combine + (turns / 2 if turns <= 2 else turns + 3))
+
+    most = min(steps, sms, _MOST_DECODE_SPLITS * sms // tiles) if tiles < counters.COUNT else 1
+    return min(range(1, max(most, 1) + 1), key=delay)
+
+
+def most_partials(shape: Shape, config: Config, workers: int) -> int:
+    """For the schedule that the GPU plans. It counts a batch's steps in 32 bits."""
+    steps = shape.batch * max(cdiv(shape.max_seqlen_k, config.block_n), 1)
+    return 0 if shape.batch_invariant or steps >= 1 << 30 else _PARTIALS_PER_WORKER * workers
+
+
+def divide_tiles(shape: Shape, config: Config, sms: int) -> Division:
+    tiles, workers = shape.m_blocks(config.block_m) * shape.heads, max(sms // config.cluster, 1)
+    shares = _shares(shape, config, tiles, workers)
+    whole_tiles = tiles - tiles % workers if shares else tiles
+    if shape.is_uneven:
+        # Long tiles share their keys well enough, and need some waves in the last group to end together.
+        m_blocks = max(cdiv(shape.q_length * shape.group, config.block_m), 1)
+        for_balance = min(cdiv(4 * workers, m_blocks), m_blocks // 2)
+        fit_l2 = L2_BYTES // max(shape.k_length * shape.token_bytes, 1)
+        kv_heads_at_once = min(max(fit_l2, for_balance, 1), shape.batch * shape.kv_heads)
+    else:  # with few keys the queries are the traffic, and a token's heads lie side by side
+        kv_heads_at_once = shape.kv_heads if shape.k_length <= FEW_KEYS else 1
+    look_ahead = 0
+    if shape.is_uneven and whole_tiles + shares > workers and config.cluster == 1:
+        look_ahead = 1 if shape.seen_keys > 6 * config.block_n else 3
+    workers = min(workers, whole_tiles + shares)
+    return Division(workers, tiles, whole_tiles, shares, shape.group * kv_heads_at_once, look_ahead)
+
+
+def _shares(shape: Shape, config: Config, tiles: int, workers: int) -> int:
+    """Into how many shares to cut the keys of the last wave's tiles; 0 to leave them whole."""
+    tail, steps = tiles % workers, cdiv(shape.seen_keys, config.block_n)
+    if not tail or (shape.is_uneven and tiles > workers):
+        return 0
+
+    def cost(shares: int) -> int:
+        """In keys. Leaving a partial result costs about 160, and so does starting a second; then each is combined."""
+        is_aligned = shares % tail == 0
+        splits = cdiv(shares, tail) + (0 if is_aligned else 1)
+        overhead = 160 * (1 if is_aligned else 3) + 64 * splits
+        return int(cdiv(steps * tail, shares) * config.block_n + overhead)
+
+    best = min((workers, *range(2 * tail, workers + 1, tail)), key=cost)
+    # A kernel that can split is a little slower in every wave.
+    return best if cost(best) < (0.9 - 0.012 * (tiles // workers)) * steps * config.block_n else 0

@@ -1,0 +1,226 @@
+"""Chooses an attention kernel's schedule and configuration, from what the host knows of a call."""
+
+import math
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import tilewright.language as T
+from tilewright._ir.integers import cdiv
+from tilewright._ir.target import HOPPER
+from tilewright._kernels.attention.block import shared_bytes
+from tilewright._kernels.attention.config import FEW_ROWS, Config, Loader
+from tilewright._kernels.attention.mask import MaskMod
+from tilewright._kernels.attention.promotion import INTERVAL
+from tilewright._kernels.attention.score_mod import ScoreMod
+from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
+
+HEAD_DIMS = (16, 32, 40, 64, 80, 96, 128, 160, 192, 256)  # those that are compiled; others take the next
+FEW_KEYS = 256
+LONGEST_SUM = 16384  # of FP8 keys, in heads too wide to promote their sums cheaply
+
+_HALF_DIMS = (64, 128, 192, 256)
+_GRID_EXTENT = 65535  # along y and z
+_TILE_TIMES = {1: 0.72, 2: 1.0, 3: 1.25}  # by consumers
+
+Schedule = Literal["decode", "batch", "tiles"]
+
+
+class Shape(NamedTuple):
+    """What the choice depends on. `q_length` and `k_length` are those of an average sequence."""
+
+    dtype: str
+    kv_dtype: str
+    out_dtype: str
+    head_dim: int
+    head_dim_v: int
+    batch: int
+    heads: int
+    kv_heads: int
+    q_length: int
+    k_length: int
+    max_seqlen_q: int  # certain: one packed sequence may have all the queries
+    max_seqlen_k: int
+    likely_max_seqlen_q: int  # the caller's hint, if there is one
+    q_is_packed: bool
+    k_is_cache: bool
+    seen_keys: int  # how many of its keys a query sees at most
+    is_uneven: bool  # tiles differ in their keys, under a mask or by their sequences
+    loader: Loader
+    page_size: int
+    tables: Tables
+    descale: bool
+    score_mods: tuple[type[ScoreMod], ...]
+    mask_mods: tuple[type[MaskMod], ...]
+    batch_invariant: bool
+    precise_sums: bool
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def cluster(self) -> int:
+        """Two blocks share a head that is too wide for one."""
+        return 2 if max(self.head_dim, self.head_dim_v) > HEAD_DIMS[-1] else 1
+
+    @property
+    def compiled_dims(self) -> tuple[int, int]:
+        """The columns of keys and of values that one block takes."""
+        dims = _HALF_DIMS if self.cluster > 1 else HEAD_DIMS
+        head_dim, head_dim_v = (
+            next(n for n in dims if n * self.cluster >= x) for x in (self.head_dim, self.head_dim_v)
+        )
+        return head_dim, head_dim_v
+
+    @property
+    def widest(self) -> int:
+        return max(self.compiled_dims)
+
+    @property
+    def is_fp8(self) -> bool:
+        return T.dtype(self.dtype).bits == 8
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one key and its value."""
+        return int((self.head_dim + self.head_dim_v) * T.dtype(self.kv_dtype).bytes)
+
+    def m_blocks(self, block_m: int) -> int:
+        """For one head. Each packed sequence has a spare block."""
+        if self.q_is_packed:
+            return self.max_seqlen_q // block_m + self.batch
+        return self.batch * cdiv(self.q_length, block_m)
+
+
+def choose_schedule(shape: Shape, is_persistent: bool) -> Schedule:
+    """Only a persistent grid can leave multiprocessors free."""
+    # Alone, a head's queries come faster by TMA, unless they are so few that combining their splits takes longer.
+    has_few_queries = shape.q_length <= (WARPGROUP_M if shape.group > 1 else FEW_ROWS)
+    if shape.batch_invariant or shape.kv_dtype != shape.dtype:
+        return "batch"
+    if has_few_queries and not is_persistent and _fits_decode(shape):
+        return "decode"
+    is_serving = shape.loader != "tma" or (shape.q_is_packed and shape.k_is_cache)
+    return "batch" if has_few_queries or is_serving else "tiles"
+
+
+def _fits_decode(shape: Shape) -> bool:
+    is_plain = not shape.is_fp8 and shape.cluster == 1 and shape.loader != "elements"
+    fits_grid = max(shape.batch, shape.kv_heads) <= _GRID_EXTENT
+    return is_plain and fits_grid and shape.max_seqlen_q * shape.group <= WARPGROUP_M
+
+
+def _config(shape: Shape, consumers: int, block_n: int, tables: Tables) -> Config:
+    loader, page_rows = _loader(shape, block_n)
+    return Config(
+        dtype=shape.dtype,
+        kv_dtype=shape.kv_dtype,
+        out_dtype=shape.out_dtype,
+        head_dim=shape.compiled_dims[0],
+        head_dim_v=shape.compiled_dims[1],
+        consumers=consumers,
+        block_n=block_n,
+        cluster=shape.cluster,
+        out_stages=2 if shape.cluster > 1 else 0,  # they also carry the exchange of scores
+        loader=loader,
+        page_rows=page_rows,
+        tables=tables,
+        descale=shape.descale,
+        score_mods=shape.score_mods,
+        mask_mods=shape.mask_mods,
+    )
+
+
+def _loader(shape: Shape, block_n: int) -> tuple[Loader, int]:
+    """Pages come by TMA if boxes of some height tile both them and a block of keys."""
+    if shape.loader != "tma_pages":
+        return shape.loader, 0
+    rows = next((rows for rows in (block_n, 64, 32, 16) if shape.page_size % rows == block_n % rows == 0), 0)
+    return "tma_pages" if rows else "cp_async", rows
+
+
+def decode_block_n(shape: Shape) -> int:
+    """An H200 reads best with 64 KiB in flight."""
+    return 128 if shape.widest <= 64 else 64 if shape.widest <= 128 else 32
+
+
+def decode_config(shape: Shape, shares_sms: bool) -> Config:
+    """Where two blocks share a multiprocessor, each should have less in flight."""
+    block_n, kv_stages = (128, 1) if shares_sms and decode_block_n(shape) == 64 else (decode_block_n(shape), 2)
+    config = _config(shape, 1, block_n, "all" if shape.tables == "all" else "k_lengths")
+    rows = FEW_ROWS if shape.max_seqlen_q * shape.group <= FEW_ROWS else WARPGROUP_M
+    return replace(config, kv_stages=kv_stages, pack_gqa=True, split_kv=True, decode_rows=rows)
+
+
+def batch_config(shape: Shape) -> Config:
+    """Of all this a row's bits depend on `block_n` alone, which with `batch_invariant` follows from the head."""
+    is_widened = shape.kv_dtype != shape.dtype
+    block_n = _most_keys(shape, is_tight=True)
+    if is_widened:  # each tile stands twice in shared memory
+        block_n = 32 if shape.widest > 128 and shape.cluster == 1 else 64
+    is_gathered = _loader(shape, block_n)[0] in ("cp_async", "elements")
+    is_cramped = shape.cluster > 1 and (is_widened or is_gathered)
+    consumers = 1 if is_cramped or shape.likely_max_seqlen_q * shape.group <= WARPGROUP_M else 2
+    is_plain = not (shape.is_fp8 or is_widened or is_gathered or shape.score_mods or shape.mask_mods)
+    if consumers == 2 and shape.widest <= 64 and is_plain and not shape.batch_invariant:
+        consumers, block_n = 3, 96
+    q_in_regs = consumers == 2 and shape.widest <= 128 and shape.cluster == 1 and not shape.mask_mods
+    config = replace(_config(shape, consumers, block_n, "all"), pack_gqa=True, split_kv=True, q_in_regs=q_in_regs)
+    return _with_stages(_with_promotion(config, shape))
+
+
+def tiles_config(shape: Shape, sms: int) -> Config:
+    """Each choice was timed against its neighbours on an H100."""
+    tables: Tables = "none" if shape.tables == "none" else "all"
+    block_n = _most_keys(shape, is_tight=tables == "all" or shape.out_dtype == shape.dtype)
+    if not shape.is_fp8 and shape.cluster == 1 and tables == "none" and shape.k_length <= FEW_KEYS:  # less padding
+        block_n = min({block_n, min(block_n, 80), 64}, key=lambda n: cdiv(shape.k_length, n) * (n + 12))
+    # Exponentials take as long as small heads' GEMMs, so a third consumer keeps the tensor cores busy.
+    is_lean = shape.cluster == 1 and not shape.mask_mods
+    fits_three = is_lean and shape.widest <= (80 if block_n <= 80 else 128 if shape.is_fp8 else 64)
+    consumers = _consumers(shape, 3 if fits_three else 2, sms // shape.cluster)
+    if consumers == 3 and shape.widest > 64:
+        block_n = min(block_n, 96)
+    q_in_regs = is_lean and shape.widest <= (40 if consumers == 3 else 128)
+    config = replace(_config(shape, consumers, block_n, tables), q_in_regs=q_in_regs)
+    return _with_stages(_with_promotion(config, shape))
+
+
+def _most_keys(shape: Shape, is_tight: bool) -> int:
+    """As many as the registers hold."""
+    if shape.cluster > 1:
+        return 64
+    if shape.widest <= 128:
+        return 128
+    return 96 if shape.widest <= 192 or (shape.is_fp8 and not is_tight) else 64
+
+
+def _consumers(shape: Shape, most: int, workers: int) -> int:
+    """More consumers work faster, but their taller tiles may be half empty or leave multiprocessors idle."""
+
+    def time(consumers: int) -> float:
+        spare = shape.batch / 2 if shape.q_is_packed else 0  # on average half of these are empty
+        waves = (shape.m_blocks(WARPGROUP_M * consumers) - spare) * shape.heads / max(workers, 1)
+        is_shared = shape.seen_keys > 4 * FEW_KEYS  # the last wave of long tiles
+        return (waves if is_shared else math.ceil(waves)) * _TILE_TIMES[consumers]
+
+    return min(range(2 if shape.k_length > FEW_KEYS else 1, most + 1), key=time)
+
+
+def _with_promotion(config: Config, shape: Shape) -> Config:
+    """In shared memory it costs little, and is always on."""
+    if not shape.is_fp8 or (config.tables == "none" and shape.max_seqlen_k <= INTERVAL):
+        return config
+    if shape.widest <= 128 and shape.cluster == 1:
+        return replace(config, promotion="shared")
+    is_wanted = shape.precise_sums or shape.batch_invariant or shape.max_seqlen_k > LONGEST_SUM
+    return replace(config, promotion="global") if is_wanted else config
+
+
+def _with_stages(config: Config) -> Config:
+    """Spends the shared memory that is left, on what helps most first."""
+    for field, count in ("out_stages", 1), ("q_stages", 2), ("out_stages", 2), ("kv_stages", 3), ("kv_stages", 4):
+        richer = replace(config, **{field: max(count, getattr(config, field))})
+        if shared_bytes(richer) <= HOPPER.shared_bytes:
+            config = richer
+    return config
