@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tilewright._tools.bench import attention, gemm, host, results, sparse, timing, tutorials
+from tilewright._tools.bench import attention, engine, gemm, host, results, sparse, timing, tutorials
 from tilewright._tools.bench.families import FAMILIES, choose_families, workloads
 from tilewright._tools.bench.rig import OURS, Rig
 from tilewright._tools.bench.session import Session
@@ -17,6 +17,8 @@ from tilewright._tools.bench.workload import Workload, WrongResult
 CPU = torch.device("cpu")
 DENSE = {"m": 40, "n": 24, "k": 32, "layout": "nt", "out": torch.bfloat16, "accumulate": False}
 SELF = {"b": 2, "h": 4, "s_q": 40, "s_kv": 40, "d": 16}
+STEP = {"h": 10, "h_kv": 2, "d": 16, "page": 4, "decodes": 3, "context": 30, "prompts": 1, "chunk": 9, "prefix": 6}
+SPREAD = {"deviation": 2, "first_key": 14, "causal": False, "dtype": torch.bfloat16, "s": 40}
 TINY = [
     Workload("dense", gemm.dense, DENSE),
     Workload("accumulating", gemm.dense, DENSE | {"layout": "tn", "out": torch.float32, "accumulate": True}),
@@ -33,12 +35,16 @@ TINY = [
     Workload("tutorial_attention", tutorials.flash_attention, {"b": 1, "h": 1, "s": 40, "d": 16, "causal": True}),
     Workload("tutorial_softmax", tutorials.softmax, {"m": 2, "n": 40}),
     Workload("tutorial_rms_norm", tutorials.rms_norm, {"m": 2, "n": 40}),
+    Workload("mixed", engine.engine_step, STEP),
+    Workload("drafts", engine.engine_step, STEP | {"page": 1, "drafts": 3, "prompts": 0}),
+    Workload("fp8_pages", engine.engine_step, STEP | {"decodes": 0, "prompts": 3, "dtype": torch.float8_e4m3fn}),
+    Workload("spread", attention.spread_scores, SPREAD),
 ]
 
 
 @pytest.fixture
 def rig(monkeypatch):
-    for module in "deep_gemm", "fa3_fwd_interface", "flash_mla":
+    for module in "deep_gemm", "fa3_fwd_interface", "flash_mla", "flash_attn.cute", "vllm.vllm_flash_attn":
         monkeypatch.setitem(sys.modules, module, None)
     return Rig(CPU)
 
@@ -51,7 +57,7 @@ def fake_clock(calls):
 
 def test_the_fixed_workloads():
     fixed = workloads(choose_families([]))
-    assert len(fixed) == len({(each.family, each.label) for each in fixed}) >= 165
+    assert len(fixed) == len({(each.family, each.label) for each in fixed}) >= 192
     assert {each.family for each in fixed} == set(FAMILIES)
     assert fixed[0].label == "m=1 n=2112 k=7168 layout=nt out=bfloat16 accumulate=False"
 
@@ -68,7 +74,10 @@ def test_random_workloads_follow_the_seed_and_the_family():
     assert drawn[-50:] == workloads(list(FAMILIES)[-1:], 50, seed=1) != workloads(list(FAMILIES)[-1:], 50, seed=2)
     for each in drawn:
         assert each.sizes.keys() == FAMILIES[each.family].fixed[0].keys()
-        assert all(size > 0 for size in each.sizes.values() if type(size) is int)
+        counts = {name: size for name, size in each.sizes.items() if type(size) is int}
+        may_be_zero = {"first_key", "prefix", *(["prompts", "chunk"] if counts.get("decodes") else ["decodes"])}
+        assert all(size > 0 or (size == 0 and name in may_be_zero) for name, size in counts.items())
+    assert {5, 7} < {each.sizes["h"] / each.sizes["h_kv"] for each in drawn if each.family == "engine_mixed"}
 
 
 @pytest.mark.parametrize("workload", TINY, ids=lambda workload: workload.family)
@@ -106,6 +115,53 @@ def test_peers_get_their_own_settings(rig, monkeypatch):
     assert one_head.build(Rig(CPU, frozenset({"fa3"}))).calls.keys() == {OURS, "fa3", "fa3_split0", "fa3_split4"}
     assert Workload("", attention.batched, SELF | {"d": 512}).build(rig).calls.keys() == {OURS, "efficient"}
     assert TINY[10].build(rig).calls["flashmla"]() == (64, True)
+
+
+def test_every_peer_gets_the_same_engine_step(rig, monkeypatch):
+    def attend(q, keys, values, lengths, cu_seqlens_q, max_seqlen_q, causal):
+        assert causal and max_seqlen_q == cu_seqlens_q.diff().max()
+        outs = []
+        for queries, k, v, length in zip(q.split(cu_seqlens_q.diff().tolist()), keys, values, lengths, strict=True):
+            mask = torch.ones(len(queries), length, dtype=torch.bool).tril(length - len(queries))
+            operands = (x.transpose(0, 1).float() for x in (queries, k[:length], v[:length]))
+            outs.append(torch.nn.functional.scaled_dot_product_attention(*operands, mask, enable_gqa=True))
+        return torch.cat(outs, dim=1).transpose(0, 1)
+
+    def fa3(q, k, v, cache_seqlens, **queries):
+        return attend(q, k, v, cache_seqlens.tolist(), **queries)
+
+    def fa4(q, k, v, page_table, seqused_k, max_seqlen_k, **queries):
+        assert max_seqlen_k == seqused_k.max()
+        return fa3(q, k[page_table].flatten(1, 2), v[page_table].flatten(1, 2), seqused_k, **queries)
+
+    plans, used = [], []
+
+    def vllm(q, k, v, block_table, fa_version, scheduler_metadata=None, **sequences):
+        used.append((fa_version, scheduler_metadata))
+        return fa4(q, k, v, block_table, **sequences)
+
+    def plan(batch, max_seqlen_q, max_seqlen_k, h, h_kv, d, lengths, dtype, cu_seqlens_q, page_size, causal):
+        plans.append((batch, max_seqlen_q, h, h_kv, d, dtype, page_size))
+        return "plan"
+
+    vllm_module = SimpleNamespace(flash_attn_varlen_func=vllm, get_scheduler_metadata=plan)
+    monkeypatch.setitem(sys.modules, "vllm.vllm_flash_attn", vllm_module)
+    monkeypatch.setitem(sys.modules, "fa3_fwd_interface", SimpleNamespace(flash_attn_with_kvcache=fa3))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(flash_attn_varlen_func=fa4))
+    contest = Workload("", engine.engine_step, STEP).build(rig)
+    assert list(contest.calls) == [OURS, "fa3_unpaged", "fa4", "vllm", "vllm_planned"]
+    for call in [*contest.calls.values(), contest.calls["vllm_planned"]]:
+        contest.calls[OURS] = call
+        contest.check()
+    assert plans == [(4, 9, 10, 2, 16, torch.bfloat16, 4)]
+    assert used == [(3, None), (3, "plan"), (3, "plan")]
+
+
+def test_spread_scores_have_their_deviation_and_their_first_key(rig):
+    q, k, _ = Workload("", attention.spread_scores, SPREAD).build(rig).calls[OURS].args
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) / 128**0.5
+    assert scores[..., 1:].std().item() == pytest.approx(2, rel=0.05)
+    assert scores[..., 0].mean().item() == pytest.approx(14, rel=0.05)
 
 
 def test_a_session_writes_each_row_at_once_and_goes_on_after_failures(rig, tmp_path, monkeypatch, capsys):

@@ -30,6 +30,19 @@ def pytorch_calls(backends: dict[str, SDPBackend], q: Tensor, k: Tensor, v: Tens
     return {name: partial(call, backend) for name, backend in backends.items()}
 
 
+def sample_sequence(out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Samples:
+    """Some rows of some heads, of tensors [length, heads, head_dim]. The queries are the sequence's last tokens."""
+    length, heads, head_dim = q.shape
+    rows = torch.tensor(spread(length, 32), device=out.device)
+    is_later = torch.arange(len(k), device=out.device) > rows[:, None] + len(k) - length
+    for head in spread(heads, 3):
+        keys, values = (x[:, head * x.size(1) // heads].float() for x in (k, v))
+        scores = q[:, head].float()[rows] @ keys.T * head_dim**-0.5
+        if causal:
+            scores.masked_fill_(is_later, -torch.inf)
+        yield out[rows, head], scores.softmax(-1) @ values
+
+
 def contest(calls: Calls, q: Sequence[Tensor], k: Sequence[Tensor], v: Sequence[Tensor], causal: bool) -> Contest:
     """Calls that attend within each sequence of `q`, `k` and `v`, which is [length, heads, head_dim]."""
     lengths, (_, heads, head_dim) = [len(queries) for queries in q], q[0].shape
@@ -39,13 +52,7 @@ def contest(calls: Calls, q: Sequence[Tensor], k: Sequence[Tensor], v: Sequence[
         require_finite([out])
         outs = out.reshape(-1, heads, head_dim).split(lengths)
         for i in spread(len(q), 3):
-            rows = torch.tensor(spread(lengths[i], 32), device=out.device)
-            for head in spread(heads, 3):
-                keys, values = (x[i][:, head * x[i].size(1) // heads].float() for x in (k, v))
-                scores = q[i][:, head].float()[rows] @ keys.T * head_dim**-0.5
-                if causal:
-                    scores.masked_fill_(torch.arange(len(keys), device=out.device) > rows[:, None], -torch.inf)
-                yield outs[i][rows, head], scores.softmax(-1) @ values
+            yield from sample_sequence(outs[i], q[i], k[i], v[i], causal)
 
     pairs = sum(length * len(keys) for length, keys in zip(lengths, k, strict=True))
     return Contest(4 * heads * head_dim * pairs // (2 if causal else 1), calls, sample, q[0].dtype)
@@ -57,6 +64,8 @@ def batched(
     q, k, v = (rig.randn(b, length, h, d).to(dtype) for length in (s_q, s_kv, s_kv))
     calls = {} if dtype == FP8 else pytorch_calls(_WIDE_BACKENDS if d > 256 else FAST_BACKENDS, q, k, v, causal)
     calls |= rig.each(FLASH_ATTENTION, "flash_attn_func", q, k, v, causal=causal)
+    if fa4 := dtype != FP8 and d <= 256 and rig.flash_attention_4():
+        calls["fa4"] = partial(fa4.flash_attn_func, q, k, v, causal=causal)
     if d > 256 or dtype == FP16:  # the wheel of FlashAttention-3 was not built for these
         calls.pop("fa3", None)
     elif "fa3" in calls and b * h < 8:  # with so few tiles a careful user lets it split the keys; 0 is its own guess
@@ -81,6 +90,22 @@ def decode(rig: Rig, b: int, h: int, h_kv: int, s_kv: int, d: int) -> Contest:
     calls = pytorch_calls(FAST_BACKENDS, q, k, v, causal=False)
     calls |= rig.each(FLASH_ATTENTION, "flash_attn_with_kvcache", q, k, v, cache_seqlens=rig.ints([s_kv] * b))
     return contest(calls, q.unbind(), k.unbind(), v.unbind(), causal=False)
+
+
+def spread_scores(
+    rig: Rig, deviation: float, first_key: int, causal: bool, dtype: torch.dtype, s: int = 4096
+) -> Contest:
+    """Scores as trained models have them: with this deviation, and higher by `first_key` on the first key."""
+    b, h, d = 2, 16, 128
+    q, k, v = (rig.randn(b, s, h, d) for _ in range(3))
+    q *= deviation
+    if first_key:  # one column of the head carries the bias
+        q[..., 0] = 8
+        k[..., 0] = 0
+        k[:, 0, :, 0] = first_key * d**0.5 / 8
+    q, k, v = (x.to(dtype) for x in (q, k, v))
+    calls = rig.each(FLASH_ATTENTION, "flash_attn_func", q, k, v, causal=causal)
+    return contest(calls, q.unbind(), k.unbind(), v.unbind(), causal)
 
 
 def _square(b: int, h: int, s: int, d: int, **options: Any) -> Sizes:
@@ -132,6 +157,16 @@ def _draw_decode(rng: random.Random) -> Sizes:
     return _decode(b, h_kv * rng.choice([4, 5, 7, 8]), h_kv, between(rng, 1024, min(65536, 2**19 // b)))
 
 
+def _spread(deviation: float, first_key: int, causal: bool, dtype: torch.dtype) -> Sizes:
+    return {"deviation": deviation, "first_key": first_key, "causal": causal, "dtype": dtype}
+
+
+def _draw_spread(rng: random.Random) -> Sizes:
+    deviation, first_key = between(rng, 15, 120) / 10, rng.choice([0, rng.randint(6, 16)])
+    return _spread(deviation, first_key, rng.random() < 0.5, rng.choice([torch.bfloat16, FP8]))
+
+
+_SPREADS = [(3, 0, False), (6, 0, True), (12, 0, False), (2, 14, True)]
 _LENGTHS = [(16, 512), (8, 1024), (4, 2048), (2, 4096), (1, 32768)]
 _CAUSAL_LENGTHS = [(8, 1024), (2, 4096), (1, 16384)]
 _UNET_LEVELS = [(4096, 40), (1024, 80), (256, 160), (64, 160)]
@@ -165,5 +200,8 @@ FAMILIES = {
         decode,
         [_decode(b, h, 8, s) for b, h, s in [(1, 32, 4096), (1, 64, 65536), (16, 32, 8192), (128, 64, 2048)]],
         _draw_decode,
+    ),
+    "attention_spread": Family(
+        spread_scores, [_spread(*scores, dtype) for dtype in (torch.bfloat16, FP8) for scores in _SPREADS], _draw_spread
     ),
 }

@@ -9,17 +9,10 @@ import torch
 from torch import Tensor
 
 from tilewright._tools.bench.rig import DEEP_GEMM, Calls, Rig
-from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
+from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread, uneven
 
 BF16, FP32 = torch.bfloat16, torch.float32
 _MASKED_ROWS = 4096
-
-
-def _uneven(mean: int, count: int, multiple: int = 1) -> list[int]:
-    """Group sizes within 30% of their mean, the same on every run."""
-    rng = random.Random(mean * count)
-    sizes = [int(mean * rng.uniform(0.7, 1.3)) for _ in range(count)]
-    return [size + -size % multiple for size in sizes]
 
 
 def _contest(calls: Calls, gemms: Sequence[tuple[Tensor, Tensor, Tensor]], accumulate: bool = False) -> Contest:
@@ -56,7 +49,7 @@ def dense(rig: Rig, m: int, n: int, k: int, layout: str, out: torch.dtype, accum
 
 
 def m_contiguous(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
-    sizes = _uneven(mean_m, groups, 128)
+    sizes = uneven(mean_m, groups, 128)
     a, b, d = rig.randn(sum(sizes), k), rig.randn(groups, n, k), rig.randn(sum(sizes), n)
     labels = rig.ints(range(groups)).repeat_interleave(rig.ints(sizes))
     gemms = list(zip(a.split(sizes), b, d.split(sizes), strict=True))
@@ -68,7 +61,7 @@ def m_contiguous(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
 
 
 def m_masked(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
-    sizes = _uneven(mean_m, groups)
+    sizes = uneven(mean_m, groups)
     a, b, d = rig.randn(groups, _MASKED_ROWS, k), rig.randn(groups, n, k), rig.randn(groups, _MASKED_ROWS, n)
     counts = rig.ints(sizes)
     packed = rig.randn(sum(sizes), k)  # PyTorch has no masked form
@@ -78,7 +71,7 @@ def m_masked(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
 
 
 def k_grouped(rig: Rig, groups: int, m: int, n: int, mean_k: int) -> Contest:
-    ks = _uneven(mean_k, groups, 128)
+    ks = uneven(mean_k, groups, 128)
     a, b, d = rig.randn(sum(ks), m), rig.randn(sum(ks), n), rig.randn(groups, m, n, dtype=FP32)
     runs = list(zip(a.split(ks), b.split(ks), d, strict=True))
     calls = rig.each(DEEP_GEMM, "k_grouped_bf16_gemm_tn_contiguous", a, b, d, ks, rig.ints(ks), d)

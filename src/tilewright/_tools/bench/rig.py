@@ -26,7 +26,7 @@ DEEP_GEMM = Interface("deepgemm", "deep_gemm", "deep_gemm", "sgl-deep-gemm==0.1.
 FLASH_ATTENTION = Interface("fa3", "fa3_fwd_interface", "flash_attn_interface", "fa3-fwd==0.0.3")
 FLASH_MLA = Interface("flashmla", "flash_mla", "flash_mla", "sgl-flash-mla==1.0.0")
 
-PEERS = ("torch", "cublas", "deepgemm", "cudnn", "fa2", "efficient", "fa3", "flashmla")
+PEERS = ("torch", "cublas", "deepgemm", "cudnn", "fa2", "efficient", "fa3", "fa4", "vllm", "flashmla")
 
 
 @dataclass
@@ -61,6 +61,13 @@ class Rig:
         modules = {interface.peer: self.admits(interface.peer) and self.real(interface), OURS: self.ours(interface)}
         found = {name: getattr(module, function, None) for name, module in modules.items()}
         return {name: partial(call, *args, **kwargs) for name, call in found.items() if call}
+
+    def flash_attention_4(self) -> Any:
+        return self.optional("flash_attn.cute", "fa4", "It comes with flash-attn-4.") if self.admits("fa4") else None
+
+    def vllm(self) -> Any:
+        """Its build of FlashAttention-3, which takes pages."""
+        return self.optional("vllm.vllm_flash_attn", "vllm", "It comes with vLLM.") if self.admits("vllm") else None
 
     def cublaslt(self) -> Any:
         """A module whose `cublaslt_gemm_*` work: DeepGEMM, or else our drop-in through NVIDIA's bindings."""

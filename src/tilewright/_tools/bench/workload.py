@@ -79,3 +79,10 @@ def require_finite(results: Sequence[Tensor]) -> None:
 def between(rng: random.Random, low: int, high: int, multiple: int = 1) -> int:
     """A size from `low` to `high`, each doubling as likely as the next."""
     return max(1, round(low * (high / low) ** rng.random() / multiple)) * multiple
+
+
+def uneven(mean: int, count: int, multiple: int = 1) -> list[int]:
+    """Sizes within 30% of their mean, the same on every run."""
+    rng = random.Random(mean * count)
+    sizes = [int(mean * rng.uniform(0.7, 1.3)) for _ in range(count)]
+    return [size + -size % multiple for size in sizes]
