@@ -2,9 +2,11 @@
 
 import inspect
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Annotated, Any
 
@@ -15,23 +17,29 @@ from tilewright._cli.cache import describe_cache
 from tilewright._cli.terminal import counted, fail, progress, say
 from tilewright._ops.warmup import OPERATORS, compile_kernels, kernels_for, require_cached
 from tilewright._runtime import cache, nvrtc
+from tilewright._tools import model_config
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "e4m3": torch.float8_e4m3fn}
 _SWITCHES = {"false": False, "true": True}
 _LAYOUTS = {name: name for name in ("nt", "nn", "tn", "tt")}
 _MAX_CALLS = 1_000_000
 
-Request = tuple[str, dict[str, list[Any]]]  # an operator, and the values of those parameters that were given
+Request = tuple[str, dict[str, list[Any]]]  # an operator or a model, and the values of those parameters that were given
+
+
+def _function(operator: str) -> Callable[..., None]:
+    """Any other word is a model's folder, or its `config.json`."""
+    return OPERATORS.get(operator) or partial(model_config.serve, Path(operator))
 
 
 def _defaults(operator: str) -> dict[str, Any]:
-    return {name: parameter.default for name, parameter in inspect.signature(OPERATORS[operator]).parameters.items()}
+    return {name: parameter.default for name, parameter in inspect.signature(_function(operator)).parameters.items()}
 
 
 def _choices(default: object) -> dict[str, Any] | None:
     """The words that a parameter takes, unless it is a size."""
     tables: dict[type, dict[str, Any]] = {bool: _SWITCHES, str: _LAYOUTS, torch.dtype: _DTYPES}
-    return tables.get(type(default))
+    return {"auto": None, **_DTYPES} if default is None else tables.get(type(default))
 
 
 def _values(name: str, text: str, default: object) -> Sequence[Any]:
@@ -55,9 +63,10 @@ def parse(words: Sequence[str]) -> list[Request]:
     requests: list[Request] = []
     for word in words or OPERATORS:
         name, equals, text = word.partition("=")
-        if not equals or not requests:
-            if word not in OPERATORS:
-                raise ValueError(f"expected an operator, not {word!r}; choose from {', '.join(OPERATORS)}")
+        if not (equals and name.isidentifier() and requests):
+            if word not in OPERATORS and not os.path.exists(word):
+                choices = f"choose from {', '.join(OPERATORS)}, or give a model's folder or config.json"
+                raise ValueError(f"expected an operator, not {word!r}, and there is no such file; {choices}")
             requests.append((word, {}))
             continue
         operator, given = requests[-1]
@@ -74,13 +83,13 @@ def parse(words: Sequence[str]) -> list[Request]:
 
 def _call(operator: str, sizes: dict[str, Any]) -> None:
     try:
-        OPERATORS[operator](**sizes)
+        _function(operator)(**sizes)
     except RuntimeError as error:
         spelled = " ".join(f"{name}={value}" for name, value in sizes.items())
         raise ValueError(f"{operator} {spelled}: {error}") from None
 
 
-def _calls(requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
+def calls(requests: Sequence[Request]) -> Iterator[Callable[[], None]]:
     for operator, given in requests:
         for values in product(*given.values()):
             yield partial(_call, operator, dict(zip(given, values, strict=True)))
@@ -103,12 +112,12 @@ def _usage(operator: str) -> str:
 
 def warm(
     words: Annotated[
-        list[str] | None, typer.Argument(metavar="OPERATOR NAME=VALUES", help="Default: every operator.")
+        list[str] | None, typer.Argument(metavar="OPERATOR|MODEL NAME=VALUES", help="Default: every operator.")
     ] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one for each core.")] = None,
 ) -> None:
     try:
-        kernels = kernels_for(progress(list(_calls(parse(words or []))), "Choosing kernels"))
+        kernels = kernels_for(progress(list(calls(parse(words or []))), "Choosing kernels"))
     except ValueError as error:
         fail(str(error))
     _require_writable_cache()
@@ -128,7 +137,8 @@ warm.__doc__ = "\n\n".join(
         "Compile the kernels for chosen operators and sizes into the cache. It needs no GPU.",
         "Values are lists and ranges, and every combination is taken: "
         "tilewright warm matmul m=1:16384 n=4096,7168 attention d=64,128 causal=true,false",
-        "The operators and their defaults, where h_kv=0 means h, and s_kv=0 means s_q:",
+        "The operators and their defaults, where h_kv=0 means h, s_kv=0 means s_q, and d_v=0 means d:",
         *map(_usage, OPERATORS),
+        f"A model's folder or config.json stands for `serving` with its layers' sizes: {_usage('MODEL')}.",
     ]
 )

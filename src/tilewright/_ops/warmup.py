@@ -6,9 +6,12 @@ choice of kernels is the very code that a real call runs.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
 
+from tilewright._ir.integers import cdiv
 from tilewright._ops.attention import api as attention_api
 from tilewright._ops.gemm import api as gemm_api
 from tilewright._ops.mla import api as mla_api
@@ -18,6 +21,11 @@ from tilewright._runtime.processes import cores, process_pool
 
 BF16 = torch.bfloat16
 _empty = partial(torch.empty, device="meta")
+
+# The host sees only these three of a step. Each runs from its least to far beyond what fills the GPU.
+_STEP_BATCHES = 1, 2, 16, 1024
+_STEP_TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 8192
+_STEP_CAPACITIES = 1, 8192, 1 << 20  # of a row of the page table, in tokens
 
 
 def _matrices(*shape: int, dtype: torch.dtype, transposed: bool = False) -> torch.Tensor:
@@ -83,12 +91,55 @@ def attention(
     varlen: bool = False,
     lse: bool = False,
     dtype: torch.dtype = BF16,
+    page: int = 0,
+    window: int = 0,
+    sink: bool = False,
 ) -> None:
-    q, kv = _empty(b, s_q, h, d, dtype=dtype), _empty(b, s_kv or s_q, h_kv or h, d, dtype=dtype)
+    k_length = s_kv or s_q
+    q, kv = _empty(b, s_q, h, d, dtype=dtype), _empty(b, page or k_length, h_kv or h, d, dtype=dtype)
+    options = _window_and_sink(window, sink, h)
     if varlen:
-        q, kv = q.flatten(0, 1), kv.flatten(0, 1)
-    starts = _ints(b + 1) if varlen else None
-    attention_api.attention(q, kv, kv, causal=causal, q_starts=starts, k_starts=starts, return_lse=lse)
+        q, options["q_starts"] = q.flatten(0, 1), _ints(b + 1)
+    if page:
+        options |= {"page_table": _ints(b, cdiv(k_length, page)), "k_lengths": _ints(b)}
+    elif varlen:
+        kv, options["k_starts"] = kv.flatten(0, 1), _ints(b + 1)
+    attention_api.attention(q, kv, kv, causal=causal, return_lse=lse, **options)
+
+
+def serving(
+    h: int = 32,
+    h_kv: int = 0,
+    d: int = 128,
+    d_v: int = 0,
+    page: int = 16,
+    window: int = 0,
+    chunk: int = 0,
+    sink: bool = False,
+    softcap: bool = False,
+    alibi: bool = False,
+    dtype: torch.dtype = BF16,
+    kv_dtype: torch.dtype | None = None,
+    scales: bool = True,
+    batch_invariant: bool = False,
+) -> None:
+    """Steps of a serving engine that between them take every kernel which any of its steps can."""
+    k, v = (_empty(1, page, h_kv or h, size, dtype=kv_dtype or dtype) for size in (d, d_v or d))
+    options = _window_and_sink(window, sink, h)
+    options |= {"causal": True, "chunk": chunk or None, "batch_invariant": batch_invariant}
+    options |= {"softcap": 1.0 if softcap else None, "alibi_slopes": _empty(h) if alibi else None}
+    if scales and k.dtype == torch.float8_e4m3fn:
+        options |= {"k_scale": _empty(1, 1), "v_scale": _empty(1, 1)}
+    for batch, tokens, capacity in product(_STEP_BATCHES, _STEP_TOKENS, _STEP_CAPACITIES):
+        q, table = _empty(tokens, h, d, dtype=dtype), _ints(batch, cdiv(capacity, page))
+        sequences: dict[str, Any] = {"q_starts": _ints(batch + 1), "k_lengths": _ints(batch), "page_table": table}
+        for hint in None, 1:
+            attention_api.attention(q, k, v, max_q_length=hint, **sequences, **options)
+
+
+def _window_and_sink(window: int, sink: bool, heads: int) -> dict[str, Any]:
+    """A window counts the query's own token, as a model's `sliding_window` does."""
+    return {"window": (window - 1, 0) if window else None, "sink": _empty(heads) if sink else None}
 
 
 def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 2048) -> None:
@@ -99,7 +150,7 @@ def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 20
 # A new operation is one more function here. Its parameters, with their defaults, are what `tilewright warm` takes.
 OPERATORS: dict[str, Callable[..., None]] = {
     operator.__name__: operator
-    for operator in (matmul, grouped_matmul, k_grouped_matmul, masked_matmul, attention, sparse_attention)
+    for operator in (matmul, grouped_matmul, k_grouped_matmul, masked_matmul, attention, serving, sparse_attention)
 }
 
 
