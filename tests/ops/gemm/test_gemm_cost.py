@@ -38,6 +38,15 @@ def test_the_fit_finds_the_constants_behind_made_up_times(script, tmp_path):
     measurements.write(tmp_path / "times", "a GPU", 132, measured)
     assert measurements.read(tmp_path / "times") == (132, measured)
 
-    truth = HOPPER._replace(ping_pong_factor=1.1, store_rate=8, stage_time=330)
+    truth = HOPPER._replace(ping_pong_factor=0.8, store_rate=8, stage_time=500, latency=4000)
     cases = [case._replace(times=case.predicted(truth)) for case in fit.make_cases(measured, 132)]
+    assert np.mean(fit.losses(cases, HOPPER)) > 0.01
     assert np.mean(fit.losses(cases, fit.fit(cases))) < np.mean(fit.losses(cases, HOPPER)) / 4
+
+
+def test_the_constants_fit_the_measured_times(script):
+    pytest.importorskip("scipy")
+    fit = script("fit")
+    sms, measured = script("measurements").read(TOOLS / "h100.jsonl")
+    assert all(problem.n % 512 and problem.k % 512 for problem in measured)
+    assert np.mean(fit.losses(fit.make_cases(measured, sms), HOPPER)) < 0.035
