@@ -16,7 +16,7 @@ import tilewright as tw
 import tilewright.language as T
 from tilewright._ops import warmup
 from tilewright._ops.attention_int8 import Int8Attention
-from tilewright._runtime.kernel import collecting, kernel_for
+from tilewright._runtime.kernel import collecting
 from tilewright.compat import deep_gemm, flash_attn_interface
 
 pytestmark = pytest.mark.nvrtc
@@ -104,12 +104,11 @@ def settings(value, name=""):
     return [setting for field, part in fields for setting in settings(part, f"{name}.{field}")]
 
 
-KERNEL_NAMES = r"@library_kernel\ndef (\w+)|(?<!def )kernel_for\((\w+)"
+KERNEL_NAMES = r"(?m)^def ([a-z]\w*)\([^()]*\) -> T\.Program:"
 
 
 def recipe(kernel):
-    function, arguments = kernel._recipe
-    return (arguments[0], arguments[1:]) if function is kernel_for else (function, arguments)
+    return kernel._recipe[0], kernel._recipe[1:]
 
 
 def features(kernel):
@@ -149,9 +148,9 @@ def assert_clean(chosen):
 
 
 def test_the_set_covers_every_kernel_and_setting():
-    sources = "".join(path.read_text() for path in (ROOT / "src/tilewright").glob("_[ko]*/**/*.py"))  # _kernels, _ops
+    sources = "".join(path.read_text() for path in (ROOT / "src/tilewright").glob("_kernels/**/*.py"))
     chosen = kernels()[:IN_CI]
-    assert {recipe(x)[0].__name__ for x in chosen} == {"".join(names) for names in re.findall(KERNEL_NAMES, sources)}
+    assert {recipe(x)[0].__name__ for x in chosen} == set(re.findall(KERNEL_NAMES, sources))
     assert set().union(*map(features, chosen)) == set().union(*map(features, kernels()))
 
 

@@ -9,7 +9,7 @@ from programs import python
 import tilewright as tw
 import tilewright.language as T
 from tilewright._runtime import cache, nvrtc
-from tilewright._runtime.kernel import compiled, library_kernel
+from tilewright._runtime.kernel import compiled, kernel_for
 
 pytestmark = pytest.mark.nvrtc
 
@@ -85,10 +85,10 @@ def test_a_library_kernel_is_traced_again_only_when_the_package_changes(monkeypa
         return filling(value)
 
     for value in 7, 7, 8:
-        compiled(library_kernel(build)(value))
+        compiled(kernel_for.__wrapped__(build, value))
     assert traced == [7, 8]
     monkeypatch.setattr(cache, "package_digest", lambda: "another")
-    compiled(library_kernel(build)(7))
+    compiled(kernel_for.__wrapped__(build, 7))
     assert traced == [7, 8, 7]
 
 

@@ -32,11 +32,6 @@ def is_intercepted() -> bool | int:
     )
 
 
-def is_ordinary(arguments: Iterable[Any]) -> bool:
-    """Whether PyTorch has no part in a call with these tensors. Every eager call pays for this test."""
-    return not (is_dynamo_compiling() or _is_any_autocast_enabled() or needs_operator(arguments))
-
-
 def needs_operator(arguments: Iterable[Any]) -> bool:
     """An argument that is no tensor counts as plain here, and is left for the operation's checks to name."""
     if (

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import Any
 
 import torch
 
@@ -29,7 +29,6 @@ from tilewright._runtime.simulation import active_simulation, simulated_target
 from tilewright._simulator.machine import Simulator
 
 Plan = Callable[..., None]
-Arguments = ParamSpec("Arguments")
 
 _building = threading.RLock()  # expressions are interned, so one thread traces and lowers at a time
 _collected: ContextVar[list[Kernel] | None] = ContextVar("collected", default=None)
@@ -44,7 +43,7 @@ class Kernel:
 
     def __init__(self, trace: Callable[[], Program], recipe: tuple[Any, ...] | None = None) -> None:
         self._trace = trace
-        self._recipe = recipe  # for a library kernel, the function and the arguments that give it
+        self._recipe = recipe  # for a library kernel, the arguments of `kernel_for`
         self._lowerings: dict[Target, Lowered] = {}
         self._simulators: dict[Target, tuple[Interface, Simulator]] = {}
         self._binaries: dict[Target, cache.Binary] = {}
@@ -60,12 +59,12 @@ class Kernel:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._recipe is None:
             raise TypeError("only the library's kernels can be pickled")
-        return self._recipe
+        return kernel_for, self._recipe
 
     def __repr__(self) -> str:
         if self._recipe is None:
             return self._interface.name
-        build, *args = self._recipe[1] if self._recipe[0] is kernel_for else (self._recipe[0], *self._recipe[1])
+        build, *args = self._recipe
         return f"{build.__name__}({', '.join(map(repr, args))})"
 
     def _lower(self, target: Target) -> Lowered:
@@ -172,9 +171,8 @@ def device_of(args: Sequence[Any]) -> torch.device:
 def plan(kernel: Kernel, *args: Any) -> Plan:
     """Checks the arguments, and prepares launches that differ from them only in where the tensors lie.
 
-    Call the plan with `data_ptr()` of each tensor or pointer parameter. Absent parameters may be given as None here.
+    Call the plan with `data_ptr()` of each tensor or pointer parameter.
     """
-    args = tuple(arg for arg in args if arg is not None)
     device = device_of(args)
     if device.type == "meta" and is_collecting():
         collect([kernel])
@@ -255,15 +253,4 @@ def kernel_for(build: Callable[..., Program], *args: Hashable) -> Kernel:
 
     Its cache entry is keyed by the package's files and those arguments, so a hit traces nothing.
     """
-    return Kernel(lambda: build(*args), (kernel_for, (build, *args)))
-
-
-def library_kernel(build: Callable[Arguments, Program]) -> Callable[Arguments, Kernel]:
-    """`kernel_for`, as a decorator."""
-
-    @functools.cache
-    @functools.wraps(build)
-    def kernel(*args: Any) -> Kernel:
-        return Kernel(lambda: build(*args), (kernel, args))  # type: ignore[call-arg]
-
-    return kernel  # type: ignore[return-value]
+    return Kernel(lambda: build(*args), (build, *args))

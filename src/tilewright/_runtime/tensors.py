@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from tilewright._ir.integers import round_up
+
 PIECE_BYTES = 16  # TMA and the widest accesses move this many at a time
 
 
@@ -55,4 +57,4 @@ def has_whole_rows(tensor: Tensor) -> bool:
 def padded_shape(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, ...]:
     """With rows of whole pieces."""
     piece = PIECE_BYTES // dtype.itemsize
-    return *shape[:-1], -(-shape[-1] // piece) * piece
+    return *shape[:-1], round_up(shape[-1], piece)

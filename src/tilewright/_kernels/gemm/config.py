@@ -76,7 +76,7 @@ class Config(NamedTuple):
     @property
     def loaded_n(self) -> int:
         """A b with n contiguous comes in whole panels, which TMA moves slowly if they are under 64 bytes wide."""
-        return self.tiling.block_n if self.b_k_major else -(-self.tiling.block_n // 32) * 32
+        return self.tiling.block_n if self.b_k_major else int(T.ceildiv(self.tiling.block_n, 32) * 32)
 
     @property
     def partials_shape(self) -> tuple[int, int, int]:

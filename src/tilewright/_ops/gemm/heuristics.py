@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright._ir.integers import cdiv, round_up
 from tilewright._kernels.gemm.config import SPLIT_K_UNIT, TINY_M, Config, Tiling
 from tilewright._kernels.gemm.grouping import Grouping
 from tilewright._ops.gemm.cost import Candidates
@@ -115,15 +116,15 @@ def _shortlist(kind: Config, n: int, k: int, sms: int) -> Candidates:
 def _typical_group(grouping: Grouping, shape: Shape) -> tuple[int, int]:
     """The m and the k of one group."""
     if grouping.axis == "k":
-        return shape.m, -(-shape.k // shape.groups)
-    even = shape.m if grouping.is_dense or grouping.is_masked else -(-shape.m // shape.groups)
+        return shape.m, cdiv(shape.k, shape.groups)
+    even = shape.m if grouping.is_dense or grouping.is_masked else cdiv(shape.m, shape.groups)
     return max(min(shape.expected_rows or even, shape.m), shape.alignment), shape.k
 
 
 def modelled_size(grouping: Grouping, shape: Shape) -> tuple[int, int, int, int]:
     """The cost model's m, n, k and groups. m is rounded up, so that a new row count is seldom a new question."""
     m, k = _typical_group(grouping, shape)
-    return m + -m % (TINY_M if m <= 256 else 64), shape.n, k, shape.groups
+    return round_up(m, TINY_M if m <= 256 else 64), shape.n, k, shape.groups
 
 
 def choose(kind: Config, shape: Shape, sms: int, is_capped: bool = False) -> Tiling:
@@ -146,8 +147,8 @@ def _fastest(kind: Config, size: tuple[int, int, int, int], alignment: int, sms:
 def clusters_needed(config: Config, shape: Shape) -> int:
     """At most this many tiles can exist, where a cluster's count as one."""
     tiling, grouping = config.tiling, config.grouping
-    tiles_m = -(-shape.m // (tiling.block_m * tiling.cluster_m))
-    tiles_n = -(-shape.n // (tiling.block_n * tiling.cluster_n))
+    tiles_m = cdiv(shape.m, tiling.block_m * tiling.cluster_m)
+    tiles_n = cdiv(shape.n, tiling.block_n * tiling.cluster_n)
     if grouping.out_per_group:
         return shape.groups * tiles_m * tiles_n
     return (tiles_m + shape.groups if grouping.restarts_tiles else tiles_m) * tiles_n
@@ -157,7 +158,7 @@ def cache_hints(config: Config, shape: Shape, sms: int) -> CacheHints:
     """An operand that few tiles read, and that is not the one worth keeping, streams through L2."""
     m, k = _typical_group(config.grouping, shape)
     a_bytes, b_bytes = (config.operand_bytes * shape.groups * extent * k for extent in (m, shape.n))
-    tiles_m, tiles_n = -(-m // config.tiling.block_m), -(-shape.n // config.tiling.block_n)
+    tiles_m, tiles_n = cdiv(m, config.tiling.block_m), cdiv(shape.n, config.tiling.block_n)
     is_one_wave = shape.groups * tiles_m * tiles_n * config.k_splits // config.serial_k_splits <= sms
     # A float32 output pushes much through L2, and a low raster group lets a small b stay there.
     keeps_b = config.out_dtype == "float32" and b_bytes <= shape.groups * KEPT_BYTES

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._ir.integers import round_up
 from tilewright._kernels.gemm.grouping import K_GROUPED_BY_SIZE, Grouping
 from tilewright._ops.gemm.call import Call
 
@@ -17,7 +18,7 @@ def _spans(grouping: Grouping, groups: Tensor, length: int, alignment: int) -> I
     for given in groups.tolist():
         begin = position
         position = min(max(begin + given if grouping is K_GROUPED_BY_SIZE else given, begin), length)
-        position = min(-(-position // alignment) * alignment, length)
+        position = min(round_up(position, alignment), length)
         yield slice(begin, position)
     if grouping.is_ragged:
         yield slice(position, length)

@@ -1,5 +1,6 @@
 """Chooses the schedule of a sparse attention call, by a model of its time."""
 
+from tilewright._ir.integers import cdiv
 from tilewright._kernels.mla.config import BLOCK_N, Config
 
 # Microseconds on an H100, by the heads of a block: one step of a block that runs alone, and the end of a tile.
@@ -18,8 +19,8 @@ def resident_clusters(splits: int, sms: int) -> int:
 
 
 def estimated_time(config: Config, queries: int, heads: int, topk: int, sms: int) -> float:
-    tiles, steps = queries * -(-heads // config.block_heads), max(-(-topk // (BLOCK_N * config.kv_splits)), 1)
-    waves = -(-tiles // resident_clusters(config.kv_splits, sms))
+    tiles, steps = queries * cdiv(heads, config.block_heads), max(cdiv(topk, BLOCK_N * config.kv_splits), 1)
+    waves = cdiv(tiles, resident_clusters(config.kv_splits, sms))
     stepping = steps * max(waves * STEP_TIME[config.block_heads], tiles * config.kv_splits * GATHER_TIME)
     splitting = waves * COMBINE_TIME[config.block_heads] + (waves - 1) * START_TIME if config.kv_splits > 1 else 0
     return stepping + waves * TILE_TIME[config.block_heads] + splitting

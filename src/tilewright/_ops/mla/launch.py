@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from tilewright._ir.integers import cdiv
 from tilewright._kernels.mla.sparse import sparse_kernel
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla.call import Call
@@ -21,7 +22,7 @@ def plan_sparse_attention(plan: Plan, call: Call, out: Tensor, max_logits: Tenso
             raise ArgumentError(name, "must start on a 16-byte boundary")
     queries, heads, head_dim = call.q.shape
     config = choose(queries, heads, call.indices.shape[2], plan.sms)
-    head_blocks = -(-heads // config.block_heads)
+    head_blocks = cdiv(heads, config.block_heads)
     tiles = queries * head_blocks
     plan.launch(
         kernel_for(sparse_kernel, head_dim, config),

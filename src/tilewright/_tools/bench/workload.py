@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright._ir.integers import round_up
 from tilewright._tools.bench.rig import OURS, Calls, Rig
 
 Sizes = dict[str, Any]
@@ -85,4 +86,4 @@ def uneven(mean: int, count: int, multiple: int = 1) -> list[int]:
     """Sizes within 30% of their mean, the same on every run."""
     rng = random.Random(mean * count)
     sizes = [int(mean * rng.uniform(0.7, 1.3)) for _ in range(count)]
-    return [size + -size % multiple for size in sizes]
+    return [round_up(size, multiple) for size in sizes]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright._ir.integers import cdiv
 from tilewright._ops.attention_int8 import Int8Attention
 from tilewright._tools.fmha.case import INTERLEAVED_COLUMNS, PAGE, Case
 
@@ -101,7 +102,7 @@ class Problem:
         return options
 
     def _move_to_pages(self) -> Tensor:
-        case, pages = self.case, -(-self.case.s // PAGE)
+        case, pages = self.case, cdiv(self.case.s, PAGE)
         self._keys, self._values = (x.new_zeros(case.b * pages, PAGE, *x.shape[-2:]) for x in (self.k, self.v))
         table = torch.randperm(case.b * pages, generator=self._generator, device=self.device).view(case.b, pages)
         if self._generator is not None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tilewright._ir.integers import cdiv
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat._hooks.drop_in import not_offered
 from tilewright.compat.deep_gemm._settings import (
@@ -38,7 +39,7 @@ _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # in the order of t
 
 def ceil_div(x: Any, y: Any) -> Any:
     """x / y rounded up, for integers or integer tensors."""
-    return -(-x // y)
+    return cdiv(x, y)
 
 
 def align(x: Any, y: Any) -> Any:
