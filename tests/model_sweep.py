@@ -16,7 +16,7 @@ from unittest import mock
 import tiny_models
 import torch
 import transformers
-from tilewright._ops.attention.operators import plain_attention
+from tilewright._ops.attention.torch_ops import plain_attention_op
 from tiny_models import BATCH, TOKENS
 
 from tilewright.compat.transformers import _attention
@@ -155,7 +155,7 @@ def judge(model_class):
     except Exception as error:
         return UNBUILT, _brief(error)
     agreed, refusals, verdict = [], [], AGREES
-    with mock.patch.object(_attention, "attend", side_effect=plain_attention) as attend:
+    with mock.patch.object(_attention, "attention_op", wraps=plain_attention_op) as op:
         try:
             torch.manual_seed(0)
             ours = tiny_models.build(model_class, config, "tilewright")
@@ -182,7 +182,7 @@ def judge(model_class):
             agreed.append(scenario)
     if refusals:
         return REFUSED, refusals[0]
-    return verdict if attend.called else UNAFFECTED, "; ".join(agreed)
+    return verdict if op.call.called else UNAFFECTED, "; ".join(agreed)
 
 
 def _judge_family(family, sender):

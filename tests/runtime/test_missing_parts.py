@@ -88,5 +88,5 @@ def test_nvrtc_writes_into_no_bytes_object(monkeypatch):
     monkeypatch.setattr(
         library, "nvrtcGetProgramLog", lambda program, log: buffers.append(log) or get_log(program, log)
     )
-    assert b".entry nothing" in nvrtc.compile_cuda('extern "C" __global__ void nothing() {}', "compute_80", "PTX")[0]
+    assert ".entry nothing" in nvrtc.compile_cuda('extern "C" __global__ void nothing() {}', "sm_80").ptx
     assert [type(buffer) for buffer in buffers] == [bytearray]

@@ -150,6 +150,6 @@ def placeholder(device: int, written: bool) -> int:
     Unless `written`, they stay zero. They are a module's variable, since PyTorch's allocator may be handing out a CUDA
     graph's memory, and the driver's may not be called while a stream captures.
     """
-    cubin, _ = nvrtc.compile_cuda("__device__ __align__(128) unsigned char placeholder[16];", target(device).name)
+    cubin = nvrtc.compile_cuda("__device__ __align__(128) unsigned char placeholder[16];", target(device).name).cubin
     with context(device):
         return int(checked(library().cuModuleGetGlobal(_load_module(cubin), b"placeholder")))

@@ -101,7 +101,7 @@ class Kernel:
 
     def get_ptx(self, architecture: str = HOPPER.name) -> str:
         target = Target.named(architecture)
-        return nvrtc.compile_cuda(print_cuda(self._lower(target)), target.name, "PTX")[0].rstrip(b"\0").decode()
+        return nvrtc.compile_cuda(print_cuda(self._lower(target)), target.name).ptx
 
     def get_resources(self, architecture: str = HOPPER.name) -> dict[str, Any]:
         """Registers, spilled bytes and shared bytes, and ptxas's notes on lost speed. It compiles, without a GPU."""
@@ -134,7 +134,7 @@ class Kernel:
     def _compile(self, target: Target) -> cache.Binary:
         check_features(lowered := self._lower(target), target)
         try:
-            cubin, report = nvrtc.compile_cuda(print_cuda(lowered), target.name)
+            cubin, _, report = nvrtc.compile_cuda(print_cuda(lowered), target.name)
         except nvrtc.CompileError as error:
             causes = re.findall(r"(?:error|fatal)\s*: (.*)", str(error))[:1]
             message = f"`{self._interface.name}` cannot be compiled for {target.name}: {''.join(causes)}"

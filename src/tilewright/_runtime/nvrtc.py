@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch  # noqa: F401  (first, so that the NVRTC that PyTorch ships is the one that loads)
 
+from tilewright._runtime import dropped_negation
+
 
 class Report(NamedTuple):
     """What ptxas said about a kernel."""
@@ -60,9 +62,22 @@ def options(architecture: str) -> list[str]:
     return [f"-arch={architecture}", "-std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550", *own_cache]
 
 
-def compile_cuda(source: str, architecture: str, output: str = "CUBIN") -> tuple[bytes, Report]:
-    """`output` is "CUBIN" or "PTX"."""
-    nvrtc, flags = _library(), [flag.encode() for flag in options(architecture)]
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: str
+    report: Report
+
+
+def compile_cuda(source: str, architecture: str) -> Compiled:
+    for remedy in dropped_negation.REMEDIES:
+        compiled = _compile(remedy.preamble + source, [*options(architecture), *remedy.flags])
+        if not dropped_negation.is_at_risk(compiled.ptx):
+            break
+    return compiled
+
+
+def _compile(source: str, flags: list[str]) -> Compiled:
+    nvrtc = _library()
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
 
     def fetch(what: str) -> bytes:
@@ -71,10 +86,10 @@ def compile_cuda(source: str, architecture: str, output: str = "CUBIN") -> tuple
         return bytes(data)
 
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status != 0:
             raise CompileError(log)
-        return fetch(output), Report(log)
+        return Compiled(fetch("CUBIN"), fetch("PTX").rstrip(b"\0").decode(), Report(log))
     finally:
         nvrtc.nvrtcDestroyProgram(program)

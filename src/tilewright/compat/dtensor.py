@@ -26,7 +26,8 @@ def _rule(operator: Any) -> Any:
 
     def register(splits: Any) -> None:
         def choices(*arguments: Any) -> list[Any]:
-            tensors = [name if hasattr(x, "placements") else None for name, x in zip(names, arguments, strict=True)]
+            given = zip(names, arguments, strict=False)  # PyTorch leaves out the last ones if they are the defaults
+            tensors = [name if hasattr(x, "placements") else None for name, x in given]
             return [
                 (outputs, [name and inputs.get(name, Replicate()) for name in tensors])
                 for outputs, inputs in [([Replicate()] * results, {}), *splits(*arguments)]
@@ -58,7 +59,7 @@ def _product(a: Any, b: Any, groups: Any, add: Any, alignment: int, form: str, *
 
 @_rule(attention_operator)
 def _attention(*fields: Any) -> Iterator[_Split]:
-    call: Any = Call(*fields)
+    call: Any = Call(*fields[: Call._fields.index("page_table") + 1])
     factors = "alibi_slopes", "q_scale", "k_scale", "v_scale"
 
     def results(out_axis: int, lse_axis: int) -> list[Placement]:

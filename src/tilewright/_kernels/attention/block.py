@@ -13,7 +13,7 @@ from tilewright._kernels.attention.promotion import Promotion, promoted_shape
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
 from tilewright._kernels.attention.tile_scheduler import Division
 from tilewright._kernels.common.epilogue import PANEL_BYTES
-from tilewright._kernels.common.pipeline import PingPong
+from tilewright._kernels.common.pipeline import PingPong, SchedulingBarrier
 from tilewright._kernels.common.tma import tile_width
 
 _SMALL_THINGS = 1024  # barriers, the work queue and a few words
@@ -26,6 +26,7 @@ class Block:
         self.output = Output(config, arguments.results, arguments.scratch)
         self.promotion = Promotion(config, arguments.scratch.promoted) if config.promotion else None
         self.ping_pong = PingPong(config.consumers)
+        self.scheduling_barrier = SchedulingBarrier()
 
 
 def shared_bytes(config: Config) -> int:

@@ -40,13 +40,13 @@ class PingPongConsumer(Consumer):
             self.k_stage = self.k_state.consumer_wait()
             with self.ping_pong.turn(self.index, tile.takes_turns):
                 self.start_qk()  # S = Q K, for the next block
-                self.v_state.peek()
-                self.start_pv(tile, self.v_state.stage)  # O += P V
+                v_stage = self.v_state.consumer_wait()
+                self.start_pv(tile, v_stage)  # O += P V
             T.wait_wgmma(1)
             self.keys.release(self.k_stage)
             self.release_queries(tile, key)
             tile.softmax.glance(self.acc_s)  # while P V runs
-            v_stage = self.v_state.consumer_wait()  # it passes at once, but ptxas lifts no wait over its branch
+            self.block.scheduling_barrier.cross()
             T.wait_wgmma(0)
             self.values.release(v_stage)
 

@@ -83,10 +83,6 @@ class PipelineState:
         self.advance()
         return slot
 
-    def peek(self) -> None:
-        """Waits until the next stage is full, and stays before it."""
-        T.mbarrier_wait_parity(self.pipeline.full[self.stage], self.phase)
-
     @T.macro
     def consumer_wait(self) -> T.Expr:
         """Waits until the next stage is full, and returns its index."""
@@ -137,6 +133,16 @@ class PingPong:
         """Takes the turn that is left over when all have had equally many."""
         if self.barriers is not None and consumer == 0:
             T.sync_threads(self.barriers[0])
+
+
+class SchedulingBarrier:
+    """ptxas lifts a `wgmma` wait over arithmetic that should hide it, but over no branch. This is one for free."""
+
+    def __init__(self) -> None:
+        self.untouched = T.alloc_barrier(1)
+
+    def cross(self) -> None:
+        T.mbarrier_wait_parity(self.untouched[0], 1)
 
 
 class Registers(NamedTuple):

@@ -157,7 +157,7 @@ def batch_config(shape: Shape) -> Config:
     is_widened = shape.kv_dtype != shape.dtype
     block_n = _most_keys(shape, is_tight=True)
     if is_widened:  # each tile stands twice in shared memory
-        block_n = 32 if shape.widest > 128 and shape.cluster == 1 else 64
+        block_n = 32 if shape.widest > (128 if shape.cluster == 1 else 192) else 64
     is_gathered = _loader(shape, block_n)[0] in ("cp_async", "elements")
     is_cramped = shape.cluster > 1 and (is_widened or is_gathered)
     consumers = 1 if is_cramped or shape.likely_max_seqlen_q * shape.group <= WARPGROUP_M else 2
