@@ -16,9 +16,9 @@ from unittest import mock
 import tiny_models
 import torch
 import transformers
-from tilewright._ops.attention.torch_ops import plain_attention_op
 from tiny_models import BATCH, TOKENS
 
+from tilewright._ops.attention.torch_ops import plain_attention_op
 from tilewright.compat.transformers import _attention
 
 AGREES = "agrees"
