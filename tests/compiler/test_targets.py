@@ -62,6 +62,16 @@ def test_a_missing_feature_is_named_at_its_line(body, target, words):
     assert marks(caught.value.site) == {"here"}
 
 
+def test_ptx_is_refused_at_the_line_that_needs_more():
+    @T.prim_func
+    def narrow(X: T.Tensor((32,), "float32"), Y: T.Tensor((32,), "float8_e4m3fn")):
+        with T.Kernel(1, threads=32):
+            T.copy(X, Y)
+
+    with pytest.raises(tw.KernelError, match=r"(?s)8-bit floats.*T\.copy\(X, Y\)"):
+        tw.compile(narrow).get_ptx("sm_80")
+
+
 def test_the_simulated_target_decides_what_runs():
     a = whole(64, 64, dtype=torch.bfloat16)
     for target, launches in ("sm_90a", 1), ("sm_80", 0), ("sm_100", 0):

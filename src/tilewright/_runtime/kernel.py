@@ -101,7 +101,8 @@ class Kernel:
 
     def get_ptx(self, architecture: str = HOPPER.name) -> str:
         target = Target.named(architecture)
-        return nvrtc.compile_cuda(print_cuda(self._lower(target)), target.name).ptx
+        check_features(lowered := self._lower(target), target)
+        return nvrtc.compile_cuda(print_cuda(lowered), target.name).ptx
 
     def get_resources(self, architecture: str = HOPPER.name) -> dict[str, Any]:
         """Registers, spilled bytes and shared bytes, and ptxas's notes on lost speed. It compiles, without a GPU."""
