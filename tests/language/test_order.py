@@ -1,6 +1,7 @@
 """A value is read when Python reads it, whatever holds it, and a side that is not picked does not run."""
 
 from collections import deque
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -310,7 +311,50 @@ def counted_by_a_plain_function(X, Out):
         Out[k] = count
 
 
+def keyed_in_a_branch(X, Out):
+    bonus = {}
+    if X[0] > 0:
+        bonus["row"] = 5
+    Out[0] = "row" in bonus
+
+
+def summed_under_a_new_key(X, Out):
+    sums = {}
+    for k in range(2):
+        sums["row"] = sums.get("row", 0) + X[k]
+        Out[k] = sums["row"]
+
+
+def given_an_attribute_in_a_branch(X, Out):
+    state = SimpleNamespace()
+    if X[0] > 0:
+        state.bonus = 5
+    Out[0] = getattr(state, "bonus", 0)
+
+
+STEPS = [0]
+
+
+def counted_in_a_global_list(X, Out):
+    for k in range(2):
+        STEPS[0] += 1
+        Out[k] = STEPS[0]
+
+
+def popping(values):
+    def popped_from_a_closure(X, Out):
+        for k in range(2):
+            Out[k] = values.pop()
+
+    return popped_from_a_closure
+
+
 CARRIED = [
+    keyed_in_a_branch,
+    summed_under_a_new_key,
+    given_an_attribute_in_a_branch,
+    counted_in_a_global_list,
+    popping([1, 2]),
     filled_in_a_branch,
     added_in_a_branch,
     counted_by_a_plain_function,
@@ -329,6 +373,99 @@ def test_python_state_cannot_be_carried_at_run_time(body):
     with pytest.raises(tw.KernelError, match="only once, at build time") as caught:
         kernel_of(body, ints(0, 0), ints(0, 0))
     assert caught.value.site.file == __file__
+
+
+class Numbering:
+    def __init__(self):
+        self.count = 0
+
+    def take(self):
+        self.count += 1
+        return self.count
+
+
+def numbered_by_a_method(X, Out):
+    numbers = Numbering()
+    for k in range(2):
+        Out[k] = numbers.take()
+
+
+def numbered_by_an_iterator(X, Out):
+    numbers = iter([1, 2])
+    for k in range(2):
+        Out[k] = next(numbers)
+
+
+@pytest.mark.parametrize("body", [numbered_by_a_method, numbered_by_an_iterator])
+def test_state_that_plain_python_advances_draws_a_warning(body):
+    with pytest.warns(UserWarning, match="`numbers` changes inside a run-time block") as caught:
+        kernel_of(body, ints(0, 0), ints(0, 0))
+    assert (caught[0].filename, caught[0].lineno) == (__file__, body.__code__.co_firstlineno + 2)
+
+
+@contextmanager
+def marking(Out):
+    yield
+    Out[0] = 1
+
+
+def leaves_a_with(X, Out):
+    for k in range(2):
+        with marking(Out):
+            if X[k] > 0:
+                break
+
+
+def leaves_a_try(X, Out):
+    for k in range(2):
+        try:
+            if X[k] > 0:
+                continue
+        finally:
+            Out[k] = 1
+
+
+@pytest.mark.parametrize("body", [leaves_a_with, leaves_a_try])
+def test_a_run_time_exit_cannot_skip_the_way_out(body):
+    with pytest.raises(tw.KernelError, match="would skip") as caught:
+        kernel_of(body, ints(0, 0), ints(0, 0))
+    assert caught.value.site.file == __file__
+
+
+def test_a_loop_may_be_left_inside_a_with(device):
+    @expect(device, ints(0, 1, 0), ints(1, 7, 0), threads=1)
+    def _(X, Out):
+        with marking(Out):
+            for k in range(2):
+                if X[k] > 0:
+                    break
+                Out[k + 1] = 7
+
+
+def test_run_time_values_among_listed_ones(device):
+    @expect(device, ints(3, 1, 1), ints(1, 1, 0), threads=1)
+    def _(X, Out):
+        Out[0] = X[1] in {X[2], 7}
+        Out[1] = 3 in {X[0], X[1]}
+        Out[2] = X[0] in (X[1], 7)
+
+
+@T.macro
+def scaled(value, **options):
+    return value * options.pop("by")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cache_may_fill_in_a_branch(device):
+    @expect(device, ints(0, 2), ints(0, 10), threads=1)
+    def _(X, Out):
+        cache = {}
+        for k in T.static_range(2):
+            if X[k] > 0:
+                if "factor" not in cache:
+                    cache["factor"] = 5
+                for _ in range(2):
+                    Out[k] = scaled(X[k], by=cache["factor"])
 
 
 def note(log, entry):

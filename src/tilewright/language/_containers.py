@@ -7,7 +7,9 @@ run-time loop, or after a run-time block. This finds those reads, by comparing e
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from numbers import Number
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -27,7 +29,7 @@ def _entries(container: Any) -> dict[Any, Any] | None:
     if isinstance(container, _COLLECTIONS):
         return dict(container if isinstance(container, dict) else enumerate(container))
     if isinstance(container, _OPAQUE) or not hasattr(container, "__dict__"):
-        return None
+        return {} if isinstance(container, Iterator) else None
     return dict(vars(container))
 
 
@@ -47,6 +49,8 @@ class _Watch:
     before: dict[Any, Any]
     read: set[Any] = field(default_factory=set)
     assigned: set[Any] = field(default_factory=set)
+    missed: set[Any] = field(default_factory=set)  # keys that it has looked for in vain
+    defaults: dict[Any, Any] = field(default_factory=dict)  # the numbers that it has taken in their place
 
     def changed(self) -> set[Any]:
         now = _entries(self.container) or {}
@@ -56,7 +60,16 @@ class _Watch:
         allocates = not self.before and all(isinstance(value, Buffer) for value in now.values())
         if isinstance(self.container, _COLLECTIONS) and len(now) != len(self.before) and not allocates:
             keys.add(WHOLE)
-        return keys
+        return keys | {key for key, default in self.defaults.items() if not _is_same(default, now.get(key, default))}
+
+    def added(self) -> set[Any]:
+        return self.assigned - self.before.keys() - {WHOLE}
+
+    def is_changed_unseen(self, changed: set[Any], repeats: bool) -> bool:
+        """Whether plain Python has advanced it. That may be mere bookkeeping, so it is no error."""
+        if isinstance(self.container, Iterator) and not isinstance(self.container, repeat):
+            return repeats and WHOLE in self.read
+        return any(isinstance(self.before.get(key), Number) for key in changed - self.assigned - self.read)
 
 
 @dataclass
@@ -78,27 +91,37 @@ class Containers:
         self.searched: set[int] = set()
         self.names: dict[int, str] = {}
         self.outdated: dict[int, set[Any]] = {}  # the keys that a block has changed
+        self.uncertain: dict[tuple[int, Any], bool] = {}  # the keys that a branch has added: whether as to a cache
 
     def enter(self, repeats: bool) -> None:
         self.blocks.append(_Block(repeats))
 
-    def leave(self) -> None:
-        block = self.blocks.pop()
+    def leave(self) -> list[str]:
+        """Returns the warnings that the block deserves."""
+        block, doubts = self.blocks.pop(), []
         for identity, watch in block.watches.items():
             changed = watch.changed()
             if block.repeats and changed & watch.read:
                 raise _carried(watch.container, "in a run-time loop that reads it", self.names.get(identity))
             self.outdated.setdefault(identity, set()).update(changed)
+            if not block.repeats:
+                self.uncertain |= {(identity, key): key in watch.missed for key in watch.added()}
+            if watch.is_changed_unseen(changed, block.repeats):
+                doubts.append(_carried(watch.container, "inside a run-time block", self.names.get(identity)).message)
+        return doubts
 
-    def meet(self, value: Any, name: str | None = None) -> bool:
-        """Notes where a value and its entries are first seen. Returns whether it is a container."""
+    def meet(self, value: Any, name: str | None = None, depth: int | None = None) -> bool:
+        """Notes where a value and its entries are first seen. Returns whether it is a container.
+
+        With a `depth`, it is known to be older than all but so many of the open blocks.
+        """
         identity = id(value)
         if identity not in self.searched:
             if (entries := _entries(value)) is None:
                 for item in value if isinstance(value, tuple) else ():
-                    self.meet(item)
+                    self.meet(item, depth=depth)
                 return False
-            _, home = self.homes.setdefault(identity, (value, list(self.blocks)))
+            _, home = self.homes.setdefault(identity, (value, self.blocks[:depth]))
             for item in entries.values():
                 self.homes.setdefault(id(item), (item, home))
             self.searched.add(identity)
@@ -129,7 +152,9 @@ class Containers:
 
     def read_whole(self, value: Any) -> None:
         is_news = any(WHOLE not in watch.read for watch in self._watches(value)) or self.outdated.get(id(value))
-        if is_news and isinstance(value, _COLLECTIONS):
+        if is_news and isinstance(value, Iterator):
+            self._note_read(value, {WHOLE})
+        elif is_news and isinstance(value, _COLLECTIONS):
             self._note_read(value, {WHOLE, *(value if isinstance(value, dict) else range(len(value)))})
 
     def hand_on(self, value: Any) -> None:
@@ -147,6 +172,19 @@ class Containers:
         else:
             self.read_whole(container)
 
+    def look_for(self, container: Any, key: Any, is_there: bool, default: Any = None) -> None:
+        """The kernel asks for a key or an attribute that may be missing. No cache has a number as its default."""
+        has_default = isinstance(default, Expr | Number)
+        if is_there and (id(container), key) in self.uncertain:
+            if has_default or not self.uncertain[id(container), key]:
+                name = self.names.get(id(container))
+                raise _carried(container, "inside a run-time block and is read after it", name)
+        elif not is_there:
+            for watch in self._watches(container):
+                watch.missed.add(key)
+                if has_default:
+                    watch.defaults[key] = default
+
     def read_attribute(self, owner: Any, name: str) -> None:
         if not isinstance(owner, _COLLECTIONS):
             self._note_read(owner, {name})
@@ -163,5 +201,6 @@ class Containers:
             key += len(container)
         for watch in self._watches(container):
             watch.assigned.add(key)
+        self.uncertain.pop((id(container), key), None)
         outdated = self.outdated.get(id(container), set())
         outdated -= set(outdated) if key is WHOLE else {key}

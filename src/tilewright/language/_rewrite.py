@@ -15,6 +15,7 @@ from tilewright._ir.source import KernelError, Site
 from tilewright.language._staging import Frame
 
 _FRAME, _FRAME_CLASS = "_tw_frame", "_tw_frame_class"
+_READING_BUILTINS = set(vars(builtins)) - {"print"}  # such as `len` and `sum`
 _OPERATORS = {
     ast.Add: "add",
     ast.Sub: "sub",
@@ -67,6 +68,10 @@ def _nonlocal_names(nodes: Iterable[ast.AST]) -> set[str]:
     return {name for node in found for name in node.names}
 
 
+def _holds_exit(stmt: ast.stmt) -> bool:
+    return any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(stmt))
+
+
 def _can_be_lazy(nodes: Iterable[ast.AST]) -> bool:
     """Whether a lambda around them leaves their meaning as it is."""
     found = (node for root in nodes for node in ast.walk(root))
@@ -78,9 +83,11 @@ def _can_be_lazy(nodes: Iterable[ast.AST]) -> bool:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, local_names: set[str], parameters: set[str], outer_names: set[str]) -> None:
+    def __init__(self, local_names: set[str], parameters: set[str], code: CodeType) -> None:
+        outer_names = set(code.co_freevars)
         self.local_names, self.parameters = (local_names | parameters) - outer_names, parameters
         self.outer_names = outer_names  # those of enclosing functions
+        self.inner_names = {*code.co_varnames, *code.co_cellvars}  # and those of lambdas and comprehensions
         self.temporaries = (f"_tw_{number}" for number in itertools.count())
 
     def visit(self, node: ast.AST) -> Any:
@@ -103,11 +110,12 @@ class _Rewriter(ast.NodeTransformer):
     visit_ClassDef = visit_FunctionDef
 
     def _with_own_names(self, node: ast.AST) -> ast.AST:
-        local_names, outer_names = self.local_names, self.outer_names
+        local_names, outer_names, inner_names = self.local_names, self.outer_names, self.inner_names
         own = _stored_names([node]) | {arg.arg for arg in ast.walk(node) if isinstance(arg, ast.arg)}
         self.local_names, self.outer_names = local_names - own, outer_names - own
+        self.inner_names = inner_names | own
         self.generic_visit(node)
-        self.local_names, self.outer_names = local_names, outer_names
+        self.local_names, self.outer_names, self.inner_names = local_names, outer_names, inner_names
         return node
 
     visit_Lambda = visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _with_own_names
@@ -125,8 +133,10 @@ class _Rewriter(ast.NodeTransformer):
                 new: ast.expr = _frame("load", node.id, node)
             case ast.Name() if node.id in self.outer_names:
                 new = _frame("load_outer", node.id, node)
-            case ast.Name():
+            case ast.Name() if node.id in self.inner_names or node.id.startswith("_tw_") or hasattr(builtins, node.id):
                 return node
+            case ast.Name():
+                new = _frame("load_global", node.id, node)
             case ast.Attribute():
                 new = ast.Attribute(_frame("with_attribute", self.place(node.value), node.attr), node.attr, ast.Load())
             case ast.Subscript():
@@ -146,7 +156,10 @@ class _Rewriter(ast.NodeTransformer):
         return self.visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        is_builtin = isinstance(node.func, ast.Name) and hasattr(builtins, node.func.id)  # such as `len` and `sum`
+        match node:
+            case ast.Call(ast.Name("getattr" | "hasattr"), [_, _, *_], []):
+                return _frame("by_name", self.place(node.func), *map(self.handed_on, node.args))
+        is_builtin = isinstance(node.func, ast.Name) and node.func.id in _READING_BUILTINS
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         keywords = tuple(keyword.arg for keyword in node.keywords)
         is_lazy = len(arguments) == 3 and not is_builtin and None not in keywords and _can_be_lazy(arguments)
@@ -188,10 +201,15 @@ class _Rewriter(ast.NodeTransformer):
             case [ast.Is() | ast.IsNot()]:
                 return ast.Compare(self.place(node.left), node.ops, [self.place(node.comparators[0])])
             case [ast.In() | ast.NotIn() as op]:
-                found = _frame("contains", self.visit(node.left), self.handed_on(node.comparators[0]))
+                found = self._membership(self.visit(node.left), node.comparators[0])
                 return found if isinstance(op, ast.In) else _frame("negate", found)
         self.generic_visit(node)
         return self._chained(node.left, node.ops, node.comparators)
+
+    def _membership(self, value: ast.expr, collection: ast.expr) -> ast.expr:
+        if isinstance(collection, ast.Set | ast.Tuple | ast.List):
+            return _frame("is_listed", value, self.visit(ast.List(collection.elts, ast.Load())))
+        return _frame("contains", value, self.handed_on(collection))
 
     def _chained(self, left: ast.expr, ops: list[ast.cmpop], rights: list[ast.expr]) -> ast.expr:
         """`a < b < c` evaluates `b` once, and `c` only if it has to."""
@@ -300,12 +318,23 @@ class _Rewriter(ast.NodeTransformer):
     visit_Continue = visit_Break
 
     def visit_With(self, node: ast.With) -> ast.stmt:
-        body = self.block(node.body)
+        may_be_left, body = _holds_exit(node), self.block(node.body)
         for item in reversed(node.items):
             name = next(self.temporaries)
             names = self.store(item.optional_vars, _name(name), declares=True) if item.optional_vars else []
-            body = [_with(self.visit(item.context_expr), names + body, name)]
+            stmt = _with(self.visit(item.context_expr), names + body, name)
+            body = [self._unwinding(stmt, stmt.body) if may_be_left else stmt]
         return body[0]
+
+    def visit_Try(self, node: ast.Try) -> ast.stmt:
+        may_be_left = _holds_exit(node)
+        self.generic_visit(node)
+        return self._unwinding(node, node.orelse or node.body) if may_be_left and node.finalbody else node
+
+    def _unwinding(self, stmt: ast.stmt, body: list[ast.stmt]) -> ast.stmt:
+        ends = next(self.temporaries)
+        body.append(ast.Expr(ast.Call(_name(ends), [], [])))
+        return _with(_frame("unwinding"), [stmt], ends)
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
         return ast.Return(_frame("returned", self.visit(node.value) if node.value else None))
@@ -343,7 +372,7 @@ def _rewritten_code(code: CodeType, file: str) -> CodeType:
     for arg in named:
         by_reference = arg.annotation is not None and ast.unparse(arg.annotation).split(".")[-1] == "Ref"
         opening.append(_assign(arg.arg, _frame("parameter", arg.arg, _name(arg.arg), by_reference)))
-    rewriter = _Rewriter(_stored_names(function.body), {arg.arg for arg in named}, set(code.co_freevars))
+    rewriter = _Rewriter(_stored_names(function.body), {arg.arg for arg in named}, code)
     function.body = opening + rewriter.block(function.body)
     function.decorator_list, function.returns = [], None
     function.args.defaults, function.args.kw_defaults = [], [None] * len(function.args.kwonlyargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -117,7 +118,9 @@ class Trace:
         except BaseException:
             self.containers.blocks.pop()
             raise
-        self.containers.leave()
+        for doubt in self.containers.leave():
+            if site := self.site():
+                warnings.warn_explicit(doubt, UserWarning, site.file, site.line)
 
     def splice(self, statements: list[Stmt], scope: Scope) -> None:
         """What was traced in a scope of its own runs here after all."""

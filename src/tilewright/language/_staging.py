@@ -6,7 +6,7 @@ import builtins
 import functools
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,7 +22,7 @@ from tilewright.language import _conditionals, _math
 from tilewright.language._conditionals import Lazy, is_run_time
 from tilewright.language._containers import WHOLE, Containers
 from tilewright.language._loops import RunTimeLoop, serial
-from tilewright.language._reads import Variable, VariableReading, destination, referent
+from tilewright.language._reads import Variable, VariableReading, destination, referent, without_points
 from tilewright.language._scopes import UNNAMED, Scope, current
 
 
@@ -95,10 +95,11 @@ class Frame:
 
     def __init__(self, shared: tuple[str, ...], rebound_unseen: tuple[str, ...]) -> None:
         self.trace = current()
-        self.home = self.trace.scopes[-1]
+        self.home, self.depth = self.trace.scopes[-1], len(self.trace.containers.blocks)
         self.bindings: dict[str, _Binding] = {}
         self.held: dict[str, Any] = {}  # what Python itself holds under each name
         self.loops: list[tuple[tuple[str, ...], Scope | None]] = []  # what leaves each at run time, or its own block
+        self.exited: list[int] = []  # for each run-time `break` and `continue` so far, how many loops stood around it
         self.shared, self.rebound_unseen = shared, rebound_unseen
         if shared:
             self.trace.frames.append(self)
@@ -155,8 +156,14 @@ class Frame:
         return next((frame for frame in frames if frame.held.get(name, frame) is value), None)
 
     def load_outer(self, name: str, value: Any) -> Any:
-        owner = self._owner(name, value)
-        return owner.load(name, value) if owner else value
+        if owner := self._owner(name, value):
+            return owner.load(name, value)
+        self.trace.containers.meet(value, name, self.depth)
+        return value
+
+    def load_global(self, name: str, value: Any) -> Any:
+        self.trace.containers.meet(value, name, depth=0)
+        return value
 
     def bind_outer(self, name: str, value: Any, old: Any) -> Any:
         """An assignment to a `nonlocal` name."""
@@ -198,6 +205,13 @@ class Frame:
             return _Items(owner, self.trace.containers)
         self.trace.containers.read_attribute(owner, name)
         return owner
+
+    def by_name(self, function: Any, owner: Any, name: str, *default: Any) -> Any:
+        """A call of `getattr` or `hasattr`."""
+        self.trace.containers.look_for(owner, name, hasattr(owner, name), *default)
+        if function is getattr:
+            self.trace.containers.read_attribute(owner, name)
+        return function(owner, name, *default)
 
     def with_items(self, owner: Any) -> Any:
         if isinstance(owner, VariableReading):
@@ -267,8 +281,17 @@ class Frame:
         if not isinstance(collection, dict):  # which may be a cache that fills
             self.trace.containers.read_whole(collection)
         if isinstance(value, Expr) and _holds_numbers(collection):
-            return functools.reduce(operator.or_, (value == item for item in collection))
+            return _is_among(value, collection)
+        if isinstance(collection, dict):
+            self.trace.containers.look_for(collection, value, value in collection)
         return value in collection
+
+    def is_listed(self, value: Any, items: list[Any]) -> Any:
+        """`value in (a, b)`, with the items written out. A set would compare run-time values by their identity."""
+        operands = value, *items
+        if all(map(arith.is_scalar, operands)) and any(isinstance(x, Expr) for x in operands):
+            return any(item is value for item in items) or _is_among(value, items)
+        return value in items
 
     @staticmethod
     def negate(value: Any) -> Any:
@@ -320,9 +343,19 @@ class Frame:
         if run_time := keyword in allowed:
             stmt: Stmt = Break() if keyword == "break" else Continue()
             builder.emit(stmt)
+            self.exited.append(len(self.loops))
         elif body is not self.trace.scopes[-1]:
             raise KernelError(f"`{keyword}` cannot leave this kind of loop at run time; use `range`")
         return not run_time
+
+    @contextmanager
+    def unwinding(self) -> Iterator[Callable[[], None]]:
+        """Around a `with` or a `try`, whose body calls the result last. What follows that is its way out."""
+        block, earlier, ends = builder.open_block(), len(self.exited), []
+        yield lambda: ends.append(len(block) if builder.open_block() is block else None)
+        is_left = len(self.loops) in self.exited[earlier:]
+        if is_left and ends and ends[0] is not None and without_points(block[ends[0] :]):
+            raise KernelError("a run-time `break` or `continue` would skip what this `with` or `finally` ends with")
 
     def returned(self, value: Any) -> Any:
         if self.trace.scopes[-1] is not self.home:
@@ -374,13 +407,19 @@ class _Items:
         return self.container[self._noted(key)]
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self.container.get(self._noted(key), default)
+        key = self._noted(key)
+        self.containers.look_for(self.container, key, key in self.container, default)
+        return self.container.get(key, default)
 
     def _noted(self, key: Any) -> Any:
         if isinstance(key, Expr) and _holds_numbers(self.container):  # a dict would not find it, whatever its value
             key = key.value if isinstance(key, Const) else operator.index(key)
         self.containers.read_item(self.container, key)
         return key
+
+
+def _is_among(value: Any, items: Iterable[Any]) -> Any:
+    return functools.reduce(operator.or_, (value == item for item in items))
 
 
 def _holds_numbers(collection: Any) -> bool:
