@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewright._ops import counters, route
 from tilewright._runtime.kernel import Kernel, prepare, resident_clusters
-from tilewright._runtime.tensors import PIECE_BYTES, padded_shape, reach
+from tilewright._runtime.tensors import VECTOR_BYTES, padded_shape, reach
 
 ABSENT = 0  # the slot of a tensor that a call lacks. It holds None, at address 0.
 
@@ -58,7 +58,7 @@ class _Launch(NamedTuple):
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    misalignment = tensor.data_ptr() % PIECE_BYTES
+    misalignment = tensor.data_ptr() % VECTOR_BYTES
     if not misalignment:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     offset = max(misalignment // tensor.itemsize, 1)

@@ -105,7 +105,7 @@ def _map_shape(recipe: MapRecipe, pointer: int, values: dict[str, Any]) -> MapSh
         )
     if recipe.stores and min(sizes) > 0 and sizes[0] * as_dtype(recipe.dtype).bytes % 16:
         raise ValueError(
-            f"TMA stores whole pieces of 16 bytes, so it would write past the {sizes[0]} columns of `{recipe.tensor}`"
+            f"TMA stores whole vectors of 16 bytes, so it would write past the {sizes[0]} columns of `{recipe.tensor}`"
         )
     return MapShape(recipe, pointer, offset, sizes, strides)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tilewright._ir.integers import round_up
 
-PIECE_BYTES = 16  # TMA and the widest accesses move this many at a time
+VECTOR_BYTES = 16  # TMA and the widest accesses move this many at a time
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -38,23 +38,23 @@ def may_overlap_itself(tensor: Tensor) -> bool:
 
 
 def has_aligned_strides(tensor: Tensor) -> bool:
-    """Whether rows lie whole pieces apart. An axis of one element has no stride to speak of."""
+    """Whether rows lie whole vectors apart. An axis of one element has no stride to speak of."""
     outer = zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
-    return all(size <= 1 or stride * tensor.itemsize % PIECE_BYTES == 0 for size, stride in outer)
+    return all(size <= 1 or stride * tensor.itemsize % VECTOR_BYTES == 0 for size, stride in outer)
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
-    """Whether each row is contiguous and starts a piece, so that TMA can load it."""
+    """Whether each row is contiguous and starts a vector, so that TMA can load it."""
     is_contiguous = tensor.stride(-1) == 1 or tensor.shape[-1] == 1
-    return is_contiguous and tensor.data_ptr() % PIECE_BYTES == 0 and has_aligned_strides(tensor)
+    return is_contiguous and tensor.data_ptr() % VECTOR_BYTES == 0 and has_aligned_strides(tensor)
 
 
 def has_whole_rows(tensor: Tensor) -> bool:
-    """Whether each row is also whole pieces, so that a store of those touches nothing else."""
-    return tensor.shape[-1] * tensor.itemsize % PIECE_BYTES == 0 and has_aligned_rows(tensor)
+    """Whether each row is also whole vectors, so that a store of those touches nothing else."""
+    return tensor.shape[-1] * tensor.itemsize % VECTOR_BYTES == 0 and has_aligned_rows(tensor)
 
 
 def padded_shape(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, ...]:
-    """With rows of whole pieces."""
-    piece = PIECE_BYTES // dtype.itemsize
-    return *shape[:-1], round_up(shape[-1], piece)
+    """With rows of whole vectors."""
+    vector = VECTOR_BYTES // dtype.itemsize
+    return *shape[:-1], round_up(shape[-1], vector)

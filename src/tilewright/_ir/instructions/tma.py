@@ -17,7 +17,7 @@ EVICTION = {"evict_first": "0x12F0000000000000", "evict_last": "0x14F00000000000
 
 
 class _Box(NamedTuple):
-    """A box, cut into pieces of `width` bytes that lie wholly inside or outside the tensor."""
+    """A box, cut into vectors of `width` bytes that lie wholly inside or outside the tensor."""
 
     width: int
     shared: Array

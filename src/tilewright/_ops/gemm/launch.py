@@ -11,7 +11,7 @@ from tilewright._ops.gemm.call import Call
 from tilewright._ops.gemm.heuristics import UNTILED, Shape, cache_hints, choose, clusters_needed, k_splits
 from tilewright._ops.plan import Plan
 from tilewright._runtime.kernel import kernel_for
-from tilewright._runtime.tensors import PIECE_BYTES, dtype_name, has_aligned_rows, has_whole_rows, padded_shape
+from tilewright._runtime.tensors import VECTOR_BYTES, dtype_name, has_aligned_rows, has_whole_rows, padded_shape
 
 
 def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None) -> None:
@@ -73,7 +73,7 @@ def _addend(plan: Plan, call: Call, out: Tensor, target: Tensor) -> tuple[Tensor
     add = out if call.accumulate else call.add
     if add is None:
         return None, ""
-    if add.data_ptr() % PIECE_BYTES:
+    if add.data_ptr() % VECTOR_BYTES:
         add = plan.aligned_copy(add if add.dim() else add[None])
     return _stacked(add.expand(out.shape)), dtype_name(add.dtype)
 

@@ -11,14 +11,14 @@ from tilewright._ops.mla.call import Call
 from tilewright._ops.mla.heuristics import choose
 from tilewright._ops.plan import Plan
 from tilewright._runtime.kernel import kernel_for
-from tilewright._runtime.tensors import PIECE_BYTES
+from tilewright._runtime.tensors import VECTOR_BYTES
 
 
 def plan_sparse_attention(plan: Plan, call: Call, out: Tensor, max_logits: Tensor, lse: Tensor) -> None:
     if not lse.numel():
         return
     for name, tensor in ("q", call.q), ("kv", call.kv), ("out", out):
-        if tensor.data_ptr() % PIECE_BYTES:
+        if tensor.data_ptr() % VECTOR_BYTES:
             raise ArgumentError(name, "must start on a 16-byte boundary")
     queries, heads, head_dim = call.q.shape
     config = choose(queries, heads, call.indices.shape[2], plan.sms)
