@@ -111,14 +111,15 @@ def assert_accurate_lse(lse, q, k, v, **options):
     torch.testing.assert_close(lse.double(), oracle(q, k, v, **options)[1], atol=absolute, rtol=relative)
 
 
-def check_attention(q, k, v, *, out_dtype=None, **options):
+def check_attention(q, k, v, *, out_dtype=None, precise_sums=False, **options):
     """Runs `tw.attention` into a poisoned output between guard bands, and checks all that it writes."""
     dtype = out_dtype or (torch.bfloat16 if q.dtype == E4M3 else q.dtype)
     shape = (*q.shape[:-1], v.shape[-1])
     guard, size = 4096, torch.Size(shape).numel()
     memory = torch.full((size + 2 * guard,), torch.nan, device=q.device).to(dtype)
     before = route.served.copy()
-    out, lse = tw.attention(q, k, v, out=memory[guard:-guard].view(shape), return_lse=True, **options)
+    target = memory[guard:-guard].view(shape)
+    out, lse = tw.attention(q, k, v, out=target, return_lse=True, precise_sums=precise_sums, **options)
     assert (route.served["pytorch"] == before["pytorch"]) == route.has_kernels(q.device)
     assert memory[:guard].float().isnan().all()
     assert memory[-guard:].float().isnan().all()

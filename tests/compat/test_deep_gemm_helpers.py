@@ -2,11 +2,11 @@
 
 import json
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tilewright._runtime.timing import KernelTime
 from tilewright.compat import deep_gemm
 from tilewright.compat.deep_gemm import testing, utils
 
@@ -69,7 +69,7 @@ def test_calc_diff_and_count_bytes():
 
 def test_kernels_are_matched_by_the_start_of_their_names():
     rows = [("a_gemm", 2, 10.0), ("b_gemm", 3, 40.0), ("x" * 100 + "reduce", 1, 1.0)]
-    kernels = [SimpleNamespace(key=key, count=count, device_time_total=total) for key, count, total in rows]
+    kernels = [KernelTime(name, total / count) for name, count, total in rows for _ in range(count)]
     assert testing._mean_seconds(kernels, "a_", False) == pytest.approx(5e-6)
     assert testing._mean_seconds(kernels, "gemm", True) == pytest.approx(10e-6)
     assert testing._mean_seconds(kernels, "reduce", False) == 0

@@ -30,9 +30,9 @@ def refuse_backward(operator: Any) -> Callable[..., Any]:
         ctx.kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
 
     def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(
+        return tuple(  # PyTorch may leave out the last arguments if they are the defaults
             missing_gradient(gradient, gradient.new_empty(kind[0], dtype=kind[1])) if is_needed else None
-            for kind, is_needed in zip(ctx.kinds, ctx.needs_input_grad, strict=True)
+            for kind, is_needed in zip(ctx.kinds, ctx.needs_input_grad, strict=False)
         )
 
     return define_gradient(operator, backward, remember)

@@ -104,6 +104,16 @@ def test_freed_pages_in_plain_pytorch():
     check_step([1, 9], [50, 70], torch.device("cpu"), extras={"window": (6, 0)}, **model)
 
 
+def test_a_table_without_pages_reads_none(device):
+    freed = torch.full((2, 16, 1, 32), torch.nan, dtype=BF16, device=device)
+    table = torch.zeros(2, 0, dtype=torch.int32, device=device)
+    assert not tw.attention(randn(2, 100, 1, 32, dtype=BF16, device=device), freed, freed, page_table=table).any()
+
+
+def test_a_float8_cache_of_the_widest_heads(device):
+    check_step([3, 1], [70, 9], device, heads=2, kv_heads=1, size=512, page=16, dtype=BF16, kv_dtype=E4M3)
+
+
 def check_invariance(device, dtype, kv_dtype, size, length, cuts, window):
     """A whole prompt alone, against its chunks among other sequences and over pages."""
     spread = torch.linspace(0.5, 8, length)[torch.randperm(length)][:, None, None]  # so that only some rows rescale

@@ -145,16 +145,14 @@ class Consumer:
         softmax, is_stop, promotes = tile.softmax, key <= tile.next_stop, self.block.promotion is not None
         if promotes and is_stop:  # the whole warpgroup stores, while below each warp goes its own way
             self._stop(tile, key)
-        if softmax.must_rescale | is_stop:
+        if softmax.must_rescale(is_forced=is_stop):
             if softmax.needs_true_max | is_stop:
                 if not promotes:
                     self._stop(tile, key)
                 tile.scores.apply(self.acc_s, key)
                 softmax.find_max(self.acc_s)
             softmax.rescale(self.acc_s, self.acc_o)
-            softmax.exponentiate(
-                self.acc_s, self.p
-            )  # on both sides, so that the rescaling fills the gaps between these
+            softmax.exponentiate(self.acc_s, self.p)  # on both sides, so that the rescaling fills its gaps
         else:
             softmax.exponentiate(self.acc_s, self.p)
 

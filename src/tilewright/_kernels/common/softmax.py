@@ -50,12 +50,12 @@ class OnlineSoftmax:
         self.offset, self.block_max = T.alloc_fragment(self.rows, T.float32), T.alloc_fragment(self.rows, T.float32)
         T.clear(self.offset)
         T.clear(self.block_max)
-        # Both are the same in a whole warp.
-        self.must_rescale, self.needs_true_max = T.alloc_var(T.bool, True), T.alloc_var(T.bool, True)
+        self.top_power = T.alloc_var(T.float32)  # of 2, in this thread's largest weight as things stand
+        self.needs_true_max = T.alloc_var(T.bool, True)  # the same in a whole warp
 
     @T.macro
     def glance(self, acc_s: T.RegisterTile) -> None:
-        """Sets `must_rescale`. It only reads the scores, so it may run while another GEMM does.
+        """Prepares `must_rescale`. It only reads the scores, so it may run while another GEMM does.
 
         It finds the larger of a row's maximum and 0: positive floats are ordered as their bits are, and Hopper takes
         the maximum of three integers in one instruction. Two halves make the chains of those short.
@@ -68,11 +68,14 @@ class OnlineSoftmax:
             T.clear(largest)
             T.reduce_max(bits, largest, clear=False, partial=True)
             halves.append(largest)
-        lag = T.alloc_var(T.float32)
+        self.top_power = LOWEST
         for i in T.Parallel(self.rows):
             self.block_max[i] = T.reinterpret(T.max(halves[0][i], halves[1][i]), T.float32)
-            lag = T.max(lag, self._lag(i, self.block_max[i]))
-        self.must_rescale = T.warp_any(lag > self.slack) | self.needs_true_max
+            self.top_power = T.max(self.top_power, T.fma(self.block_max[i], self.scale_log2, self.offset[i]))
+
+    def must_rescale(self, is_forced: T.Bool) -> T.Bool:
+        """One vote, since every step waits for it. It errs toward yes, by more than `top_power` can be off."""
+        return T.warp_any((self.top_power > self.bias + self.slack - 2**-10) | self.needs_true_max | is_forced)
 
     def find_max(self, acc_s: T.RegisterTile) -> None:
         """In place of a glance, for scores that have changed since, or if `needs_true_max`."""

@@ -148,7 +148,8 @@ def _tables(call: Call) -> Tables:
     given = {name for name in (*_VECTORS, "sink") if getattr(call, name) is not None}
     if call.chunk or given - {"k_lengths"}:
         return "all"
-    return "k_lengths" if given else "none"
+    has_no_pages = call.page_table is not None and not key_capacity(call)  # its pages must not be read as sequences
+    return "k_lengths" if given or has_no_pages else "none"
 
 
 def _operands(plan: Plan, call: Call, shape: Shape, config: Config) -> dict[str, Any]:
