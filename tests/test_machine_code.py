@@ -72,6 +72,7 @@ def attentions():
         for page, dtype in product((1, 16, 256), (BF16, E4M3)):
             attend(page, 4096, dtype, page_table=ints(4, 4096 // page), k_lengths=ints(4))
         attend(dtype=E4M3, precise_sums=True)
+        attend(16, 4096, E4M3, page_table=ints(4, 4096), k_lengths=ints(4))
         attend(alibi_slopes=empty(16, dtype=FP32), k_scale=empty(4, dtype=FP32))
         cache = (empty(4096, 16, 4, width, dtype=E4M3) for width in (size, value_size))
         tw.attention(empty(4, queries, 16, size), *cache, page_table=ints(4, 256), k_lengths=ints(4))

@@ -50,9 +50,9 @@ def test_float8_sums_are_promoted_under_a_moving_maximum(queries, size, sms):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("size", "precise_sums"), [(64, False), (128, False), (256, True)])
-@pytest.mark.parametrize("keys", [16384, 131072])
-def test_long_float8_sums_do_not_drift(keys, size, precise_sums):
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize(("keys", "precise_sums"), [(16384, True), (131072, False)])
+def test_long_float8_sums_do_not_drift(size, keys, precise_sums):
     q, k = randn(1, 132 * 128, 1, size, dtype=E4M3, device=CUDA), randn(1, keys, 1, size, dtype=E4M3, device=CUDA)
     v = (1 + torch.rand(k.shape, device=CUDA)).to(E4M3)
     assert_accurate(tw.attention(q, k, v, precise_sums=precise_sums)[:, ::200], q[:, ::200], k, v)

@@ -88,7 +88,7 @@ def attention(
     Modes:
         max_q_length: a hint of the most queries in one packed sequence. A wrong one costs time, never the result.
         batch_invariant: a query's bits then depend neither on the rest of the batch nor on how its prompt was chunked.
-        precise_sums: float8 heads wider than 128 then also move their sums to float32 every 2,048 keys.
+        precise_sums: float8 queries' sums move to true float32 every 2,048 keys, as they always do beyond 16,384.
 
     Returns the output, shaped like `q` but with `value_size`, in `out` if that is given. It has the queries' dtype;
     float8 queries give bfloat16, or float16 or float8 as `out_dtype` or `out` asks. With `return_lse` the result is

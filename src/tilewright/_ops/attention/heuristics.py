@@ -16,7 +16,7 @@ from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
 
 HEAD_DIMS = (16, 32, 40, 64, 80, 96, 128, 160, 192, 256)  # those that are compiled; others take the next
 FEW_KEYS = 256
-LONGEST_SUM = 16384  # of FP8 keys, in heads too wide to promote their sums cheaply
+LONGEST_SUM = 16384  # of FP8 keys, unless the caller asks for promotion
 
 _HALF_DIMS = (64, 128, 192, 256)
 _GRID_EXTENT = 65535  # along y and z
@@ -208,13 +208,11 @@ def _consumers(shape: Shape, most: int, workers: int) -> int:
 
 
 def _with_promotion(config: Config, shape: Shape) -> Config:
-    """In shared memory it costs little, and is always on."""
-    if not shape.is_fp8 or (config.tables == "none" and shape.max_seqlen_k <= INTERVAL):
-        return config
-    if shape.widest <= 128 and shape.cluster == 1:
-        return replace(config, promotion="shared")
+    """It costs about 5% in shared memory, which only heads up to 128 leave free."""
     is_wanted = shape.precise_sums or shape.batch_invariant or shape.max_seqlen_k > LONGEST_SUM
-    return replace(config, promotion="global") if is_wanted else config
+    if not shape.is_fp8 or not is_wanted or (config.tables == "none" and shape.max_seqlen_k <= INTERVAL):
+        return config
+    return replace(config, promotion="shared" if shape.widest <= 128 and shape.cluster == 1 else "global")
 
 
 def _with_stages(config: Config) -> Config:
