@@ -117,31 +117,32 @@ class TmaPageLoader(Loader):
     def _load_whole(self, source: Source, slot: Slot, page: T.Expr, token: T.Expr, head: T.Expr) -> None:
         """TMA takes its operands from uniform registers, so one lane starts all boxes faster than each its own."""
         rows, tile = self.config.page_rows, source.staged.tiles[slot.stage]
-        corners = [(T.shfl_sync(page, box), T.shfl_sync(token, box), head) for box in T.static_range(self.boxes)]
-        if T.elect_lane():
-            boxes = [self._box(source, source.tensor, corner, rows) for corner in corners]
-            load_boxes(
-                [(box, tile[n * rows : (n + 1) * rows, :]) for n, box in enumerate(boxes)], slot.full, self.evict_first
-            )
+        at_once = 2 if self.config.consumers == 3 else self.boxes  # they leave the producer few registers
+        for first in T.static_range(0, self.boxes, at_once):
+            numbers = T.static_range(first, min(first + at_once, self.boxes))
+            corners = {n: (T.shfl_sync(page, n), T.shfl_sync(token, n), head) for n in numbers}
+            if T.elect_lane():
+                boxes = {n: self._box(source, source.tensor, corner, rows) for n, corner in corners.items()}
+                loads = [(box, tile[n * rows : (n + 1) * rows, :]) for n, box in boxes.items()]
+                load_boxes(loads, slot.full, self.evict_first)
 
 
 class RowLoader(Loader):
-    """For small pages, and for caches that TMA cannot address. All the threads that run it share each block."""
+    """For small pages, and for caches that TMA cannot address. Its threads share the `rows` of each block."""
 
-    def __init__(self, config: Config, sources: list[Source], pages: Pages, rows_at_once: int) -> None:
+    def __init__(self, config: Config, sources: list[Source], pages: Pages, rows: range, rows_at_once: int) -> None:
         super().__init__(config, sources, pages, evict_first=False)
-        self.rows_at_once, self.listed = rows_at_once, T.alloc_fragment(config.block_n, T.int32)
-        self.gathers = [RowGather(source.tensor, config.block_n, config.loader == "cp_async") for source in sources]
+        self.rows, self.rows_at_once, self.listed = rows, rows_at_once, T.alloc_fragment(len(rows), T.int32)
+        self.gathers = [RowGather(source.tensor, len(rows), config.loader == "cp_async") for source in sources]
 
     @T.macro
     def look_up(self, work: Work, first_key: T.Expr) -> None:
-        row, start = work.k_batch, work.k_start + first_key
+        row, start = work.k_batch, work.k_start + first_key + self.rows.start
         if self.config.loader == "cp_async" or is_given(self.pages.page_table):
             entries, last = self.pages.row(row), self.pages.page_table.shape[1] - 1
-            for i in T.Parallel(self.config.block_n):
-                self.listed[i] = entries[
-                    T.assume_within(T.min(self.pages.by_size.quotient(start + i), last), 0, 1 << 30)
-                ]
+            for i in T.Parallel(len(self.rows)):
+                column = T.min(self.pages.by_size.quotient(start + i), last)
+                self.listed[i] = entries[T.assume_within(column, 0, 1 << 30)]
         else:
             T.fill(self.listed, row)
 
@@ -149,8 +150,8 @@ class RowLoader(Loader):
     def load(self, work: Work, first_key: T.Expr, next_key: T.Expr) -> None:
         start, first_seen, length, head = work.k_start, work.first_seen, work.k_length, work.kv_head
         T.sync_threads()
-        for i in T.Parallel(self.config.block_n):
-            key, page = first_key + i, self.listed[i]
+        for i in T.Parallel(len(self.rows)):
+            key, page = first_key + self.rows.start + i, self.listed[i]
             counts = (key >= first_seen) & (key < length) & (T.uint32(page) < T.uint32(self.sources[0].tensor.shape[0]))
             for gather in self.gathers:
                 gather.list_row(i, counts, page, self.pages.by_size.remainder(start + key), head)
@@ -158,7 +159,8 @@ class RowLoader(Loader):
         self.look_up(work, next_key)
         for source, gather, state in zip(self.sources, self.gathers, self.states, strict=True):
             slot, column = state.producer_acquire(), self.config.first_column(source.columns)
-            gather.copy(column, source.columns, source.staged.tiles[slot.stage], self.rows_at_once)
+            tile = source.staged.tiles[slot.stage, self.rows.start : self.rows.stop, :]
+            gather.copy(column, source.columns, tile, self.rows_at_once)
             if gather.is_aligned:
                 T.mbarrier_arrive_after_copies(slot.full)
             else:

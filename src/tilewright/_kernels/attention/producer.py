@@ -1,5 +1,7 @@
 """The producer warpgroup of the persistent schedules, whose warps choose, load and convert tiles."""
 
+from itertools import pairwise
+
 import tilewright.language as T
 from tilewright._kernels.attention.arguments import Arguments
 from tilewright._kernels.attention.batch_plan import BatchPlan, Budget
@@ -13,6 +15,7 @@ from tilewright._kernels.attention.work import WorkQueue
 from tilewright._kernels.common.tma import CONVERTER_WARPS
 
 _LEAD_STEPS = 3  # so many blocks of keys before a tile's last is loaded, the scheduler draws the next tile
+_GATHER_WARPS = 3
 
 
 def schedule_parameters(config: Config) -> Budget | Division:
@@ -20,7 +23,7 @@ def schedule_parameters(config: Config) -> Budget | Division:
 
 
 class Producer:
-    """Warp 0 loads, and warp 1 schedules. Warps 2 and 3 convert 8-bit tiles, or else warp 2 loads the values.
+    """Warp 0 loads, and warp 1 schedules. Warps 2 and 3 convert 8-bit tiles, or else take a share of the loading.
 
     A tile's blocks are loaded from its last keys down.
     """
@@ -28,8 +31,10 @@ class Producer:
     @T.macro
     def __init__(self, config: Config, arguments: Arguments, schedule: Budget | Division) -> None:
         self.config, self.arguments, self.schedule, operands = config, arguments, schedule, arguments.operands
-        self.queue = WorkQueue(4 * config.consumers + 1 + (CONVERTER_WARPS if config.converts_kv else 1))
-        self.kv = KVTiles(config, operands.k, operands.v, 32 if config.gathers_kv else 1)
+        followers = 1 + CONVERTER_WARPS if config.converts_kv else _GATHER_WARPS if config.gathers_kv else 2
+        self.queue = WorkQueue(4 * config.consumers + followers)
+        gatherers = 32 * (1 if config.converts_kv else _GATHER_WARPS)
+        self.kv = KVTiles(config, operands.k, operands.v, gatherers if config.gathers_kv else 1)
         self.queries: GatheredQueries | TmaQueries
         if config.pack_gqa:
             self.queries = GatheredQueries(config, operands.q, arguments.sequences.by_group)
@@ -39,7 +44,7 @@ class Producer:
 
     @T.macro
     def run(self) -> None:
-        config, thread, sources = self.config, T.thread_in_role(), self.kv.sources
+        config, thread, shares = self.config, T.thread_in_role(), self._shares()
         if isinstance(self.schedule, Budget):
             self.plan = BatchPlan(config.tile, self.arguments.sequences, self.schedule)
             self.plan.make()
@@ -48,14 +53,26 @@ class Producer:
         if config.pack_gqa:
             T.anew()
         if thread < 32:
-            self._load(sources if config.converts_kv else sources[:1], leads=True)
+            self._load(*shares[0], leads=True)
         elif thread < 64:
             if config.pack_gqa or thread == 32:
                 self._schedule()
         elif config.converts_kv:
             self._convert()
         elif thread < 96:
-            self._load(sources[1:], leads=False)
+            self._load(*shares[1], leads=False)
+        elif len(shares) > 2:
+            self._load(*shares[2], leads=False)
+
+    def _shares(self) -> list[tuple[list[Source], range]]:
+        """What each loading warp loads, and which rows of it. A gather takes long, so three warps divide its rows."""
+        sources, block_n = self.kv.sources, self.config.block_n
+        if self.config.converts_kv:
+            return [(sources, range(block_n))]
+        if not self.config.gathers_kv:
+            return [([source], range(block_n)) for source in sources]
+        cuts = [block_n // 16 * warp // _GATHER_WARPS * 16 for warp in range(_GATHER_WARPS + 1)]
+        return [(sources, range(start, stop)) for start, stop in pairwise(cuts)]
 
     def _schedule(self) -> None:
         parts = self.config.tile, self.arguments.sequences, self.queue, self.arguments.scratch.counters
@@ -65,22 +82,17 @@ class Producer:
             assert isinstance(self.schedule, Division)
             TileScheduler(*parts).run(self.schedule, self.config.split_kv)
 
-    def _loader(self, sources: list[Source]) -> Loader:
+    def _loader(self, sources: list[Source], rows: range) -> Loader:
         config, operands = self.config, self.arguments.operands
         if config.gathers_kv:
-            return RowLoader(
-                config,
-                sources,
-                operands.pages,
-                rows_at_once=16 if config.loader == "cp_async" else 1,
-            )
+            return RowLoader(config, sources, operands.pages, rows, 16 if config.loader == "cp_async" else 1)
         kind = TmaPageLoader if config.loader == "tma_pages" else TmaLoader
         return kind(config, sources, operands.pages, operands.evict_first if config.pack_gqa else False)
 
     @T.macro
-    def _load(self, sources: list[Source], leads: bool) -> None:
+    def _load(self, sources: list[Source], rows: range, leads: bool) -> None:
         """The warp that `leads` also loads a head's queries, or tells the scheduler when to draw."""
-        block_n, loader, q_state = self.config.block_n, self._loader(sources), self.queries.staged.state()
+        block_n, loader, q_state = self.config.block_n, self._loader(sources, rows), self.queries.staged.state()
         if leads and not self.config.pack_gqa:
             self.arguments.sequences.prefetch()
         for stage, work in self.queue.follow():

@@ -142,7 +142,8 @@ def _blocks(work: Work, stride: T.Expr) -> Iterable[T.Expr]:
 def _produce(config: Config, work: Work, stride: T.Expr, operands: Operands, kv: KVTiles) -> None:
     """Pages take many instructions. So keys and values each have a warp, or for small pages all four."""
     if config.gathers_kv:
-        _load(RowLoader(config, kv.sources, operands.pages, rows_at_once=min(config.block_n, 64)), work, stride)
+        rows = range(config.block_n)
+        _load(RowLoader(config, kv.sources, operands.pages, rows, rows_at_once=min(len(rows), 64)), work, stride)
     else:
         kind = TmaPageLoader if config.loader == "tma_pages" else TmaLoader
         for warp, source in enumerate(kv.sources):

@@ -1,6 +1,6 @@
 """Tiles on their way into shared memory: their pipelines, TMA loads, and conversions for wgmma."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tilewright.language as T
 from tilewright._kernels.common.pipeline import Pipeline, PipelineState, Slot
@@ -10,7 +10,7 @@ CONVERTER_WARPS = 2
 
 @T.macro
 def load_boxes(
-    copies: list[tuple[T.Tile, T.Tile]], barrier: T.Mbarrier, evict_first: T.Bool, multicast: int | None = None
+    copies: Sequence[tuple[T.Tile, T.Tile]], barrier: T.Mbarrier, evict_first: T.Bool, multicast: int | None = None
 ) -> None:
     """Each box into its tile. With `evict_first`, data that is read once pushes nothing else out of L2."""
     if evict_first:

@@ -155,17 +155,21 @@ def decode_config(shape: Shape, shares_sms: bool) -> Config:
 def batch_config(shape: Shape) -> Config:
     """Of all this a row's bits depend on `block_n` alone, which with `batch_invariant` follows from the head."""
     is_widened = shape.kv_dtype != shape.dtype
-    block_n = _most_keys(shape, is_tight=True)
+    block_n, kv_stages = _most_keys(shape, is_tight=True), 2
     if is_widened:  # each tile stands twice in shared memory
         block_n = 32 if shape.widest > (128 if shape.cluster == 1 else 192) else 64
     is_gathered = _loader(shape, block_n)[0] in ("cp_async", "elements")
     is_cramped = shape.cluster > 1 and (is_widened or is_gathered)
     consumers = 1 if is_cramped or shape.likely_max_seqlen_q * shape.group <= WARPGROUP_M else 2
-    is_plain = not (shape.is_fp8 or is_widened or is_gathered or shape.score_mods or shape.mask_mods)
-    if consumers == 2 and shape.widest <= 64 and is_plain and not shape.batch_invariant:
-        consumers, block_n = 3, 96
+    if consumers == 2 and shape.cluster == 1 and not (is_widened or shape.batch_invariant):
+        is_plain = not (is_gathered or shape.score_mods or shape.mask_mods)
+        if is_plain and shape.widest <= (128 if shape.is_fp8 else 64):  # exponentials take as long as the GEMMs
+            consumers, block_n = 3, 96
+        elif is_gathered and not shape.is_fp8 and 64 < shape.widest <= 128:  # a third stage hides the gather
+            block_n, kv_stages = 96, 3
     q_in_regs = consumers == 2 and shape.widest <= 128 and shape.cluster == 1 and not shape.mask_mods
-    config = replace(_config(shape, consumers, block_n, "all"), pack_gqa=True, split_kv=True, q_in_regs=q_in_regs)
+    config = _config(shape, consumers, block_n, "all")
+    config = replace(config, kv_stages=kv_stages, pack_gqa=True, split_kv=True, q_in_regs=q_in_regs)
     return _with_stages(_with_promotion(config, shape))
 
 
