@@ -41,6 +41,16 @@ def by_sizes(device, m):
     return *halves(device, (256, m), (256, 16)), torch.randn(2, m, 16, device=device), integers(device, 128, 128)
 
 
+def in_fp8(device, m):
+    a, b, d = halves(device, (m, 256), (32, 256), (m, 32))
+    a_scale, b_scale = torch.rand(m, 2, device=device), torch.rand(1, 2, device=device)
+    return a.to(torch.float8_e4m3fn), a_scale, b.to(torch.float8_e4m3fn), b_scale, d
+
+
+def fp8_product(a, a_scale, b, b_scale, c):
+    return tw.matmul(a, b.T, a_scale=a_scale, b_scale=b_scale.T, add=c)
+
+
 def heads(device, length):
     return halves(device, (2, length, 4, 64), (2, length, 2, 64), (2, length, 2, 64))
 
@@ -90,6 +100,9 @@ def on_packed(library):
 CALLS = {
     "matmul": (lambda a, b, c: tw.matmul(a, b, add=c, out_dtype=torch.float32), dense),
     "matmul in place": (lambda a, b, c: tw.matmul(a, b, add=c, out=c), dense),
+    "matmul on stacks": (lambda a, b, c, _: tw.matmul(a, b, add=c), by_counts),
+    "matmul in FP8": (fp8_product, in_fp8),
+    "quantize": (lambda x: tw.quantize(x), lambda device, m: halves(device, (m, 256))),
     "grouped_matmul": (lambda a, b, ends: tw.grouped_matmul(a, b, ends), by_rows),
     "grouped_matmul along k": (lambda a, b, ends: tw.grouped_matmul(a, b, ends), by_depth),
     "masked_matmul": (lambda a, b, out, n: tw.masked_matmul(a, b, n, expected_rows=a.shape[1], out=out), by_counts),
@@ -100,6 +113,7 @@ CALLS = {
     "sparse_attention": (lambda q, kv, indices: tw.sparse_attention(q, kv, indices, scale=0.05), sparse),
     "flash_mla": (lambda q, kv, rows, out: flash_mla.flash_mla_sparse_fwd(q, kv, rows, 0.05, out=out), sparse_and_out),
     "deep_gemm dense": (lambda a, b, d: deep_gemm.bf16_gemm_nn(a, b, d, d), dense),
+    "deep_gemm FP8": (lambda *tensors: deep_gemm.fp8_gemm_nt(tensors[:2], tensors[2:4], tensors[4]), in_fp8),
     "deep_gemm contiguous": (lambda *tensors: deep_gemm.m_grouped_bf16_gemm_nt_contiguous(*tensors), by_labels),
     "deep_gemm masked": (lambda *tensors: deep_gemm.m_grouped_bf16_gemm_nt_masked(*tensors, 8), by_counts),
     "deep_gemm along k": (

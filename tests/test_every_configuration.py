@@ -11,6 +11,7 @@ import pytest
 import torch
 from attention_oracle import E4M3, check_attention
 from attention_problems import LAYOUTS, random_problem
+from fp8_problems import assert_product, blocks, dequantized, scales, values
 from gemm_problems import BF16, FP16, FP32, Guarded, expected, integers, tiled
 from sparse_problems import assert_same_bits, problem
 
@@ -82,6 +83,36 @@ def test_gemm(config):
             gemm_op.call(Call(a, b, form, groups, out=out.view))
         out.check(expected(form, a, b, groups, None, out.view))
         return []
+
+    under_every_order(run, sms=config.cluster)
+
+
+def fp8_configs():
+    """Each tiling of a dense product once, with either kind of b's scales that it may have."""
+    rng = random.Random(0)
+    for splits in 1, heuristics.k_splits(DENSE, 64, SPLIT_K):
+        for tiling in heuristics.fp8_tilings(DENSE, splits > 1):
+            kind = Config(DENSE, "float8_e4m3fn", "float32", True, True, "", False, splits, tiling)
+            configs = [kind._replace(b_scales=b_scales) for b_scales in ("block", "column")]
+            if legal := [config for config in configs if heuristics.is_legal(config, 1)]:
+                yield rng.choice(legal)
+
+
+@pytest.mark.parametrize(
+    "config", list(fp8_configs()), ids=lambda c: "-".join(map(str, (c.b_scales, c.k_splits, *c.tiling)))
+)
+def test_fp8_gemm(config):
+    tiling = config.tiling
+    m, n = 5 if tiling.tiny_m else tiling.block_m + 8, tiling.block_n + 24
+    k = SPLIT_K if config.k_splits > 1 else min(tiling.block_k * (config.stages // 2 + 1), 1920) + 16
+    a, b = values(m, k), values(k, n, transposed=True)
+    a_scale, b_scale = scales(m, blocks(k)), scales(blocks(k), n if config.b_scales == "column" else blocks(n))
+
+    def run():
+        with tiled(tiling):
+            out = tw.matmul(a, b, a_scale=a_scale, b_scale=b_scale, out_dtype=FP32)
+        assert_product(out, dequantized(a, a_scale), dequantized(b, b_scale))
+        return [out]
 
     under_every_order(run, sms=config.cluster)
 

@@ -50,6 +50,23 @@ def products():
     deep_gemm.k_grouped_bf16_gemm_tn_contiguous(empty(8192, 4096), empty(8192, 4096), sums, [4096] * 2, ints(2), sums)
 
 
+def fp8_products():
+    sizes = (576, 7168), (2112, 7168), (7168, 2048)
+    for m, (n, k), b_scales in product((1, 128, 4096), sizes, ("block", "column", "channel")):
+        for fp32_out, add in (False, False), (True, True), (False, True):
+            warmup.matmul(m, n, k, dtype=E4M3, fp32_out=fp32_out, add=add, b_scales=b_scales)
+        warmup.grouped_matmul(8, 8 * m, n, k, dtype=E4M3, b_scales=b_scales)
+        warmup.masked_matmul(8, 4096, m, n, k, dtype=E4M3, b_scales=b_scales)
+    for m, dtype in product((32, 4096), (BF16, E4M3)):
+        warmup.matmul(m, 1024, 4096, dtype=dtype, batch=8)
+    a, b = tw.quantize(empty(8192, 2048)), tw.quantize(empty(8, 7168, 2048), block=(128, 128))
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, empty(8192, 7168), ints(8192))
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, empty(8192, 7168), ints(8), use_psum_layout=True)
+    deep_gemm.einsum("bmk,bnk->mn", empty(4096, 256, 256), empty(4096, 256, 256), empty(256, 256))
+    deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(a[1])
+    warmup.quantize(128, 1, power_of_two=True, dtype=FP32)
+
+
 def attentions():
     sizes = [(size, size) for size in (16, 32, 40, 64, 80, 96, 128, 160, 192, 256, 384, 512)] + [(192, 128)]
     for (size, value_size), queries in product(sizes, (1, 4096)):
@@ -114,7 +131,7 @@ def recipe(kernel):
 
 def features(kernel):
     function, arguments = recipe(kernel)
-    return set(settings(arguments, function.__name__))
+    return {function.__name__, *settings(arguments, function.__name__)}
 
 
 def covering(wanted):
@@ -130,6 +147,7 @@ def kernels():
     """First those that cover every value of every setting, then every pair of values, then the rest."""
     with collecting() as found:
         products()
+        fp8_products()
         attentions()
     single = {kernel: features(kernel) for kernel in found}
     pairs = {kernel: set(combinations(sorted(values), 2)) for kernel, values in single.items()}

@@ -17,6 +17,7 @@ __all__ = [
     "jit",
     "masked_matmul",
     "matmul",
+    "quantize",
     "simulate",
     "sparse_attention",
 ]  # each is imported in _api.py

@@ -8,6 +8,7 @@ from tilewright._ops.gemm.api import grouped_matmul as grouped_matmul
 from tilewright._ops.gemm.api import masked_matmul as masked_matmul
 from tilewright._ops.gemm.api import matmul as matmul
 from tilewright._ops.mla.api import sparse_attention as sparse_attention
+from tilewright._ops.quantize.api import quantize as quantize
 from tilewright._runtime.simulation import simulate as simulate
 from tilewright.language._autotune import autotune as autotune
 from tilewright.language._jit import compile as compile

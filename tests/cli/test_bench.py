@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tilewright._tools.bench import attention, engine, gemm, host, results, sparse, timing, tutorials
+from tilewright._tools.bench import attention, engine, fp8, gemm, host, results, sparse, timing, tutorials
 from tilewright._tools.bench.families import FAMILIES, choose_families, workloads
 from tilewright._tools.bench.rig import OURS, Rig
 from tilewright._tools.bench.session import Session
@@ -25,6 +25,13 @@ TINY = [
     Workload("contiguous", gemm.m_contiguous, {"groups": 2, "mean_m": 100, "n": 16, "k": 16}),
     Workload("masked", gemm.m_masked, {"groups": 2, "mean_m": 10, "n": 16, "k": 16}),
     Workload("k_grouped", gemm.k_grouped, {"groups": 2, "m": 16, "n": 24, "mean_k": 100}),
+    Workload("fp8_dense", fp8.dense, {"m": 5, "n": 24, "k": 256}),
+    Workload("fp8_gradient", fp8.weight_gradient, {"groups": 2, "m": 16, "n": 24, "mean_k": 100}),
+    Workload("fp8_contiguous", fp8.m_contiguous, {"groups": 2, "mean_m": 100, "n": 16, "k": 128}),
+    Workload("fp8_masked", fp8.m_masked, {"groups": 2, "mean_m": 10, "n": 16, "k": 128}),
+    Workload("fp8_cast", fp8.cast, {"m": 5, "k": 256}),
+    Workload("einsum", fp8.einsum, {"expr": "bhd,hdr->bhr", "b": 4, "h": 2, "r": 16, "d": 8}),
+    Workload("einsum_fp8", fp8.fp8_einsum, {"b": 4, "h": 2, "r": 128, "d": 8}),
     Workload("causal", attention.batched, SELF | {"causal": True}),
     Workload("cross", attention.batched, SELF | {"s_kv": 7, "dtype": torch.float16}),
     Workload("fp8", attention.batched, SELF | {"dtype": torch.float8_e4m3fn}),
@@ -88,7 +95,10 @@ def test_the_check_passes_our_result_and_catches_a_wrong_one(rig, workload):
 
     def with_one_wrong_row():
         returned = right()
-        out = right.args[2] if returned is None else returned[0] if isinstance(returned, tuple) else returned
+        if returned is None:
+            out = right.args[3 if isinstance(right.args[0], str) else 2]  # an einsum's expression comes first
+        else:  # of a cast's results, the scales
+            out = returned[workload.family == "fp8_cast"] if isinstance(returned, tuple) else returned
         out.view(-1, out.size(-1))[0] *= 1.25
         return returned
 

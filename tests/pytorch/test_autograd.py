@@ -111,9 +111,9 @@ def test_backward_through_attention_raises(name, compiled):
     torch.compiler.reset()
     function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
     result = tree_leaves(function(first.requires_grad_(), *others))[0]
-    assert torch.equal(result, expected)
+    assert torch.equal(result.float(), expected.float())
     with pytest.raises(NotImplementedError, match="no backward pass"):
-        result.sum().backward()
+        result.float().sum().backward()
 
 
 def test_a_sink_alone_may_want_gradients():

@@ -76,7 +76,9 @@ def test_opcheck(name, place):
     with Recorder() as recorder:
         function(*make(place, 24))
     ((operator, arguments),) = recorder.calls
-    torch.library.opcheck(operator, arguments)
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    in_fp8 = "FP8" in name  # the first check compares inputs by `allclose`, which lacks that type
+    torch.library.opcheck(operator, arguments, test_utils=checks[1:] if in_fp8 else checks)
 
 
 @pytest.mark.parametrize("name", ["matmul", "grouped_matmul", "grouped_matmul along k"])

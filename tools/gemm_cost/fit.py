@@ -8,7 +8,7 @@ import numpy as np
 from measurements import Problem, Times, read
 from scipy.optimize import least_squares
 
-from tilewright._ops.gemm.cost import HOPPER, Candidates, Constants
+from tilewright._ops.gemm.cost import HOPPER, HOPPER_FP8, Candidates, Constants
 from tilewright._ops.gemm.heuristics import modelled_size
 
 FOLDS = 4
@@ -36,6 +36,11 @@ def make_cases(measured: dict[Problem, Times], sms: int) -> list[Case]:
     ]
 
 
+def read_cases(path: Path) -> list[Case]:
+    sms, measured = read(path)
+    return make_cases(measured, sms)
+
+
 def errors(case: Case, constants: Constants) -> np.ndarray:
     """Only the order within a problem counts, and most among its fastest tilings. So their common error is free."""
     weights = (case.times.min() / case.times) ** 4
@@ -60,11 +65,11 @@ def losses(cases: list[Case], constants: Constants) -> list[float]:
     return [case.times[case.predicted(constants).argmin()] / case.times.min() - 1 for case in cases]
 
 
-def held_out_losses(cases: list[Case]) -> list[float]:
+def held_out_losses(cases: list[Case], guess: Constants) -> list[float]:
     found = []
     for fold in range(FOLDS):
         others = [case for index, case in enumerate(cases) if index % FOLDS != fold]
-        found += losses(cases[fold::FOLDS], fit(others))
+        found += losses(cases[fold::FOLDS], fit(others, guess))
     return found
 
 
@@ -74,13 +79,13 @@ def summary(found: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measurements", type=Path)
-    sms, measured = read(parser.parse_args().measurements)
-    cases = make_cases(measured, sms)
+    parser.add_argument("measurements", type=Path, nargs="+", help="all for BF16, or all for FP8")
+    cases = [case for path in parser.parse_args().measurements for case in read_cases(path)]
+    present = HOPPER_FP8 if cases[0].candidates.kind.is_scaled else HOPPER
     print(f"Time lost against the fastest tiling, on {len(cases)} problems")
-    print(f"  present constants: {summary(losses(cases, HOPPER))}")
-    print(f"  refitted, on held-out problems: {summary(held_out_losses(cases))}")
-    print(f"Fitted to all of them:\nHOPPER = {fit(cases)}")
+    print(f"  present constants: {summary(losses(cases, present))}")
+    print(f"  refitted, on held-out problems: {summary(held_out_losses(cases, present))}")
+    print(f"Fitted to all of them:\n{fit(cases, present)}")
 
 
 if __name__ == "__main__":

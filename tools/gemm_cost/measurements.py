@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright._kernels.gemm.config import Config, Tiling
+from tilewright._kernels.gemm.config import BScales, Config, Tiling
 from tilewright._kernels.gemm.grouping import GROUPINGS
 from tilewright._ops.gemm.heuristics import UNTILED, Shape, k_splits
 
 
 class Problem(NamedTuple):
-    """A BF16 GEMM. m and k are those of a typical group."""
+    """A GEMM. m and k are those of a typical group."""
 
     form: str
     layout: str  # as in BLAS: "nt" has k contiguous in both operands, and "tn" in neither
@@ -19,13 +19,14 @@ class Problem(NamedTuple):
     n: int
     k: int
     groups: int
+    b_scales: BScales = ""  # of FP8 operands; without any they are BF16
 
     @property
     def kind(self) -> Config:
         grouping = GROUPINGS[self.form]
         return Config(
             grouping=grouping,
-            dtype="bfloat16",
+            dtype="float8_e4m3fn" if self.b_scales else "bfloat16",
             out_dtype="float32" if self.accumulates else "bfloat16",
             a_k_major=self.layout[0] == "n",
             b_k_major=self.layout[1] == "t",
@@ -33,6 +34,7 @@ class Problem(NamedTuple):
             add_in_pairs=False,
             k_splits=k_splits(grouping, self.n, self.k),
             tiling=UNTILED,
+            b_scales=self.b_scales,
         )
 
     @property

@@ -22,6 +22,7 @@ from tilewright._tools import model_config
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "e4m3": torch.float8_e4m3fn}
 _SWITCHES = {"false": False, "true": True}
 _LAYOUTS = {name: name for name in ("nt", "nn", "tn", "tt")}
+_B_SCALES = {name: name for name in ("block", "column", "channel")}
 _MAX_CALLS = 1_000_000
 
 Request = tuple[str, dict[str, list[Any]]]  # an operator or a model, and the values of those parameters that were given
@@ -38,7 +39,8 @@ def _defaults(operator: str) -> dict[str, Any]:
 
 def _choices(default: object) -> dict[str, Any] | None:
     """The words that a parameter takes, unless it is a size."""
-    tables: dict[type, dict[str, Any]] = {bool: _SWITCHES, str: _LAYOUTS, torch.dtype: _DTYPES}
+    words = _B_SCALES if default in _B_SCALES else _LAYOUTS
+    tables: dict[type, dict[str, Any]] = {bool: _SWITCHES, str: words, torch.dtype: _DTYPES}
     return {"auto": None, **_DTYPES} if default is None else tables.get(type(default))
 
 

@@ -15,11 +15,12 @@ from tilewright._ir.integers import cdiv
 from tilewright._ops.attention import api as attention_api
 from tilewright._ops.gemm import api as gemm_api
 from tilewright._ops.mla import api as mla_api
+from tilewright._ops.quantize import api as quantize_api
 from tilewright._runtime import cache
 from tilewright._runtime.kernel import Kernel, collecting, compiled, is_cached
 from tilewright._runtime.processes import cores, process_pool
 
-BF16 = torch.bfloat16
+BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 _empty = partial(torch.empty, device="meta")
 
 # The host sees only these three of a step. Each runs from its least to far beyond what fills the GPU.
@@ -37,6 +38,13 @@ def _ints(*shape: int) -> torch.Tensor:
     return _empty(shape, dtype=torch.int32)
 
 
+def _scales(a: torch.Tensor, b: torch.Tensor, b_scales: str) -> dict[str, Any]:
+    """Those of FP8 operands. Neither a's shape nor any stride chooses a kernel."""
+    (*stack, _, n), runs = b.shape, cdiv(b.shape[-2], 128)
+    shapes = {"block": (runs, cdiv(n, 128)), "column": (runs, n), "channel": (1, n)}
+    return {"a_scale": _empty(1), "b_scale": _empty(*stack, *shapes[b_scales])} if a.dtype == E4M3 else {}
+
+
 def matmul(
     m: int = 4096,
     n: int = 4096,
@@ -45,18 +53,28 @@ def matmul(
     dtype: torch.dtype = BF16,
     fp32_out: bool = False,
     add: bool = False,
+    batch: int = 0,
+    b_scales: str = "block",
 ) -> None:
-    a = _matrices(m, k, dtype=dtype, transposed=layout[0] == "t")
-    b = _matrices(k, n, dtype=dtype, transposed=layout[1] == "t")
-    out = _matrices(m, n, dtype=torch.float32 if fp32_out else dtype)
-    gemm_api.matmul(a, b, add=out if add else None, out=out)
+    stack = (batch,) if batch else ()
+    a = _matrices(*stack, m, k, dtype=dtype, transposed=layout[0] == "t")
+    b = _matrices(*stack, k, n, dtype=dtype, transposed=layout[1] == "t")
+    out = _matrices(*stack, m, n, dtype=torch.float32 if fp32_out else BF16 if dtype == E4M3 else dtype)
+    gemm_api.matmul(a, b, add=out if add else None, out=out, **_scales(a, b, b_scales))
 
 
 def grouped_matmul(
-    groups: int = 8, m: int = 16384, n: int = 4096, k: int = 4096, layout: str = "nt", dtype: torch.dtype = BF16
+    groups: int = 8,
+    m: int = 16384,
+    n: int = 4096,
+    k: int = 4096,
+    layout: str = "nt",
+    dtype: torch.dtype = BF16,
+    b_scales: str = "block",
 ) -> None:
     a = _matrices(m, k, dtype=dtype, transposed=layout[0] == "t")
-    gemm_api.grouped_matmul(a, _matrices(groups, k, n, dtype=dtype, transposed=layout[1] == "t"), _ints(groups))
+    b = _matrices(groups, k, n, dtype=dtype, transposed=layout[1] == "t")
+    gemm_api.grouped_matmul(a, b, _ints(groups), **_scales(a, b, b_scales))
 
 
 def k_grouped_matmul(
@@ -74,10 +92,20 @@ def k_grouped_matmul(
 
 
 def masked_matmul(
-    groups: int = 8, m: int = 4096, rows: int = 128, n: int = 4096, k: int = 4096, dtype: torch.dtype = BF16
+    groups: int = 8,
+    m: int = 4096,
+    rows: int = 128,
+    n: int = 4096,
+    k: int = 4096,
+    dtype: torch.dtype = BF16,
+    b_scales: str = "block",
 ) -> None:
     a, b = _matrices(groups, m, k, dtype=dtype), _matrices(groups, k, n, dtype=dtype, transposed=True)
-    gemm_api.masked_matmul(a, b, _ints(groups), expected_rows=rows)
+    gemm_api.masked_matmul(a, b, _ints(groups), expected_rows=rows, **_scales(a, b, b_scales))
+
+
+def quantize(rows: int = 1, columns: int = 128, power_of_two: bool = False, dtype: torch.dtype = BF16) -> None:
+    quantize_api.quantize(_empty(128, 128, dtype=dtype), block=(rows, columns), power_of_two=power_of_two)
 
 
 def attention(
@@ -128,7 +156,7 @@ def serving(
     options = _window_and_sink(window, sink, h)
     options |= {"causal": True, "chunk": chunk or None, "batch_invariant": batch_invariant}
     options |= {"softcap": 1.0 if softcap else None, "alibi_slopes": _empty(h) if alibi else None}
-    if scales and k.dtype == torch.float8_e4m3fn:
+    if scales and k.dtype == E4M3:
         options |= {"k_scale": _empty(1, 1), "v_scale": _empty(1, 1)}
     for batch, tokens, capacity in product(_STEP_BATCHES, _STEP_TOKENS, _STEP_CAPACITIES):
         q, table = _empty(tokens, h, d, dtype=dtype), _ints(batch, cdiv(capacity, page))
@@ -148,9 +176,9 @@ def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 20
 
 
 # A new operation is one more function here. Its parameters, with their defaults, are what `tilewright warm` takes.
+_PRODUCTS = matmul, grouped_matmul, k_grouped_matmul, masked_matmul
 OPERATORS: dict[str, Callable[..., None]] = {
-    operator.__name__: operator
-    for operator in (matmul, grouped_matmul, k_grouped_matmul, masked_matmul, attention, serving, sparse_attention)
+    operator.__name__: operator for operator in (*_PRODUCTS, quantize, attention, serving, sparse_attention)
 }
 
 

@@ -1,5 +1,7 @@
 """What the host can tell of a tensor's memory from its sizes, its strides and its address."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,12 @@ def may_overlap_itself(tensor: Tensor) -> bool:
             return tensor.numel() > 0
         last += stride * (size - 1)
     return False
+
+
+def merges_in_place(tensor: Tensor, count: int) -> bool:
+    """Whether the first `count` axes can be viewed as one."""
+    axes = [(size, step) for size, step in zip(tensor.shape[:count], tensor.stride(), strict=False) if size != 1]
+    return all(outer == size * step for (_, outer), (size, step) in pairwise(axes))
 
 
 def has_aligned_strides(tensor: Tensor) -> bool:

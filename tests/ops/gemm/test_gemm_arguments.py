@@ -21,7 +21,7 @@ RIGHT = {
 WRONG = [
     (tw.matmul, "a", [[1.0]]),
     (tw.matmul, "a", zeros(4, 8, dtype=FP32)),
-    (tw.matmul, "a", zeros(2, 4, 8)),
+    (tw.matmul, "a", zeros(8)),
     (tw.matmul, "a", zeros(4, 8).to_sparse()),
     (tw.matmul, "a", zeros(1, 8).expand(2**31, 8)),
     (tw.matmul, "b", zeros(8, 16, dtype=FP16)),

@@ -5,10 +5,9 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from programs import ROOT
 
-from tilewright._ops.gemm.cost import HOPPER
+from tilewright._ops.gemm.cost import HOPPER, HOPPER_FP8
 
 TOOLS = ROOT / "tools" / "gemm_cost"
 
@@ -19,14 +18,16 @@ def script(monkeypatch):
     return importlib.import_module
 
 
-def test_a_measured_call_runs_the_configuration_that_it_is_filed_under(script):
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_a_measured_call_runs_the_configuration_that_it_is_filed_under(script, is_fp8):
     measure, rng = script("measure"), random.Random(1)
-    memory = torch.empty(4 * measure.MOST_ELEMENTS, dtype=torch.bfloat16, device="meta")
+    memory = measure.random_memory(is_fp8, "meta")
     for _ in range(40):
-        problem = measure.draw_problem(rng)
+        problem = measure.draw_problem(rng, is_fp8)
         tiling = rng.choice(measure.plausible_tilings(problem))
         plan = measure.forcing(tiling).plan(measure.make_call(problem, memory, rng))
-        assert [repr(kernel) for kernel in plan.kernels] == [f"gemm({problem.kind._replace(tiling=tiling)})"]
+        name = "fp8_gemm" if is_fp8 else "gemm"
+        assert [repr(kernel) for kernel in plan.kernels] == [f"{name}({problem.kind._replace(tiling=tiling)})"]
         assert not plan.allocations
 
 
@@ -44,9 +45,10 @@ def test_the_fit_finds_the_constants_behind_made_up_times(script, tmp_path):
     assert np.mean(fit.losses(cases, fit.fit(cases))) < np.mean(fit.losses(cases, HOPPER)) / 4
 
 
-def test_the_constants_fit_the_measured_times(script):
+@pytest.mark.parametrize(("name", "constants"), [("h100", HOPPER), ("h200", HOPPER), ("h200_fp8", HOPPER_FP8)])
+def test_the_constants_fit_the_measured_times(script, name, constants):
     pytest.importorskip("scipy")
     fit = script("fit")
-    sms, measured = script("measurements").read(TOOLS / "h100.jsonl")
+    sms, measured = script("measurements").read(TOOLS / f"{name}.jsonl")
     assert all(problem.n % 512 and problem.k % 512 for problem in measured)
-    assert np.mean(fit.losses(fit.make_cases(measured, sms), HOPPER)) < 0.035
+    assert np.mean(fit.losses(fit.make_cases(measured, sms), constants)) < 0.035

@@ -45,8 +45,11 @@ class Pipeline:
     def release_by_warp(self, stage: T.Int) -> None:
         """One arrival for each warp, which then waits for no other."""
         T.sync_warp()
-        if T.shuffle_elect(32):
-            T.mbarrier_arrive(self.empty[stage])
+        if self.cluster == 1:
+            if T.shuffle_elect(32):
+                T.mbarrier_arrive(self.empty[stage])
+        elif T.thread_in_role() % 32 < self.cluster:
+            T.mbarrier_arrive(self.empty[stage], T.thread_in_role() % 32)
         T.sync_warp()
 
 

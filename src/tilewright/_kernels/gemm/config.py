@@ -11,7 +11,12 @@ SHARED_BYTES = 232448
 BARRIER_BYTES = 512
 MAX_STAGES = 16
 TINY_M = 8
-SPLIT_K_UNIT = 128  # the splits of k are multiples of this, so that every `block_k` cuts them alike
+SPLIT_K_BYTES = 256  # the splits of k are multiples of this, so that every `block_k` cuts them alike
+SCALE_BLOCK = 128  # the run of k that one scale of FP8 covers, and the columns of b that may share it
+
+# Where b's scales differ along n: from block to block of 128 columns, or from column to column. Those of "epilogue"
+# differ by column but not along k, so they are applied once, to the sums.
+BScales = Literal["", "block", "column", "epilogue"]
 
 
 class Tiling(NamedTuple):
@@ -54,6 +59,11 @@ class Config(NamedTuple):
     add_in_pairs: bool  # neighbouring elements of that tensor can be read as one
     k_splits: int  # k is summed in this many parts, which are then added in order
     tiling: Tiling
+    b_scales: BScales = ""  # "" for 16-bit operands
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.b_scales)
 
     @property
     def operand_bytes(self) -> int:
@@ -62,6 +72,10 @@ class Config(NamedTuple):
     @property
     def loads_addend(self) -> bool:
         return self.add not in ("", "in place")
+
+    @property
+    def split_k_unit(self) -> int:
+        return SPLIT_K_BYTES // self.operand_bytes
 
     @property
     def cluster(self) -> int:
@@ -86,6 +100,26 @@ class Config(NamedTuple):
         return self.k_splits, self.tiling.loaded_m, block_n // owners
 
     @property
+    def scale_blocks(self) -> int:
+        """The runs of k in a stage that have scales of their own. Each has its own partial accumulator."""
+        return self.tiling.block_k // SCALE_BLOCK if self.is_scaled else 0
+
+    @property
+    def columns_per_scale(self) -> int:
+        """The widest strips of a tile that never straddle two of b's scales, wherever the tile lies."""
+        return 1 if self.b_scales == "column" else math.gcd(self.partial_n, SCALE_BLOCK)
+
+    @property
+    def b_scales_per_tile(self) -> int:
+        return self.tiling.block_n // self.columns_per_scale if self.b_scales in ("block", "column") else 0
+
+    @property
+    def partial_n(self) -> int:
+        """The width of a partial accumulator. A wide tile takes two turns, since its sums leave too few registers."""
+        block_n = self.tiling.block_n
+        return block_n if block_n <= 192 else block_n // 2
+
+    @property
     def stages(self) -> int:
         """As many as fit beside the epilogue's memory and the barriers."""
         tiling = self.tiling
@@ -94,9 +128,11 @@ class Config(NamedTuple):
         else:
             epilogue_bytes = tiling.consumers * tiling.out_panels * 64 * PANEL_BYTES
         stage_bytes = (tiling.loaded_m + self.loaded_n) * tiling.block_k * self.operand_bytes
+        stage_bytes += 4 * self.scale_blocks * (tiling.loaded_m + self.b_scales_per_tile)
         return min((SHARED_BYTES - epilogue_bytes - BARRIER_BYTES) // stage_bytes, MAX_STAGES)
 
     @property
     def accumulator_registers(self) -> int:
         accumulators = 2 if self.serial_k_splits > 1 else 1
-        return accumulators * self.tiling.warpgroup_m * self.tiling.block_n // 128
+        partials = self.scale_blocks * 64 * self.partial_n
+        return (accumulators * self.tiling.warpgroup_m * self.tiling.block_n + partials) // 128

@@ -7,13 +7,23 @@ from tilewright._kernels.common.epilogue import Epilogue
 from tilewright._kernels.gemm.config import Config
 from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
 
-# From a float32 sum and its matrix, row and column in the output, to the value to store. It is also traced for places
+# From a float32 sum and its tile, row and column in the output, to the value to store. It is also traced for places
 # past the output's edges, where loads give zero.
-Fused = Callable[[T.Expr, T.Int, T.Int, T.Int], T.Expr]
+Fused = Callable[[T.Expr, WorkTile, T.Int, T.Int], T.Expr]
 
 
-def adding(addend: T.GlobalTensor) -> Fused:
-    return lambda value, matrix, row, column: value + addend[matrix, row, column]
+def adding(config: Config, addend: T.GlobalTensor) -> Fused:
+    return lambda value, tile, row, column: value + addend[_out_matrix(config, tile), row, column]
+
+
+def chained(first: Fused | None, second: Fused | None) -> Fused | None:
+    if first is None or second is None:
+        return first or second
+    return lambda value, *place: second(first(value, *place), *place)
+
+
+def _out_matrix(config: Config, tile: WorkTile) -> T.Int:
+    return tile.group if config.grouping.out_per_group else 0
 
 
 class TmaEpilogue:
@@ -26,7 +36,7 @@ class TmaEpilogue:
     @T.macro
     def store(self, consumer: T.Int, tile: WorkTile, first_row: T.Int, acc: T.RegisterTile) -> None:
         grouping, (rows, columns), row = self.config.grouping, acc.shape, tile.row + first_row
-        matrix = tile.group if grouping.out_per_group else 0
+        matrix = _out_matrix(self.config, tile)
         out = T.bounded(self.out, 1, tile.row_end) if grouping.axis == "m" else self.out
         chunk = columns if self.fused is None else 64  # what a function loads for a whole tile would not fit
         for top in T.static_range(0, rows, 64):
@@ -34,7 +44,7 @@ class TmaEpilogue:
                 width, y, x = min(chunk, columns - left), row + top, tile.column + left
                 if self.fused is not None:
                     for i, j in T.Parallel(64, width):
-                        acc[top + i, left + j] = self.fused(acc[top + i, left + j], matrix, y + i, x + j)
+                        acc[top + i, left + j] = self.fused(acc[top + i, left + j], tile, y + i, x + j)
                 if self.config.add == "out":  # TMA overwrites what those loads have read
                     T.fence_proxy_async(global_memory=True)
                 values, target = acc[top : top + 64, left : left + width], out[matrix, y : y + 64, x : x + width]
@@ -52,7 +62,7 @@ class SplitKEpilogue:
 
     @T.macro
     def __init__(self, config: Config, out: T.GlobalTensor, fused: Fused | None) -> None:
-        self.out, self.fused = out, adding(out) if config.add == "in place" else fused
+        self.out, self.fused = out, chained(fused, adding(config, out) if config.add == "in place" else None)
         self.owners = config.tiling.block_n // config.partials_shape[2]
         self.partials = T.alloc_shared(config.partials_shape, "float32")
 
@@ -82,7 +92,7 @@ class SplitKEpilogue:
                 for split in T.static_range(1, splits):
                     total += self.partials[split, i, j]
                 row, column = tile.row + i, tile.column + rank * width + j
-                self.out[0, row, column] = total if self.fused is None else self.fused(total, 0, row, column)
+                self.out[0, row, column] = total if self.fused is None else self.fused(total, tile, row, column)
 
 
 def make_epilogue(config: Config, out: T.GlobalTensor, fused: Fused | None) -> TmaEpilogue | SplitKEpilogue:

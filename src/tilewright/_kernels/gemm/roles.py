@@ -21,6 +21,12 @@ class MainLoop(Protocol):
     def load(self, state: PipelineState, tile: WorkTile) -> None:
         """Fills a tile's stages. One thread runs it."""
 
+    def load_beside(self, scheduler: Scheduler) -> None:
+        """Run by the whole producer warpgroup, for what its other warps add to the stages."""
+
+    def release(self, stage: T.Int) -> None:
+        """A consumer has done with a stage."""
+
     def mma(self, state: PipelineState, tile: WorkTile, consumer: T.Int, first_row: T.Int) -> T.RegisterTile:
         """The sums of one consumer's rows of the tile."""
 
@@ -36,7 +42,7 @@ def _registers(config: Config) -> Registers | None:
         return None
     if consumers == 3:
         return Registers.split(consumers, 160)
-    return Registers.split(consumers, 240 if config.accumulator_registers > 192 else 232)
+    return Registers.split(consumers, 240 if config.accumulator_registers > 192 and not config.is_scaled else 232)
 
 
 @T.macro
@@ -48,11 +54,12 @@ def run(config: Config, scheduler: Scheduler, loop: MainLoop, epilogue: TmaEpilo
     with T.ws(0, auto_sync=False):
         if registers:
             T.dec_max_nreg(registers.producer)
-        if T.elect():
+        if (T.thread_in_role() < 32 and T.elect_lane()) if config.is_scaled else T.elect():
             state = PipelineState(loop.pipeline)
             for tile in scheduler.tiles():
                 loop.load(state, tile)
             state.producer_tail()
+        loop.load_beside(scheduler)
 
     with T.replicated(*range(1, tiling.consumers + 1), auto_sync=False) as consumer:
         if registers:
@@ -81,4 +88,4 @@ def _sit_out(loop: MainLoop, state: PipelineState, tile: WorkTile) -> None:
     for _ in T.serial(loop.iterations(tile.k_begin, tile.k_end), unroll=False):
         stage = state.consumer_wait()
         T.sync_threads()  # no warp may fall a whole round of the pipeline behind
-        loop.pipeline.consumer_release(stage)
+        loop.release(stage)

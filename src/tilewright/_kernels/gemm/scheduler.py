@@ -31,6 +31,7 @@ class Problem:
     table: T.GlobalTensor  # None in a dense GEMM
     alignment: T.Int
     b_matrices: T.Int
+    out_matrices: T.Int
     raster_m: T.Int  # the rows of a raster group, whose tiles are taken column by column
 
 
@@ -39,24 +40,26 @@ class Scheduler:
 
     def __init__(self, config: Config, problem: Problem) -> None:
         self.config, self.problem = config, problem
-        self.alignment = T.max(problem.alignment, 1)
+        self.alignment, tiling = T.max(problem.alignment, 1), config.tiling
+        self.height, self.width = tiling.block_m * tiling.cluster_m, tiling.block_n * tiling.cluster_n
 
     @T.macro
     def tiles(self) -> Iterator[WorkTile]:
-        tiling, rank = self.config.tiling, T.block_rank_in_cluster()
-        height, width = tiling.block_m * tiling.cluster_m, tiling.block_n * tiling.cluster_n
-        tiles_n = T.ceildiv(self.problem.n, width)
-        raster = T.max(self.problem.raster_m // height, 1)
+        tiles_n, raster = T.ceildiv(self.problem.n, self.width), T.max(self.problem.raster_m // self.height, 1)
         index = T.alloc_var("int32", T.get_block_binding() // self.config.cluster)
         for group in self.groups():
-            tiles_m = T.ceildiv(T.assume_within(group.row_end - group.row, 0), height)
+            tiles_m = T.ceildiv(T.assume_within(group.row_end - group.row, 0), self.height)
             while index < tiles_m * tiles_n:
-                tile_m, tile_n = _rasterize(T.assume_within(index, 0), tiles_m, tiles_n, raster)
-                row = group.row + tile_m * height + (rank * tiling.block_m if tiling.cluster_m > 1 else 0)
-                column = tile_n * width + (rank * tiling.block_n if tiling.cluster_n > 1 else 0)
+                row, column = self._corner(*_rasterize(T.assume_within(index, 0), tiles_m, tiles_n, raster))
                 index += T.get_grid_extent() // self.config.cluster
-                yield from self.resolve(group._replace(row=row, column=column))
+                yield from self.resolve(group._replace(row=group.row + row, column=column))
             index -= tiles_m * tiles_n
+
+    def _corner(self, tile_m: T.Int, tile_n: T.Int) -> tuple[T.Int, T.Int]:
+        """Of this block's part of a cluster's tile."""
+        tiling, rank = self.config.tiling, T.block_rank_in_cluster()
+        row = tile_m * self.height + (rank * tiling.block_m if tiling.cluster_m > 1 else 0)
+        return row, tile_n * self.width + (rank * tiling.block_n if tiling.cluster_n > 1 else 0)
 
     @T.macro
     def groups(self) -> Iterator[WorkTile]:
@@ -67,6 +70,32 @@ class Scheduler:
     def resolve(self, tile: WorkTile) -> Iterator[WorkTile]:
         """A tile of a group as it is to be computed, unless it is skipped."""
         yield tile
+
+
+class Batched(Scheduler):
+    """All matrices have the same tiles, so a division finds a tile's, however many there are."""
+
+    @T.macro
+    def tiles(self) -> Iterator[WorkTile]:
+        problem, cluster = self.problem, self.config.cluster
+        tiles_m, tiles_n = T.ceildiv(problem.m, self.height), T.ceildiv(problem.n, self.width)
+        per_matrix, raster = T.assume_within(tiles_m * tiles_n, 1), T.max(problem.raster_m // self.height, 1)
+        index = T.alloc_var("int32", T.get_block_binding() // cluster)
+        while index < problem.out_matrices * per_matrix:
+            current = T.assume_within(index, 0)
+            row, column = self._corner(*_rasterize(current % per_matrix, tiles_m, tiles_n, raster))
+            index += T.get_grid_extent() // cluster
+            yield from self.resolve(WorkTile(current // per_matrix, row, problem.m, column, 0, problem.k))
+
+
+class BatchSums(Batched):
+    """A tile's k runs through several matrices, each padded to whole stages. Those past the stacks' end are zeros."""
+
+    @T.macro
+    def resolve(self, tile: WorkTile) -> Iterator[WorkTile]:
+        problem, block_k = self.problem, self.config.tiling.block_k
+        share = T.ceildiv(problem.b_matrices, problem.out_matrices) * T.ceildiv(problem.k, block_k) * block_k
+        yield tile._replace(k_begin=tile.group * share, k_end=(tile.group + 1) * share)
 
 
 class MGrouped(Scheduler):
@@ -150,6 +179,8 @@ class KGroupedBySize(KGrouped):
 
 SCHEDULERS = {
     grouping.DENSE: Scheduler,
+    grouping.BATCHED: Batched,
+    grouping.BATCH_SUMS: BatchSums,
     grouping.M_GROUPED: MGrouped,
     grouping.M_GROUPED_ALIGNED: MGroupedAligned,
     grouping.M_GROUPED_LABELLED: MGroupedLabelled,

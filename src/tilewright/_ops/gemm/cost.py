@@ -54,36 +54,71 @@ class Constants(NamedTuple):
     fill_steps: float  # that are multiplied after the last load has landed
     step_norm: float  # the p-norms in which limits add: 1 if they do not overlap at all
     memory_norm: float
+    # FP8 alone
+    promotion_time: float = 0  # for each column of a partial accumulator
+    column_promotion_time: float = 0  # the same, where each column has its own scale
+    promotion_latency: float = 0  # to wait for a partial accumulator, and to start the next
 
 
-# Fitted to `tools/gemm_cost/h100.jsonl`. They are effective values: only the order of a problem's tilings was fitted.
+# Fitted to the times in `tools/gemm_cost`. They are effective values: only the order of a problem's tilings was fitted.
 HOPPER = Constants(
-    smem_row_time=1.26,
-    three_consumer_factor=1.01,
+    smem_row_time=1.12,
+    three_consumer_factor=1.02,
+    tall_accumulator_factor=1.05,
+    ping_pong_factor=0.987,
+    multicast_a_factor=1.03,
+    l2_row_drag=0.619,
+    idle_sm_gain=0.14,
+    stage_time=198,
+    zero_row_time=0.895,
+    small_boxes_time=133,
+    box_time=86.7,
+    latency=1700,
+    multicast_latency_factor=1.11,
+    memory_rate=1520,
+    short_read_factor=0.996,
+    store_rate=39.9,
+    ragged_store_factor=1.15,
+    ping_pong_exposure=0.249,
+    split_drain_time=1970,
+    reduction_time=5570,
+    reduction_rate=4.94,
+    crowding=0.321,
+    launch_time=9900,
+    fill_steps=2.5,
+    step_norm=2.88,
+    memory_norm=3.75,
+)
+HOPPER_FP8 = Constants(
+    smem_row_time=1.2,
+    three_consumer_factor=1.02,
     tall_accumulator_factor=1.04,
     ping_pong_factor=0.988,
-    multicast_a_factor=1.03,
-    l2_row_drag=0.584,
-    idle_sm_gain=0.147,
-    stage_time=223,
-    zero_row_time=1.34,
-    small_boxes_time=150,
-    box_time=92.3,
-    latency=1830,
-    multicast_latency_factor=1.06,
-    memory_rate=1260,
-    short_read_factor=1.02,
-    store_rate=30.2,
-    ragged_store_factor=1.14,
+    multicast_a_factor=0.98,
+    l2_row_drag=0.319,
+    idle_sm_gain=0.0377,
+    stage_time=273,
+    zero_row_time=0.544,
+    small_boxes_time=33.9,
+    box_time=26.7,
+    latency=774,
+    multicast_latency_factor=1.23,
+    memory_rate=1070,
+    short_read_factor=0.988,
+    store_rate=17.3,
+    ragged_store_factor=1.29,
     ping_pong_exposure=0.297,
-    split_drain_time=1850,
-    reduction_time=5350,
-    reduction_rate=4.7,
-    crowding=0.302,
-    launch_time=10300,
-    fill_steps=2.91,
-    step_norm=2.97,
-    memory_norm=4.05,
+    split_drain_time=762,
+    reduction_time=4160,
+    reduction_rate=5,
+    crowding=0.291,
+    launch_time=12900,
+    fill_steps=1.05,
+    step_norm=1.36,
+    memory_norm=2.58,
+    promotion_time=0.187,
+    column_promotion_time=0.394,
+    promotion_latency=157,
 )
 
 
@@ -127,15 +162,19 @@ class Candidates:
         self.box_m = each(lambda c: box_extent(c.tiling.loaded_m, c.a_k_major))
         self.boxes = each(_boxes_per_step)
         self.is_tall = each(lambda c: c.tiling.warpgroup_m) > 64
-        self.has_three_consumers = each(lambda c: c.tiling.consumers) == 3
+        self.consumers, self.partials = (
+            each(lambda c: c.tiling.consumers),
+            each(lambda c: c.tiling.block_n / c.partial_n),
+        )
         self.ping_pong = np.array([config.tiling.ping_pong for config in configs])
         self.cluster_split_k = np.array([config.tiling.cluster_split_k for config in configs])
         self.tiny_m = np.array([config.tiling.tiny_m for config in configs])
         passes = 2 if self.kind.add else 1
         self.out_bytes = passes * (4 if self.kind.out_dtype == "float32" else 2)  # moved for each element
 
-    def times(self, m: int | Values, n: int, k: int, groups: int = 1, constants: Constants = HOPPER) -> Values:
+    def times(self, m: int | Values, n: int, k: int, groups: int = 1, constants: Constants | None = None) -> Values:
         """For `groups` GEMMs of this size. `m` may be a column of sizes, each of which gives a row of times."""
+        constants = constants or (HOPPER_FP8 if self.kind.is_scaled else HOPPER)
         waves = self._waves(m, n, groups)
         mma = self._mma_time(waves, constants)
         step = _norm(constants.step_norm, mma, *self._load_times(m, waves, constants))
@@ -169,14 +208,21 @@ class Candidates:
         """The tensor cores' time for a step: their arithmetic, unless reading shared memory takes longer."""
         per_64_rows = np.maximum(2 * self.block_n, constants.smem_row_time * (64 + self.block_n))
         schedule_factor = np.select(
-            [self.ping_pong, self.is_tall, self.has_three_consumers],
+            [self.ping_pong, self.is_tall, self.consumers == 3],
             [constants.ping_pong_factor, constants.tall_accumulator_factor, constants.three_consumer_factor],
             1,
         )
         multicast_factor = np.where(self.cluster_n > 1, constants.multicast_a_factor, 1)
         rows_from_l2 = (waves.live_m / self.cluster_n + waves.live_n / self.cluster_m) * waves.busy
         undragged = self.block_m / 64 * per_64_rows * schedule_factor * multicast_factor
+        if self.kind.is_scaled:
+            undragged = _norm(constants.step_norm, undragged, per_64_rows + self._promotion_time(constants))
         return undragged + constants.l2_row_drag * rows_from_l2
+
+    def _promotion_time(self, constants: Constants) -> Values:
+        """For which a consumer leaves the tensor cores to the others, in each step."""
+        per_column = constants.column_promotion_time if self.kind.b_scales == "column" else constants.promotion_time
+        return per_column * self.block_n + constants.promotion_latency * self.partials / self.stage_steps
 
     def _load_times(self, m: int | Values, waves: Waves, constants: Constants) -> tuple[Values, Values, Values]:
         """The producer's three limits on a step: filling it, waiting for memory, and issuing its loads."""

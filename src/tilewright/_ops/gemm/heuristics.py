@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright._ir.integers import cdiv, round_up
-from tilewright._kernels.gemm.config import SPLIT_K_UNIT, TINY_M, Config, Tiling
-from tilewright._kernels.gemm.grouping import Grouping
+from tilewright._kernels.gemm.config import TINY_M, Config, Tiling
+from tilewright._kernels.gemm.grouping import DENSE, Grouping
 from tilewright._ops.gemm.cost import Candidates
 from tilewright._ops.route import STREAM_BYTES
 
@@ -44,9 +44,14 @@ class CacheHints(NamedTuple):
 def k_splits(grouping: Grouping, n: int, k: int) -> int:
     """In how many parts k is summed. A row's bits depend on this, so it must not follow from m.
 
-    A narrow GEMM has too few tiles to fill the GPU when m is small. No part is empty.
+    A narrow GEMM has too few tiles to fill the GPU when m is small. With 16-bit operands no part is empty.
     """
-    return 4 if grouping.is_dense and n <= 1024 and k >= 16 * SPLIT_K_UNIT else 1
+    return 4 if grouping is DENSE and n <= 1024 and k >= 2048 else 1
+
+
+def batch_parts(count: int, m: int, n: int) -> int:
+    """Into how many parts a sum over `count` products is cut: enough for one wave of square tiles on an H100."""
+    return max(min(count, 132 // max(cdiv(m, 128) * cdiv(n, 128), 1)), 1)
 
 
 def tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
@@ -74,7 +79,33 @@ def tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
             yield Tiling(2, 128, block_n, multicast=multicast, ping_pong=True, out_panels=out_panels)
 
 
+def fp8_tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
+    """The kinds that won on some shape on an H200."""
+    along_m: Any = ("",) if grouping.restarts_tiles else ("", "b")
+    either: Any = (*along_m, "a")
+    # A lone consumer has nobody to hide its promotion behind, so its stages hold several runs of k.
+    for block_n in (16, 24, 32, 48, 56, 64, 96, 128) if grouping.is_dense else (64, 96, 128):
+        block_k = 512 if block_n <= 32 and not splits_k else 256
+        yield Tiling(1, 64, block_n, block_k)
+        if grouping.is_dense and block_n <= 32:
+            yield Tiling(1, 64, block_n, block_k, tiny_m=True, cluster_split_k=splits_k)
+        if splits_k and block_n % 16 == 0:
+            yield Tiling(1, 64, block_n, block_k, cluster_split_k=True)
+    if splits_k:
+        yield from (Tiling(2, 64, 64, 256, multicast) for multicast in along_m)
+    for block_n in (96, 128, 160, 176, 192, 256) if grouping.is_dense else (128, 160, 192, 256):
+        for multicast in either if block_n >= 128 else along_m:
+            # Staging for a whole tile lets its store run beside the next tile's products.
+            out_panels = 2 if block_n == 256 else cdiv(block_n, 64)
+            yield Tiling(2, 64, block_n, 128, multicast, out_panels=out_panels)
+    if not splits_k:
+        yield from (Tiling(3, 64, block_n, 128, multicast) for block_n, multicast in product((96, 128), either))
+
+
 def _most_accumulator_registers(config: Config) -> int:
+    if config.is_scaled:  # scales by column take a register for every four columns
+        most = 128 if config.tiling.consumers == 3 else 192
+        return most - (config.scale_blocks * config.tiling.block_n // 4 if config.b_scales == "column" else 0)
     if config.tiling.consumers == 3:
         return 96
     if config.tiling.cluster_split_k or config.loads_addend:
@@ -95,7 +126,8 @@ def is_legal(config: Config, alignment: int) -> bool:
 
 @cache
 def candidates(kind: Config, alignment: int, sms: int) -> Candidates:
-    configs = (kind._replace(tiling=tiling) for tiling in tilings(kind.grouping, kind.k_splits > 1))
+    listed = (fp8_tilings if kind.is_scaled else tilings)(kind.grouping, kind.k_splits > 1)
+    configs = (kind._replace(tiling=tiling) for tiling in listed)
     return Candidates([config for config in configs if is_legal(config, alignment) and config.cluster <= sms], sms)
 
 
@@ -140,7 +172,7 @@ def choose(kind: Config, shape: Shape, sms: int, is_capped: bool = False) -> Til
 @lru_cache(maxsize=4096)
 def _fastest(kind: Config, size: tuple[int, int, int, int], alignment: int, sms: int) -> Config:
     _, n, k, _ = size
-    allowed = _shortlist(kind, n, k, sms) if kind.grouping.is_dense else candidates(kind, alignment, sms)
+    allowed = _shortlist(kind, n, k, sms) if kind.grouping is DENSE else candidates(kind, alignment, sms)
     return allowed.configs[int(allowed.times(*size).argmin())]
 
 

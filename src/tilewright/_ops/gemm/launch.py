@@ -5,12 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from tilewright._kernels.gemm.config import Config, Tiling
+from tilewright._ir.integers import cdiv
+from tilewright._kernels.gemm.config import BScales, Config, Tiling
+from tilewright._kernels.gemm.grouping import BATCHED
 from tilewright._kernels.gemm.sm90 import gemm
-from tilewright._ops.gemm.call import Call
+from tilewright._kernels.gemm.sm90_fp8 import fp8_gemm
+from tilewright._ops.gemm.call import Call, has_column_scales, whole_scales
 from tilewright._ops.gemm.heuristics import UNTILED, Shape, cache_hints, choose, clusters_needed, k_splits
 from tilewright._ops.plan import Plan
-from tilewright._runtime.kernel import kernel_for
+from tilewright._runtime.kernel import Kernel, kernel_for
 from tilewright._runtime.tensors import VECTOR_BYTES, dtype_name, has_aligned_rows, has_whole_rows, padded_shape
 
 
@@ -24,10 +27,12 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
         _plan_without_terms(plan, call, out)
         return
 
-    # TMA clips only along an axis that is not the contiguous one.
-    either, cuts_k = (True, False), grouping.axis == "k"
-    a, a_k_major = _operand(plan, call.a, either if grouping.is_dense else (not cuts_k,))
-    b, b_k_major = _operand(plan, call.b.mT, (False,) if cuts_k else either)
+    # TMA clips only along an axis that is not the contiguous one, and `wgmma` cannot transpose FP8.
+    (scales, b_scales), cuts_k = _scales(call), grouping.axis == "k"
+    either = (True,) if scales else (True, False)
+    a, b = (x[:1] if grouping is BATCHED and x.stride(0) == 0 else x for x in (call.a, call.b))
+    a, a_k_major = _operand(plan, a, either if grouping.is_dense else (not cuts_k,))
+    b, b_k_major = _operand(plan, b.mT, (False,) if cuts_k else either)
     if groups is not None and not groups.is_contiguous():
         groups = plan.aligned_copy(groups)
     target = out
@@ -47,13 +52,16 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
         add_in_pairs=add is not None and add.stride(2) == 1 and math.gcd(2, n, add.stride(0), add.stride(1)) == 2,
         k_splits=k_splits(grouping, n, k),
         tiling=UNTILED,
+        b_scales=b_scales,
     )
     a, b, targets = _stacked(a), _stacked(b), _stacked(target)
     shape = Shape(out.shape[-2], n, k, max(len(b), len(targets)), call.expected_rows, call.alignment)
+    if grouping.sums_batches:
+        shape = shape._replace(k=k * cdiv(len(b), len(targets)), groups=len(targets))
     config = kind._replace(tiling=tiling or choose(kind, shape, plan.sms, is_capped=plan.options.sm_limit > 0))
     optional = {name: tensor for name, tensor in {"add": add, "groups": groups}.items() if tensor is not None}
     plan.launch(
-        kernel_for(gemm, config),
+        gemm_kernel(config),
         a=a,
         b=b,
         out=targets,
@@ -61,9 +69,25 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
         blocks=_blocks(plan, config, shape),
         **cache_hints(config, shape, plan.sms)._asdict(),
         **optional,
+        **scales,
     )
     if target is not out:
         plan.copy(target[..., :n], out)
+
+
+def gemm_kernel(config: Config) -> Kernel:
+    return kernel_for(fp8_gemm, config) if config.is_scaled else kernel_for(gemm, config)
+
+
+def _scales(call: Call) -> tuple[dict[str, Tensor], BScales]:
+    """The kernel's arguments, which are views with any strides, and its configuration's `b_scales`."""
+    if call.b_scale is None:
+        return {}, ""
+    a_scale, b_scale = whole_scales(call)
+    arguments = {"a_scale": _stacked(a_scale), "b_scale": _stacked(b_scale.mT)}
+    if not has_column_scales(call.b, call.b_scale):
+        return arguments, "block"
+    return arguments, "epilogue" if call.b_scale.shape[-2] == 1 else "column"
 
 
 def _addend(plan: Plan, call: Call, out: Tensor, target: Tensor) -> tuple[Tensor | None, str]:
@@ -95,7 +119,7 @@ def _operand(plan: Plan, tensor: Tensor, orders: tuple[bool, ...]) -> tuple[Tens
 def _blocks(plan: Plan, config: Config, shape: Shape) -> int:
     clusters = clusters_needed(config, shape)
     if not config.tiling.cluster_split_k:  # persistent
-        resident = plan.resident_clusters(kernel_for(gemm, config)) if config.cluster > 1 else None
+        resident = plan.resident_clusters(gemm_kernel(config)) if config.cluster > 1 else None
         clusters = min(clusters, plan.sms // config.cluster, resident or plan.sms)
     return clusters * config.cluster
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.gemm.grouping import DENSE, GROUPINGS, K_GROUPED, M_GROUPED, Grouping
+from tilewright._kernels.gemm.grouping import GROUPINGS, K_GROUPED, M_GROUPED, Grouping
 from tilewright._ops.gemm.call import Call, shapes
 from tilewright._ops.gemm.checks import check
 from tilewright._ops.gemm.launch import plan_gemm
@@ -66,7 +66,7 @@ def _gradient_of_b(grouping: Grouping, gradient: Tensor, a: Tensor, groups: Any,
         ends = torch.full_like(groups, a.shape[1]).cumsum(0).int()
         a, gradient = (_counted_rows(x, groups).flatten(0, 1) for x in (a, gradient))
         groups = ends
-    return _multiply(DENSE if grouping.is_dense else K_GROUPED, a.mT, gradient, groups, transposed)
+    return _multiply(grouping if grouping.is_dense else K_GROUPED, a.mT, gradient, groups, transposed)
 
 
 # DTensor tells calls apart by their tensors, and by the arguments from the first `int` on.
@@ -74,3 +74,6 @@ _TENSORS = "Tensor a, Tensor b, Tensor? groups, Tensor? add"
 _OPTIONS = "int alignment, str form, ScalarType? out_dtype, SymInt? expected_rows"
 product_operator = gemm_op.define(f"product({_TENSORS}, {_OPTIONS}) -> Tensor", Gradient(_backward, _remember))
 gemm_op.define(f"product_into(Tensor(a!) out, {_TENSORS}, bool accumulate, {_OPTIONS}) -> ()")
+_SCALED = f"{_TENSORS}, Tensor? a_scale, Tensor? b_scale"
+gemm_op.define(f"scaled_product({_SCALED}, {_OPTIONS}) -> Tensor")
+gemm_op.define(f"scaled_product_into(Tensor(a!) out, {_SCALED}, bool accumulate, {_OPTIONS}) -> ()")

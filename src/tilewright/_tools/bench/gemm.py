@@ -15,7 +15,7 @@ BF16, FP32 = torch.bfloat16, torch.float32
 _MASKED_ROWS = 4096
 
 
-def _contest(calls: Calls, gemms: Sequence[tuple[Tensor, Tensor, Tensor]], accumulate: bool = False) -> Contest:
+def checked_gemms(calls: Calls, gemms: Sequence[tuple[Tensor, Tensor, Tensor]], accumulate: bool = False) -> Contest:
     """Calls that set d = a @ b.T, or add that to d, for each (a, b, d) of `gemms`."""
 
     def sample(call: Callable[[], Any]) -> Samples:
@@ -45,7 +45,7 @@ def dense(rig: Rig, m: int, n: int, k: int, layout: str, out: torch.dtype, accum
         calls["cublas"] = partial(library.cublaslt_gemm_nt, a, b, d, c=c)
     if out == BF16:
         calls["torch"] = partial(torch.mm, a, b.T, out=d)
-    return _contest(calls, [(a, b, d)], accumulate)
+    return checked_gemms(calls, [(a, b, d)], accumulate)
 
 
 def m_contiguous(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
@@ -57,7 +57,7 @@ def m_contiguous(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
         "torch": partial(torch._grouped_mm, a, b.mT, offs=rig.ints(sizes).cumsum(0, dtype=torch.int32)),
         "cublas_loop": lambda: [torch.mm(rows, weights.T, out=out) for rows, weights, out in gemms],
     }
-    return _contest(calls | rig.each(DEEP_GEMM, "m_grouped_bf16_gemm_nt_contiguous", a, b, d, labels), gemms)
+    return checked_gemms(calls | rig.each(DEEP_GEMM, "m_grouped_bf16_gemm_nt_contiguous", a, b, d, labels), gemms)
 
 
 def m_masked(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
@@ -67,7 +67,7 @@ def m_masked(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
     packed = rig.randn(sum(sizes), k)  # PyTorch has no masked form
     calls: Calls = {"torch": partial(torch._grouped_mm, packed, b.mT, offs=counts.cumsum(0, dtype=torch.int32))}
     calls |= rig.each(DEEP_GEMM, "m_grouped_bf16_gemm_nt_masked", a, b, d, counts, mean_m)
-    return _contest(calls, [(a[g, :size], b[g], d[g, :size]) for g, size in enumerate(sizes)])
+    return checked_gemms(calls, [(a[g, :size], b[g], d[g, :size]) for g, size in enumerate(sizes)])
 
 
 def k_grouped(rig: Rig, groups: int, m: int, n: int, mean_k: int) -> Contest:
@@ -77,7 +77,7 @@ def k_grouped(rig: Rig, groups: int, m: int, n: int, mean_k: int) -> Contest:
     calls = rig.each(DEEP_GEMM, "k_grouped_bf16_gemm_tn_contiguous", a, b, d, ks, rig.ints(ks), d)
     if library := rig.cublaslt():
         calls["cublas_loop"] = lambda: [library.cublaslt_gemm_tn(x, y, out, c=out) for x, y, out in runs]
-    return _contest(calls, [(x.T, y.T, out) for x, y, out in runs], accumulate=True)
+    return checked_gemms(calls, [(x.T, y.T, out) for x, y, out in runs], accumulate=True)
 
 
 _LAYERS = [

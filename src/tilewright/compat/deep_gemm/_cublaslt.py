@@ -10,36 +10,37 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.errors import ArgumentError
-from tilewright.compat.deep_gemm._operands import dense
+from tilewright.compat.deep_gemm._operands import BF16, E4M3, dense
 from tilewright.compat.deep_gemm._settings import get_num_sms
 
 _WORKSPACE_BYTES = 32 << 20
-_CUDA_TYPES = {torch.float32: 0, torch.bfloat16: 14}  # cudaDataType
+_CUDA_TYPES = {torch.float32: 0, torch.bfloat16: 14, torch.float8_e4m3fn: 28}  # cudaDataType
 _COMPUTE_32F = 68  # cublasComputeType_t
 _FULL_ALIGNMENT = 256  # what the heuristic assumes of an address unless told
 
 
 def cublaslt_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
-    """d[m, n] = a[m, k] @ b[n, k].T + c"""
-    _product(*dense("nt", a, b, d, c))
+    """d[m, n] = a[m, k] @ b[n, k].T + c. It also takes E4M3 operands, without scales."""
+    cublaslt_product(*dense("nt", a, b, d, c, BF16 + E4M3))
 
 
 def cublaslt_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """d[m, n] = a[m, k] @ b[k, n] + c"""
-    _product(*dense("nn", a, b, d, c))
+    cublaslt_product(*dense("nn", a, b, d, c))
 
 
 def cublaslt_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """d[m, n] = a[k, m].T @ b[k, n] + c"""
-    _product(*dense("tn", a, b, d, c))
+    cublaslt_product(*dense("tn", a, b, d, c))
 
 
 def cublaslt_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """d[m, n] = a[k, m].T @ b[n, k].T + c"""
-    _product(*dense("tt", a, b, d, c))
+    cublaslt_product(*dense("tt", a, b, d, c))
 
 
-def _product(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
+def cublaslt_product(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
+    """d = a @ b + c, for matrices or equal stacks of them."""
     for name, tensor in ("b", b), ("d", d), ("c", c):
         if tensor is not None and tensor.device != a.device:
             raise ArgumentError(name, f"must be on {a.device} as a is, not on {tensor.device}")
@@ -50,7 +51,7 @@ def _product(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
         d.copy_(c)
     with torch.cuda.device(a.device):
         # cuBLASLt's matrices are column-major, so it computes d.T = b.T @ a.T.
-        _multiply(b.t(), a.t(), d.t(), accumulate=c is not None)
+        _multiply(b.mT, a.mT, d.mT, accumulate=c is not None)
 
 
 @cache
@@ -68,15 +69,19 @@ def _handle(device: torch.device) -> int:
 
 
 def _is_column_major(matrix: Tensor) -> bool:
-    rows = matrix.size(0)
-    return (matrix.stride(0) == 1 or rows == 1) and (matrix.stride(1) >= rows or matrix.size(1) == 1)
+    rows = matrix.size(-2)
+    return (matrix.stride(-2) == 1 or rows == 1) and (matrix.stride(-1) >= rows or matrix.size(-1) == 1)
 
 
 def _layout(stored: Tensor, cleanup: ExitStack) -> int:
     lt = _bindings()
-    rows, columns = stored.shape
-    layout = lt.matrix_layout_create(_CUDA_TYPES[stored.dtype], rows, columns, max(stored.stride(1), rows))
+    rows, columns = stored.shape[-2:]
+    layout = lt.matrix_layout_create(_CUDA_TYPES[stored.dtype], rows, columns, max(stored.stride(-1), rows))
     cleanup.callback(lt.matrix_layout_destroy, layout)
+    if stored.dim() == 3:
+        values = {"BATCH_COUNT": ctypes.c_int32(len(stored)), "STRIDED_BATCH_OFFSET": ctypes.c_int64(stored.stride(0))}
+        for name, value in values.items():
+            _set(lt.matrix_layout_set_attribute, layout, lt.MatrixLayoutAttribute[name], value)
     return layout
 
 
@@ -111,9 +116,9 @@ def _preference(matrices: list[Tensor], cleanup: ExitStack) -> int:
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
     lt, handle = _bindings(), _handle(out.device)
-    left, right = (x if _is_column_major(x) or _is_column_major(x.t()) else x.contiguous() for x in (left, right))
+    left, right = (x if _is_column_major(x) or _is_column_major(x.mT) else x.contiguous() for x in (left, right))
     transposed = [not _is_column_major(x) for x in (left, right)]
-    stored = [left.t() if transposed[0] else left, right.t() if transposed[1] else right, out, out]
+    stored = [left.mT if transposed[0] else left, right.mT if transposed[1] else right, out, out]
     with ExitStack() as cleanup:
         operation, preference = _operation(transposed, cleanup), _preference(stored, cleanup)
         layouts = [_layout(matrix, cleanup) for matrix in stored]

@@ -7,6 +7,17 @@ from tilewright._ops.errors import ArgumentError
 
 BF16 = (torch.bfloat16,)
 BF16_OR_FP32 = (torch.bfloat16, torch.float32)
+E4M3 = (torch.float8_e4m3fn,)
+DEEPGEMM_NAMES = {
+    "out": "d",
+    "add": "c",
+    "layout": "grouped_layout",
+    "counts": "masked_m",
+    "sizes": "ks_tensor",
+    "expected_rows": "expected_m",
+    "a_scale": "a[1]",
+    "b_scale": "b[1]",
+}
 
 
 def operand(
@@ -20,7 +31,7 @@ def operand(
     strides = tensor.stride()
     if len(strides) != rank:
         raise ArgumentError(name, f"must be {rank}-D, not of shape {tuple(tensor.shape)}")
-    if strides[-1] != 1 and (row_major or strides[-2] != 1) and tensor.size(-1) != 1 and tensor.numel():
+    if strides[-1] != 1 and (row_major or 1 not in strides[-2:]) and tensor.size(-1) != 1 and tensor.numel():
         where = "its last dimension" if row_major else "one of its last two dimensions"
         raise ArgumentError(name, f"must have stride 1 in {where}, not strides {strides}")
     return tensor.detach() if tensor.requires_grad else tensor
@@ -43,10 +54,11 @@ def outputs(d: Tensor, c: Tensor | None, shape: tuple[int, ...], axes: str) -> t
 
 
 def dense(
-    layout: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None
+    layout: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None, dtypes: tuple[torch.dtype, ...] = BF16
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The checked arguments of a dense product, with `a` as [m, k] and `b` as [k, n]."""
-    a, b = operand("a", a, 2), operand("b", b, 2)
+    a = operand("a", a, 2, dtypes)
+    b = operand("b", b, 2, (a.dtype,))
     if layout[0] == "t":
         a = a.t()
     m, k = a.shape

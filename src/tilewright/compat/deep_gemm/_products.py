@@ -8,18 +8,10 @@ from torch import Tensor
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright._ops.gemm import api as gemm
 from tilewright.compat._hooks.drop_in import NotOffered, replaces
-from tilewright.compat.deep_gemm._operands import dense, expect_shape, indices, operand, outputs
+from tilewright.compat.deep_gemm._operands import DEEPGEMM_NAMES, dense, expect_shape, indices, operand, outputs
 from tilewright.compat.deep_gemm._settings import get_mk_alignment_for_contiguous_layout
 
 _K_GROUP_MULTIPLE = 128
-_DEEPGEMM_NAMES = {
-    "out": "d",
-    "add": "c",
-    "layout": "grouped_layout",
-    "counts": "masked_m",
-    "sizes": "ks_tensor",
-    "expected_rows": "expected_m",
-}
 
 
 def _dense(layout: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> None:
@@ -27,7 +19,7 @@ def _dense(layout: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None) -> No
     try:
         gemm.matmul(a, b, add=c, out=d)
     except ArgumentError as error:
-        raise renamed(error, _DEEPGEMM_NAMES) from None
+        raise renamed(error, DEEPGEMM_NAMES) from None
 
 
 @replaces
@@ -75,7 +67,7 @@ def _m_contiguous(
             a, b, layout, d, alignment=alignment, labels=not prefix_sums, expected_rows=expected_m or None
         )
     except ArgumentError as error:
-        raise renamed(error, _DEEPGEMM_NAMES) from None
+        raise renamed(error, DEEPGEMM_NAMES) from None
 
 
 @replaces
@@ -131,7 +123,7 @@ def m_grouped_bf16_gemm_nt_masked(
     try:
         gemm.masked_matmul(a, b.mT, masked_m, expected_rows=expected_m, out=d)
     except ArgumentError as error:
-        raise renamed(error, _DEEPGEMM_NAMES) from None
+        raise renamed(error, DEEPGEMM_NAMES) from None
 
 
 @replaces
@@ -169,4 +161,4 @@ def k_grouped_bf16_gemm_tn_contiguous(
     try:
         gemm.sized_grouped_matmul(a.t(), b, sizes, add=c, out=d)
     except ArgumentError as error:
-        raise renamed(error, _DEEPGEMM_NAMES) from None
+        raise renamed(error, DEEPGEMM_NAMES) from None

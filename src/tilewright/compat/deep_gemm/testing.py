@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import wraps
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from tilewright._runtime.timing import KernelTime, Stopwatch, profile_kernels
 from tilewright.compat._hooks.drop_in import not_offered
 
 __getattr__ = not_offered(__name__)
-__all__ = ["bench", "bench_kineto", "calc_diff", "count_bytes", "get_arch_major"]
+__all__ = ["bench", "bench_kineto", "calc_diff", "count_bytes", "get_arch_major", "ignore_env", "test_filter"]
 
 _HOPPER = 9
 _NAME_LENGTH = 100  # DeepGEMM searches a printed table, which cuts the kernels' names here
@@ -34,6 +35,36 @@ def count_bytes(*tensors: Any) -> int:
 def get_arch_major() -> int:
     """The GPU's major compute capability. Without a GPU it is the simulator's."""
     return torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else _HOPPER
+
+
+def test_filter(condition: Callable[[], bool]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator: the function does nothing unless `condition()` holds when it is called."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        return wraps(function)(lambda *args, **kwargs: function(*args, **kwargs) if condition() else None)
+
+    return decorate
+
+
+vars(test_filter)["__test__"] = False  # or pytest collects it from any file that imports it
+
+
+def ignore_env(name: str, condition: Callable[[], bool]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator: if `condition()` holds, the function runs without this environment variable."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            hidden = os.environ.pop(name, None) if condition() else None
+            try:
+                return function(*args, **kwargs)
+            finally:
+                if hidden is not None:
+                    os.environ[name] = hidden
+
+        return call
+
+    return decorate
 
 
 def _require_gpu(function: str) -> None:

@@ -1,0 +1,1 @@
+"""Casts to FP8 with a scale for each block."""

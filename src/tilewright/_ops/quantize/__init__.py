@@ -1,0 +1,1 @@
+"""`tw.quantize`, from its arguments to its launch."""
