@@ -293,6 +293,32 @@ def roles_meet_at_a_named_barrier():
     return kernel, [x], [x]
 
 
+@case()
+def prefetches_of_any_run_are_harmless():
+    @T.prim_func
+    def kernel(x: T.Tensor((2, 131)), out: T.Tensor((2, 131))):
+        with T.Kernel(1):
+            thread = T.get_thread_binding()
+            T.tma_prefetch(x[thread % 3, thread - 4], thread * 2 - 9)
+            T.copy(x, out)
+
+    x = whole(2, 131)
+    return kernel, [x], [x]
+
+
+@case()
+def warp_sum_and_popcount():
+    @T.prim_func
+    def kernel(x: T.Tensor(128, "int32"), sums: T.Tensor(128, "int32"), bits: T.Tensor(128, "int32")):
+        with T.Kernel(1):
+            thread = T.get_thread_binding()
+            sums[thread], bits[thread] = T.warp_sum(x[thread]), T.popcount(x[thread])
+
+    x = whole(128, dtype="int32", low=-(10**6), high=10**6)
+    bits = torch.tensor([(value % 2**32).bit_count() for value in x.tolist()], dtype=torch.int32)
+    return kernel, [x], [x.view(4, 32).sum(1, dtype=torch.int32).repeat_interleave(32), bits]
+
+
 @case(*((name,) for name in ("float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")))
 def mma(dtype):
     total = "int32" if "int" in dtype else "float32"

@@ -69,6 +69,10 @@ def _picked_bytes(low: Any, high: Any, selector: Any) -> Any:
     return np.uint32(sum((both >> 8 * (selector >> 4 * place & 7) & 255) << 8 * place for place in range(4)))
 
 
+def _set_bits(x: Any) -> Any:
+    return np.unpackbits(np.asarray(x)[..., None].view(np.uint8), axis=-1).sum(-1, dtype=np.int32)
+
+
 def _widened(x: Any) -> Any:
     return x.astype(np.float32)
 
@@ -125,6 +129,7 @@ OPERATORS: dict[str, Operator] = {
     "bitor": Operator(np.bitwise_or, "({0} | {1})"),
     "bitxor": Operator(np.bitwise_xor, "({0} ^ {1})"),
     "invert": Operator(np.invert, "(~{0})"),
+    "popcount": Operator(_set_bits, "__popc({0})", result=dtypes.int32),
     # Of two words' eight bytes, the four that the selector's hexadecimal digits name.
     "pick_bytes": Operator(_picked_bytes, "__byte_perm({0}, {1}, {2})"),
     "lt": Operator(np.less, "({0} < {1})", result=_TEST),

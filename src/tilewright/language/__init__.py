@@ -92,6 +92,7 @@ from tilewright.language._math import (
     max,
     min,
     opaque,
+    popcount,
     pow,
     reinterpret,
     rint,
@@ -145,6 +146,7 @@ from tilewright.language._threads import (
     uniform,
     wait_for_prior_grid,
     warp_any,
+    warp_sum,
     ws,
 )
 from tilewright.language._tiles import (
@@ -158,6 +160,7 @@ from tilewright.language._tiles import (
     size_in_bytes,
     tma_copy,
     tma_load,
+    tma_prefetch,
     tma_store,
     tma_store_wait,
     transpose_bytes,

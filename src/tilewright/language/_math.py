@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright._ir import arith, builder
-from tilewright._ir.dtypes import as_dtype, boolean, float8_e5m2, float32, float64, int32, int64
+from tilewright._ir.dtypes import as_dtype, boolean, float8_e5m2, float32, float64, int32, int64, uint32
 from tilewright._ir.expr import Expr
 from tilewright._ir.integers import cdiv
 from tilewright._ir.source import KernelError
@@ -141,6 +141,14 @@ def column_is_below(column: Any, bound: Any) -> Expr:
 def float_bits(value: Any) -> Expr:
     """A float32's bits. After `T.reinterpret` NVRTC may hold an accumulator as integers, which stalls `wgmma`."""
     return arith.rebuild("float_bits", (arith.cast(value, float32),), int32)
+
+
+def popcount(value: Any) -> Expr:
+    """How many bits of a 32-bit integer are set."""
+    known = arith.lift(value)
+    if not known.dtype.is_integer or known.dtype.bits != 32:
+        raise KernelError(f"T.popcount takes a 32-bit integer, not {known.dtype}")
+    return arith.within(arith.rebuild("popcount", (arith.cast(known, uint32),), int32), 0, 32)
 
 
 def opaque(value: Any) -> Expr:

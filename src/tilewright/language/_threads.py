@@ -10,7 +10,7 @@ from tilewright._ir.dtypes import int32, uint32, uint64
 from tilewright._ir.expr import Expr, expand
 from tilewright._ir.instructions.base import Anew
 from tilewright._ir.instructions.sync import GridDependency, SetRegisters
-from tilewright._ir.instructions.warp import Ballot, ElectLane, Shuffle, Vote
+from tilewright._ir.instructions.warp import Ballot, ElectLane, Shuffle, Vote, WarpSum
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Role, ThreadSet
@@ -202,3 +202,11 @@ def ballot(test: Any) -> Expr:
 def warp_any(test: Any) -> Expr:
     """Whether the test holds in any lane of the warp."""
     return builder.compute(Vote(), uint32, arith.lift(test).astype("bool")) != 0
+
+
+def warp_sum(value: Any) -> Expr:
+    """The sum of an int32 over the lanes of the warp, in one instruction."""
+    known = arith.lift(value)
+    if known.dtype is not int32:
+        raise KernelError(f"T.warp_sum takes an int32, not {known.dtype}")
+    return builder.compute(WarpSum(), int32, known)

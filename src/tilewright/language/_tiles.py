@@ -7,8 +7,9 @@ from typing import Any
 from tilewright._compiler.normalize.copies import paired_extents
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
-from tilewright._ir.dtypes import boolean
-from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, LinePrefetch
+from tilewright._ir.dtypes import boolean, int32
+from tilewright._ir.expr import constant
+from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, BulkPrefetch, LinePrefetch
 from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
 from tilewright._ir.source import KernelError
@@ -145,6 +146,23 @@ def prefetch(element: Any) -> None:
         raise KernelError("T.prefetch takes an element of a global tensor")
     with builder.when(element.buffer.contains(element.args)):
         builder.call(LinePrefetch(), element.buffer.locate(element.args))
+
+
+def tma_prefetch(element: Any, count: Any) -> None:
+    """Each thread that runs this asks for `count` elements of a row, from `element` on, to be brought into L2.
+
+    The run is cut at the row's end, and its start and its length are rounded down to 16 bytes.
+    """
+    if not isinstance(element, Load) or element.buffer.scope is not Scope.GLOBAL:
+        raise KernelError("T.tma_prefetch takes an element of a global tensor")
+    tensor = element.buffer
+    if tensor.placement or constant(arith.lift(tensor.strides[-1])) != 1:
+        raise KernelError(f"T.tma_prefetch needs the last axis of `{tensor.name}` to have stride 1")
+    with builder.when(tensor.contains(element.args)):
+        inside = arith.binary("min", arith.binary("max", count, 0), tensor.shape[-1] - element.args[-1])
+        size = builder.let(arith.cast(inside, int32) * element.dtype.bytes & -16, "size")
+        with builder.when(size > 0):
+            builder.call(BulkPrefetch(), tensor.locate(element.args) & -16, size)
 
 
 def tma_store_wait(count: int = 0, read: bool = True) -> None:

@@ -172,6 +172,16 @@ class LinePrefetch(Instruction):
         return "prefetch.global.L2 [$0];"
 
 
+@dataclass(frozen=True)
+class BulkPrefetch(Instruction):
+    """(global address, bytes), both multiples of 16. A hint that has TMA bring a run into the L2 cache."""
+
+    feature = Feature.TMA
+
+    def ptx(self) -> str:
+        return "cp.async.bulk.prefetch.L2.global [$0], $1;"
+
+
 ATOMIC_TYPES = {
     "add": {
         "int32": "s32",

@@ -67,6 +67,22 @@ class Vote(Ballot):
 
 
 @dataclass(frozen=True)
+class WarpSum(Instruction):
+    """(int32) -> its sum over the lanes."""
+
+    together = 32
+    touches_memory = False
+
+    def ptx(self) -> str:
+        return "redux.sync.add.s32 $1, $0, 0xffffffff;"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> Any:
+        require_whole_warps(hardware, "a warp's sum")
+        values = args[0] + np.zeros(128, np.int32)
+        return values.reshape(*values.shape[:-1], 4, 32).sum(axis=-1, dtype=np.int32).repeat(32, axis=-1)
+
+
+@dataclass(frozen=True)
 class ElectLane(Instruction):
     """() -> 1 in one lane of the warp, always the same one, else 0."""
 
