@@ -85,6 +85,20 @@ def sparse_and_out(device, rows):
     return *sparse(device, rows), *halves(device, (rows // 8, 16, 512))
 
 
+def indexed(device, keys):
+    q, k = (x.to(torch.float8_e4m3fn) for x in halves(device, (keys // 8, 32, 64), (keys, 64)))
+    ends = torch.randint(keys, (keys // 8,), dtype=torch.int32, device=device)
+    return q, k, torch.rand(keys, device=device), torch.randn(keys // 8, 32, device=device), ends // 2, ends
+
+
+def scored(device, width):
+    return torch.randn(3, width, device=device), torch.randint(width, (3,), dtype=torch.int32, device=device)
+
+
+def scores_of(q, k, scales, weights, starts, ends):
+    return tw.index_scores(q, k, weights, k_scale=scales, starts=starts, ends=ends, clean=True)
+
+
 def appending(q, new_k, new_v, k, v, lengths):
     return tw.attention(q, k, v, new_k=new_k, new_v=new_v, k_lengths=lengths, return_lse=True)
 
@@ -112,6 +126,8 @@ CALLS = {
     "attention appending": (appending, cached),
     "sparse_attention": (lambda q, kv, indices: tw.sparse_attention(q, kv, indices, scale=0.05), sparse),
     "flash_mla": (lambda q, kv, rows, out: flash_mla.flash_mla_sparse_fwd(q, kv, rows, 0.05, out=out), sparse_and_out),
+    "index_scores": (scores_of, indexed),
+    "top_indices": (lambda scores, ends: tw.top_indices(scores, 7, ends=ends), scored),
     "deep_gemm dense": (lambda a, b, d: deep_gemm.bf16_gemm_nn(a, b, d, d), dense),
     "deep_gemm FP8": (lambda *tensors: deep_gemm.fp8_gemm_nt(tensors[:2], tensors[2:4], tensors[4]), in_fp8),
     "deep_gemm contiguous": (lambda *tensors: deep_gemm.m_grouped_bf16_gemm_nt_contiguous(*tensors), by_labels),

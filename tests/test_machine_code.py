@@ -111,6 +111,14 @@ def attentions():
         warmup.sparse_attention(queries, heads, size)
 
 
+def indexers():
+    for queries, heads, page in product((1, 2, 4, 4096), (32, 64), (0, 64)):
+        warmup.index_scores(queries, heads, page=page)
+    warmup.index_scores(4, 64, page=32, dtype=BF16)
+    for rows in 1, 200, 4096:
+        warmup.top_indices(rows)
+
+
 def settings(value, name=""):
     """A configuration, flattened to its named values."""
     if dataclasses.is_dataclass(value):
@@ -149,6 +157,7 @@ def kernels():
         products()
         fp8_products()
         attentions()
+        indexers()
     single = {kernel: features(kernel) for kernel in found}
     pairs = {kernel: set(combinations(sorted(values), 2)) for kernel, values in single.items()}
     return list(dict.fromkeys([*covering(single), *covering(pairs), *found]))

@@ -14,12 +14,14 @@ __all__ = [
     "compat",
     "compile",
     "grouped_matmul",
+    "index_scores",
     "jit",
     "masked_matmul",
     "matmul",
     "quantize",
     "simulate",
     "sparse_attention",
+    "top_indices",
 ]  # each is imported in _api.py
 
 # PyTorch takes seconds to import, and neither the command line nor the processes under `tilewright run` should

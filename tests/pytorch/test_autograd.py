@@ -99,7 +99,7 @@ def test_overwriting_a_saved_tensor_is_noticed():
         loss.backward()
 
 
-ATTENTIONS = [name for name in CALLS if "matmul" not in name and "gemm" not in name]
+ATTENTIONS = [name for name in CALLS if "matmul" not in name and "gemm" not in name and name != "top_indices"]
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)

@@ -77,7 +77,7 @@ def test_opcheck(name, place):
         function(*make(place, 24))
     ((operator, arguments),) = recorder.calls
     checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    in_fp8 = "FP8" in name  # the first check compares inputs by `allclose`, which lacks that type
+    in_fp8 = any(getattr(x, "dtype", None) == torch.float8_e4m3fn for x in arguments)  # the first check takes none
     torch.library.opcheck(operator, arguments, test_utils=checks[1:] if in_fp8 else checks)
 
 

@@ -14,6 +14,7 @@ import torch
 from tilewright._ir.integers import cdiv
 from tilewright._ops.attention import api as attention_api
 from tilewright._ops.gemm import api as gemm_api
+from tilewright._ops.indexer import api as indexer_api
 from tilewright._ops.mla import api as mla_api
 from tilewright._ops.quantize import api as quantize_api
 from tilewright._runtime import cache
@@ -170,6 +171,20 @@ def _window_and_sink(window: int, sink: bool, heads: int) -> dict[str, Any]:
     return {"window": (window - 1, 0) if window else None, "sink": _empty(heads) if sink else None}
 
 
+def index_scores(s_q: int = 4096, h: int = 64, d: int = 128, page: int = 0, dtype: torch.dtype = torch.float32) -> None:
+    """`s_q` is the queries of one sequence, and `dtype` is the result's."""
+    q, weights = _empty(s_q, h, d, dtype=torch.float8_e4m3fn), _empty(s_q, h)
+    if page:
+        k = _empty(1, page, 1, d + 4, dtype=torch.uint8)
+        indexer_api.index_scores(q[None], k, weights, ends=_ints(1, s_q), page_table=_ints(1, 1), out_dtype=dtype)
+    else:
+        indexer_api.index_scores(q, _empty(1, d, dtype=q.dtype), weights, ends=_ints(s_q), out_dtype=dtype)
+
+
+def top_indices(rows: int = 4096, width: int = 163840, dtype: torch.dtype = torch.float32) -> None:
+    indexer_api.top_indices(_empty(rows, width, dtype=dtype), 1)
+
+
 def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 2048) -> None:
     q, kv = _empty(s_q, h, d, dtype=BF16), _empty(topk, 1, d, dtype=BF16)
     mla_api.sparse_attention(q, kv, _ints(s_q, 1, topk), scale=1.0)
@@ -177,8 +192,9 @@ def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 20
 
 # A new operation is one more function here. Its parameters, with their defaults, are what `tilewright warm` takes.
 _PRODUCTS = matmul, grouped_matmul, k_grouped_matmul, masked_matmul
+_ATTENTIONS = attention, serving, sparse_attention
 OPERATORS: dict[str, Callable[..., None]] = {
-    operator.__name__: operator for operator in (*_PRODUCTS, quantize, attention, serving, sparse_attention)
+    operator.__name__: operator for operator in (*_PRODUCTS, quantize, *_ATTENTIONS, index_scores, top_indices)
 }
 
 
