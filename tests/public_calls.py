@@ -128,6 +128,7 @@ CALLS = {
     "flash_mla": (lambda q, kv, rows, out: flash_mla.flash_mla_sparse_fwd(q, kv, rows, 0.05, out=out), sparse_and_out),
     "index_scores": (scores_of, indexed),
     "top_indices": (lambda scores, ends: tw.top_indices(scores, 7, ends=ends), scored),
+    "deep_gemm logits": (lambda q, k, scales, *rest: deep_gemm.fp8_mqa_logits(q, (k, scales), *rest), indexed),
     "deep_gemm dense": (lambda a, b, d: deep_gemm.bf16_gemm_nn(a, b, d, d), dense),
     "deep_gemm FP8": (lambda *tensors: deep_gemm.fp8_gemm_nt(tensors[:2], tensors[2:4], tensors[4]), in_fp8),
     "deep_gemm contiguous": (lambda *tensors: deep_gemm.m_grouped_bf16_gemm_nt_contiguous(*tensors), by_labels),

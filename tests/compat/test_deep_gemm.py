@@ -233,8 +233,8 @@ def test_what_is_not_offered_says_so():
     function, arguments = valid_call("k_grouped")
     with pytest.raises(RuntimeError, match=r"use_psum_layout.* is not offered"):
         function(**arguments, use_psum_layout=True)
-    with pytest.raises(AttributeError, match=r"deep_gemm\.fp8_mqa_logits is not offered"):
-        deep_gemm.fp8_mqa_logits()
+    with pytest.raises(AttributeError, match=r"deep_gemm\.tf32_hc_prenorm_gemm is not offered"):
+        deep_gemm.tf32_hc_prenorm_gemm()
 
 
 def test_settings():

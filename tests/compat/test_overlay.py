@@ -41,7 +41,7 @@ REAL_DEEP_GEMM = {
         from .utils.layout import get_mk_alignment_for_contiguous_layout, set_mk_alignment_for_contiguous_layout
         sms = []
         set_num_sms = sms.append
-        def fp8_mqa_logits(): return "real fp8"
+        def tf32_hc_prenorm_gemm(): return "really theirs"
         def bf16_gemm_nt(a, b, d, c=None): return "real bf16"
     """,
     "deep_gemm/utils/__init__.py": "",
@@ -132,8 +132,8 @@ def test_what_we_lack_says_that_it_is_not_offered():
     assert not hasattr(flash_mla, "flash_mla_with_kvcache")
     with pytest.raises(AttributeError, match=r"flash_mla\.get_mla_metadata is not offered"):
         flash_mla.get_mla_metadata()
-    with pytest.raises(ImportError, match=r"deep_gemm\.fp8_mqa_logits is not offered"):
-        from deep_gemm import fp8_mqa_logits  # noqa: F401
+    with pytest.raises(ImportError, match=r"deep_gemm\.tf32_hc_prenorm_gemm is not offered"):
+        from deep_gemm import tf32_hc_prenorm_gemm  # noqa: F401
     for module in "flash_attn.ops", "flash_attn.ops.triton", "flash_attn_3._C":
         with pytest.raises(ModuleNotFoundError, match="is not offered"):
             importlib.import_module(module)
@@ -309,7 +309,7 @@ def test_settings_reach_both_libraries(provide):
     finally:
         ours.set_num_sms(0)
         ours.set_mk_alignment_for_contiguous_layout(128)
-    assert deep_gemm.fp8_mqa_logits() == "real fp8"
+    assert deep_gemm.tf32_hc_prenorm_gemm() == "really theirs"
 
 
 @pytest.mark.parametrize("files", [BROKEN_FLASH_MLA, {"flash_mla/notes.txt": ""}], ids=["unbuilt", "a bare folder"])
@@ -355,7 +355,7 @@ def test_vllm_keeps_the_rest_of_its_own_deep_gemm(provide):
     a, d = torch.ones(2, 8, dtype=torch.bfloat16), torch.zeros(2, 2)
     deep_gemm.bf16_gemm_nt(a, a, d)
     assert (d == 8).all()
-    assert deep_gemm.fp8_mqa_logits() == "real fp8"
+    assert deep_gemm.tf32_hc_prenorm_gemm() == "really theirs"
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tilewright.compat.tilelang"), reason="no TileLang drop-in")

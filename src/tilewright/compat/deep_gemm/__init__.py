@@ -2,7 +2,7 @@
 
 from tilewright.compat._hooks.drop_in import LIBRARIES as _LIBRARIES
 from tilewright.compat._hooks.drop_in import not_offered as _not_offered
-from tilewright.compat.deep_gemm import testing, utils
+from tilewright.compat.deep_gemm import _logits, testing, utils
 from tilewright.compat.deep_gemm._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
 from tilewright.compat.deep_gemm._einsum import einsum, fp8_einsum
 from tilewright.compat.deep_gemm._fp8_products import (
@@ -16,6 +16,7 @@ from tilewright.compat.deep_gemm._fp8_products import (
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
+from tilewright.compat.deep_gemm._logits import *  # noqa: F403
 from tilewright.compat.deep_gemm._products import (
     bf16_gemm_nn,
     bf16_gemm_nt,
@@ -97,3 +98,4 @@ __all__ = [
     "utils",
 ]
 __all__ += utils.__all__
+__all__ += _logits.__all__

@@ -8,6 +8,7 @@ import torch
 
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.gemm.torch_ops import gemm_op
+from tilewright._ops.indexer.torch_ops import scores_op
 from tilewright._ops.route import H100_SMS
 from tilewright._runtime.simulation import active_simulation
 from tilewright.compat._hooks.drop_in import shared_setting
@@ -44,6 +45,7 @@ def get_num_sms() -> int:
 def set_num_sms(new_num_sms: int) -> None:
     """Cap the multiprocessors that a product uses. 0 means all."""
     gemm_op.options = gemm_op.options._replace(sm_limit=_in_range("num_sms", new_num_sms, 0, _all_sms()))
+    scores_op.options = gemm_op.options
 
 
 def get_pdl() -> bool:
@@ -54,6 +56,7 @@ def get_pdl() -> bool:
 def set_pdl(new_enable_pdl: bool) -> None:
     """Use programmatic dependent launch: a product's set-up then overlaps the kernel before it."""
     gemm_op.options = gemm_op.options._replace(pdl=bool(new_enable_pdl))
+    scores_op.options = gemm_op.options
 
 
 def get_tc_util() -> int:
