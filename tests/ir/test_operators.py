@@ -30,7 +30,7 @@ ARITIES = {
     "float64": FLOATS | {"rounded_mul64": 2},
     "int32": INTEGERS | {"uniform": 1, "within": 3},
     "int64": INTEGERS | {"opaque": 1},
-    "uint32": {"pick_bytes": 3, "popcount": 1},
+    "uint32": {"pick_bytes": 3, "popcount": 1, "mul_bfloat16x2": 2, "widen_e4m3x2_0": 1, "widen_e4m3x2_2": 1},
     "bool": {"and": 2, "or": 2, "not": 1, "select": 3},
     **{name: {f"from_{name}": 1} for name in NARROW},
 }

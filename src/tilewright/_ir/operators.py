@@ -30,6 +30,9 @@ class Operator:
     feature: Feature | None = None
 
 
+_E4M3 = dtypes.float8_e4m3fn.numpy
+
+
 def _truncated_quotient(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
@@ -71,6 +74,29 @@ def _picked_bytes(low: Any, high: Any, selector: Any) -> Any:
 
 def _set_bits(x: Any) -> Any:
     return np.unpackbits(np.asarray(x)[..., None].view(np.uint8), axis=-1).sum(-1, dtype=np.int32)
+
+
+def _bfloat16_pairs(product: Callable[[int], Any]) -> Any:
+    """`product` takes a half's shift, and gives its float32 value. The hardware has one NaN."""
+    halves = [np.asarray(product(shift)) for shift in (0, 16)]
+    low, high = (np.where(np.isnan(x), 0x7FFF, x.astype(dtypes.bfloat16.numpy).view(np.uint16)) for x in halves)
+    return (low.astype(np.uint32) | high.astype(np.uint32) << 16)[()]
+
+
+def _half_of(word: Any, shift: int) -> Any:
+    return np.asarray(word >> shift << 16, np.uint32).view(np.float32)
+
+
+def _multiplied_pairs(a: Any, b: Any) -> Any:
+    return _bfloat16_pairs(lambda shift: _half_of(a, shift) * _half_of(b, shift))
+
+
+def _widened_pair(first_byte: int, word: Any) -> Any:
+    def value(shift: int) -> Any:
+        code = np.asarray(word >> 8 * first_byte + shift // 2 & 255, np.uint8)
+        return np.where(code & 127 == 127, np.where(code > 127, -480, 480), _widened(code.view(_E4M3)))
+
+    return _bfloat16_pairs(value)
 
 
 def _widened(x: Any) -> Any:
@@ -174,7 +200,19 @@ OPERATORS: dict[str, Operator] = {
     "within": Operator(lambda x, low, high: x, "{0}"),
     "from_float16": Operator(_widened, ptx="cvt.f32.f16 $1, $0;", result=dtypes.float32),
     "from_bfloat16": Operator(_widened, "__uint_as_float((u32){0} << 16)", result=dtypes.float32),
+    # On words that hold two bfloat16. Adding -0 changes nothing, and `fma` needs no more than sm_80.
+    "mul_bfloat16x2": Operator(
+        _multiplied_pairs, ptx="{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $2, $0, $1, z;}"
+    ),
 }
+
+# Each code's sign is spread over its half, and its other bits move to where they are worth 2**-120 of their value.
+for _first_byte, _selector in (0, "0x9180"), (2, "0xb3a2"):
+    OPERATORS[f"widen_e4m3x2_{_first_byte}"] = Operator(
+        partial(_widened_pair, _first_byte),
+        ptx=f"{{.reg .b32 x, f, z; prmt.b32 x, $0, 0, {_selector}; shl.b32 x, x, 4; and.b32 x, x, 0x87f087f0; "
+        "mov.b32 f, 0x7b807b80; mov.b32 z, 0x80008000; fma.rn.bf16x2 $1, x, f, z;}",
+    )
 
 for _dtype, _name in (dtypes.float16, "f16"), (dtypes.bfloat16, "bf16"):
     OPERATORS[f"to_{_dtype}"] = Operator(partial(_narrowed, _dtype), ptx=f"cvt.rn.{_name}.f32 $1, $0;", result=_dtype)

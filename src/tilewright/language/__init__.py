@@ -91,6 +91,7 @@ from tilewright.language._math import (
     log2,
     max,
     min,
+    mul_bfloat16x2,
     opaque,
     popcount,
     pow,
@@ -106,6 +107,7 @@ from tilewright.language._math import (
     tanh,
     truncdiv,
     truncmod,
+    widen_e4m3x2,
 )
 from tilewright.language._printing import print
 from tilewright.language._program import Ref, StridedTensor, Tensor, dynamic, macro, prim_func, ptr

@@ -151,6 +151,17 @@ def popcount(value: Any) -> Expr:
     return arith.within(arith.rebuild("popcount", (arith.cast(known, uint32),), int32), 0, 32)
 
 
+def widen_e4m3x2(word: Any, upper: Any) -> Expr:
+    """The lower or the `upper` two E4M3 codes of a uint32, as two bfloat16 in a uint32. A NaN gives 480 or -480."""
+    low, high = (arith.rebuild(f"widen_e4m3x2_{first}", (arith.cast(word, uint32),), uint32) for first in (0, 2))
+    return arith.select(arith.cast(upper, boolean), high, low)
+
+
+def mul_bfloat16x2(a: Any, b: Any) -> Expr:
+    """Multiplies two pairs of bfloat16, each held in a uint32."""
+    return arith.rebuild("mul_bfloat16x2", (arith.cast(a, uint32), arith.cast(b, uint32)), uint32)
+
+
 def opaque(value: Any) -> Expr:
     """The same integer, whose origin NVRTC cannot see.
 
