@@ -16,11 +16,13 @@ __all__ = [
     "grouped_matmul",
     "index_scores",
     "jit",
+    "latent_attention",
     "masked_matmul",
     "matmul",
     "quantize",
     "simulate",
     "sparse_attention",
+    "store_latent",
     "top_indices",
 ]  # each is imported in _api.py
 

@@ -10,6 +10,8 @@ from tilewright._ops.gemm.api import matmul as matmul
 from tilewright._ops.indexer.api import index_scores as index_scores
 from tilewright._ops.indexer.api import top_indices as top_indices
 from tilewright._ops.mla.api import sparse_attention as sparse_attention
+from tilewright._ops.mla_decode.api import latent_attention as latent_attention
+from tilewright._ops.mla_decode.api import store_latent as store_latent
 from tilewright._ops.quantize.api import quantize as quantize
 from tilewright._runtime.simulation import simulate as simulate
 from tilewright.language._autotune import autotune as autotune

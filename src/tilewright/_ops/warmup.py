@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from tilewright._ir.integers import cdiv
+from tilewright._kernels.mla_decode.config import PACKED
 from tilewright._ops.attention import api as attention_api
 from tilewright._ops.gemm import api as gemm_api
 from tilewright._ops.indexer import api as indexer_api
 from tilewright._ops.mla import api as mla_api
+from tilewright._ops.mla_decode import api as mla_decode_api
 from tilewright._ops.quantize import api as quantize_api
 from tilewright._runtime import cache
 from tilewright._runtime.kernel import Kernel, collecting, compiled, is_cached
@@ -190,11 +192,29 @@ def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 20
     mla_api.sparse_attention(q, kv, _ints(s_q, 1, topk), scale=1.0)
 
 
+def latent_attention(
+    h: int = 128, d: int = 576, page: int = 64, dtype: torch.dtype = BF16, kv_dtype: torch.dtype | None = None
+) -> None:
+    """No other size chooses a kernel."""
+    q, pages = _empty(1, 1, h, d, dtype=dtype), _empty(1, page, 1, d, dtype=kv_dtype or dtype)
+    mla_decode_api.latent_attention(q, pages, k_lengths=_ints(1), page_table=_ints(1, _STEP_CAPACITIES[1]))
+
+
+def packed_sparse_attention(token_bytes: int = 656, extra: bool = False) -> None:
+    """With `store_latent`. No other size chooses a kernel."""
+    size = PACKED[token_bytes].head_dim if token_bytes in PACKED else 576  # the call says which sizes there are
+    kv, indices = _empty(1, 64, 1, token_bytes, dtype=torch.uint8), _ints(1, 1, 2048)
+    second: dict[str, Any] = {"extra_kv": kv, "extra_indices": indices} if extra else {}
+    mla_api.sparse_attention(_empty(1, 64, size, dtype=BF16), kv, indices, scale=1.0, **second)
+    for slots in _ints(1), _empty(1, dtype=torch.int64):
+        mla_decode_api.store_latent(_empty(1, size, dtype=BF16), kv, slots)
+
+
 # A new operation is one more function here. Its parameters, with their defaults, are what `tilewright warm` takes.
 _PRODUCTS = matmul, grouped_matmul, k_grouped_matmul, masked_matmul
-_ATTENTIONS = attention, serving, sparse_attention
+_MLA = sparse_attention, packed_sparse_attention, latent_attention, index_scores, top_indices
 OPERATORS: dict[str, Callable[..., None]] = {
-    operator.__name__: operator for operator in (*_PRODUCTS, quantize, *_ATTENTIONS, index_scores, top_indices)
+    operator.__name__: operator for operator in (*_PRODUCTS, quantize, attention, serving, *_MLA)
 }
 
 

@@ -71,16 +71,16 @@ class Sequences(NamedTuple):
 
     @T.macro
     def queries(self, sequence: T.Expr) -> Queries:
-        start, span = _cut(self.q_starts, sequence, self.max_seqlen_q)
+        start, span = cut(self.q_starts, sequence, self.max_seqlen_q)
         batch = 0 if is_given(self.q_starts) else sequence
-        return Queries(batch, start, span, _at_most(self.q_lengths, sequence, span))
+        return Queries(batch, start, span, at_most(self.q_lengths, sequence, span))
 
     @T.macro
     def keys(self, sequence: T.Expr) -> Keys:
         """A sequence whose cache row is negative has none."""
-        start, span = _cut(self.k_starts, sequence, self.max_seqlen_k)
+        start, span = cut(self.k_starts, sequence, self.max_seqlen_k)
         row = sequence if self.cache_rows is None or self.cache_rows.shape[0] == 0 else self.cache_rows[sequence]
-        end = _at_most(self.k_lengths, sequence, span)
+        end = at_most(self.k_lengths, sequence, span)
         padding = 0 if self.k_padding is None else T.clamp(self.k_padding[sequence], 0, end)
         length = end - padding if self.cache_rows is None or row >= 0 else 0
         return Keys(0 if is_given(self.k_starts) else T.max(row, 0), start + padding, length)
@@ -100,7 +100,7 @@ def block_range(first_key: T.Expr, end_key: T.Expr, block_n: int) -> tuple[T.Exp
 
 
 @T.macro
-def _cut(starts: T.GlobalTensor | None, sequence: T.Expr, most: T.Expr) -> tuple[T.Int, T.Int]:
+def cut(starts: T.GlobalTensor | None, sequence: T.Expr, most: T.Expr) -> tuple[T.Int, T.Int]:
     """A sequence's first token and its count of tokens: the `most` if there are no `starts`."""
     if starts is None:
         return 0, most
@@ -109,7 +109,7 @@ def _cut(starts: T.GlobalTensor | None, sequence: T.Expr, most: T.Expr) -> tuple
 
 
 @T.macro
-def _at_most(lengths: T.GlobalTensor | None, sequence: T.Expr, most: T.Int) -> T.Int:
+def at_most(lengths: T.GlobalTensor | None, sequence: T.Expr, most: T.Int) -> T.Int:
     if lengths is None:
         return most
     return T.clamp(lengths[sequence], 0, most) if is_given(lengths) else most

@@ -1,7 +1,5 @@
 """What sparse attention asks of its arguments. Nothing here reads an address."""
 
-from numbers import Real
-
 import torch
 from torch import Tensor
 
@@ -9,10 +7,8 @@ from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._ops.checks import check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla.call import Call
+from tilewright._ops.mla_decode.checks import HEAD_DIMS, check_scale
 from tilewright._runtime.tensors import has_aligned_strides
-
-HEAD_DIMS = (512, 576)
-SCALES = (1e-30, 1e30)  # well inside float32, which the kernels compute in
 
 
 def check(call: Call) -> None:
@@ -36,8 +32,7 @@ def check(call: Call) -> None:
         expect("lengths", call.lengths, torch.int32, queries)
     if call.sink is not None:
         expect("sink", call.sink, torch.float32, heads)
-    if not isinstance(call.scale, Real | torch.SymFloat) or not SCALES[0] <= call.scale <= SCALES[1]:
-        raise ArgumentError("scale", f"must be a positive number, from {SCALES[0]} to {SCALES[1]}, not {call.scale!r}")
+    check_scale(call.scale)
     if call.out is not None:
         expect("out", call.out, torch.bfloat16, queries, heads, HEAD_DIM_V)
         check_writable("out", call.out)

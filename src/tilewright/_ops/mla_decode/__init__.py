@@ -1,0 +1,1 @@
+"""Latent attention over paged caches, and the packed FP8 caches that it reads."""
