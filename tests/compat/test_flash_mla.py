@@ -68,10 +68,9 @@ def test_errors_use_flashmlas_names(name, value):
 
 
 @pytest.mark.parametrize("module", [flash_mla, flash_mla_interface])
-@pytest.mark.parametrize("name", ["get_mla_metadata", "flash_mla_with_kvcache", "flash_attn_varlen_func"])
-def test_decoding_is_not_offered(module, name):
-    with pytest.raises(AttributeError, match=f"{name} is not offered"):
-        getattr(module, name)
+def test_dense_prefill_is_not_offered(module):
+    with pytest.raises(AttributeError, match="flash_attn_varlen_func is not offered"):
+        _ = module.flash_attn_varlen_func
 
 
 OVER_THE_REAL_LIBRARY = """
@@ -82,9 +81,9 @@ from flash_mla.flash_mla_interface import flash_mla_sparse_fwd
 import tilewright as tw
 from tilewright._ops.route import served
 
-real_sparse, real_decode = flash_mla_sparse_fwd, flash_mla.flash_mla_with_kvcache
+real_sparse, real_metadata = flash_mla_sparse_fwd, flash_mla.get_mla_metadata
 tw.compat.install("flash_mla")
-assert flash_mla.flash_mla_with_kvcache is real_decode
+assert flash_mla.get_mla_metadata is real_metadata
 assert flash_mla.flash_mla_interface.flash_mla_sparse_fwd is flash_mla.flash_mla_sparse_fwd
 
 q, kv = (torch.randn(300, heads, 576, dtype=torch.bfloat16, device="cuda") / 10 for heads in (64, 1))

@@ -129,9 +129,9 @@ def test_what_we_lack_says_that_it_is_not_offered():
     tw.compat.install()
     import flash_mla
 
-    assert not hasattr(flash_mla, "flash_mla_with_kvcache")
-    with pytest.raises(AttributeError, match=r"flash_mla\.get_mla_metadata is not offered"):
-        flash_mla.get_mla_metadata()
+    assert not hasattr(flash_mla, "flash_attn_varlen_qkvpacked_func")
+    with pytest.raises(AttributeError, match=r"flash_mla\.flash_attn_varlen_func is not offered"):
+        flash_mla.flash_attn_varlen_func()
     with pytest.raises(ImportError, match=r"deep_gemm\.tf32_hc_prenorm_gemm is not offered"):
         from deep_gemm import tf32_hc_prenorm_gemm  # noqa: F401
     for module in "flash_attn.ops", "flash_attn.ops.triton", "flash_attn_3._C":
@@ -331,10 +331,11 @@ def test_a_broken_installation_is_replaced_with_a_warning(provide):
         assert importlib.import_module("flash_mla").__name__ == "tilewright.compat.flash_mla"
 
 
-def test_vllm_gets_our_sparse_prefill_and_keeps_its_decoding(provide):
+def test_vllm_gets_our_sparse_prefill_and_decoding(provide):
     source = """
         def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512, attn_sink=None): return "real"
-        def flash_mla_with_kvcache(): return "real decoding"
+        def flash_mla_with_kvcache(q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata,
+                                   attn_sink=None, out=None): return "real decoding"
     """
     provide({"vllm/__init__.py": "", "vllm/third_party/flashmla/flash_mla_interface.py": source})
     tw.compat.install("flash_mla")
@@ -343,7 +344,10 @@ def test_vllm_gets_our_sparse_prefill_and_keeps_its_decoding(provide):
     q, kv = torch.randn(2, 8, 512).bfloat16(), torch.randn(3, 1, 512).bfloat16()
     out, _, _ = flash_mla_sparse_fwd(q, kv, torch.ones(2, 1, 1, dtype=torch.int32), 0.5)
     assert torch.equal(out, kv[1].expand_as(q))
-    assert flash_mla_with_kvcache() == "real decoding"
+    paged = q[:1, None], kv[None], torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
+    assert flash_mla_with_kvcache(*paged, 512, object(), None, target := out[:1, None])[0] is target
+    assert torch.equal(out[0], kv[0].expand(8, 512))
+    assert flash_mla_with_kvcache(*paged, 256, object()) == "real decoding"
 
 
 def test_vllm_keeps_the_rest_of_its_own_deep_gemm(provide):
