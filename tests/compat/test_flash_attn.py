@@ -125,8 +125,6 @@ def test_what_is_not_built_is_refused_by_name():
     q = randn(1, 4, 2, 64)
     with pytest.raises(NotImplementedError, match="dropout"):
         fa2.flash_attn_func(q, q, q, 0.1)
-    with pytest.raises(NotImplementedError, match="qv"):
-        fa3.flash_attn_func(q, q, q, qv=q)
     with pytest.raises(NotImplementedError, match="backward"):
         fa2_interface._wrapped_flash_attn_backward()
     with pytest.raises(AttributeError, match=r"flash_attn\.modules is not offered"):

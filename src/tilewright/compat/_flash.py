@@ -95,5 +95,5 @@ def run_on_cache(
     # FlashAttention turns each query by its own position only under a mask, and else all by the first one's.
     masked = call.left != UNBOUNDED or call.right != UNBOUNDED or call.chunk != 0
     new = k, v, starts, cos, sin, None if cos is None else positions, bool(interleaved), masked
-    fields: tuple[Any, ...] = (*call[:_OUT], out, *new)
+    fields: tuple[Any, ...] = (*call[:_OUT], out, *new, call.qv)
     return run(Call(*fields), names)

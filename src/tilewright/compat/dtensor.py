@@ -63,6 +63,8 @@ def _product(a: Any, b: Any, groups: Any, add: Any, alignment: int, form: str, *
 @_rule(attention_operator)
 def _attention(*fields: Any) -> Iterator[_Split]:
     call: Any = Call(*fields[: Call._fields.index("page_table") + 1])
+    if hasattr(fields[-1], "placements") and len(fields) == len(attention_operator._schema.arguments):
+        return  # a call with `qv` is only replicated
     factors = "alibi_slopes", "q_scale", "k_scale", "v_scale"
 
     def results(out_axis: int, lse_axis: int) -> list[Placement]:

@@ -68,7 +68,7 @@ def _describe(
     **sequences: Any,
 ) -> Call:
     if qv is not None:
-        raise NotOffered("qv")
+        sequences["qv"] = qv
     if getattr(operands[1], "dtype", None) is not torch.float8_e4m3fn:
         descales = None, None, None  # upstream reads them for FP8 alone, so callers pass a cache's scales always
     spare_sms = max(0, sm_margin if type(sm_margin) is int else as_integer("sm_margin", sm_margin))

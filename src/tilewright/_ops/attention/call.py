@@ -50,6 +50,7 @@ class Call(NamedTuple):
     rotary_positions: Tensor | None = None
     rotary_interleaved: bool = False
     queries_advance: bool = True  # False turns all of a sequence's queries by the first one's angle
+    qv: Tensor | None = None  # FlashAttention-3's second query, whose product with the values joins the scores
 
 
 class Merge(NamedTuple):
@@ -70,7 +71,8 @@ def key_capacity(call: Call) -> int:
 
 
 def score_scale(call: Call) -> float:
-    return call.q.shape[-1] ** -0.5 if call.scale is None else call.scale
+    size = call.q.shape[-1] + (0 if call.qv is None else call.qv.shape[-1])
+    return size**-0.5 if call.scale is None else call.scale
 
 
 def result_dtype(call: Call) -> torch.dtype:

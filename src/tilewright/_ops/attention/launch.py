@@ -23,6 +23,7 @@ from tilewright._kernels.common.divisor import Divisor
 from tilewright._ops.attention import division, heuristics
 from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, result_dtype, score_scale
 from tilewright._ops.attention.heuristics import Shape
+from tilewright._ops.attention.qv import plan_qv
 from tilewright._ops.plan import Plan
 from tilewright._ops.route import STREAM_BYTES
 from tilewright._runtime.kernel import kernel_for
@@ -45,6 +46,9 @@ def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> N
     if call.new_k is not None:
         call = _plan_append(plan, call)
     if not out.numel() or not batch_size(call):
+        return
+    if call.qv is not None:
+        plan_qv(plan, call, call.qv, out, lse)
         return
     shape = _shape(call)
     config, schedule, partials = _choose(shape, plan.sms, call.spare_sms)

@@ -30,6 +30,8 @@ class _Sequences(NamedTuple):
 def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
     if call.new_k is not None:
         call = _append(call)
+    if call.qv is not None:
+        call = call._replace(q=torch.cat((call.q, call.qv), -1), scale=score_scale(call))
     heads = call.q.shape[-2]
     for part in _sequences(call, out, lse):
         seen = part.q_length if heads else 0
@@ -39,6 +41,8 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
         k, v = _widen(part.k), _widen(part.v)
         if unseen := _first_seen(call, k.shape[1] - part.q_length):  # their pages may have been freed
             v = torch.cat((torch.zeros_like(v[:, :unseen]), v[:, unseen:]), 1)
+        if call.qv is not None:
+            k = torch.cat((k, v), -1)
         step = max(1, _SCORES_AT_ONCE // max(1, len(k) * heads * k.shape[1]))
         for first in range(0, seen, step):
             rows = slice(first, min(first + step, seen))

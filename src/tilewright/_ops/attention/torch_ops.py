@@ -16,7 +16,7 @@ attention_op = Op(
     shapes=empty_results,
     reference=reference.attend,
     plan=plan_attention,
-    autocast=("q", "k", "v", "new_k", "new_v"),
+    autocast=("q", "k", "v", "new_k", "new_v", "qv"),
     mutates=lambda call: () if call.new_k is None else ("k", "v"),
 )
 # In plain PyTorch on any device. It also takes float32 and float64.
@@ -56,7 +56,7 @@ def _parameters(first: str, last: str, written: tuple[str, ...] = ()) -> str:
 
 _CALL, _WRITING_CALL = _parameters("q", "page_table"), _parameters("q", "page_table", written=("k", "v"))
 _APPEND = f"Tensor new_k, Tensor new_v, {_parameters('new_starts', 'queries_advance')}"
-_MODES = "SymInt max_q_length=0, bool batch_invariant=False, bool precise_sums=False"
+_MODES = "SymInt max_q_length=0, bool batch_invariant=False, bool precise_sums=False, Tensor? qv=None"
 
 attention_operator = attention_op.define(f"attention({_CALL}, {_MODES}) -> (Tensor, Tensor)")
 attention_op.define(f"attention_into(Tensor(o!) out, {_CALL}, {_MODES}) -> Tensor")
