@@ -99,6 +99,29 @@ def scores_of(q, k, scales, weights, starts, ends):
     return tw.index_scores(q, k, weights, k_scale=scales, starts=starts, ends=ends, clean=True)
 
 
+def latent(device, page):
+    table = torch.randint(3, (2, 2), dtype=torch.int32, device=device)
+    return *halves(device, (2, 2, 4, 576), (3, page, 1, 576)), table, integers(device, 2 * page - 1, 5)
+
+
+def rows_to_store(device, page):
+    cache = torch.zeros(2, page, 1, 656, dtype=torch.uint8, device=device)
+    return *halves(device, (2 * page, 576)), cache, torch.randperm(2 * page, device=device)
+
+
+def packed_cache(device, page):
+    q, _, indices = sparse(device, page)
+    return q, torch.randint(40, 63, (2, page, 1, 656), dtype=torch.uint8, device=device), indices  # finite in any field
+
+
+def decoding(q, cache, table, lengths):
+    return flash_mla.flash_mla_with_kvcache(q, cache, table, lengths, 512, *flash_mla.get_mla_metadata(), causal=True)
+
+
+def sparse_decoding(q, cache, indices):
+    return flash_mla.flash_mla_with_kvcache(q[:, None], cache, None, None, 512, None, indices=indices)
+
+
 def appending(q, new_k, new_v, k, v, lengths):
     return tw.attention(q, k, v, new_k=new_k, new_v=new_v, k_lengths=lengths, return_lse=True)
 
@@ -129,6 +152,11 @@ CALLS = {
     "index_scores": (scores_of, indexed),
     "top_indices": (lambda scores, ends: tw.top_indices(scores, 7, ends=ends), scored),
     "deep_gemm logits": (lambda q, k, scales, *rest: deep_gemm.fp8_mqa_logits(q, (k, scales), *rest), indexed),
+    "latent_attention": (lambda q, kv, table, n: tw.latent_attention(q, kv, page_table=table, k_lengths=n), latent),
+    "sparse_attention packed": (lambda q, kv, indices: tw.sparse_attention(q, kv, indices, scale=0.05), packed_cache),
+    "store_latent": (lambda rows, cache, slots: tw.store_latent(rows, cache, slots), rows_to_store),
+    "flash_mla decoding": (decoding, latent),
+    "flash_mla sparse decoding": (sparse_decoding, packed_cache),
     "deep_gemm dense": (lambda a, b, d: deep_gemm.bf16_gemm_nn(a, b, d, d), dense),
     "deep_gemm FP8": (lambda *tensors: deep_gemm.fp8_gemm_nt(tensors[:2], tensors[2:4], tensors[4]), in_fp8),
     "deep_gemm contiguous": (lambda *tensors: deep_gemm.m_grouped_bf16_gemm_nt_contiguous(*tensors), by_labels),
@@ -142,6 +170,7 @@ CALLS = {
     "flash_attn packed": (on_packed(flash_attn), packed),
     "flash_attn cache": (on_cache(flash_attn), cached),
     "flash_attn_3": (lambda q, k, v: flash_attn_interface.flash_attn_func(q, k, v, window_size=(4, 2)), heads),
+    "flash_attn_3 qv": (lambda q, k, v, qv: flash_attn_interface.flash_attn_func(q, k, v, qv=qv), heads_and_out),
     "flash_attn_3 packed": (on_packed(flash_attn_interface), packed),
     "flash_attn_3 cache": (on_cache(flash_attn_interface), cached),
     "flash_attn_3 combine": (lambda outs, lse: flash_attn_interface.flash_attn_combine(outs, lse), parts),

@@ -119,6 +119,17 @@ def indexers():
         warmup.top_indices(rows)
 
 
+def latent_attentions():
+    for size, (dtype, kv_dtype) in product((512, 576), [(BF16, BF16), (FP16, FP16), (BF16, E4M3), (E4M3, E4M3)]):
+        for page in 16, 64:
+            warmup.latent_attention(d=size, page=page, dtype=dtype, kv_dtype=kv_dtype)
+    for token_bytes, extra in product((656, 584, 528), (False, True)):
+        warmup.packed_sparse_attention(token_bytes, extra)
+    for dtype in BF16, FP16:
+        q, v = (empty(2, 999, 4, size, dtype=dtype) for size in (64, 256))
+        flash_attn_interface.flash_attn_func(q, q, v, qv=v)
+
+
 def settings(value, name=""):
     """A configuration, flattened to its named values."""
     if dataclasses.is_dataclass(value):
@@ -158,6 +169,7 @@ def kernels():
         fp8_products()
         attentions()
         indexers()
+        latent_attentions()
     single = {kernel: features(kernel) for kernel in found}
     pairs = {kernel: set(combinations(sorted(values), 2)) for kernel, values in single.items()}
     return list(dict.fromkeys([*covering(single), *covering(pairs), *found]))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tilewright._tools.bench import attention, engine, fp8, gemm, host, results, sparse, timing, tutorials
+from tilewright._tools.bench import attention, engine, fp8, gemm, host, mla_decode, results, sparse, timing, tutorials
 from tilewright._tools.bench.families import FAMILIES, choose_families, workloads
 from tilewright._tools.bench.rig import OURS, Rig
 from tilewright._tools.bench.session import Session
@@ -46,6 +46,9 @@ TINY = [
     Workload("drafts", engine.engine_step, STEP | {"page": 1, "drafts": 3, "prompts": 0}),
     Workload("fp8_pages", engine.engine_step, STEP | {"decodes": 0, "prompts": 3, "dtype": torch.float8_e4m3fn}),
     Workload("spread", attention.spread_scores, SPREAD),
+    Workload("mla", mla_decode.dense, {"b": 3, "s_q": 2, "h": 4, "mean_kv": 70}),
+    Workload("mla_v32", mla_decode.sparse, {"b": 2, "s_q": 2, "h": 4, "d": 576, "topk": 9, "s_kv": 70}),
+    Workload("mla_v4", mla_decode.sparse, {"b": 2, "s_q": 1, "h": 4, "d": 512, "topk": 9, "window": 5, "s_kv": 70}),
 ]
 
 
@@ -82,7 +85,12 @@ def test_random_workloads_follow_the_seed_and_the_family():
     for each in drawn:
         assert each.sizes.keys() == FAMILIES[each.family].fixed[0].keys()
         counts = {name: size for name, size in each.sizes.items() if type(size) is int}
-        may_be_zero = {"first_key", "prefix", *(["prompts", "chunk"] if counts.get("decodes") else ["decodes"])}
+        may_be_zero = {
+            "first_key",
+            "prefix",
+            "window",
+            *(["prompts", "chunk"] if counts.get("decodes") else ["decodes"]),
+        }
         assert all(size > 0 or (size == 0 and name in may_be_zero) for name, size in counts.items())
     assert {5, 7} < {each.sizes["h"] / each.sizes["h_kv"] for each in drawn if each.family == "engine_mixed"}
 

@@ -13,6 +13,7 @@ _FILES = [  # beside this one, each with its own `FAMILIES`
     "engine",
     "indexer",
     "sparse",
+    "mla_decode",
     "tutorials",
 ]
 FAMILIES: dict[str, Family] = {
