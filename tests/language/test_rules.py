@@ -308,3 +308,17 @@ def test_a_refusal_names_its_line(body):
     with pytest.raises(tw.KernelError, match=REFUSED[body]) as caught:
         kernel_of(body, tensor, tensor)
     assert marks(caught.value.site) == {"here"}
+
+
+def test_a_shared_tile_is_updated_in_part_from_an_accumulator(device):
+    x = whole(16, 16, dtype=torch.float16)
+
+    @expect(device, x, torch.maximum(x.float(), x.float() @ x.float()), threads=32)
+    def _(X, Out):
+        tile, sums = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, 16), "float32")
+        T.copy(X, tile)
+        T.gemm(tile, tile, sums, clear_accum=True)
+        for i, j in T.Parallel(16, 16):
+            if tile[i, j] < sums[i, j]:
+                tile[i, j] = sums[i, j]
+        T.copy(tile, Out)

@@ -241,3 +241,13 @@ def test_tma_adds_only_the_types_that_the_hardware_has(dtype):
         def _(Out: T.Tensor((8, 16), dtype)):
             with T.Kernel(1):
                 T.tma_store(T.alloc_shared((8, 16), dtype), Out, add=True)
+
+
+def test_a_fused_multiply_add_of_float64_rounds_once(device):
+    rows = [
+        [1 + 2.0**-30, 1 - 2.0**-30, -1.0],
+        [2.0**1023, 2.0, -(2.0**1023)],
+        [2.0**1023, -4.0, 1.0],
+        [2.0**1023, 4.0, -INF],
+    ]
+    both_ways(device, T.fma, rows, "float64", tensor([-(2.0**-60), 2.0**1023, -INF, -INF], "float64"))

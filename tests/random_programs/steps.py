@@ -95,7 +95,7 @@ class Steps:
 
     def maybe_safe_value(self, tensor):
         if self.choices.chance(8):
-            self.line(f"T.annotate_safe_value({{{tensor}: 1}})")
+            self.writer.annotated.append(f"T.annotate_safe_value({{{tensor}: 1}})")
         return tensor
 
     def load(self, shape=None, dtype=None, scope=None):

@@ -72,6 +72,7 @@ class Writer:
         self.threads, self.blocks, self.sizes = threads, blocks, sizes
         self.is_eager, self.has_awkward_names = choices.chance(8), choices.chance(6)
         self.lines, self.depth, self.numbers, self.taken_names = [], 0, itertools.count(), set()
+        self.annotated = []  # these hold for the whole kernel, so they come first
         self.annotations, self.arguments, self.declarations, self.macros = {}, {}, [], {}
         self.tiles, self.inputs, self.flags = [], [], None
         self.counters = ["block"]  # run-time integers from 0 to 9 or so, which all threads agree on
@@ -254,7 +255,7 @@ class Writer:
             extents, names = [*extents, "COPIES"], [*names, "copy"]
         targets = names[0] if len(names) == 1 else f"({', '.join(names)})"
         body.append(f"with T.Kernel({', '.join(extents)}, threads={self.threads}) as {targets}:")
-        body += ["    " + line for line in preamble + self.lines]
+        body += ["    " + line for line in preamble + self.annotated + self.lines]
         table = [
             f"    {name!r}: {spelled(x) if isinstance(x, float) else repr(x)}," for name, x in self.arguments.items()
         ]

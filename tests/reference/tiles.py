@@ -134,7 +134,8 @@ def _reduce(kind, src, out, dim=-1, clear=True, nan_propagate=False):
             line = [abs(convert(value, dtype if dtype.is_float or not value.dtype.signed else INT64)) for value in line]
         if not clear:
             line.append(target.buffer.read(offset))
-        results.append(_reduced(kind.removeprefix("abs"), line, dtype, nan_propagate))
+        is_wider = kind == "absmax" and not dtype.is_float and dtype.signed  # the least integer's magnitude counts
+        results.append(_reduced(kind.removeprefix("abs"), line, INT64 if is_wider else dtype, nan_propagate))
     target.write(results)
 
 

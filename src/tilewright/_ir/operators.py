@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -46,7 +47,22 @@ def _flushed_exp2(x: Any) -> Any:
     return result * (result >= np.float32(2.0**-126))
 
 
+def _fused_in_float64(a: float, b: float, c: float) -> float:
+    """No wider float holds the product."""
+    if not (math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact) if exact else a * b + c  # a Fraction's zero has no sign
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
 def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+    if np.result_type(a) == np.float64:
+        return np.vectorize(_fused_in_float64, otypes=[np.float64])(a, b, c)[()]
     return (np.float64(a) * b + c).astype(np.result_type(a))
 
 

@@ -184,7 +184,10 @@ class _LoopBody(Scalars):
         if not all(map(self._is_stable, element.args)) or element.buffer.safe_value is not None:
             return None
         indirect = any(isinstance(node, Load) for index in element.args for node in walk_expr(index))
-        atom = choose_atom(self.loop, element, stores, indirect)
+        # Matrix instructions touch other lanes' elements, and nothing would order those lanes' loads before the stores.
+        root = element.buffer.root
+        is_updated = root in self.changed and any(not x.writes and x.buffer.root is root for x in self.touched)
+        atom = choose_atom(self.loop, element, stores, indirect or is_updated)
         if atom and stores and atom.kind != "vector" and not self.resources.target.has(Feature.STMATRIX):
             atom = choose_atom(self.loop, element, stores, True)
         if atom is None or self.count % atom.elements:
