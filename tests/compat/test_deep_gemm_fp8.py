@@ -159,3 +159,18 @@ def test_a_wrong_argument_is_named(name, change):
     right = {"a": operand("cpu", 4, 256)[0], "b": operand("cpu", 8, 256, rows=128)[0], "d": torch.ones(4, 8)}
     with pytest.raises(RuntimeError, match=rf"^{name} "):
         deep_gemm.fp8_gemm_nt(**right | change)
+
+
+def test_a_result_of_groups_along_k_may_overlap_the_addend(place):
+    ones = torch.ones(2 * 8 * 128, device=place).to(torch.float8_e4m3fn), torch.ones(8, 2, device=place)
+    both = torch.arange(3.0, device=place).view(3, 1, 1).repeat(1, 8, 8)
+    deep_gemm.k_grouped_fp8_gemm_nt_contiguous(ones, ones, both[1:], [128, 128], ints(place, 128, 128), both[:2])
+    assert both[:, 0, 0].tolist() == [0, 128, 129]
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_cast_keeps_a_nan_in_its_element(place, needs_gradient):
+    x = torch.full((1, 128), 448.0, device=place)
+    x[0, 5] = torch.nan
+    codes, scale = deep_gemm.per_token_cast_to_fp8(x.requires_grad_(needs_gradient), False)
+    assert (scale.item(), codes.float().isnan().nonzero().tolist()) == (pytest.approx(1), [[0, 5]])

@@ -68,3 +68,8 @@ def test_rows_scales_lie_column_by_column():
 def test_a_wrong_argument_is_named(name, value):
     with pytest.raises(RuntimeError, match=rf"^{name}\b"):
         tw.quantize(**{"x": torch.ones(2, 2), name: value})
+
+
+def test_scales_keep_their_padding_beside_an_input_of_the_same_layout(device):
+    x = torch.empty_strided((2, 3, 1), (4, 1, 4), device=device).copy_(torch.arange(1.0, 7).view(2, 3, 1) * 448)
+    assert tw.quantize(x)[1].flatten().tolist() == [1, 2, 3, 4, 5, 6]

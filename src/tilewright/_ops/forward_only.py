@@ -11,8 +11,9 @@ from tilewright._ops.dispatch import define, define_gradient
 
 def _refuse(gradient: Tensor, like: Tensor) -> NoReturn:
     raise NotImplementedError(
-        "backward reached Tilewright's attention, which has no backward pass. Train with another attention, such as "
-        "torch.nn.functional.scaled_dot_product_attention, or detach this one's inputs if they need no gradients"
+        "backward reached a Tilewright operation that has no backward pass: only the 16-bit products have one. For "
+        "attention, train with another, such as torch.nn.functional.scaled_dot_product_attention. Or detach the "
+        "operation's inputs if they need no gradients"
     )
 
 

@@ -52,7 +52,7 @@ def _product(a: Any, b: Any, groups: Any, add: Any, alignment: int, form: str, *
     if form in ("dense", "depth_ends"):  # in the others, the groups count rows
         yield [Shard(rank - 2)], {"a": Shard(0), "add": _along(add, -2)}
     if form == "batched":
-        yield [Shard(0)], {"a": Shard(0), "b": Shard(0), "add": _along(add, -3)}
+        yield [Shard(0)], {"a": _along(a, -3), "b": Shard(0), "add": _along(add, -3)}
         yield [Shard(1)], {"a": Shard(1), "add": _along(add, -2)}
     if form != "depth_ends":
         yield [Partial()], {"a": Shard(a.ndim - 1), "b": Shard(b.ndim - 2), "add": Partial()}

@@ -65,3 +65,19 @@ def test_a_wrong_shape_is_named(name, shape):
     shapes = {"a": (3, 4, 8), "b": (3, 8, 16), name: shape}
     with pytest.raises(RuntimeError, match=rf"^{name}\b"):
         tw.matmul(**{key: torch.zeros(size, dtype=BF16) for key, size in shapes.items()})
+
+
+def test_the_gradient_of_a_shared_matrix_is_rounded_once(device):
+    weight = torch.ones(1, 1, dtype=FP16, device=device, requires_grad=True)
+    result = tw.matmul(weight, torch.tensor([[[300]], [[-299]]], dtype=FP16, device=device))
+    result.backward(torch.full_like(result, 300))
+    assert weight.grad.item() == 300
+
+
+def test_a_batched_output_compiles_for_any_size():
+    weight = integers(16, 8)
+    multiply = torch.compile(lambda a, out: tw.matmul(a, weight, out=out), backend="aot_eager", fullgraph=True)
+    for m in 5, 9:
+        a, out = integers(2, m, 16), torch.empty(2, m, 8)
+        multiply(a, out)
+        assert torch.equal(out.double(), a.double() @ weight.double())

@@ -208,3 +208,9 @@ def test_a_row_has_the_same_bits_in_any_batch(n, k, recipe):
         a, a_scale = problem.a[3 : 3 + m], problem.a_scale[3 : 3 + m]
         part = tw.matmul(a, problem.b, a_scale=a_scale, b_scale=problem.b_scale, out_dtype=FP32)
         assert torch.equal(part, whole[3 : 3 + m]), m
+
+
+def test_opposite_scales_of_one_run_cancel_before_they_overflow(device):
+    a = torch.full((8, 128), 448.0, device=device).to(E4M3)
+    a_scale, b_scale = torch.full((8, 1), 2.0**110, device=device), torch.full((1, 8), 2.0**-110, device=device)
+    assert (tw.matmul(a, a.T, a_scale=a_scale, b_scale=b_scale, out_dtype=FP32) == 128 * 448**2).all()

@@ -4,6 +4,7 @@ import math
 from itertools import zip_longest
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilewright._kernels.gemm.grouping import BATCHED
@@ -24,7 +25,8 @@ def batched_matmul(call: Call) -> Tensor:
         merged, flat = shape[:-1], Call(_merge(a, shape[:-1], 1), b)
         a_scale, b_scale = _merge(call.a_scale, merged, 1, may_broadcast=True), call.b_scale
     else:
-        merged, flat = batch, Call(_merge(a, batch, 2), _merge(b, batch, 2), BATCHED.name)
+        is_shared = a.ndim == 2 and a.dtype != FP8  # unexpanded, its gradient is one sum that is rounded once
+        merged, flat = batch, Call(a[None] if is_shared else _merge(a, batch, 2), _merge(b, batch, 2), BATCHED.name)
         a_scale, b_scale = (_merge(x, batch, 2, may_broadcast=True) for x in (call.a_scale, call.b_scale))
     kept = len(shape) - len(merged)
     add, target = _merge(call.add, merged, kept, may_broadcast=True), _merge(out, merged, kept)
@@ -57,7 +59,8 @@ def _checked_shape(call: Call) -> tuple[int, ...]:
         check_dense("out", call.out, a)
         if call.out.shape != shape:
             raise ArgumentError("out", f"must have shape {shape}, not {tuple(call.out.shape)}")
-        check_writable("out", call.out)
+        if not torch.compiler.is_compiling():  # it cannot sort traced strides
+            check_writable("out", call.out)
     return shape
 
 

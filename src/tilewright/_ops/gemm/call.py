@@ -36,6 +36,8 @@ def result_shape(call: Call) -> tuple[int, ...]:
         return call.groups.shape[0], call.a.shape[0], call.b.shape[1]
     if call.grouping.sums_batches:
         return 1 if call.out is None else call.out.shape[0], call.a.shape[1], call.b.shape[2]
+    if call.grouping.is_batched:
+        return call.b.shape[0], call.a.shape[1], call.b.shape[2]
     return *call.a.shape[:-1], call.b.shape[-1]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewright._ir.integers import cdiv, round_up
 from tilewright._kernels.gemm.config import SCALE_BLOCK
-from tilewright._kernels.gemm.grouping import GROUPINGS, Grouping
+from tilewright._kernels.gemm.grouping import BATCHED, GROUPINGS, Grouping
 from tilewright._ops.checks import check_broadcast, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.gemm.call import Call, result_shape
@@ -91,7 +91,8 @@ def check(call: Call) -> None:
         )
     if not grouping.is_dense:
         _check_groups(grouping, a, b, groups)
-    if grouping.a_per_group and a.shape[0] != b.shape[0]:
+    is_shared = form == BATCHED.name and a.shape[0] == 1 and a.dtype != FP8
+    if grouping.a_per_group and a.shape[0] != b.shape[0] and not is_shared:
         raise ArgumentError("b", f"must hold as many matrices as a, {a.shape[0]}, not {b.shape[0]}")
     if grouping.sums_batches and (a.dtype == FP8 or 2 * a.shape[0] * round_up(a.shape[2], SCALE_BLOCK) > LONGEST):
         raise ArgumentError("a", f"must have 16-bit elements, and at most {LONGEST // 2} terms for each sum")

@@ -87,7 +87,7 @@ def _scales(call: Call) -> tuple[dict[str, Tensor], BScales]:
     arguments = {"a_scale": _stacked(a_scale), "b_scale": _stacked(b_scale.mT)}
     if not has_column_scales(call.b, call.b_scale):
         return arguments, "block"
-    return arguments, "epilogue" if call.b_scale.shape[-2] == 1 else "column"
+    return arguments, "epilogue" if call.b_scale.shape[-2] < b_scale.shape[-2] else "column"
 
 
 def _addend(plan: Plan, call: Call, out: Tensor, target: Tensor) -> tuple[Tensor | None, str]:

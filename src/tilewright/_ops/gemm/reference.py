@@ -31,7 +31,7 @@ def _dense_gemms(
 ) -> Iterator[tuple[Any, Tensor, Tensor]]:
     """Each dense product, after the index of its place in the result."""
     if grouping.is_batched:
-        yield from zip(range(len(a)), a, b, strict=True)
+        yield from zip(range(len(b)), a.expand(len(b), -1, -1), b, strict=True)
     elif grouping.is_dense:
         yield slice(None), a, b
     elif grouping.is_masked:

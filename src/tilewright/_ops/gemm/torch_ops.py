@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.gemm.grouping import GROUPINGS, K_GROUPED, M_GROUPED, Grouping
+from tilewright._kernels.gemm.grouping import DENSE, GROUPINGS, K_GROUPED, M_GROUPED, Grouping
 from tilewright._ops.gemm.call import Call, shapes
 from tilewright._ops.gemm.checks import check
 from tilewright._ops.gemm.launch import plan_gemm
@@ -20,6 +20,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, groups, add, _, form, *_ = inputs
     ctx.grouping = GROUPINGS[form]
     ctx.dtype, ctx.add = a.dtype, None if add is None else (add.shape, add.dtype)
+    ctx.shares_a = ctx.grouping.is_batched and a.shape[0] != b.shape[0]
     ctx.transposed = [x.stride(-1) != 1 for x in (a, b)]
     wants_a, wants_b = ctx.needs_input_grad[:2]
     ctx.save_for_backward(a if wants_b else None, b if wants_a else None, groups)
@@ -32,8 +33,15 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         shape, dtype = ctx.add
         of_add = gradient.to(torch.promote_types(gradient.dtype, dtype)).sum_to_size(shape).to(dtype)
     gradient = gradient.to(ctx.dtype)
-    of_a = _gradient_of_a(ctx.grouping, gradient, b, groups, ctx.transposed[0]) if ctx.needs_input_grad[0] else None
-    of_b = _gradient_of_b(ctx.grouping, gradient, a, groups, ctx.transposed[1]) if ctx.needs_input_grad[1] else None
+    of_a = of_b = None
+    if ctx.needs_input_grad[0] and ctx.shares_a:
+        gradients, stacked = (x.transpose(0, 1).flatten(1) for x in (gradient, b))
+        of_a = _gradient_of_a(DENSE, gradients, stacked, None, ctx.transposed[0])[None]
+    elif ctx.needs_input_grad[0]:
+        of_a = _gradient_of_a(ctx.grouping, gradient, b, groups, ctx.transposed[0])
+    if ctx.needs_input_grad[1]:
+        a = a.expand(gradient.shape[0], -1, -1) if ctx.shares_a else a
+        of_b = _gradient_of_b(ctx.grouping, gradient, a, groups, ctx.transposed[1])
     return of_a, of_b, None, of_add, None, None, None, None
 
 

@@ -6,7 +6,7 @@ from tilewright._ops.errors import ArgumentError, renamed
 from tilewright._ops.gemm import api as gemm
 from tilewright.compat._hooks.drop_in import NotOffered, replaces
 from tilewright.compat.deep_gemm._cublaslt import cublaslt_product
-from tilewright.compat.deep_gemm._fp8_operands import Pair, Recipe, columns_per_scale, scaled, unpacked
+from tilewright.compat.deep_gemm._fp8_operands import Pair, Recipe, Scaled, columns_per_scale, scaled
 from tilewright.compat.deep_gemm._fp8_products import multiply
 from tilewright.compat.deep_gemm._operands import DEEPGEMM_NAMES, expect_shape, operand, outputs
 
@@ -53,7 +53,7 @@ def fp8_einsum(expr: str, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None, 
     """d = einsum(expr, a, b) + c, for FP8 operands."""
     if expr != _TO_D:
         raise NotOffered(f"fp8_einsum({expr!r})")
-    left = scaled("a", [x.transpose(0, 1) for x in unpacked("a", a, 3)], 3)
+    left = Scaled(*(x.transpose(0, 1) for x in scaled("a", a, 3)))
     right = scaled("b", b, 3, columns_per_scale(recipe))
     (heads, batch, inner), outer = left.values.shape, right.values.shape[1]
     expect_shape("b", right.values, (heads, outer, inner), "h, d, r")

@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from tilewright._kernels.gemm.config import SCALE_BLOCK
+from tilewright._ops.checks import check_writable
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright._ops.gemm import api as gemm
+from tilewright._ops.gemm.checks import check_dense
 from tilewright.compat._hooks.drop_in import NotOffered, replaces
 from tilewright.compat.deep_gemm._fp8_operands import Pair, Recipe, Scaled, columns_per_scale, scaled, unpacked
 from tilewright.compat.deep_gemm._operands import DEEPGEMM_NAMES, expect_shape, indices, operand, outputs
@@ -16,6 +18,8 @@ from tilewright.compat.deep_gemm._settings import get_mk_alignment_for_contiguou
 
 def multiply(function: Callable[..., Tensor], a: Scaled, b: Scaled, *arguments: Any, **options: Any) -> None:
     """One of our products, for `b` as `[..., n, k]`."""
+    if a.values.shape[-1] != b.values.shape[-1]:
+        raise ArgumentError("b", f"has k = {b.values.shape[-1]}, but a has k = {a.values.shape[-1]}")
     try:
         function(a.values, b.values.mT, *arguments, a_scale=a.scales, b_scale=b.scales.mT, **options)
     except ArgumentError as error:
@@ -152,7 +156,10 @@ def k_grouped_fp8_gemm_nt_contiguous(
         raise ArgumentError("c", "is required; pass d itself to accumulate in place")
     lefts, rights = _k_groups("a", a, ks), _k_groups("b", b, ks)
     d, c = outputs(d, c, (len(ks), a[1].shape[0], b[1].shape[0]), "G, m, n")
-    indices("ks_tensor", grouped_layout if ks_tensor is None else ks_tensor, len(ks), "G")
+    sizes = indices("ks_tensor", grouped_layout if ks_tensor is None else ks_tensor, len(ks), "G")
+    check_dense("ks_tensor", sizes, d)
+    check_writable("d", d)
+    c = c if c is d or c is None else c.clone()  # an earlier group's result may lie over it
     for group, (left, right) in enumerate(zip(lefts, rights, strict=True)):
         out = d[group]
         multiply(gemm.matmul, left, right, add=out if c is d or c is None else c[group], out=out)

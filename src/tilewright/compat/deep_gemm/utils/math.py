@@ -55,7 +55,10 @@ def _scaled(x: Tensor, block: tuple[int, int], largest: float, use_ue8m0: bool) 
     (rows, columns), (height, width) = x.shape, block
     padded = pad(x.float(), (0, -columns % width, 0, -rows % height))
     blocks = padded.reshape(ceil_div(rows, height), height, ceil_div(columns, width), width)
-    scales = _scales(blocks.abs().amax((1, 3)), largest, use_ue8m0)
+    magnitudes = blocks.abs()
+    if largest == _E4M3_MAX:  # as in our kernel: E4M3 can keep a NaN in its own element
+        magnitudes = magnitudes.nan_to_num(0, torch.inf)
+    scales = _scales(magnitudes.amax((1, 3)), largest, use_ue8m0)
     inverses = scales.reciprocal()  # as upstream does: a division would round some values otherwise
     return (blocks * inverses[:, None, :, None]).reshape(padded.shape)[:rows, :columns].contiguous(), scales
 
