@@ -46,3 +46,11 @@ def test_flash_attention_is_found_under_run(library):
     options = ["--report"] if torch.cuda.is_available() else ["--report", "--simulate"]
     ended = python("-m", "tilewright", "run", *options, sys.executable, HERE / "flash_program.py", library)
     assert f"calls on our kernels: {int(ended.stdout)}, on PyTorch: 0," in ended.stderr
+
+
+@pytest.mark.parametrize(
+    "where", [pytest.param("simulator", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_a_layer_of_deepseek_checks_itself(where, capsys):
+    runpy.run_path(ROOT / "examples" / "deepseek_layer.py")["main"]("cuda" if where == "gpu" else "cpu")
+    assert "relative error" in capsys.readouterr().out
