@@ -96,6 +96,17 @@ def test_a_safe_value_replaces_zero(device):
             T.copy(tile, Out[4 * k, 0])
 
 
+def test_a_safe_value_under_a_run_time_condition_is_warned_of(device):
+    with pytest.warns(UserWarning, match="holds for the whole kernel"):
+
+        @expect(device, torch.zeros(1), torch.tensor([0.0, 9.0]))
+        def _(X, Out):
+            if X[0] > 0:
+                T.annotate_safe_value({X: 9})
+            for i in T.Parallel(2):
+                Out[i] = X[i]
+
+
 def test_a_copy_pairs_its_long_axes_and_may_end_at_run_time(device):
     x = whole(2, 20, 3, 8)
     x[0, 0, 0, 0] = 5

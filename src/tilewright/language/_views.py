@@ -1,6 +1,7 @@
 """Other shapes and types for the bytes of a buffer."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -43,6 +44,9 @@ def reshape(src: Buffer, shape: Any) -> Buffer:
 
 def annotate_safe_value(safe_value_map: Mapping[Buffer, Any]) -> None:
     """Reads of these global tensors give this value, and not 0, where they are out of bounds."""
+    if current().containers.blocks and (site := current().site()):
+        doubt = "T.annotate_safe_value holds for the whole kernel, whether or not this run-time block runs"
+        warnings.warn_explicit(doubt, UserWarning, site.file, site.line)
     for tensor, value in safe_value_map.items():
         if not isinstance(tensor, Buffer) or not arith.lift(value).pure:
             raise KernelError("T.annotate_safe_value maps buffers to values that read no memory")
