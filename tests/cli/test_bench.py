@@ -50,6 +50,7 @@ TINY = [
     Workload("mla_v32", mla_decode.sparse, {"b": 2, "s_q": 2, "h": 4, "d": 576, "topk": 9, "s_kv": 70}),
     Workload("mla_v4", mla_decode.sparse, {"b": 2, "s_q": 1, "h": 4, "d": 512, "topk": 9, "window": 5, "s_kv": 70}),
 ]
+NAMED = {workload.family: workload for workload in TINY}
 
 
 @pytest.fixture
@@ -132,7 +133,7 @@ def test_peers_get_their_own_settings(rig, monkeypatch):
     assert one_head.build(rig).calls["fa3_split4"]() == {"causal": False, "num_splits": 4}
     assert one_head.build(Rig(CPU, frozenset({"fa3"}))).calls.keys() == {OURS, "fa3", "fa3_split0", "fa3_split4"}
     assert Workload("", attention.batched, SELF | {"d": 512}).build(rig).calls.keys() == {OURS, "efficient"}
-    assert TINY[10].build(rig).calls["flashmla"]() == (64, True)
+    assert NAMED["sparse"].build(rig).calls["flashmla"]() == (64, True)
 
 
 def test_every_peer_gets_the_same_engine_step(rig, monkeypatch):
@@ -191,11 +192,11 @@ def test_a_session_writes_each_row_at_once_and_goes_on_after_failures(rig, tmp_p
         return fake_clock(calls)
 
     with path.open("w") as file:
-        timings = session.time_workloads([TINY[0], TINY[10], TINY[5]], clock, file, verbose=True)
+        timings = session.time_workloads([TINY[0], NAMED["sparse"], NAMED["causal"]], clock, file, verbose=True)
     assert lines_seen[1] == 3
     assert [each[:4] for each in results.read_timings(path)] == [each[:4] for each in timings]
     assert timings[0] == ("dense", TINY[0].label, OURS, 2.0, 2 * 40 * 24 * 32 / 2e6)
-    assert session.failures == [f"sparse {TINY[10].label}"]
+    assert session.failures == [f"sparse {NAMED['sparse'].label}"]
     assert "pip install --no-deps sgl-deep-gemm" in rig.missing["deepgemm"]
     printed = capsys.readouterr().out
     assert "ratio 1.500" in printed and "cudnn refuses it" in printed

@@ -1,5 +1,7 @@
 """The products' gradients, and the error that stands in for attention's."""
 
+import re
+
 import pytest
 import torch
 from public_calls import CALLS, dense, halves, integers
@@ -99,7 +101,7 @@ def test_overwriting_a_saved_tensor_is_noticed():
         loss.backward()
 
 
-ATTENTIONS = [name for name in CALLS if "matmul" not in name and "gemm" not in name and name != "top_indices"]
+ATTENTIONS = [name for name in CALLS if not re.search("matmul|gemm|top_indices|store_latent", name)]
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
@@ -142,5 +144,5 @@ def test_a_gradient_for_each_sample():
 def test_torch_func_names_a_missing_backward_pass():
     function, make = CALLS["sparse_attention"]
     q, *others = make("cpu", 24)
-    with pytest.raises(NotImplementedError, match="Tilewright's attention"):
+    with pytest.raises(NotImplementedError, match="has no backward pass"):
         torch.func.grad(lambda q: function(q, *others)[0].sum())(q)

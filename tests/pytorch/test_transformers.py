@@ -9,8 +9,8 @@ import transformers
 
 import tilewright as tw
 import tilewright.compat.transformers
+from tilewright._ops.attention.torch_ops import attention_op
 from tilewright._ops.route import served
-from tilewright.compat.transformers import _attention
 
 SIZES = {
     "vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.15,
@@ -69,8 +69,8 @@ def assert_as_accurate(model, run, peer="sdpa", on_kernels=True):
 @pytest.fixture
 def calls(monkeypatch):
     """What reaches our attention."""
-    seen, attend = [], _attention.attend
-    monkeypatch.setattr(_attention, "attend", lambda call: seen.append(call) or attend(call))
+    seen, attend = [], attention_op.call
+    monkeypatch.setattr(attention_op, "call", lambda call: seen.append(call) or attend(call))
     return seen
 
 

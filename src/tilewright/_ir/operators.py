@@ -31,9 +31,6 @@ class Operator:
     feature: Feature | None = None
 
 
-_E4M3 = dtypes.float8_e4m3fn.numpy
-
-
 def _truncated_quotient(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
@@ -110,7 +107,9 @@ def _multiplied_pairs(a: Any, b: Any) -> Any:
 def _widened_pair(first_byte: int, word: Any) -> Any:
     def value(shift: int) -> Any:
         code = np.asarray(word >> 8 * first_byte + shift // 2 & 255, np.uint8)
-        return np.where(code & 127 == 127, np.where(code > 127, -480, 480), _widened(code.view(_E4M3)))
+        return np.where(
+            code & 127 == 127, np.where(code > 127, -480, 480), _widened(code.view(dtypes.float8_e4m3fn.numpy))
+        )
 
     return _bfloat16_pairs(value)
 

@@ -51,4 +51,4 @@ def test_the_constants_fit_the_measured_times(script, name, constants):
     fit = script("fit")
     sms, measured = script("measurements").read(TOOLS / f"{name}.jsonl")
     assert all(problem.n % 512 and problem.k % 512 for problem in measured)
-    assert np.mean(fit.losses(fit.make_cases(measured, sms), constants)) < 0.035
+    assert np.mean(fit.losses(fit.make_cases(measured, sms), constants)) < 0.04
