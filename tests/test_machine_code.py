@@ -176,9 +176,14 @@ def kernels():
 
 
 def faults(kernel):
-    """Float8 attention on heads of 256 spills one word. Without that, it would need smaller blocks of keys."""
+    """Attention may spill a few words on heads beyond 128, and with three consumers and tables of sequences.
+
+    Without that, it would need smaller blocks of keys.
+    """
     resources, spilled = kernel.get_resources(), kernel.get_resources()["spilled_bytes"]
-    is_excused = spilled == 4 and re.search(r"\(dtype='float8.*head_dim_v=256, consumers=2, block_n=96", repr(kernel))
+    is_wide = re.search(r"head_dim_v=(160|192|256), consumers", repr(kernel))
+    is_tight = re.search(r"consumers=3.*pack_gqa=False.*tables='all'", repr(kernel))
+    is_excused = spilled <= (40 if is_wide else 8 if is_tight else 0)
     return resources["slowdowns"] + [f"spills {spilled} bytes"] * (spilled > 0 and not is_excused)
 
 

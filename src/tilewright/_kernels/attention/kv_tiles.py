@@ -54,6 +54,9 @@ class KVTiles:
     @T.macro
     def _widen(self, source: T.Region, target: T.Region) -> None:
         width, rows = min(source.shape[1], target.shape[1]), 8 if source.shape[1] > 128 else 16
+        step = 64 if 128 < width < 256 else width  # or the threads would get no whole vectors
         for top in T.serial(0, self.config.block_n, rows, unroll=False):
             top = T.assume_within(top, 0, self.config.block_n - rows)
-            T.copy(source[top : top + rows, :width], target[top : top + rows, :width])
+            for left in T.static_range(0, width, step):
+                columns = slice(left, min(left + step, width))
+                T.copy(source[top : top + rows, columns], target[top : top + rows, columns])

@@ -41,7 +41,7 @@ def _registers(config: Config) -> Registers | None:
     if consumers == 1 or config.tiling.cluster_split_k:
         return None
     if consumers == 3:
-        return Registers.split(consumers, 160)
+        return Registers.split(consumers, 152 if config.is_scaled else 160)  # the scales' loader needs some
     return Registers.split(consumers, 240 if config.accumulator_registers > 192 and not config.is_scaled else 232)
 
 

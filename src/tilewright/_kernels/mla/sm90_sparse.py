@@ -211,7 +211,7 @@ def pv_warpgroup(scheduler: Scheduler, epilogue: Epilogue, shared: Shared, side:
     for index in scheduler.tile_indices():
         tile = scheduler.tile(index)
         for step in T.serial(tile.steps, unroll=False):
-            if scheduler.config.kv_splits > 1:
+            if scheduler.config.kv_splits > 1 or scheduler.head_dim > HEAD_DIM_V:
                 T.anew()
             half = take_half()
             stage = stage_of(half.stage)

@@ -11,7 +11,7 @@ from tilewright._kernels.attention.block import shared_bytes
 from tilewright._kernels.attention.config import FEW_ROWS, Config, Loader
 from tilewright._kernels.attention.mask import MaskMod
 from tilewright._kernels.attention.promotion import INTERVAL
-from tilewright._kernels.attention.score_mod import ScoreMod
+from tilewright._kernels.attention.score_mod import Alibi, ScoreMod
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
 
 HEAD_DIMS = (16, 32, 40, 64, 80, 96, 128, 160, 192, 256)  # those that are compiled; others take the next
@@ -79,6 +79,11 @@ class Shape(NamedTuple):
     @property
     def is_fp8(self) -> bool:
         return T.dtype(self.dtype).bits == 8
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether the softmax leaves registers over, for the queries or for a third consumer."""
+        return self.cluster == 1 and not self.mask_mods and Alibi not in self.score_mods
 
     @property
     def token_bytes(self) -> int:
@@ -167,7 +172,7 @@ def batch_config(shape: Shape) -> Config:
             consumers, block_n = 3, 96
         elif is_gathered and not shape.is_fp8 and 64 < shape.widest <= 128:  # a third stage hides the gather
             block_n, kv_stages = 96, 3
-    q_in_regs = consumers == 2 and shape.widest <= 128 and shape.cluster == 1 and not shape.mask_mods
+    q_in_regs = consumers == 2 and shape.widest <= 128 and shape.is_lean
     config = _config(shape, consumers, block_n, "all")
     config = replace(config, kv_stages=kv_stages, pack_gqa=True, split_kv=True, q_in_regs=q_in_regs)
     return _with_stages(_with_promotion(config, shape))
@@ -180,12 +185,11 @@ def tiles_config(shape: Shape, sms: int) -> Config:
     if not shape.is_fp8 and shape.cluster == 1 and tables == "none" and shape.k_length <= FEW_KEYS:  # less padding
         block_n = min({block_n, min(block_n, 80), 64}, key=lambda n: cdiv(shape.k_length, n) * (n + 12))
     # Exponentials take as long as small heads' GEMMs, so a third consumer keeps the tensor cores busy.
-    is_lean = shape.cluster == 1 and not shape.mask_mods
-    fits_three = is_lean and shape.widest <= (80 if block_n <= 80 else 128 if shape.is_fp8 else 64)
+    fits_three = shape.is_lean and shape.widest <= (80 if block_n <= 80 else 128 if shape.is_fp8 else 64)
     consumers = _consumers(shape, 3 if fits_three else 2, sms // shape.cluster)
     if consumers == 3 and shape.widest > 64:
         block_n = min(block_n, 96)
-    q_in_regs = is_lean and shape.widest <= (40 if consumers == 3 else 128)
+    q_in_regs = shape.is_lean and shape.widest <= (40 if consumers == 3 else 128)
     config = replace(_config(shape, consumers, block_n, tables), q_in_regs=q_in_regs)
     return _with_stages(_with_promotion(config, shape))
 
@@ -194,7 +198,7 @@ def _most_keys(shape: Shape, is_tight: bool) -> int:
     """As many as the registers hold."""
     if shape.cluster > 1:
         return 64
-    if shape.widest <= 128:
+    if shape.widest <= (96 if Alibi in shape.score_mods else 128):
         return 128
     return 96 if shape.widest <= 192 or (shape.is_fp8 and not is_tight) else 64
 
