@@ -59,6 +59,16 @@ def test_float_division_is_pythons(device, dtype):
     both_ways(device, T.ceildiv, pairs, dtype, tensor([-(-a // b) for a, b in pairs], dtype))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+def test_a_choice_of_minus_one_saturates_too(device, dtype):
+    """ptxas keeps such a choice as an integer mask."""
+
+    @expect(device, tensor([0, 1, 0, 1], "int32"), tensor([0, 0, 0, 0], dtype))
+    def _(X, Out):
+        for i in T.Parallel(4):
+            Out[i] = (X[i] > 0) + -1.0
+
+
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_ceildiv_does_not_overflow(device, dtype):
     low, high = limits(dtype)

@@ -7,7 +7,7 @@ import torch
 from small_kernels import expect
 
 import tilewright.language as T
-from tilewright._runtime.dropped_negation import is_at_risk
+from tilewright._runtime.ptxas_faults.dropped_negation import is_at_risk
 
 A, B, C = torch.randint(-99, 100, (3, 128), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
 CHAINS = {

@@ -24,6 +24,7 @@ from tilewright._runtime import cache, driver, nvrtc
 from tilewright._runtime.binding import bind, in_order
 from tilewright._runtime.gpu_plan import GpuPlan
 from tilewright._runtime.interface import Interface, describe
+from tilewright._runtime.ptxas_faults.remedies import FAULTS, compile_kernel
 from tilewright._runtime.simulated_plan import SimulatedPlan
 from tilewright._runtime.simulation import active_simulation, simulated_target
 from tilewright._simulator.machine import Simulator
@@ -102,7 +103,7 @@ class Kernel:
     def get_ptx(self, architecture: str = HOPPER.name) -> str:
         target = Target.named(architecture)
         check_features(lowered := self._lower(target), target)
-        return nvrtc.compile_cuda(print_cuda(lowered), target.name).ptx
+        return compile_kernel(lowered, target.name).ptx
 
     def get_resources(self, architecture: str = HOPPER.name) -> dict[str, Any]:
         """Registers, spilled bytes and shared bytes, and ptxas's notes on lost speed. It compiles, without a GPU."""
@@ -120,7 +121,7 @@ class Kernel:
             origin: tuple[Any, ...] = cache.package_digest(), repr(self)
         else:
             origin = print_cuda(lowered := self._lower(target)), describe(lowered)
-        return cache.path_for(origin, nvrtc.version(), nvrtc.options(target.name))
+        return cache.path_for(origin, nvrtc.version(), nvrtc.options(target.name), *FAULTS)
 
     def _binary(self, target: Target = HOPPER) -> cache.Binary:
         if target not in self._binaries:
@@ -135,7 +136,7 @@ class Kernel:
     def _compile(self, target: Target) -> cache.Binary:
         check_features(lowered := self._lower(target), target)
         try:
-            cubin, _, report = nvrtc.compile_cuda(print_cuda(lowered), target.name)
+            cubin, _, report = compile_kernel(lowered, target.name)
         except nvrtc.CompileError as error:
             causes = re.findall(r"(?:error|fatal)\s*: (.*)", str(error))[:1]
             message = f"`{self._interface.name}` cannot be compiled for {target.name}: {''.join(causes)}"

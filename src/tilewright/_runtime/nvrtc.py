@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import torch  # noqa: F401  (first, so that the NVRTC that PyTorch ships is the one that loads)
 
-from tilewright._runtime import dropped_negation
-
 
 class Report(NamedTuple):
     """What ptxas said about a kernel."""
@@ -68,16 +66,8 @@ class Compiled(NamedTuple):
     report: Report
 
 
-def compile_cuda(source: str, architecture: str) -> Compiled:
-    for remedy in dropped_negation.REMEDIES:
-        compiled = _compile(remedy.preamble + source, [*options(architecture), *remedy.flags])
-        if not dropped_negation.is_at_risk(compiled.ptx):
-            break
-    return compiled
-
-
-def _compile(source: str, flags: list[str]) -> Compiled:
-    nvrtc = _library()
+def compile_cuda(source: str, architecture: str, *more_options: str) -> Compiled:
+    nvrtc, flags = _library(), [*options(architecture), *more_options]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
 
     def fetch(what: str) -> bytes:

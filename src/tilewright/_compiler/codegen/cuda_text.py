@@ -4,7 +4,7 @@ import math
 import re
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import DType, boolean, float32, float64, int32, int64, tensor_map, uint32, uint64
@@ -87,7 +87,10 @@ def _constant(value: Const) -> str:
 
 
 class CudaText:
-    def __init__(self) -> None:
+    """With `read_through`, each read of the `variables` or of an integer array passes through that C++ function."""
+
+    def __init__(self, read_through: str | None = None, variables: Collection[Var] = ()) -> None:
+        self.read_through, self.variables = read_through, variables
         self.functions: dict[object, tuple[str, str]] = {}
         self._names: dict[object, str] = {}
         self._uses: Counter[str] = Counter()  # of each stem
@@ -101,13 +104,20 @@ class CudaText:
             self._uses[stem] += 1
         return self._names[thing]
 
+    def variable(self, var: Var) -> str:
+        return self.name(var, var.name)
+
+    def _passed(self, read: Expr, text: str) -> str:
+        is_passed = self.read_through and read.dtype in (int32, uint32)
+        return f"({read.dtype.cuda}){self.read_through}((int){text})" if is_passed else text
+
     def expr(self, node: Expr) -> str:
         match node:
             case Const():
                 text = _constant(node)
                 return f"({text})" if text.startswith("-") else text
             case Var():
-                return self.name(node, node.name)
+                return self._passed(node, self.variable(node)) if node in self.variables else self.variable(node)
             case Sum():
                 terms = [
                     self.expr(arg) if factor == 1 else f"{self.expr(arg)} * {self.expr(Const(factor, node.dtype))}"
@@ -117,7 +127,7 @@ class CudaText:
                     terms.append(self.expr(Const(node.offset, node.dtype)))
                 return f"({' + '.join(terms)})"
             case Read():
-                return self._read(node)
+                return self._passed(node, self._read(node)) if isinstance(node.space, Registers) else self._read(node)
         assert isinstance(node, Op)
         return self._operator(node)
 
@@ -161,15 +171,16 @@ class CudaText:
     def _to_integer(self, cast: Op, value: str) -> str:
         """C leaves a float that is out of range undefined. PTX saturates, but not always to zero for NaN."""
         source, target = cast.args[0].dtype, cast.dtype
-        kind = f"{'u' if target.limits[0] == 0 else 's'}{target.bits}"
+        real, (low, high) = f"f{source.bits}", target.limits
         if target.bits == 8:  # in a register of 16 bits
-            low, high = target.limits
-            ptx = f"cvt.rzi.s16.f{source.bits} $1, $0; max.s16 $1, $1, {low}; min.s16 $1, $1, {high};"
+            ptx = f"cvt.rzi.s16.{real} $1, $0; max.s16 $1, $1, {low}; min.s16 $1, $1, {high};"
+        elif low == 0:  # without the maximum, ptxas makes all ones of a choice between 0.0 and -1.0
+            ptx = f"{{.reg .{real} x; max.{real} x, $0, 0.0; cvt.rzi.u{target.bits}.{real} $1, x;}}"
         else:
-            ptx = f"cvt.rzi.{kind}.f{source.bits} $1, $0;"
+            ptx = f"cvt.rzi.s{target.bits}.{real} $1, $0;"
         if source is float64 or target.bits == 64:
             zeroed = f"selp.b{max(target.bits, 16)} $1, 0, $1, p;"
-            ptx = f"{{.reg .pred p; setp.nan.f{source.bits} p, $0, $0; {ptx} {zeroed}}}"
+            ptx = f"{{.reg .pred p; setp.nan.{real} p, $0, $0; {ptx} {zeroed}}}"
         function = self._function(ptx, f"to_{target}", ptx, cast.args, [target], pure=True)
         return f"({target.cuda}){function}({value})"
 

@@ -42,8 +42,18 @@ def entry_name(name: str) -> str:
     return f"_{stem}_kernel" if stem[:1].isdigit() else f"{stem}_kernel"
 
 
-def print_cuda(lowered: Lowered) -> str:
-    program, text = lowered.program, CudaText()
+def _variables(body: list[Stmt]) -> set[Var]:
+    """All that change at run time. A loop that NVVM may unroll keeps its counter, which may index registers."""
+
+    def stays_a_loop(loop: For) -> bool:
+        return loop.unroll is False or (loop.unroll is None and bool(loop.continues().free - {loop.var}))
+
+    return {x.var for x in walk(body) if isinstance(x, Assign) or (isinstance(x, For) and stays_a_loop(x))}
+
+
+def print_cuda(lowered: Lowered, read_through: str | None = None) -> str:
+    """`read_through` names a C++ function that is applied to each 32-bit integer as it is read from a variable."""
+    program, text = lowered.program, CudaText(read_through, _variables(lowered.body) if read_through else ())
     parameters = [
         f"{'const __grid_constant__ ' if var.dtype is tensor_map else ''}{var.dtype.cuda} {text.expr(var)}"
         for var in lowered.arguments
@@ -140,7 +150,7 @@ class _Printer:
                 yield f"const {stmt.var.dtype.cuda} {expr(stmt.var)} = {expr(stmt.value)};"
             case Assign():
                 kind = f"{stmt.var.dtype.cuda} " if stmt.declares else ""
-                yield f"{kind}{expr(stmt.var)} = {expr(stmt.value)};"
+                yield f"{kind}{self.text.variable(stmt.var)} = {expr(stmt.value)};"
             case Write():
                 yield self.text.write(stmt.space, stmt.where, stmt.value)
             case Call():
@@ -155,8 +165,8 @@ class _Printer:
                     yield from self.braces("else", stmt.otherwise)
             case For():
                 pragma = {None: "", True: "UNROLL ", False: '_Pragma("unroll 1") '}[stmt.unroll]
-                start = f"{stmt.var.dtype.cuda} {expr(stmt.var)} = {expr(stmt.start)}"
-                step = f"{expr(stmt.var)} += {expr(stmt.step)}"
+                counter = self.text.variable(stmt.var)
+                start, step = f"{stmt.var.dtype.cuda} {counter} = {expr(stmt.start)}", f"{counter} += {expr(stmt.step)}"
                 yield from self.braces(f"{pragma}for ({start}; {expr(stmt.continues())}; {step})", stmt.body)
             case Each():
                 yield from self.braces(self.counting(stmt.var, stmt.count), stmt.body)

@@ -255,7 +255,9 @@ class PVWarpgroup:
                     self.store(work, stage_of(half.stage))
                 T.clear(self.acc_o)
                 work += 1
-                steps_left = scheduler.steps(work) if 0 <= work < scheduler.count() else 0
+                # The clamp spares the kernel the remedy for ptxas's stale index, which would cost registers.
+                listed = T.clamp(work, 0, scheduler.room - 1)
+                steps_left = scheduler.steps(listed) if 0 <= work < scheduler.count() else 0
             loader.refill(half)
 
     @T.macro

@@ -1,30 +1,10 @@
-"""Keeps a fault of ptxas out of our kernels.
+"""ptxas fuses the int32 `max(max(a, -b), c)`, or such a `min`, into one instruction, and drops the sign.
 
-It fuses the int32 `max(max(a, -b), c)`, or such a `min`, into one instruction of three operands, and drops the sign.
 NVVM makes negations of its own, from `i - x` in an unrolled loop for one, so only the PTX shows who is at risk.
 """
 
 import re
 from collections import defaultdict
-from typing import NamedTuple
-
-
-class Remedy(NamedTuple):
-    preamble: str = ""
-    flags: tuple[str, ...] = ()
-
-
-_HIDDEN_OPERANDS = """\
-template <class T> __device__ inline T hidden_(T x) { return x; }
-__device__ inline int hidden_(int x) { int y; asm("prmt.b32 %0, %1, 0, 0x3210;" : "=r"(y) : "r"(x)); return y; }
-template <class A, class B> __device__ inline auto hidden_max_(A a, B b) { return max(hidden_(a), hidden_(b)); }
-template <class A, class B> __device__ inline auto hidden_min_(A a, B b) { return min(hidden_(a), hidden_(b)); }
-#define max(...) hidden_max_(__VA_ARGS__)
-#define min(...) hidden_min_(__VA_ARGS__)
-#line 1
-"""
-# The cheapest first. The last is for a maximum that NVVM itself made of a comparison.
-REMEDIES = Remedy(), Remedy(_HIDDEN_OPERANDS), Remedy(flags=("--ptxas-options=-O0",))
 
 
 def is_at_risk(ptx: str) -> bool:
