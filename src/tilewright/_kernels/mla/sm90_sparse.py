@@ -211,7 +211,7 @@ def pv_warpgroup(scheduler: Scheduler, epilogue: Epilogue, shared: Shared, side:
     for index in scheduler.tile_indices():
         tile = scheduler.tile(index)
         for step in T.serial(tile.steps, unroll=False):
-            if scheduler.config.kv_splits > 1 or scheduler.head_dim > HEAD_DIM_V:
+            if scheduler.config.kv_splits > 1:
                 T.anew()
             half = take_half()
             stage = stage_of(half.stage)
@@ -223,6 +223,8 @@ def pv_warpgroup(scheduler: Scheduler, epilogue: Epilogue, shared: Shared, side:
                 for head, column in T.Parallel(BLOCK_HEADS, HALF):
                     acc_o[head, column] *= factors[head]
             T.wgmma_gemm(shared.tiles[stage, :, ROTARY], shared.tiles[stage, :, own], acc_o, clear_accum=step == 0)
+            if scheduler.head_dim > HEAD_DIM_V:
+                T.anew()  # at the loop's top, ptxas would make the GEMM wait for the next indices
             T.wait_wgmma(0)
             T.sync_threads()
             loader.refill(half)
