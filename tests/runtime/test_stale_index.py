@@ -73,3 +73,7 @@ FAULTY = {
 )
 def test_only_an_on_chip_address_after_an_assignment_is_at_risk(change, right):
     assert is_at_risk(LOOP.format(**FAULTY | change)) == right
+
+
+def test_another_function_may_use_the_same_registers():
+    assert is_at_risk(f".func slow_path() {{ mov.u32 %r2, 0; ret; }} .entry kernel() {{ {LOOP.format(**FAULTY)} }}")

@@ -27,7 +27,7 @@ def _parse(ptx: str) -> Iterator[_Instruction]:
         yield _Instruction(opcode, words[0].split("|")[0] if has_result else "", words[1:], text)
 
 
-class _Program:
+class _Function:
     def __init__(self, ptx: str) -> None:
         self.code = list(_parse(ptx))
         self.labels = {x.opcode: place for place, x in enumerate(self.code) if x.opcode.startswith("$")}
@@ -47,13 +47,6 @@ class _Program:
                         pending += writer.operands
         return found
 
-    def base_of(self, register: str) -> str:
-        """What is left of it without copies and added constants."""
-        match self.writers[register]:
-            case [writer] if _adds_constant(writer) or writer.opcode in ("mov.u32", "mov.b32"):
-                return self.base_of(writer.operands[0])
-        return register
-
     def successors(self, place: int) -> list[int]:
         instruction = self.code[place]
         jumps = [self.labels[name] for name in re.findall(_LABEL, instruction.text) if name != instruction.opcode]
@@ -63,10 +56,11 @@ class _Program:
     def outlives_its_variable(self, start: int) -> bool:
         """Whether the sum made at `start` enters an address after the variable in it has been assigned."""
         total, variable = self.code[start].result, self.code[start].operands[0]
-        relatives = {total}
-        for instruction in self.code:
-            if instruction.operands[:1] and instruction.operands[0] in relatives:
-                relatives |= {instruction.result} if self.base_of(instruction.result) == variable else set()
+        relatives = {total}  # the sum, its copies, and those with further constants
+        for x in self.code:
+            is_relative = (_adds_constant(x) or x.opcode in ("mov.u32", "mov.b32")) and x.operands[0] in relatives
+            if is_relative and len(self.writers[x.result]) == 1:
+                relatives.add(x.result)
         pending, seen = [(start + 1, False)], set()
         while pending:
             place, is_stale = state = pending.pop()
@@ -80,17 +74,19 @@ class _Program:
             pending += [(after, is_stale or result == variable) for after in self.successors(place)]
         return False
 
+    def is_at_risk(self) -> bool:
+        return any(
+            _adds_constant(x)
+            and x.result in self.in_addresses
+            and len(self.writers[x.result]) == 1 < len(self.writers[x.operands[0]])
+            and self.outlives_its_variable(place)
+            for place, x in enumerate(self.code)
+        )
+
 
 def _adds_constant(instruction: _Instruction) -> bool:
     return instruction.opcode in ("add.s32", "sub.s32") and not instruction.operands[1].startswith("%")
 
 
 def is_at_risk(ptx: str) -> bool:
-    program = _Program(ptx)
-    return any(
-        _adds_constant(x)
-        and x.result in program.in_addresses
-        and len(program.writers[x.result]) == 1 < len(program.writers[x.operands[0]])
-        and program.outlives_its_variable(place)
-        for place, x in enumerate(program.code)
-    )
+    return any(_Function(text).is_at_risk() for text in re.split(r"\.(?:entry|func)\b", ptx))
