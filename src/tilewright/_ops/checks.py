@@ -1,4 +1,4 @@
-"""The checks of single arguments that the operations share. Nothing here reads an address, so fake tensors pass too."""
+"""The checks of single arguments that the operations share. Fake tensors pass all but `check_addresses`."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.errors import ArgumentError
-from tilewright._runtime.tensors import may_overlap_itself
+from tilewright._runtime.tensors import VECTOR_BYTES, may_overlap_itself
 
 
 def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> Tensor:
@@ -29,6 +29,14 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int | str]) -> None:
         raise ArgumentError(name, f"must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
 
 
+def check_optional(
+    name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device, *shape: int | str
+) -> None:
+    """A tensor with any strides, or None."""
+    if value is not None:
+        check_shape(name, check_tensor(name, value, dtypes, device), shape)
+
+
 def check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.dim() > len(shape) or any(found != 1 and found != wanted for found, wanted in pairs):
@@ -38,6 +46,13 @@ def check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
 def check_writable(name: str, tensor: Tensor) -> None:
     if may_overlap_itself(tensor):
         raise ArgumentError(name, f"is written, so its elements must not overlap; its strides are {tensor.stride()}")
+
+
+def check_addresses(**tensors: Tensor | None) -> None:
+    """For a plan, whose stand-ins have the real tensors' alignment."""
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.numel() and tensor.data_ptr() % VECTOR_BYTES:
+            raise ArgumentError(name, "must start on a 16-byte boundary")
 
 
 def as_integer(name: str, value: object) -> int:

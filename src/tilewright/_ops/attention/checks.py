@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, out_shape, result_dtype
 from tilewright._ops.attention.qv import check_qv
-from tilewright._ops.checks import check_broadcast, check_shape, check_tensor, check_writable
+from tilewright._ops.checks import check_broadcast, check_optional, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 
 MAX_HEAD_SIZE = 512
@@ -18,11 +18,6 @@ HALVES = (torch.float16, torch.bfloat16)
 INPUT_DTYPES = (*HALVES, torch.float8_e4m3fn)
 FLOATS = (torch.float32, *HALVES)
 _INDICES = (torch.int32,)
-
-
-def _check_indices(name: str, value: Tensor | None, shape: Sequence[int | str], device: torch.device) -> None:
-    if value is not None:
-        check_shape(name, check_tensor(name, value, _INDICES, device), shape)
 
 
 def check_call(call: Call, dtypes: Sequence[torch.dtype] = INPUT_DTYPES) -> None:
@@ -41,7 +36,7 @@ def check_operands(call: Call, dtypes: Sequence[torch.dtype]) -> None:
     k = check_tensor("k", call.k, (q.dtype, torch.float8_e4m3fn) if q.dtype in HALVES else (q.dtype,), q.device)
     v = check_tensor("v", call.v, (k.dtype,), q.device)
     check_shape("q", q, (*(("batch", "length") if call.q_starts is None else ("total",)), "heads", "size"))
-    _check_indices("q_starts", call.q_starts, ("batch + 1",), q.device)
+    check_optional("q_starts", call.q_starts, _INDICES, q.device, "batch + 1")
     if batch_size(call) < 0:
         raise ArgumentError("q_starts", "must hold at least one element")
 
@@ -68,11 +63,11 @@ def check_operands(call: Call, dtypes: Sequence[torch.dtype]) -> None:
 
 def _check_sequences(call: Call) -> None:
     batch, device = batch_size(call), call.q.device
-    _check_indices("k_starts", call.k_starts, (batch + 1,), device)
+    check_optional("k_starts", call.k_starts, _INDICES, device, batch + 1)
     for name in "q_lengths", "k_lengths", "k_padding", "cache_rows":
-        _check_indices(name, getattr(call, name), (batch,), device)
+        check_optional(name, getattr(call, name), _INDICES, device, batch)
     table_rows = batch if call.cache_rows is None else "cache rows"
-    _check_indices("page_table", call.page_table, (table_rows, "pages of a sequence"), device)
+    check_optional("page_table", call.page_table, _INDICES, device, table_rows, "pages of a sequence")
     for name in "page_table", "cache_rows":
         indexed = call.page_table if name == "cache_rows" and call.page_table is not None else call.k
         if getattr(call, name) is not None and call.k_starts is not None:
@@ -123,7 +118,7 @@ def _check_append(call: Call) -> None:
         raise ArgumentError("new_k", "cannot be appended to packed keys")
     if call.k_lengths is None:
         raise ArgumentError("k_lengths", "is needed to append: it says where the new keys go")
-    _check_indices("new_starts", call.new_starts, (batch + 1,), device)
+    check_optional("new_starts", call.new_starts, _INDICES, device, batch + 1)
     tokens = (batch, "length") if call.new_starts is None else ("total",)
     check_shape("new_k", check_tensor("new_k", call.new_k, (call.k.dtype,), device), (*tokens, *call.k.shape[2:]))
     new_v = check_tensor("new_v", call.new_v, (call.k.dtype,), device)
@@ -145,7 +140,7 @@ def _check_append(call: Call) -> None:
         raise ArgumentError(
             "rotary_cos", f"must have rows of 1 to {call.q.shape[-1] // 2} pairs, but has shape {list(cos.shape)}"
         )
-    _check_indices("rotary_positions", call.rotary_positions, (batch,), device)
+    check_optional("rotary_positions", call.rotary_positions, _INDICES, device, batch)
 
 
 def check_merge(call: Merge) -> None:

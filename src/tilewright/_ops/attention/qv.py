@@ -9,16 +9,10 @@ from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._kernels.mla_decode.arguments import Options
 from tilewright._kernels.mla_decode.config import PANEL
 from tilewright._ops.attention.call import Call, out_shape, score_scale
-from tilewright._ops.checks import check_shape, check_tensor
+from tilewright._ops.checks import check_addresses, check_shape, check_tensor
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla_decode.call import Dense
-from tilewright._ops.mla_decode.checks import (
-    check_addresses,
-    check_cache_strides,
-    check_row_count,
-    check_rows,
-    check_scale,
-)
+from tilewright._ops.mla_decode.checks import check_cache_strides, check_row_count, check_rows, check_scale
 from tilewright._ops.mla_decode.launch import plan_dense
 from tilewright._ops.plan import Plan
 

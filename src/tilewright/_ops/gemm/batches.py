@@ -44,10 +44,7 @@ def _checked_shape(call: Call) -> tuple[int, ...]:
         check_dense(name, operand, a)
         if operand.ndim < 2:
             raise ArgumentError(name, f"must have at least 2 axes, not shape {tuple(operand.shape)}")
-        if operand.dtype == FP8:
-            check_scale(f"{name}_scale", scale, operand)
-        elif scale is not None:
-            raise ArgumentError(f"{name}_scale", f"is only for {FP8} operands, and {name} is {operand.dtype}")
+        check_scale(f"{name}_scale", scale, operand)
     pairs = list(zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1))[::-1]
     if b.shape[-2] != a.shape[-1] or any(x != y and x != 1 and y != 1 for x, y in pairs):
         raise ArgumentError("b", f"has shape {tuple(b.shape)}, which does not match a {tuple(a.shape)}")

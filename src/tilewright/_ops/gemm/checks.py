@@ -40,6 +40,10 @@ def _check_groups(grouping: Grouping, a: Tensor, b: Tensor, groups: Any) -> None
 
 def check_scale(name: str, scale: Any, operand: Tensor) -> None:
     """A scale has all of its operand's axes or only one element: a vector could mean either axis."""
+    if operand.dtype != FP8:
+        if scale is not None:
+            raise ArgumentError(name, f"is only for {FP8} operands, and {name[0]} is {operand.dtype}")
+        return
     if scale is None:
         raise ArgumentError(name, f"is needed with {FP8} operands")
     check_dense(name, scale, operand)
@@ -60,11 +64,8 @@ def check_scale(name: str, scale: Any, operand: Tensor) -> None:
 def _check_scales(call: Call) -> None:
     if call.a.dtype == FP8 and call.grouping.axis == "k":
         raise ArgumentError("b", f"must be 3-D: groups along k are not offered in {FP8}")
-    for name, scale, operand in ("a_scale", call.a_scale, call.a), ("b_scale", call.b_scale, call.b):
-        if operand.dtype == FP8:
-            check_scale(name, scale, operand)
-        elif scale is not None:
-            raise ArgumentError(name, f"is only for {FP8} operands, and these are {operand.dtype}")
+    check_scale("a_scale", call.a_scale, call.a)
+    check_scale("b_scale", call.b_scale, call.b)
 
 
 def _check_hints(expected_rows: Any, alignment: Any) -> None:

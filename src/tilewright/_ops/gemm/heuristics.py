@@ -11,7 +11,7 @@ from tilewright._ir.integers import cdiv, round_up
 from tilewright._kernels.gemm.config import TINY_M, Config, Tiling
 from tilewright._kernels.gemm.grouping import DENSE, Grouping
 from tilewright._ops.gemm.cost import Candidates
-from tilewright._ops.route import STREAM_BYTES
+from tilewright._ops.route import H100_SMS, STREAM_BYTES
 
 UNTILED = Tiling(1, 64, 8)  # stands in a `Config` whose tiling is still to be chosen, which is called a kind
 RASTER_M = 2048
@@ -51,7 +51,7 @@ def k_splits(grouping: Grouping, n: int, k: int) -> int:
 
 def batch_parts(count: int, m: int, n: int) -> int:
     """Into how many parts a sum over `count` products is cut: enough for one wave of square tiles on an H100."""
-    return max(min(count, 132 // max(cdiv(m, 128) * cdiv(n, 128), 1)), 1)
+    return max(min(count, H100_SMS // max(cdiv(m, 128) * cdiv(n, 128), 1)), 1)
 
 
 def tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.indexer.config import BLOCK_N
-from tilewright._ops.checks import check_shape, check_tensor, check_writable
+from tilewright._ops.checks import check_optional, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.indexer.call import SCALE_BYTES, ScoresCall, TopKCall
 from tilewright._runtime.tensors import VECTOR_BYTES
@@ -15,11 +15,6 @@ MOST_KEYS = 1 << 30  # so that no sum of two places overflows
 MOST_PAIRS = 1 << 36  # of a query and a key. The scheduler counts their blocks in 32 bits.
 SCORE_DTYPES = torch.float32, torch.bfloat16, torch.float16
 INDEX = (torch.int32,)
-
-
-def _expect(name: str, tensor: Tensor | None, like: Tensor, dtypes: tuple[torch.dtype, ...], *shape: int | str) -> None:
-    if tensor is not None:
-        check_shape(name, check_tensor(name, tensor, dtypes, like.device), shape)
 
 
 def _check_size(name: str, value: object) -> None:
@@ -35,8 +30,8 @@ def _check_out(out: Tensor | None) -> None:
 
 
 def _check_cache(call: ScoresCall, token_bytes: int) -> None:
-    _expect("k", call.k, call.q, (torch.uint8,), "pages", "page_size", 1, token_bytes)
-    _expect("page_table", call.page_table, call.q, INDEX, call.q.shape[0], "pages")
+    check_optional("k", call.k, (torch.uint8,), call.q.device, "pages", "page_size", 1, token_bytes)
+    check_optional("page_table", call.page_table, INDEX, call.q.device, call.q.shape[0], "pages")
     pages, page_size = call.k.shape[:2]
     if page_size != BLOCK_N // 2 and (page_size % BLOCK_N or not page_size):
         raise ArgumentError("k", f"must have pages of 32 tokens or of a multiple of 64, not {page_size}")
@@ -58,13 +53,13 @@ def check_scores(call: ScoresCall) -> None:
         if getattr(call, name) is None:
             raise ArgumentError(name, "must be a tensor, not None")
     if call.page_table is None:
-        _expect("k", call.k, q, (q.dtype,), "keys", head_dim)
-        _expect("k_scale", call.k_scale, q, (torch.float32,), call.keys)
+        check_optional("k", call.k, (q.dtype,), q.device, "keys", head_dim)
+        check_optional("k_scale", call.k_scale, (torch.float32,), q.device, call.keys)
     else:
         _check_cache(call, head_dim + SCALE_BYTES)
-    _expect("weights", call.weights, q, (torch.float32,), call.rows, heads)
-    _expect("ends", call.ends, q, INDEX, *queries)
-    _expect("starts", call.starts, q, INDEX, *queries)
+    check_optional("weights", call.weights, (torch.float32,), q.device, call.rows, heads)
+    check_optional("ends", call.ends, INDEX, q.device, *queries)
+    check_optional("starts", call.starts, INDEX, q.device, *queries)
     if call.keys > MOST_KEYS or call.rows * call.keys > MOST_PAIRS:
         problem = f"must give at most 2**30 keys, and 2**36 for all queries, not {call.keys} for each of {call.rows}"
         raise ArgumentError("k" if call.page_table is None else "page_table", problem)
@@ -73,7 +68,7 @@ def check_scores(call: ScoresCall) -> None:
     if call.out_dtype not in (None, *SCORE_DTYPES):
         raise ArgumentError("out_dtype", f"must be float32, bfloat16 or float16, not {call.out_dtype}")
     dtypes = SCORE_DTYPES if call.out_dtype is None else (call.out_dtype,)
-    _expect("out", call.out, q, dtypes, call.rows, "width" if call.width is None else call.width)
+    check_optional("out", call.out, dtypes, q.device, call.rows, "width" if call.width is None else call.width)
     _check_out(call.out)
 
 
@@ -84,9 +79,9 @@ def check_topk(call: TopKCall) -> None:
     if width > MOST_KEYS:
         raise ArgumentError("scores", f"must have at most {MOST_KEYS} columns, not {width}")
     _check_size("count", call.topk)
-    _expect("starts", call.starts, scores, INDEX, rows)
-    _expect("ends", call.ends, scores, INDEX, rows)
-    _expect("page_table", call.page_table, scores, INDEX, "batch", "pages")
+    check_optional("starts", call.starts, INDEX, scores.device, rows)
+    check_optional("ends", call.ends, INDEX, scores.device, rows)
+    check_optional("page_table", call.page_table, INDEX, scores.device, "batch", "pages")
     if (call.page_table is None) != (call.page_size is None):
         raise ArgumentError("page_size", "must be given with `page_table`, and only with it")
     if call.page_table is not None:
@@ -95,5 +90,5 @@ def check_topk(call: TopKCall) -> None:
             raise ArgumentError("page_size", "must be positive, not 0")
         if rows and (not call.page_table.shape[0] or rows % call.page_table.shape[0]):
             raise ArgumentError("page_table", f"must have rows that divide {rows}, not {call.page_table.shape[0]}")
-    _expect("out", call.out, scores, INDEX, rows, call.topk)
+    check_optional("out", call.out, INDEX, scores.device, rows, call.topk)
     _check_out(call.out)

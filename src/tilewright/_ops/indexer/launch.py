@@ -11,13 +11,13 @@ from tilewright._kernels.indexer.config import BLOCK_N
 from tilewright._kernels.indexer.radix_select import VECTOR
 from tilewright._kernels.indexer.sm90_scores import scores_kernel
 from tilewright._kernels.indexer.topk import topk_kernel
-from tilewright._ops.errors import ArgumentError
+from tilewright._ops.checks import check_addresses
 from tilewright._ops.indexer.call import ScoresCall, TopKCall, unpack
 from tilewright._ops.indexer.heuristics import choose_scores, choose_topk
 from tilewright._ops.plan import Plan
 from tilewright._ops.route import STREAM_BYTES
 from tilewright._runtime.kernel import kernel_for
-from tilewright._runtime.tensors import VECTOR_BYTES, dtype_name, has_aligned_rows
+from tilewright._runtime.tensors import dtype_name, has_aligned_rows
 
 
 def _loadable(plan: Plan, tensor: Tensor) -> Tensor:
@@ -45,8 +45,7 @@ def _queries(plan: Plan, call: ScoresCall, heads: int) -> tuple[Tensor, Tensor]:
 def _keys(plan: Plan, call: ScoresCall) -> tuple[Tensor, Tensor]:
     """The keys and their scales, in pages."""
     if call.page_table is not None:
-        if call.k.data_ptr() % VECTOR_BYTES:
-            raise ArgumentError("k", "must start on a 16-byte boundary")
+        check_addresses(k=call.k)
         k = call.k if call.k.shape[0] else _padded(plan, call.k, 0, 1)
         return unpack(k[0][None] if k.shape[0] == 1 else k)  # a lone page may have any stride, which `view` refuses
     if (k_scale := call.k_scale) is None:

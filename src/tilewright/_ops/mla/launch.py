@@ -6,20 +6,17 @@ from torch import Tensor
 
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.mla.sparse import sparse_kernel
-from tilewright._ops.errors import ArgumentError
+from tilewright._ops.checks import check_addresses
 from tilewright._ops.mla.call import Call
 from tilewright._ops.mla.heuristics import choose
 from tilewright._ops.plan import Plan
 from tilewright._runtime.kernel import kernel_for
-from tilewright._runtime.tensors import VECTOR_BYTES
 
 
 def plan_sparse_attention(plan: Plan, call: Call, out: Tensor, max_logits: Tensor, lse: Tensor) -> None:
     if not lse.numel():
         return
-    for name, tensor in ("q", call.q), ("kv", call.kv), ("out", out):
-        if tensor.data_ptr() % VECTOR_BYTES:
-            raise ArgumentError(name, "must start on a 16-byte boundary")
+    check_addresses(q=call.q, kv=call.kv, out=out)
     queries, heads, head_dim = call.q.shape
     config = choose(queries, heads, call.indices.shape[2], plan.sms)
     head_blocks = cdiv(heads, config.block_heads)

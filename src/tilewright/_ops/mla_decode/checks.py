@@ -1,4 +1,4 @@
-"""What the operations ask of their arguments. Only `check_addresses` reads an address."""
+"""What the operations ask of their arguments. Nothing here reads an address."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._kernels.mla_decode.config import PACKED, PANEL
-from tilewright._ops.checks import check_shape, check_tensor, check_writable
+from tilewright._ops.checks import check_optional, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla_decode.call import E4M3, Dense, Sparse, Store, out_dtype
 from tilewright._ops.mla_decode.packed import BYTE_DTYPES, format_of, scales_follow_page
@@ -46,11 +46,6 @@ class _Checker:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def table(self, name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype], *shape: int | str) -> None:
-        """A tensor with any strides, or None."""
-        if tensor is not None:
-            check_shape(name, check_tensor(name, tensor, dtypes, self.device), shape)
-
     def rows(self, name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype], *shape: int | str) -> None:
         tensor = check_tensor(name, tensor, dtypes, self.device)
         check_shape(name, tensor, shape)
@@ -82,7 +77,7 @@ class _Checker:
         """And the arguments that shape them in both kinds of attention."""
         q = call.q
         check_row_count(q)
-        self.table("sink", call.sink, _FP32, q.shape[-2])
+        check_optional("sink", call.sink, _FP32, self.device, q.shape[-2])
         if call.scale is not None or isinstance(call, Sparse):
             check_scale(call.scale)
         if call.out is not None:
@@ -112,12 +107,12 @@ def check_dense(call: Dense) -> None:
         expect.rows("q_rotary", call.q_rotary, (q.dtype,), *q.shape[:-1], PANEL)
         expect.cache("cache_rotary", call.cache_rotary, (cache.dtype,), *cache.shape[:-1], PANEL)
 
-    expect.table("q_starts", call.q_starts, _INT32, "batch + 1")
+    check_optional("q_starts", call.q_starts, _INT32, expect.device, "batch + 1")
     batch = q.shape[0] if call.q_starts is None else call.q_starts.shape[0] - 1
     if batch < 0:
         raise ArgumentError("q_starts", "must not be empty")
-    expect.table("k_lengths", call.k_lengths, _INT32, batch)
-    expect.table("page_table", call.page_table, _INT32, batch, "pages of a sequence")
+    check_optional("k_lengths", call.k_lengths, _INT32, expect.device, batch)
+    check_optional("page_table", call.page_table, _INT32, expect.device, batch, "pages of a sequence")
     if call.page_table is None and cache.shape[0] < batch:
         raise ArgumentError("cache", f"must have a page for each of {batch} sequences, if there is no page table")
     for name, scale in ("q_scale", call.q_scale), ("cache_scale", call.cache_scale):
@@ -138,10 +133,12 @@ def check_sparse(call: Sparse) -> None:
         expect.packed(f"{prefix}kv", cache, q.shape[-1])
         check_shape(f"{prefix}kv", cache, ("pages", "page_size", 1, call.kv.shape[-1]))
         check_tensor(f"{prefix}indices", indices, _INT32)
-        expect.table(f"{prefix}indices", indices, _INT32, q.shape[0], q.shape[1] if call.batched else 1, "topk")
+        check_optional(
+            f"{prefix}indices", indices, _INT32, expect.device, q.shape[0], q.shape[1] if call.batched else 1, "topk"
+        )
         if indices.shape[-1] >= MOST_ROWS:
             raise ArgumentError(f"{prefix}indices", f"must have under {MOST_ROWS} slots a query")
-        expect.table(f"{prefix}lengths", lengths, _INT32, q.shape[0])
+        check_optional(f"{prefix}lengths", lengths, _INT32, expect.device, q.shape[0])
     expect.results(call)
 
 
@@ -150,10 +147,4 @@ def check_store(call: Store) -> None:
     expect.packed("cache", call.cache, call.rows.shape[-1])
     check_writable("cache", call.cache)
     check_tensor("slots", call.slots, (torch.int32, torch.int64))
-    expect.table("slots", call.slots, (call.slots.dtype,), call.rows.shape[0])
-
-
-def check_addresses(**tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.numel() and tensor.data_ptr() % VECTOR_BYTES:
-            raise ArgumentError(name, "must start on a 16-byte boundary")
+    check_optional("slots", call.slots, (call.slots.dtype,), expect.device, call.rows.shape[0])

@@ -15,8 +15,9 @@ from tilewright._kernels.mla_decode.config import BLOCK_M, PANEL, Config, Format
 from tilewright._kernels.mla_decode.sm90 import dense_decode_kernel, sparse_decode_kernel
 from tilewright._kernels.mla_decode.store import store_kernel
 from tilewright._kernels.mla_decode.work import Partials
+from tilewright._ops.checks import check_addresses
 from tilewright._ops.mla_decode.call import E4M3, Dense, Sparse, Store
-from tilewright._ops.mla_decode.checks import MOST_ROWS, check_addresses
+from tilewright._ops.mla_decode.checks import MOST_ROWS
 from tilewright._ops.mla_decode.heuristics import Division, divide
 from tilewright._ops.mla_decode.packed import fields, format_of, scales_follow_page
 from tilewright._ops.plan import Plan

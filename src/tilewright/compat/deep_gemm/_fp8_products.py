@@ -12,7 +12,16 @@ from tilewright._ops.gemm import api as gemm
 from tilewright._ops.gemm.checks import check_dense
 from tilewright.compat._hooks.drop_in import NotOffered, replaces
 from tilewright.compat.deep_gemm._fp8_operands import Pair, Recipe, Scaled, columns_per_scale, scaled, unpacked
-from tilewright.compat.deep_gemm._operands import DEEPGEMM_NAMES, expect_shape, indices, operand, outputs
+from tilewright.compat.deep_gemm._operands import (
+    DEEPGEMM_NAMES,
+    check_counts,
+    check_layout,
+    expect_shape,
+    indices,
+    operand,
+    outputs,
+    psum_hint,
+)
 from tilewright.compat.deep_gemm._settings import get_mk_alignment_for_contiguous_layout
 
 
@@ -54,9 +63,7 @@ fp8_gemm_tn, fp8_gemm_tt = _dense("tn", "mn"), _dense("tt", "mn")
 
 def _m_contiguous(a: Pair, b: Scaled, d: Tensor, layout: Tensor, prefix_sums: bool, expected_m: int | None) -> None:
     left, d = scaled("a", a, 2), operand("d", d, 2, row_major=True)
-    indices("grouped_layout", layout, *((b.values.shape[0], "G") if prefix_sums else (left.values.shape[0], "m")))
-    if expected_m is not None and not prefix_sums:
-        raise ArgumentError("expected_m_for_psum_layout", "needs use_psum_layout=True")
+    check_layout(layout, b.values.shape[0], left.values.shape[0], prefix_sums, expected_m)
     alignment, hint = get_mk_alignment_for_contiguous_layout(), expected_m or None
     multiply(
         gemm.aligned_grouped_matmul, left, b, layout, d, alignment=alignment, labels=not prefix_sums, expected_rows=hint
@@ -80,12 +87,9 @@ def m_grouped_fp8_gemm_nt_contiguous(
     ensure_zero_padding: bool = True,
 ) -> None:
     """Like `m_grouped_bf16_gemm_nt_contiguous`."""
-    if isinstance(expected_m_for_psum_layout, bool):  # from 2.6.1 on, `ensure_zero_padding` stands in its place
-        expected_m_for_psum_layout, later = later[0] if later else None, later[1:]
-    if later:
-        raise ArgumentError("expected_m_for_psum_layout", "is the last argument that can be given by position")
+    hint = psum_hint(expected_m_for_psum_layout, later)
     right = scaled("b", b, 3, columns_per_scale(recipe, recipe_a, recipe_b))
-    _m_contiguous(a, right, d, grouped_layout, use_psum_layout, expected_m_for_psum_layout)
+    _m_contiguous(a, right, d, grouped_layout, use_psum_layout, hint)
 
 
 @replaces
@@ -122,9 +126,7 @@ def m_grouped_fp8_gemm_nt_masked(
 ) -> None:
     """Like `m_grouped_bf16_gemm_nt_masked`."""
     left, right = scaled("a", a, 3), scaled("b", b, 3, columns_per_scale(recipe, recipe_a, recipe_b))
-    indices("masked_m", masked_m, left.values.shape[0], "G")
-    if expected_m is None or expected_m <= 0:
-        raise ArgumentError("expected_m", f"must be positive, not {expected_m}")
+    check_counts(masked_m, left.values.shape[0], expected_m)
     d = operand("d", d, 3, row_major=True)
     multiply(gemm.masked_matmul, left, right, masked_m, expected_rows=expected_m, out=d)
 

@@ -79,3 +79,24 @@ def indices(name: str, tensor: Tensor | None, length: int, axis: str) -> Tensor:
     if not tensor.is_contiguous():
         raise ArgumentError(name, "must be contiguous")
     return tensor
+
+
+def psum_hint(expected_m: int | None, later: tuple[int | None, ...]) -> int | None:
+    """`expected_m_for_psum_layout`, from what was passed in its place and after it."""
+    if isinstance(expected_m, bool):  # from 2.6.1 on, `ensure_zero_padding` stands there
+        expected_m, later = later[0] if later else None, later[1:]
+    if later:
+        raise ArgumentError("expected_m_for_psum_layout", "is the last argument that can be given by position")
+    return expected_m
+
+
+def check_layout(layout: Tensor, groups: int, m: int, prefix_sums: bool, expected_m: int | None) -> None:
+    indices("grouped_layout", layout, *((groups, "G") if prefix_sums else (m, "m")))
+    if expected_m is not None and not prefix_sums:
+        raise ArgumentError("expected_m_for_psum_layout", "needs use_psum_layout=True")
+
+
+def check_counts(masked_m: Tensor, groups: int, expected_m: int | None) -> None:
+    indices("masked_m", masked_m, groups, "G")
+    if expected_m is None or expected_m <= 0:
+        raise ArgumentError("expected_m", f"must be positive, not {expected_m}")

@@ -8,7 +8,17 @@ from torch import Tensor
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright._ops.gemm import api as gemm
 from tilewright.compat._hooks.drop_in import NotOffered, replaces
-from tilewright.compat.deep_gemm._operands import DEEPGEMM_NAMES, dense, expect_shape, indices, operand, outputs
+from tilewright.compat.deep_gemm._operands import (
+    DEEPGEMM_NAMES,
+    check_counts,
+    check_layout,
+    dense,
+    expect_shape,
+    indices,
+    operand,
+    outputs,
+    psum_hint,
+)
 from tilewright.compat.deep_gemm._settings import get_mk_alignment_for_contiguous_layout
 
 _K_GROUP_MULTIPLE = 128
@@ -58,9 +68,7 @@ def _m_contiguous(
     else:
         expect_shape("b", b, (groups, k, n), "G, k, n")
     expect_shape("d", d, (m, n), "m, n")
-    indices("grouped_layout", layout, *((groups, "G") if prefix_sums else (m, "m")))
-    if expected_m is not None and not prefix_sums:
-        raise ArgumentError("expected_m_for_psum_layout", "needs use_psum_layout=True")
+    check_layout(layout, groups, m, prefix_sums, expected_m)
     alignment = get_mk_alignment_for_contiguous_layout()
     try:
         gemm.aligned_grouped_matmul(
@@ -87,11 +95,8 @@ def m_grouped_bf16_gemm_nt_contiguous(
     Groups start at multiples of the alignment. `grouped_layout` gives each row's group, or -1 for padding; with
     `use_psum_layout` it gives each group's end. Zero padding beside real rows always gives zeros.
     """
-    if isinstance(expected_m_for_psum_layout, bool):  # from 2.6.1 on, `ensure_zero_padding` stands in its place
-        expected_m_for_psum_layout, later = later[0] if later else None, later[1:]
-    if later:
-        raise ArgumentError("expected_m_for_psum_layout", "is the last argument that can be given by position")
-    _m_contiguous(a, b, d, grouped_layout, True, use_psum_layout, expected_m_for_psum_layout)
+    hint = psum_hint(expected_m_for_psum_layout, later)
+    _m_contiguous(a, b, d, grouped_layout, True, use_psum_layout, hint)
 
 
 @replaces
@@ -117,9 +122,7 @@ def m_grouped_bf16_gemm_nt_masked(
     (groups, max_m, k), n = a.shape, b.shape[1]
     expect_shape("b", b, (groups, n, k), "G, n, k")
     expect_shape("d", d, (groups, max_m, n), "G, max_m, n")
-    indices("masked_m", masked_m, groups, "G")
-    if expected_m is None or expected_m <= 0:
-        raise ArgumentError("expected_m", f"must be positive, not {expected_m}")
+    check_counts(masked_m, groups, expected_m)
     try:
         gemm.masked_matmul(a, b.mT, masked_m, expected_rows=expected_m, out=d)
     except ArgumentError as error:
