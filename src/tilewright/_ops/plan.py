@@ -5,18 +5,21 @@ The plan knows any view of a stand-in as a place in that tensor. So it holds no 
 launches nothing.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tilewright._ir.integers import round_up
 from tilewright._ops import counters, route
 from tilewright._runtime.kernel import Kernel, prepare, resident_clusters
 from tilewright._runtime.tensors import VECTOR_BYTES, padded_shape, reach
 
 ABSENT = 0  # the slot of a tensor that a call lacks. It holds None, at address 0.
+_LINE_BYTES = 128
 
 
 class LaunchOptions(NamedTuple):
@@ -96,6 +99,13 @@ class Plan:
         stand_in = torch.empty(shape, dtype=dtype, device="meta")
         self.allocate(stand_in)
         return stand_in
+
+    def scratches(self, shapes: Iterable[Sequence[int]], dtypes: Iterable[torch.dtype]) -> list[Tensor]:
+        """Several for the host time of one. Only kernels can take them."""
+        parts = [(shape, dtype, math.prod(shape) * dtype.itemsize) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        rooms = [round_up(size, _LINE_BYTES) for *_, size in parts]
+        pieces = self.scratch((sum(rooms),), torch.uint8).split(rooms)
+        return [piece[:size].view(dtype).view(shape) for piece, (shape, dtype, size) in zip(pieces, parts, strict=True)]
 
     def counters(self) -> Tensor:
         """`counters.COUNT` int32 zeros, which a kernel must leave zero."""

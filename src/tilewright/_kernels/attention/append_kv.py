@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.parameters import table
+from tilewright._kernels.common.parameters import table
 
 _THREADS = 256
 

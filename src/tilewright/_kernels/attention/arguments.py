@@ -6,10 +6,10 @@ import tilewright.language as T
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.epilogue import Results
 from tilewright._kernels.attention.paged_kv import Pages
-from tilewright._kernels.attention.parameters import BOOL, Parameter, operand
 from tilewright._kernels.attention.score_mod import Scoring
 from tilewright._kernels.attention.seqlen import Sequences
 from tilewright._kernels.attention.split_kv import Scratch
+from tilewright._kernels.common.parameters import BOOL, Parameter, operand
 
 
 class Operands(NamedTuple):
@@ -37,7 +37,7 @@ class Arguments(NamedTuple):
     def parameters(config: Config) -> "Arguments":
         return Arguments(
             Operands.parameters(config),
-            Results.parameters(config),
+            Results.parameters(config.out_dtype, sink=config.tables == "all"),
             Sequences.parameters(config.tables),
             Scoring.parameters(config.descale, config.score_mods, config.mask_mods),
             Scratch.parameters(config),

@@ -15,10 +15,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.parameters import INT
 from tilewright._kernels.attention.seqlen import Keys, Queries, Sequences, TileShape, block_range
-from tilewright._kernels.attention.tile_scheduler import natural, positive
 from tilewright._kernels.attention.work import read_lazily, write_fields
+from tilewright._kernels.common.integers import natural, positive
+from tilewright._kernels.common.parameters import INT
 from tilewright._kernels.common.scan import warp_reduce, warpgroup_reduce, warpgroup_scan
 
 DECODE, LONG, SHORT = range(3)

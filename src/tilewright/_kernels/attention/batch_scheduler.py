@@ -3,13 +3,15 @@
 import tilewright.language as T
 from tilewright._kernels.attention.batch_plan import DECODE, LONG, RUNS, SHORT, BatchPlan, Measure
 from tilewright._kernels.attention.load_q import GatheredQueries
-from tilewright._kernels.attention.tile_scheduler import Part, Scheduler, longest_first, natural, positive
+from tilewright._kernels.attention.partials import Partials
+from tilewright._kernels.attention.tile_scheduler import Part, Scheduler, longest_first
+from tilewright._kernels.common.integers import natural, positive
 from tilewright._kernels.common.scan import warp_scan
 
 
 class BatchScheduler(Scheduler):
     @T.macro
-    def run(self, plan: BatchPlan, queries: GatheredQueries, nearly_loaded: T.Mbarrier) -> None:
+    def run(self, plan: BatchPlan, queries: GatheredQueries, nearly_loaded: T.Mbarrier, partials: Partials) -> None:
         """The loader arrives on a work's `nearly_loaded`. Tiles differ too much to draw the next one before that."""
         totals, heads, q_state = plan.totals, self.sequences.kv_heads, queries.staged.state()
         index = T.alloc_var(T.int32, T.get_block_binding() // self.tile.cluster)
@@ -21,6 +23,7 @@ class BatchScheduler(Scheduler):
                 break
             line, head, start, end = self._span(plan, natural(index))
             position, self.first = T.alloc_var(T.int32, start), -1
+            self._clear_records(plan, partials, line, head, start)
             while position < end:
                 T.anew()
                 self.queue.wait_for_room(self.state)
@@ -32,6 +35,10 @@ class BatchScheduler(Scheduler):
                 steps = (work.highest_key - work.lowest_key) // self.tile.block_n + 1
                 position += T.uniform(steps) if line == DECODE else 1
                 queries.load(work, q_state)
+                if T.uniform(work.splits) > 1 and self._keeps_records():
+                    is_first = T.int32(work.partial == work.first_partial)
+                    own = 2 * work.partial - work.first_partial + is_first if line == DECODE else work.partial
+                    partials.record(own, self.queue.works[last_stage])
             T.anew()
             if self.tile.cluster > 1 or count <= self.workers:
                 index = self.back_and_forth(index)
@@ -45,6 +52,25 @@ class BatchScheduler(Scheduler):
         if T.shuffle_elect(32):
             self.describe(splits=0)
         self._publish()
+        if self._keeps_records():
+            first = totals.decode_partials + totals.long_tiles + T.get_block_binding() // self.tile.cluster
+            for unused in T.serial(T.uniform(first), partials.records.shape[0], self.workers, unroll=False):
+                partials.record(unused, None)
+
+    def _keeps_records(self) -> T.Bool:
+        return self.tile.cluster == 1 or T.block_rank_in_cluster() == 0
+
+    @T.macro
+    def _clear_records(self, plan: BatchPlan, partials: Partials, line: T.Expr, head: T.Expr, start: T.Expr) -> None:
+        """A long tile owns one record. A share owns two: for the tile that it continues, and the one that it begins."""
+        totals = plan.totals
+        if self._keeps_records():
+            if line == LONG:
+                partials.record(totals.decode_partials + start, None)
+            elif line == DECODE and T.uniform(totals.decode_partials) > 0:
+                share = head * totals.shares + natural(start) // positive(totals.share_steps)
+                for own in T.static_range(2):
+                    partials.record(2 * share + own, None)
 
     @T.macro
     def _publish(self) -> None:

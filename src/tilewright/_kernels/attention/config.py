@@ -9,8 +9,6 @@ from tilewright._kernels.attention.score_mod import ScoreMod
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables, TileShape
 from tilewright._kernels.common.pipeline import Registers
 
-FEW_ROWS = 16  # decoding leaves few rows and many splits, so up to here a warp combines one row of many at once
-
 # How keys and values reach shared memory: by TMA from one run of tokens or from pages; or row by row, with
 # `cp.async` or, where nothing is aligned, with single loads.
 Loader = Literal["tma", "tma_pages", "cp_async", "elements"]
@@ -31,8 +29,8 @@ class Config:
     q_in_regs: bool = False  # spares shared memory's bandwidth
     cluster: int = 1  # with 2, each block takes `head_dim` and `head_dim_v` columns of a wide head
     pack_gqa: bool = False  # a tile's rows are the query heads that share a key head, token after token
-    split_kv: bool = False  # several blocks may share a tile's keys
-    decode_rows: int = 0  # for the decoding schedule, the most queries that share a key head
+    split_kv: bool = False  # blocks may share a tile's keys, and combine them. With `pack_gqa` a second kernel does.
+    decodes: bool = False  # the schedule for few queries
     loader: Loader = "tma"
     page_rows: int = 0  # of one TMA box, for pages
     promotion: Literal["shared", "global"] | None = None  # where long FP8 sums are kept in true float32

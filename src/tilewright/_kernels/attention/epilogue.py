@@ -4,14 +4,12 @@ import itertools
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.config import FEW_ROWS, Config
-from tilewright._kernels.attention.parameters import FLOAT, is_given, operand, table
+from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows
 from tilewright._kernels.attention.split_kv import Scratch, SplitKV
 from tilewright._kernels.common.epilogue import PANEL_BYTES, Epilogue
-from tilewright._kernels.common.softmax import OnlineSoftmax
-
-_WARPS = 4
+from tilewright._kernels.common.parameters import FLOAT, is_given, operand, table
+from tilewright._kernels.common.softmax import OnlineSoftmax, normalizer
 
 
 class Results(NamedTuple):
@@ -21,10 +19,20 @@ class Results(NamedTuple):
     sink: T.GlobalTensor | None  # [heads], or empty
 
     @staticmethod
-    def parameters(config: Config) -> "Results":
+    def parameters(dtype: str, sink: bool) -> "Results":
         lse = T.Tensor(T.dynamic("lse_batch, lse_heads, lse_tokens"), T.float32, aligned=False)
-        sink = table("sink", 1, T.float32, config.tables == "all")
-        return Results._make((operand("out", config.out_dtype), lse, FLOAT, sink))
+        return Results._make((operand("out", dtype), lse, FLOAT, table("sink", 1, T.float32, sink)))
+
+    @T.macro
+    def sink_of(self, head: T.Expr) -> T.Float | None:
+        if self.sink is None:
+            return None
+        return self.sink[head] if is_given(self.sink) else -T.infinity(T.float32)
+
+    @T.macro
+    def unless_empty(self, factor: T.Float, lse: T.Expr, counts: T.Bool) -> tuple[T.Float, T.Expr]:
+        """A row's factor and log-sum-exp, as they are stored."""
+        return factor if counts else 0.0, lse if counts and lse != -T.infinity(T.float32) else self.empty_lse
 
 
 class Output:
@@ -33,6 +41,7 @@ class Output:
     @T.macro
     def __init__(self, config: Config, results: Results, scratch: Scratch) -> None:
         self.config, self.results = config, results
+        self.partials = scratch.partials
         self.split_kv = SplitKV(config, scratch) if config.split_kv else None
         self.epilogue = None
         if config.out_stages:
@@ -41,57 +50,15 @@ class Output:
     @T.macro
     def write(self, consumer: T.Int, rows: Rows, softmax: OnlineSoftmax, acc_o: T.RegisterTile, scale: T.Float) -> None:
         T.anew()
-        if self.split_kv is None or self._complete(self.split_kv, consumer, rows, softmax, acc_o, scale):
+        if self.partials is not None and T.uniform(rows.work.splits) > 1:
+            self.partials.store(self.config, rows, softmax, acc_o, scale)
+        elif self.split_kv is None or self.split_kv.complete(consumer, rows.work, softmax, acc_o):
             self.store(consumer, rows, softmax, acc_o, scale)
 
     def finish(self) -> None:
         """Waits until TMA has read the staged output."""
         if self.epilogue is not None and not self.config.pack_gqa:
             self.epilogue.finish()
-
-    @T.macro
-    def _complete(
-        self,
-        split_kv: SplitKV,
-        consumer: T.Int,
-        rows: Rows,
-        softmax: OnlineSoftmax,
-        acc_o: T.RegisterTile,
-        scale: T.Float,
-    ) -> T.Expr:
-        """Deals with a tile whose keys are split. Returns whether `acc_o` is then whole, and still to be stored."""
-        work, is_whole = rows.work, T.alloc_var(T.bool, True)
-        if T.uniform(work.splits) > 1:
-            is_whole = False
-            split_kv.store(consumer, rows, softmax, acc_o)
-            if split_kv.is_last(consumer, work):
-                if self.config.pack_gqa and T.uniform(rows.count()) <= FEW_ROWS:
-                    self.combine_by_rows(split_kv, rows, softmax.scale, scale)
-                    T.clear(acc_o)  # so that its registers are free until here
-                else:
-                    softmax.clear()
-                    T.clear(acc_o)
-                    for split in T.serial(T.uniform(work.splits), unroll=False):
-                        T.anew()
-                        split_kv.combine(consumer, work.first_partial + split, softmax, acc_o)
-                    is_whole = True
-        return is_whole
-
-    @T.macro
-    def combine_by_rows(
-        self, split_kv: SplitKV, rows: Rows, softmax_scale: T.Float, scale: T.Float, group: T.Int = 0, groups: int = 1
-    ) -> None:
-        """Run by each of some warpgroups, whose warps take a row each."""
-        shape = _WARPS, T.ceildiv(self.config.head_dim_v, 128) * 128
-        acc_o = T.alloc_fragment(shape, T.float32, layout=T.row_layout(shape, row_threads=32, run=4))
-        for row in T.serial(group * _WARPS, T.uniform(rows.count()), groups * _WARPS, unroll=False):
-            T.anew()
-            row = T.assume_within(row, 0, (self.config.decode_rows or FEW_ROWS) - _WARPS)
-            softmax = OnlineSoftmax(softmax_scale, _WARPS, self.config.dtype)
-            T.clear(acc_o)
-            split_kv.combine_rows(rows.offset + row, rows.work, softmax, acc_o)
-            self._normalize(rows.moved(row), softmax, acc_o, scale)
-            self._scatter(rows.moved(row), [(acc_o, 0, self.config.head_dim_v)])
 
     @T.macro
     def store(self, consumer: T.Int, rows: Rows, softmax: OnlineSoftmax, acc_o: T.RegisterTile, scale: T.Float) -> None:
@@ -109,13 +76,10 @@ class Output:
         config, results, work, count = self.config, self.results, rows.work, acc_o.shape[0]
         factor, lse = T.alloc_fragment(count, T.float32), T.alloc_fragment(count, T.float32)
         for i in T.Parallel(count):
-            sink = None
-            if results.sink is not None:
-                sink = results.sink[rows.head(i)] if is_given(results.sink) else -T.infinity(T.float32)
-            normalizer, log_sum = softmax.normalizer(i, sink)
+            sink = results.sink_of(rows.head(i))
+            inverse, log_sum = normalizer(softmax.row_max[i], softmax.row_sum[i], softmax.scale, softmax.bias, sink)
             counts = config.tables != "all" or rows.token(i) < work.q_length
-            factor[i] = normalizer * scale if counts else 0.0
-            lse[i] = log_sum if counts and log_sum != -T.infinity(T.float32) else results.empty_lse
+            factor[i], lse[i] = results.unless_empty(inverse * scale, log_sum, counts)
         if is_given(results.lse) and config.first_column(1) == 0:
             batch, start, own = work.q_batch, work.q_start, T.bounded(results.lse, 2, work.q_start + work.q_span)
             for i in T.Parallel(count):

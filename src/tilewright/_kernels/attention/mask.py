@@ -3,9 +3,9 @@
 from typing import NamedTuple, Protocol
 
 import tilewright.language as T
-from tilewright._kernels.attention.parameters import table
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows
 from tilewright._kernels.attention.window import LocalWindow
+from tilewright._kernels.common.parameters import table
 
 
 class Place(NamedTuple):

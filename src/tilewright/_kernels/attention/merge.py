@@ -1,7 +1,7 @@
 """Combines attentions that a caller has run over disjoint keys."""
 
 import tilewright.language as T
-from tilewright._kernels.attention.parameters import table
+from tilewright._kernels.common.parameters import table
 from tilewright._kernels.common.softmax import LOWEST
 
 

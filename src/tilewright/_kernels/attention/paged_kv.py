@@ -8,9 +8,9 @@ from typing import NamedTuple
 import tilewright.language as T
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.gather import RowGather
-from tilewright._kernels.attention.parameters import INT, UINT, is_given, table
 from tilewright._kernels.attention.work import Work
 from tilewright._kernels.common.divisor import Divisor
+from tilewright._kernels.common.parameters import INT, UINT, is_given, table
 from tilewright._kernels.common.pipeline import Slot
 from tilewright._kernels.common.tma import StagedTiles, load_box, load_boxes
 

@@ -12,6 +12,7 @@ from tilewright._kernels.attention.load_q import GatheredQueries, TmaQueries
 from tilewright._kernels.attention.paged_kv import Loader, RowLoader, Source, TmaLoader, TmaPageLoader
 from tilewright._kernels.attention.tile_scheduler import Division, TileScheduler
 from tilewright._kernels.attention.work import WorkQueue
+from tilewright._kernels.common.paging import prefetch_table
 from tilewright._kernels.common.tma import CONVERTER_WARPS
 
 _LEAD_STEPS = 3  # so many blocks of keys before a tile's last is loaded, the scheduler draws the next tile
@@ -46,6 +47,8 @@ class Producer:
     def run(self) -> None:
         config, thread, shares = self.config, T.thread_in_role(), self._shares()
         if isinstance(self.schedule, Budget):
+            if (pages := self.arguments.operands.pages) is not None and thread >= 96:
+                prefetch_table(pages.page_table, T.get_block_binding())
             self.plan = BatchPlan(config.tile, self.arguments.sequences, self.schedule)
             self.plan.make()
         if config.consumers > 1:
@@ -77,7 +80,7 @@ class Producer:
     def _schedule(self) -> None:
         parts = self.config.tile, self.arguments.sequences, self.queue, self.arguments.scratch.counters
         if isinstance(self.queries, GatheredQueries):
-            BatchScheduler(*parts).run(self.plan, self.queries, self.nearly_loaded)
+            BatchScheduler(*parts).run(self.plan, self.queries, self.nearly_loaded, self.arguments.scratch.partials)
         else:
             assert isinstance(self.schedule, Division)
             TileScheduler(*parts).run(self.schedule, self.config.split_kv)

@@ -4,9 +4,9 @@ from typing import NamedTuple, Protocol
 
 import tilewright.language as T
 from tilewright._kernels.attention.mask import MaskMod, Place, WindowMask
-from tilewright._kernels.attention.parameters import FLOAT, table
 from tilewright._kernels.attention.seqlen import Rows
 from tilewright._kernels.attention.window import LocalWindow
+from tilewright._kernels.common.parameters import FLOAT, table
 
 FOLDABLE_SCALES = 1e-30, 1e30  # what the softmax can take into its exponent
 

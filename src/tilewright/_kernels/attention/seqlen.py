@@ -3,10 +3,10 @@
 from typing import Literal, NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.parameters import INT, UINT, is_given, table
 from tilewright._kernels.attention.window import LocalWindow
 from tilewright._kernels.attention.work import Work
 from tilewright._kernels.common.divisor import Divisor
+from tilewright._kernels.common.parameters import INT, UINT, is_given, table
 
 WARPGROUP_M = 64  # the rows of one consumer warpgroup, which is the height of a wgmma
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import tilewright.language as T
 from tilewright._kernels.attention.int8_softmax import ROUNDER, ExactSoftmax
 from tilewright._kernels.attention.mask import WindowMask
-from tilewright._kernels.attention.parameters import Parameter, table
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows, Sequences, TileShape
 from tilewright._kernels.attention.tile_scheduler import Division, TileScheduler
 from tilewright._kernels.attention.window import LocalWindow
 from tilewright._kernels.attention.work import Work, WorkQueue
 from tilewright._kernels.common.divisor import ONE
 from tilewright._kernels.common.epilogue import Epilogue
+from tilewright._kernels.common.parameters import Parameter, table
 from tilewright._kernels.common.pipeline import PipelineState, Registers
 from tilewright._kernels.common.tma import CONVERTER_WARPS, StagedTiles, convert_stage
 

@@ -7,18 +7,11 @@ last wave half empty, so as in stream-K their keys are laid end to end and cut i
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.parameters import INT, is_given
 from tilewright._kernels.attention.seqlen import Keys, Queries, Sequences, TileShape, block_range
 from tilewright._kernels.attention.work import WorkQueue
+from tilewright._kernels.common.integers import natural, positive
+from tilewright._kernels.common.parameters import INT, is_given
 from tilewright._kernels.common.pipeline import PipelineState
-
-
-def positive(value: T.Int) -> T.Expr:
-    return T.assume_within(value, 1)
-
-
-def natural(value: T.Int) -> T.Expr:
-    return T.assume_within(value, 0)
 
 
 class Part(NamedTuple):

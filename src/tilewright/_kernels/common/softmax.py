@@ -142,32 +142,21 @@ class OnlineSoftmax:
             self.row_max[i], self.row_sum[i] = joint, self.row_sum[i] * ours[i] + other.row_sum[i] * theirs[i]
         return ours, theirs
 
-    @T.macro
-    def combine_many(self, others: Partial) -> tuple[T.RegisterTile, T.RegisterTile]:
-        """`combine`, for partials that are the columns of [rows, partials]. It uses them up."""
-        ours = T.alloc_fragment(self.rows, T.float32)
-        T.copy(self.row_max, ours)
-        T.reduce_max(others.row_max, self.row_max, clear=False)
-        for i in T.Parallel(self.rows):
-            ours[i] = self.weight(ours[i], self.row_max[i])
-            self.row_sum[i] *= ours[i]
-        for i, j in T.Parallel(*others.row_max.shape):
-            others.row_max[i, j] = self.weight(others.row_max[i, j], self.row_max[i])
-            others.row_sum[i, j] *= others.row_max[i, j]
-        T.reduce_sum(others.row_sum, self.row_sum, clear=False)
-        return ours, others.row_max
 
-    @T.macro
-    def normalizer(self, i: T.Int, sink: T.Expr | None = None) -> tuple[T.Float, T.Expr]:
-        """For a finalized row: the factor for its sum of weighted values, and its log-sum-exp.
+@T.macro
+def normalizer(
+    row_max: T.Expr, row_sum: T.Expr, scale: T.Float, bias: int, sink: T.Float | None = None
+) -> tuple[T.Float, T.Expr]:
+    """For a finalized row: the factor for its sum of weighted values, and its log-sum-exp.
 
-        `sink` is one more scaled score, which has no value. A row without keys gives 0 and -inf.
-        """
-        peak = T.max(self.row_max[i] * self.scale, LOWEST)
-        alpha, total = T.float32(1), self.row_sum[i]
-        if sink is not None:
-            joint = T.max(peak, sink)
-            alpha = T.exp2((peak - joint) * LOG2_E)
-            peak, total = joint, total * alpha + T.exp2((sink - joint) * LOG2_E) * 2**self.bias
-        factor = 0.0 if total == 0 else alpha * T.fast_rcp(total)
-        return factor, peak + (T.fast_log2(total) - self.bias) * (1 / LOG2_E)
+    A score at `row_max` weighs 2**bias. `sink` is one more scaled score, which has no value. A row without keys gives
+    0 and -inf.
+    """
+    peak = T.max(row_max * scale, LOWEST)
+    alpha, total = T.float32(1), row_sum
+    if sink is not None:
+        joint = T.max(peak, sink)
+        alpha = T.exp2((peak - joint) * LOG2_E)
+        peak, total = joint, total * alpha + T.exp2((sink - joint) * LOG2_E) * 2**bias
+    factor = 0.0 if total == 0 else alpha * T.fast_rcp(total)
+    return factor, peak + (T.fast_log2(total) - bias) * (1 / LOG2_E)

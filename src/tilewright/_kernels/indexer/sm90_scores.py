@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.common.paging import prefetch_table
 from tilewright._kernels.common.pipeline import PingPong, Pipeline, PipelineState, Registers, Slot
 from tilewright._kernels.common.tma import load_boxes
 from tilewright._kernels.indexer.config import BLOCK_N, ScoresConfig
@@ -91,7 +92,7 @@ def scores_kernel(config: ScoresConfig) -> T.Program:
             T.wait_for_prior_grid()
             with T.ws(*T.static_range(config.consumers + 1), auto_sync=False):
                 if page_size and T.thread_in_role() >= threads - 32:
-                    prefetch_table(page_table)
+                    prefetch_table(page_table, T.get_block_binding())
                 streams = scheduler.find_share(threads) <= stream_blocks
                 with T.replicated(*T.static_range(config.consumers), auto_sync=False) as consumer:
                     T.inc_max_nreg(registers.consumer)
@@ -156,13 +157,6 @@ def load_queries(
     for group in T.static_range(config.query_groups):
         first = row + group * config.queries
         T.tma_load(operands.q[:, first : first + config.queries, :, :], stages.q[slot.stage, group], slot.full)
-
-
-@T.macro
-def prefetch_table(page_table: T.GlobalTensor) -> None:
-    """A warp of each block asks for the table's first lines, which then arrive while the lengths do."""
-    line, rows = T.get_block_binding() * 32 + T.thread_in_role() % 32, T.assume_within(page_table.shape[0], 1)
-    T.prefetch(page_table[line % rows, line // rows * 32])
 
 
 @T.macro

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.parameters import BOOL, FLOAT, INT, UINT, Parameter, table
 from tilewright._kernels.attention.window import OPEN
 from tilewright._kernels.common.divisor import Divisor
+from tilewright._kernels.common.parameters import BOOL, FLOAT, INT, UINT, Parameter, table
 from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._kernels.mla_decode.config import PANEL, Config, Format
 

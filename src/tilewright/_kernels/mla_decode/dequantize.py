@@ -5,9 +5,10 @@ the outer end inwards. So a thread overwrites only what it has read, and the two
 """
 
 import tilewright.language as T
+from tilewright._kernels.common.combine import thread_rows
 from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._kernels.mla_decode.config import PANEL, Format
-from tilewright._kernels.mla_decode.lanes import own_block, own_row, thread_rows
+from tilewright._kernels.mla_decode.lanes import own_block, own_row
 
 _WORDS = 4  # in a vector of 16 bytes, which holds a chunk of 16 codes
 _CHUNKS = 8  # of one thread

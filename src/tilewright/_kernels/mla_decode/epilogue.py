@@ -3,7 +3,7 @@
 import math
 
 import tilewright.language as T
-from tilewright._kernels.attention.parameters import is_given
+from tilewright._kernels.common.parameters import is_given
 from tilewright._kernels.common.softmax import LOG2_E
 from tilewright._kernels.mla_decode.arguments import Results
 

@@ -37,8 +37,3 @@ def row_bits(test: T.Bool) -> T.Expr:
 def row_bit(row: T.Int) -> T.Int:
     """A row's place among the bits of all four warps."""
     return row // 4 % 4 * 16 + row // 16 * 4 + row % 4
-
-
-def thread_rows(width: int, dtype: T.DType | str, threads: int = 128) -> T.RegisterTile:
-    """A fragment in which each thread holds the row of its own index. Unlike a local array, it moves in vectors."""
-    return T.alloc_fragment((threads, width), dtype, layout=T.row_layout((threads, width), 1, width))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import tilewright.language as T
-from tilewright._kernels.attention.parameters import is_given
+from tilewright._kernels.common.parameters import is_given
 from tilewright._kernels.common.pipeline import Slot
 from tilewright._kernels.common.tma import load_box
 from tilewright._kernels.mla.config import BLOCK_N, HEAD_DIM_V

@@ -1,7 +1,7 @@
 """Quantises rows into a packed cache."""
 
 import tilewright.language as T
-from tilewright._kernels.attention.parameters import INT, Parameter, table
+from tilewright._kernels.common.parameters import INT, Parameter, table
 from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._kernels.mla_decode.config import PANEL, Format
 

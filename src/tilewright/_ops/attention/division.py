@@ -4,33 +4,37 @@ from functools import lru_cache
 
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.decode_plan import MOST_SPLIT_SEQUENCES, SHORTEST_SPLIT
 from tilewright._kernels.attention.tile_scheduler import Division
-from tilewright._ops import counters
-from tilewright._ops.attention.heuristics import FEW_KEYS, Shape
+from tilewright._ops.attention.heuristics import FEW_KEYS, Shape, decode_block_n
 
 L2_BYTES = 32 << 20  # of 50, for the keys and values in use
 
-_MOST_DECODE_SPLITS = (
-    16  # for each multiprocessor. They take scratch, and a cache may be far emptier than its capacity.
-)
+_MOST_DECODE_BLOCKS = 8  # for each multiprocessor, since they take scratch
 _PARTIALS_PER_WORKER = 3
 
 
+def decode_places(shape: Shape, sms: int) -> int:
+    """How many blocks the decoding schedule has for each key head. Those beyond one for each sequence split keys."""
+    steps = cdiv(shape.seen_keys, decode_block_n(shape))
+    most_splits = cdiv(shape.seen_keys, SHORTEST_SPLIT) if shape.batch <= MOST_SPLIT_SEQUENCES else 1
+    is_uneven = shape.is_uneven and shape.batch > 1
+    return shape.batch * _decode_splits(shape.batch * shape.kv_heads, steps, most_splits, is_uneven, sms)
+
+
 @lru_cache(maxsize=1024)
-def decode_splits(tiles: int, steps: int, rows: int, is_uneven: bool, sms: int) -> int:
-    """Into how many splits the decoding schedule cuts each tile's keys."""
+def _decode_splits(tiles: int, steps: int, most: int, is_uneven: bool, sms: int) -> int:
+    """Of an average tile."""
 
     def delay(splits: int) -> float:
         """Beyond the time to read the keys, in microseconds on an H200, where a step takes one if all SMs read."""
         blocks = tiles * splits
         last_wave = (blocks - 1) % (2 * sms) + 1
         idle = max(0.75 - last_wave / sms, 0.06 if is_uneven else 0.03)  # three quarters of them use all the bandwidth
-        combine = 0.5 + 1.25 * cdiv(splits, 16) * cdiv(rows, 8) if splits > 1 else 0
         turns = cdiv(blocks, sms)  # of a multiprocessor. A third block starts with memory idle.
-        return float(cdiv(steps, splits) * idle + combine + (turns / 2 if turns <= 2 else turns + 3))
+        return float(cdiv(steps, splits) * idle + 2.5 * (splits > 1) + (turns / 2 if turns <= 2 else turns + 3))
 
-    most = min(steps, sms, _MOST_DECODE_SPLITS * sms // tiles) if tiles < counters.COUNT else 1
-    return min(range(1, max(most, 1) + 1), key=delay)
+    return min(range(1, max(min(most, _MOST_DECODE_BLOCKS * sms // tiles), 1) + 1), key=delay)
 
 
 def most_partials(shape: Shape, config: Config, workers: int) -> int:

@@ -8,7 +8,7 @@ import tilewright.language as T
 from tilewright._ir.integers import cdiv
 from tilewright._ir.target import HOPPER
 from tilewright._kernels.attention.block import shared_bytes
-from tilewright._kernels.attention.config import FEW_ROWS, Config, Loader
+from tilewright._kernels.attention.config import Config, Loader
 from tilewright._kernels.attention.mask import MaskMod
 from tilewright._kernels.attention.promotion import INTERVAL
 from tilewright._kernels.attention.score_mod import Alibi, ScoreMod
@@ -19,7 +19,8 @@ FEW_KEYS = 256
 LONGEST_SUM = 16384  # of FP8 keys, unless the caller asks for promotion
 
 _HALF_DIMS = (64, 128, 192, 256)
-_GRID_EXTENT = 65535  # along y and z
+_FEW_QUERIES = 16
+_GRID_EXTENT = 65535  # along y
 _TILE_TIMES = {1: 0.72, 2: 1.0, 3: 1.25}  # by consumers
 
 Schedule = Literal["decode", "batch", "tiles"]
@@ -97,22 +98,23 @@ class Shape(NamedTuple):
         return self.batch * cdiv(self.q_length, block_m)
 
 
-def choose_schedule(shape: Shape, is_persistent: bool) -> Schedule:
+def choose_schedule(shape: Shape, sms: int, is_persistent: bool) -> Schedule:
     """Only a persistent grid can leave multiprocessors free."""
     # Alone, a head's queries come faster by TMA, unless they are so few that combining their splits takes longer.
-    has_few_queries = shape.q_length <= (WARPGROUP_M if shape.group > 1 else FEW_ROWS)
+    has_few_queries = shape.q_length <= (WARPGROUP_M if shape.group > 1 else _FEW_QUERIES)
     if shape.batch_invariant or shape.kv_dtype != shape.dtype:
         return "batch"
-    if has_few_queries and not is_persistent and _fits_decode(shape):
+    if has_few_queries and not is_persistent and _fits_decode(shape, sms):
         return "decode"
     is_serving = shape.loader != "tma" or (shape.q_is_packed and shape.k_is_cache)
     return "batch" if has_few_queries or is_serving else "tiles"
 
 
-def _fits_decode(shape: Shape) -> bool:
+def _fits_decode(shape: Shape, sms: int) -> bool:
+    """It starts sooner, but many uneven sequences are worth the time that it takes to cut them into equal shares."""
     is_plain = not shape.is_fp8 and shape.cluster == 1 and shape.loader != "elements"
-    fits_grid = max(shape.batch, shape.kv_heads) <= _GRID_EXTENT
-    return is_plain and fits_grid and shape.max_seqlen_q * shape.group <= WARPGROUP_M
+    is_small = shape.batch * shape.kv_heads <= sms // 2 if shape.q_is_packed else shape.batch <= _GRID_EXTENT
+    return is_plain and is_small and shape.likely_max_seqlen_q * shape.group <= WARPGROUP_M
 
 
 def _config(shape: Shape, consumers: int, block_n: int, tables: Tables) -> Config:
@@ -153,8 +155,7 @@ def decode_config(shape: Shape, shares_sms: bool) -> Config:
     """Where two blocks share a multiprocessor, each should have less in flight."""
     block_n, kv_stages = (128, 1) if shares_sms and decode_block_n(shape) == 64 else (decode_block_n(shape), 2)
     config = _config(shape, 1, block_n, "all" if shape.tables == "all" else "k_lengths")
-    rows = FEW_ROWS if shape.max_seqlen_q * shape.group <= FEW_ROWS else WARPGROUP_M
-    return replace(config, kv_stages=kv_stages, pack_gqa=True, split_kv=True, decode_rows=rows)
+    return replace(config, kv_stages=kv_stages, pack_gqa=True, decodes=True)
 
 
 def batch_config(shape: Shape) -> Config:
@@ -174,7 +175,7 @@ def batch_config(shape: Shape) -> Config:
             block_n, kv_stages = 96, 3
     q_in_regs = consumers == 2 and shape.widest <= 128 and shape.is_lean
     config = _config(shape, consumers, block_n, "all")
-    config = replace(config, kv_stages=kv_stages, pack_gqa=True, split_kv=True, q_in_regs=q_in_regs)
+    config = replace(config, kv_stages=kv_stages, pack_gqa=True, q_in_regs=q_in_regs)
     return _with_stages(_with_promotion(config, shape))
 
 

@@ -1,4 +1,4 @@
-"""The plans of attention: at most an append, and then one launch."""
+"""The plans of attention: at most an append, then one launch, and a second that combines split tiles."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,9 +8,12 @@ from torch import Tensor
 
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.attention.append_kv import append_kernel
+from tilewright._kernels.attention.combine import combine_kernel
 from tilewright._kernels.attention.config import Config, Loader
+from tilewright._kernels.attention.epilogue import Results
 from tilewright._kernels.attention.mask import BooleanMask
 from tilewright._kernels.attention.merge import merge_kernel
+from tilewright._kernels.attention.partials import Partials
 from tilewright._kernels.attention.promotion import promoted_shape
 from tilewright._kernels.attention.score_mod import FOLDABLE_SCALES, Alibi, Softcap
 from tilewright._kernels.attention.seqlen import Tables
@@ -19,6 +22,7 @@ from tilewright._kernels.attention.sm90_fwd import forward_kernel
 from tilewright._kernels.attention.sm90_hdim512 import wide_head_kernel
 from tilewright._kernels.attention.split_kv import partial_shape
 from tilewright._kernels.attention.window import OPEN
+from tilewright._kernels.common.combine import combining_blocks
 from tilewright._kernels.common.divisor import Divisor
 from tilewright._ops.attention import division, heuristics
 from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, result_dtype, score_scale
@@ -60,29 +64,46 @@ def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> N
             plan.copy(out, target[..., : out.shape[-1]])
     arguments = _operands(plan, call, shape, config) | _sequences(call, shape, config) | _scoring(plan, call, config)
     arguments |= {"out": batched(target, 4), "lse": None if lse is None else batched(lse, 3)}
-    draws_tiles = "max_partials" in schedule or schedule.get("look_ahead")
-    arguments["counters"] = plan.counters() if partials or draws_tiles else None
-    if config.split_kv:
-        size = partials * config.cluster, *partial_shape(config)
-        arguments["partials"] = plan.scratch(size, torch.float32) if partials else None
-    if config.promotion == "global":
-        size = schedule["workers"] * config.cluster, *promoted_shape(config)
-        arguments["promoted"] = plan.scratch(size, torch.float32)
-    build = decode_kernel if config.decode_rows else wide_head_kernel if config.cluster > 1 else forward_kernel
+    arguments |= _scratch(plan, shape, config, schedule, partials)
+    build = decode_kernel if config.decodes else wide_head_kernel if config.cluster > 1 else forward_kernel
     plan.launch(kernel_for(build, config), **arguments, **schedule)
+    if config.pack_gqa and partials:
+        shared = {name: arguments.get(name) for name in (*Results._fields, *Partials._fields)}
+        rows = min(shape.likely_max_seqlen_q * shape.group, config.block_m)
+        blocks = combining_blocks(rows, shape.head_dim_v)
+        plan.launch(
+            kernel_for(combine_kernel, config.out_dtype), **shared, **group_arguments(shape.group), blocks=blocks
+        )
     if target is not out:
         plan.copy(target[..., : out.shape[-1]], out)
 
 
+def _scratch(plan: Plan, shape: Shape, config: Config, schedule: dict[str, Any], partials: int) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    if not config.decodes:
+        draws_tiles = config.pack_gqa or schedule["look_ahead"]
+        arguments["counters"] = plan.counters() if partials or draws_tiles else None
+    if config.pack_gqa:
+        rows = min(shape.max_seqlen_q * shape.group, config.block_m)
+        shapes = Partials.shapes(partials, rows, config.cluster * config.head_dim_v)
+        tensors = plan.scratches(shapes, (torch.float32, torch.float32, torch.int32)) if partials else [None] * 3
+        arguments |= zip(Partials._fields, tensors, strict=True)
+    if config.split_kv:
+        size = partials * config.cluster, *partial_shape(config)
+        arguments["strips"] = plan.scratch(size, torch.float32) if partials else None
+    if config.promotion == "global":
+        size = schedule["workers"] * config.cluster, *promoted_shape(config)
+        arguments["promoted"] = plan.scratch(size, torch.float32)
+    return arguments
+
+
 def _choose(shape: Shape, sms: int, spare_sms: int) -> tuple[Config, dict[str, Any], int]:
     """The configuration, its schedule's arguments, and how many partial results it may leave."""
-    schedule, sms = heuristics.choose_schedule(shape, is_persistent=spare_sms > 0), max(sms - spare_sms, 1)
+    schedule, sms = heuristics.choose_schedule(shape, sms, is_persistent=spare_sms > 0), max(sms - spare_sms, 1)
     if schedule == "decode":
-        tiles, steps = shape.batch * shape.kv_heads, cdiv(shape.seen_keys, heuristics.decode_block_n(shape))
-        is_uneven = shape.is_uneven and shape.batch > 1
-        splits = division.decode_splits(tiles, steps, shape.q_length * shape.group, is_uneven, sms)
-        config = heuristics.decode_config(shape, shares_sms=tiles * splits > sms)
-        return config, {"splits": splits}, tiles * splits if splits > 1 else 0
+        places = division.decode_places(shape, sms)
+        config = heuristics.decode_config(shape, shares_sms=places * shape.kv_heads > sms)
+        return config, {"places": places}, places * shape.kv_heads if places > shape.batch else 0
     if schedule == "batch":
         config = heuristics.batch_config(shape)
         workers = max(sms // config.cluster, 1)

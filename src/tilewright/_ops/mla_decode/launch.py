@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ir.integers import cdiv
+from tilewright._kernels.common.combine import combining_blocks
 from tilewright._kernels.common.divisor import Divisor
 from tilewright._kernels.mla.config import BLOCK_N, HEAD_DIM_V
 from tilewright._kernels.mla_decode.arguments import Cache, ExtraCache, Grid
@@ -28,7 +29,6 @@ from tilewright._runtime.tensors import dtype_name
 Arguments = dict[str, Any]
 
 _MOST_DRAFTED = 8  # packed sequences that could all have so few queries are taken to, as in speculative decoding
-_COMBINED_ROWS = 16  # by one block
 
 
 def _parts(rows: Tensor, rotary: Tensor | None, dtype: torch.dtype) -> tuple[Format, Tensor, Tensor | None]:
@@ -70,11 +70,11 @@ def _launch(
             Partials.shapes(2 * division.shares * division.team),
             (torch.float16, torch.float32, torch.int32),
         )
-        partials = Partials._make(map(plan.scratch, shapes, dtypes))._asdict()
+        partials = Partials._make(plan.scratches(shapes, dtypes))._asdict()
     plan.launch(kernel, **inputs, **grid, **results, **partials)
     if division.splits:
         combine = kernel_for(combine_kernel, dtype_name(results["out"].dtype), "kv_scale" in results)
-        plan.launch(combine, **grid, **results, **partials, blocks=cdiv(min(rows, BLOCK_M), _COMBINED_ROWS))
+        plan.launch(combine, **grid, **results, **partials, blocks=combining_blocks(min(rows, BLOCK_M), HEAD_DIM_V))
 
 
 def plan_dense(

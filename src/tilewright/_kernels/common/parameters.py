@@ -1,4 +1,4 @@
-"""Annotations for the attention kernels' parameters. All sizes and strides are run-time values.
+"""Annotations for kernels' parameters. All sizes and strides are run-time values.
 
 Each part of a kernel names its own parameters, as a named tuple whose `parameters()` holds these annotations.
 """

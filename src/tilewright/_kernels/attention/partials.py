@@ -1,0 +1,56 @@
+"""Split-KV for tiles that the GPU has planned: partial results wait in global scratch for a second kernel.
+
+One block would take longer to combine a tile's many splits than all took to make them.
+"""
+
+from typing import NamedTuple
+
+import tilewright.language as T
+from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows
+from tilewright._kernels.attention.work import Work
+from tilewright._kernels.common.combine import COLUMNS
+from tilewright._kernels.common.softmax import OnlineSoftmax
+
+ROW_MAX, ROW_SUM, SOFTMAX_SCALE, OUT_SCALE = range(4)  # a partial row's statistics
+
+
+class Partials(NamedTuple):
+    """Empty if no tile is split. Each record is written in every call: with a split's `Work`, or with zeros."""
+
+    partial_sums: T.GlobalTensor
+    partial_stats: T.GlobalTensor
+    records: T.GlobalTensor
+
+    @staticmethod
+    def shapes(count: T.Int, rows: T.Int, columns: T.Int) -> tuple[tuple[T.Int, ...], ...]:
+        return (count, rows, columns), (count, rows, OUT_SCALE + 1), (count, len(Work._fields))
+
+    @staticmethod
+    def parameters(columns: int | None = None) -> "Partials":
+        width = columns or T.dynamic("partial_columns", multiple=COLUMNS)
+        shapes = Partials.shapes(*T.dynamic("partial_count, partial_rows"), width)
+        return Partials._make(map(T.Tensor, shapes, (T.float32, T.float32, T.int32)))
+
+    @T.macro
+    def record(self, index: T.Int, words: T.Tile | None) -> None:
+        """Run by a warp, with the words of a `Work` or with none."""
+        field = T.thread_in_role() % 32
+        if field < len(Work._fields):
+            self.records[index, field] = 0 if words is None else words[field]
+
+    @T.macro
+    def store(
+        self, config: Config, rows: Rows, softmax: OnlineSoftmax, acc_o: T.RegisterTile, out_scale: T.Float
+    ) -> None:
+        """A warpgroup's rows."""
+        place, top, left = rows.work.partial, rows.offset, config.first_column(config.head_dim_v)
+        sums, stats = [T.bounded(x, 1, top + rows.count()) for x in (self.partial_sums, self.partial_stats)]
+        for i, j in T.Parallel(*acc_o.shape):
+            sums[place, top + i, left + j] = acc_o[i, j]
+        if left == 0:
+            unit = 2.0**-softmax.bias
+            for i in T.Parallel(WARPGROUP_M):
+                values = softmax.row_max[i], softmax.row_sum[i] * unit, softmax.scale, out_scale * unit
+                for field, value in enumerate(values):
+                    stats[place, top + i, field] = value
