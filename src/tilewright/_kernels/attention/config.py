@@ -44,6 +44,11 @@ class Config:
         return WARPGROUP_M * self.consumers
 
     @property
+    def out_columns(self) -> int:
+        """Of a whole cluster."""
+        return self.cluster * self.head_dim_v
+
+    @property
     def tile(self) -> TileShape:
         return TileShape(self.block_m, self.block_n, self.cluster)
 

@@ -9,10 +9,9 @@ import tilewright.language as T
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows
 from tilewright._kernels.attention.work import Work
-from tilewright._kernels.common.combine import COLUMNS
 from tilewright._kernels.common.softmax import OnlineSoftmax
 
-ROW_MAX, ROW_SUM, SOFTMAX_SCALE, OUT_SCALE = range(4)  # a partial row's statistics
+ROW_MAX, ROW_SUM, SCALE_LOG2, OUT_SCALE = range(4)  # a partial row's statistics
 
 
 class Partials(NamedTuple):
@@ -27,9 +26,8 @@ class Partials(NamedTuple):
         return (count, rows, columns), (count, rows, OUT_SCALE + 1), (count, len(Work._fields))
 
     @staticmethod
-    def parameters(columns: int | None = None) -> "Partials":
-        width = columns or T.dynamic("partial_columns", multiple=COLUMNS)
-        shapes = Partials.shapes(*T.dynamic("partial_count, partial_rows"), width)
+    def parameters(columns: int) -> "Partials":
+        shapes = Partials.shapes(*T.dynamic("partial_count, partial_rows"), columns)
         return Partials._make(map(T.Tensor, shapes, (T.float32, T.float32, T.int32)))
 
     @T.macro
@@ -51,6 +49,6 @@ class Partials(NamedTuple):
         if left == 0:
             unit = 2.0**-softmax.bias
             for i in T.Parallel(WARPGROUP_M):
-                values = softmax.row_max[i], softmax.row_sum[i] * unit, softmax.scale, out_scale * unit
+                values = softmax.row_max[i], softmax.row_sum[i] * unit, softmax.scale_log2, out_scale * unit
                 for field, value in enumerate(values):
                     stats[place, top + i, field] = value

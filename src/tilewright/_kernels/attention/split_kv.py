@@ -31,7 +31,7 @@ class Scratch(NamedTuple):
     @staticmethod
     def parameters(config: Config) -> "Scratch":
         strips = T.Tensor((T.dynamic("strips_count"), *partial_shape(config)), T.float32) if config.split_kv else None
-        partials = Partials.parameters(config.cluster * config.head_dim_v) if config.pack_gqa else None
+        partials = Partials.parameters(config.out_columns) if config.pack_gqa else None
         promoted = T.Tensor((T.dynamic("promoted_count"), *promoted_shape(config)), T.float32)
         counters = table("counters", 1, T.int32, not config.decodes)
         return Scratch._make((counters, strips, partials, promoted if config.promotion == "global" else None))

@@ -31,6 +31,7 @@ class Tiling(NamedTuple):
     tiny_m: bool = False  # m is at most TINY_M: a stage holds only those rows of a, and so there are more stages
     cluster_split_k: bool = False  # the splits of k go to the blocks of a cluster, and not one after the other
     out_panels: int = 2  # of the epilogue's staging, for each consumer
+    strip_n: int = 0  # FP8: a waits in registers, and meets b in strips this wide
 
     @property
     def block_m(self) -> int:
@@ -117,7 +118,12 @@ class Config(NamedTuple):
     def partial_n(self) -> int:
         """The width of a partial accumulator. A wide tile takes two turns, since its sums leave too few registers."""
         block_n = self.tiling.block_n
-        return block_n if block_n <= 192 else block_n // 2
+        return self.tiling.strip_n or (block_n if block_n <= 192 else block_n // 2)
+
+    @property
+    def partial_count(self) -> int:
+        """Partial accumulators. Of two narrow strips, one is promoted while the tensor cores sum the other."""
+        return 2 if 0 < self.tiling.strip_n < 128 else self.scale_blocks
 
     @property
     def stages(self) -> int:
@@ -134,5 +140,5 @@ class Config(NamedTuple):
     @property
     def accumulator_registers(self) -> int:
         accumulators = 2 if self.serial_k_splits > 1 else 1
-        partials = self.scale_blocks * 64 * self.partial_n
+        partials = self.partial_count * 64 * self.partial_n
         return (accumulators * self.tiling.warpgroup_m * self.tiling.block_n + partials) // 128

@@ -68,10 +68,12 @@ class MainLoop(sm90.MainLoop):
         """A stage's last promotion waits for the next turn of the loop. There it hides the arithmetic that starts
         the next `wgmma`s, which would else stand between them and leave the tensor cores idle."""
         config = self.config
-        partials = [Partial(config) for _ in T.static_range(config.scale_blocks)]
+        partials = [Partial(config) for _ in T.static_range(config.partial_count)]
         last_corner = acc.shape[0] - 64, acc.shape[1] - config.partial_n
         T.clear(acc)
-        if iterations > 0:
+        if self.tiling.strip_n:
+            self._accumulate_in_strips(state, iterations, first_row, partials, acc)
+        elif iterations > 0:
             self._sum_stage(state.consumer_wait(), first_row, partials, acc)
             for _ in T.serial(iterations - 1, unroll=False):
                 stage = state.consumer_wait()
@@ -95,6 +97,39 @@ class MainLoop(sm90.MainLoop):
                     self.release(stage)
                 else:
                     partial.promote(acc, top, left)
+
+    @T.macro
+    def _accumulate_in_strips(
+        self, state: PipelineState, iterations: T.Int, first_row: T.Int, partials: list[Partial], acc: T.RegisterTile
+    ) -> None:
+        a, width = T.alloc_fragment((64, SCALE_BLOCK), self.config.dtype), self.tiling.strip_n
+        lefts = T.static_range(0, acc.shape[1], width)
+        turns = [(left, partials[n % len(partials)]) for n, left in enumerate(lefts)]
+        last_left, last = turns[-1]
+
+        @T.macro
+        def sum_stage(is_first: bool) -> None:
+            stage = state.consumer_wait()
+            T.copy(self.a.tiles[stage, first_row : first_row + 64, :], a)
+            for n, (left, partial) in enumerate(turns):
+                (before_left, before), is_pending = turns[n - 1], n > 0 or not is_first
+                if is_pending and before is partial:
+                    T.wait_wgmma(0)
+                    before.promote(acc, 0, before_left)
+                b = self.b.tiles[stage, left : left + width, :]
+                T.wgmma_gemm(a, b, partial.sums, transpose_B=True, clear_accum=True)
+                if is_pending and before is not partial:
+                    T.wait_wgmma(1)
+                    before.promote(acc, 0, before_left)
+                self.scales.read(stage, 0, first_row, left, partial)
+            T.wait_wgmma(0)
+            self.release(stage)
+
+        if iterations > 0:
+            sum_stage(is_first=True)
+            for _ in T.serial(iterations - 1, unroll=False):
+                sum_stage(is_first=False)
+            last.promote(acc, 0, last_left)
 
     def _multiply(self, stage: T.Int, block: int, top: T.Int, left: int, partial: T.RegisterTile) -> None:
         run = slice(block * SCALE_BLOCK, (block + 1) * SCALE_BLOCK)

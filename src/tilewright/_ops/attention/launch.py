@@ -16,7 +16,7 @@ from tilewright._kernels.attention.merge import merge_kernel
 from tilewright._kernels.attention.partials import Partials
 from tilewright._kernels.attention.promotion import promoted_shape
 from tilewright._kernels.attention.score_mod import FOLDABLE_SCALES, Alibi, Softcap
-from tilewright._kernels.attention.seqlen import Tables
+from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
 from tilewright._kernels.attention.sm90_decode import decode_kernel
 from tilewright._kernels.attention.sm90_fwd import forward_kernel
 from tilewright._kernels.attention.sm90_hdim512 import wide_head_kernel
@@ -69,11 +69,9 @@ def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> N
     plan.launch(kernel_for(build, config), **arguments, **schedule)
     if config.pack_gqa and partials:
         shared = {name: arguments.get(name) for name in (*Results._fields, *Partials._fields)}
-        rows = min(shape.likely_max_seqlen_q * shape.group, config.block_m)
-        blocks = combining_blocks(rows, shape.head_dim_v)
-        plan.launch(
-            kernel_for(combine_kernel, config.out_dtype), **shared, **group_arguments(shape.group), blocks=blocks
-        )
+        blocks = combining_blocks(min(shape.likely_max_seqlen_q * shape.group, WARPGROUP_M), config.out_columns)
+        kernel = kernel_for(combine_kernel, config.out_dtype, config.out_columns)
+        plan.launch(kernel, **shared, **group_arguments(shape.group), blocks=blocks)
     if target is not out:
         plan.copy(target[..., : out.shape[-1]], out)
 
@@ -85,7 +83,7 @@ def _scratch(plan: Plan, shape: Shape, config: Config, schedule: dict[str, Any],
         arguments["counters"] = plan.counters() if partials or draws_tiles else None
     if config.pack_gqa:
         rows = min(shape.max_seqlen_q * shape.group, config.block_m)
-        shapes = Partials.shapes(partials, rows, config.cluster * config.head_dim_v)
+        shapes = Partials.shapes(partials, rows, config.out_columns)
         tensors = plan.scratches(shapes, (torch.float32, torch.float32, torch.int32)) if partials else [None] * 3
         arguments |= zip(Partials._fields, tensors, strict=True)
     if config.split_kv:
