@@ -3,7 +3,7 @@
 One block would take longer to combine a tile's many splits than all took to make them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.attention.config import Config
@@ -22,12 +22,12 @@ class Partials(NamedTuple):
     records: T.GlobalTensor
 
     @staticmethod
-    def shapes(count: T.Int, rows: T.Int, columns: T.Int) -> tuple[tuple[T.Int, ...], ...]:
+    def shapes(count: T.Int, rows: T.Int, columns: T.Int) -> tuple[Any, ...]:
         return (count, rows, columns), (count, rows, OUT_SCALE + 1), (count, len(Work._fields))
 
     @staticmethod
     def parameters(columns: int) -> "Partials":
-        shapes = Partials.shapes(*T.dynamic("partial_count, partial_rows"), columns)
+        shapes = Partials.shapes(T.dynamic("partial_count"), T.dynamic("partial_rows"), columns)
         return Partials._make(map(T.Tensor, shapes, (T.float32, T.float32, T.int32)))
 
     @T.macro

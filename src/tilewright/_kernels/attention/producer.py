@@ -80,7 +80,9 @@ class Producer:
     def _schedule(self) -> None:
         parts = self.config.tile, self.arguments.sequences, self.queue, self.arguments.scratch.counters
         if isinstance(self.queries, GatheredQueries):
-            BatchScheduler(*parts).run(self.plan, self.queries, self.nearly_loaded, self.arguments.scratch.partials)
+            partials = self.arguments.scratch.partials
+            assert partials is not None
+            BatchScheduler(*parts).run(self.plan, self.queries, self.nearly_loaded, partials)
         else:
             assert isinstance(self.schedule, Division)
             TileScheduler(*parts).run(self.schedule, self.config.split_kv)

@@ -100,7 +100,7 @@ class Sum:
                     total[thread, n] += weight * vector[thread, n]
 
     @T.macro
-    def add_lanes(self, levels: T.Expr) -> None:
+    def add_lanes(self, levels: T.Int) -> None:
         """Over each 2**levels neighbouring lanes."""
         joint = T.alloc_var(T.float32, self.offset)
         for level in T.serial(levels, unroll=False):
@@ -125,8 +125,8 @@ class Sum:
 def combine(
     sums: T.GlobalTensor,
     rows: T.Int,
-    splits: T.Expr,
-    rank: T.Expr,
+    splits: T.Int,
+    rank: T.Int,
     scale_log2: T.Expr,
     place_of: Callable[[T.Expr], T.Int],
     statistics_of: Callable[[T.Expr, T.Expr], Statistics],

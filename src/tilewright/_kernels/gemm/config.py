@@ -13,6 +13,7 @@ MAX_STAGES = 16
 TINY_M = 8
 SPLIT_K_BYTES = 256  # the splits of k are multiples of this, so that every `block_k` cuts them alike
 SCALE_BLOCK = 128  # the run of k that one scale of FP8 covers, and the columns of b that may share it
+STRIP_N = 64
 
 # Where b's scales differ along n: from block to block of 128 columns, or from column to column. Those of "epilogue"
 # differ by column but not along k, so they are applied once, to the sums.
@@ -31,7 +32,6 @@ class Tiling(NamedTuple):
     tiny_m: bool = False  # m is at most TINY_M: a stage holds only those rows of a, and so there are more stages
     cluster_split_k: bool = False  # the splits of k go to the blocks of a cluster, and not one after the other
     out_panels: int = 2  # of the epilogue's staging, for each consumer
-    strip_n: int = 0  # FP8: a waits in registers, and meets b in strips this wide
 
     @property
     def block_m(self) -> int:
@@ -115,15 +115,16 @@ class Config(NamedTuple):
         return self.tiling.block_n // self.columns_per_scale if self.b_scales in ("block", "column") else 0
 
     @property
+    def sums_in_strips(self) -> bool:
+        """Scales by column make promotion too long for another consumer to hide. Block scales gain nothing by it."""
+        tiling = self.tiling
+        return self.b_scales == "column" and tiling.consumers == 2 and tiling.block_n == 2 * STRIP_N
+
+    @property
     def partial_n(self) -> int:
         """The width of a partial accumulator. A wide tile takes two turns, since its sums leave too few registers."""
         block_n = self.tiling.block_n
-        return self.tiling.strip_n or (block_n if block_n <= 192 else block_n // 2)
-
-    @property
-    def partial_count(self) -> int:
-        """Partial accumulators. Of two narrow strips, one is promoted while the tensor cores sum the other."""
-        return 2 if 0 < self.tiling.strip_n < 128 else self.scale_blocks
+        return STRIP_N if self.sums_in_strips else block_n if block_n <= 192 else block_n // 2
 
     @property
     def stages(self) -> int:
@@ -140,5 +141,5 @@ class Config(NamedTuple):
     @property
     def accumulator_registers(self) -> int:
         accumulators = 2 if self.serial_k_splits > 1 else 1
-        partials = self.partial_count * 64 * self.partial_n
+        partials = (2 if self.sums_in_strips else self.scale_blocks) * 64 * self.partial_n
         return (accumulators * self.tiling.warpgroup_m * self.tiling.block_n + partials) // 128

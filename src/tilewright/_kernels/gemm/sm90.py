@@ -74,7 +74,7 @@ class MainLoop:
             k = k_begin + iteration * self.tiling.block_k
             a_index, b_index, k = self._in_stacks(k) if grouping.sums_batches else (a_matrix, b_matrix, k)
             slot = state.producer_acquire(self.a.stage_bytes // whole * boxes + self.b.stage_bytes)
-            if self.tiling.strip_n:  # the consumers have read a with ordinary loads
+            if self.config.sums_in_strips:  # the consumers have read a with ordinary loads
                 T.fence_proxy_async()
             self.b.load(b, b_index, tile.column, k, slot, tile.shares_b)
             if boxes == whole:

@@ -11,7 +11,7 @@ import tilewright.language as T
 from tilewright._kernels.common.pipeline import PipelineState
 from tilewright._kernels.gemm import roles, sm90
 from tilewright._kernels.gemm.arguments import Arguments
-from tilewright._kernels.gemm.config import SCALE_BLOCK, Config
+from tilewright._kernels.gemm.config import SCALE_BLOCK, STRIP_N, Config
 from tilewright._kernels.gemm.epilogue import chained, make_epilogue
 from tilewright._kernels.gemm.scales import LOADERS, Partial, ScaleArguments, Scales
 from tilewright._kernels.gemm.scheduler import Scheduler
@@ -22,7 +22,7 @@ def fp8_gemm(config: Config) -> T.Program:
     def program(arguments: Arguments.of(config), scales: ScaleArguments.annotations()) -> None:
         with T.ClusterKernel(arguments.blocks, cluster_dims=config.cluster, threads=roles.threads(config)):
             scheduler = arguments.scheduler(config)
-            loop = MainLoop(config, arguments, scales)
+            loop = (StripLoop if config.sums_in_strips else MainLoop)(config, arguments, scales)
             fused = chained(scales.in_epilogue(config), arguments.adding(config))
             epilogue = make_epilogue(config, arguments.out, fused)
             roles.run(config, scheduler, loop, epilogue)
@@ -68,12 +68,10 @@ class MainLoop(sm90.MainLoop):
         """A stage's last promotion waits for the next turn of the loop. There it hides the arithmetic that starts
         the next `wgmma`s, which would else stand between them and leave the tensor cores idle."""
         config = self.config
-        partials = [Partial(config) for _ in T.static_range(config.partial_count)]
+        partials = [Partial(config) for _ in T.static_range(config.scale_blocks)]
         last_corner = acc.shape[0] - 64, acc.shape[1] - config.partial_n
         T.clear(acc)
-        if self.tiling.strip_n:
-            self._accumulate_in_strips(state, iterations, first_row, partials, acc)
-        elif iterations > 0:
+        if iterations > 0:
             self._sum_stage(state.consumer_wait(), first_row, partials, acc)
             for _ in T.serial(iterations - 1, unroll=False):
                 stage = state.consumer_wait()
@@ -98,41 +96,48 @@ class MainLoop(sm90.MainLoop):
                 else:
                     partial.promote(acc, top, left)
 
-    @T.macro
-    def _accumulate_in_strips(
-        self, state: PipelineState, iterations: T.Int, first_row: T.Int, partials: list[Partial], acc: T.RegisterTile
-    ) -> None:
-        a, width = T.alloc_fragment((64, SCALE_BLOCK), self.config.dtype), self.tiling.strip_n
-        lefts = T.static_range(0, acc.shape[1], width)
-        turns = [(left, partials[n % len(partials)]) for n, left in enumerate(lefts)]
-        last_left, last = turns[-1]
-
-        @T.macro
-        def sum_stage(is_first: bool) -> None:
-            stage = state.consumer_wait()
-            T.copy(self.a.tiles[stage, first_row : first_row + 64, :], a)
-            for n, (left, partial) in enumerate(turns):
-                (before_left, before), is_pending = turns[n - 1], n > 0 or not is_first
-                if is_pending and before is partial:
-                    T.wait_wgmma(0)
-                    before.promote(acc, 0, before_left)
-                b = self.b.tiles[stage, left : left + width, :]
-                T.wgmma_gemm(a, b, partial.sums, transpose_B=True, clear_accum=True)
-                if is_pending and before is not partial:
-                    T.wait_wgmma(1)
-                    before.promote(acc, 0, before_left)
-                self.scales.read(stage, 0, first_row, left, partial)
-            T.wait_wgmma(0)
-            self.release(stage)
-
-        if iterations > 0:
-            sum_stage(is_first=True)
-            for _ in T.serial(iterations - 1, unroll=False):
-                sum_stage(is_first=False)
-            last.promote(acc, 0, last_left)
-
     def _multiply(self, stage: T.Int, block: int, top: T.Int, left: int, partial: T.RegisterTile) -> None:
         run = slice(block * SCALE_BLOCK, (block + 1) * SCALE_BLOCK)
         a = self.a.tiles[stage, top : top + min(64, self.tiling.loaded_m), run]
         b = self.b.tiles[stage, left : left + partial.shape[1], run]
         T.wgmma_gemm(a, b, partial, transpose_B=True, clear_accum=True)
+
+
+class StripLoop(MainLoop):
+    """A consumer promotes one strip of its tile while the tensor cores sum the other.
+
+    It holds a in registers, since a `wgmma` this narrow would else wait for shared memory.
+    """
+
+    @T.macro
+    def _accumulate(
+        self, state: PipelineState, iterations: T.Int, consumer: T.Int, first_row: T.Int, acc: T.RegisterTile
+    ) -> None:
+        a, left, right = (
+            T.alloc_fragment((64, SCALE_BLOCK), self.config.dtype),
+            Partial(self.config),
+            Partial(self.config),
+        )
+
+        @T.macro
+        def sum_stage(is_first: bool) -> None:
+            stage = state.consumer_wait()
+            T.copy(self.a.tiles[stage, first_row : first_row + 64, :], a)
+            T.wgmma_gemm(a, self.b.tiles[stage, :STRIP_N, :], left.sums, transpose_B=True, clear_accum=True)
+            if not is_first:
+                T.wait_wgmma(1)
+                right.promote(acc, 0, STRIP_N)
+            self.scales.read(stage, 0, first_row, 0, left)
+            T.wgmma_gemm(a, self.b.tiles[stage, STRIP_N:, :], right.sums, transpose_B=True, clear_accum=True)
+            T.wait_wgmma(1)
+            left.promote(acc, 0, 0)
+            self.scales.read(stage, 0, first_row, STRIP_N, right)
+            T.wait_wgmma(0)
+            self.release(stage)
+
+        T.clear(acc)
+        if iterations > 0:
+            sum_stage(is_first=True)
+            for _ in T.serial(iterations - 1, unroll=False):
+                sum_stage(is_first=False)
+            right.promote(acc, 0, STRIP_N)

@@ -17,7 +17,7 @@ class Config(NamedTuple):
 
     @property
     def tile_rows(self) -> int:
-        return max(self.block[0], 32)
+        return max(self.block[0], 16)
 
 
 def quantize(config: Config) -> T.Program:
@@ -38,7 +38,7 @@ def quantize(config: Config) -> T.Program:
             matrix, tile_m, tile_k = index // (tiles_m * tiles_k), index // tiles_k % tiles_m, index % tiles_k
             top, left = tile_m * shape[0], tile_k * shape[1]
             # Eight threads to a row keep a row's maximum to three shuffles, and its division to few threads.
-            tile = T.alloc_fragment(shape, "float32", layout=T.row_layout(shape, 8, 8))
+            tile = T.alloc_fragment(shape, "float32", layout=T.row_layout(shape, 8, 16))
             T.copy(x[matrix, top, left], tile)
             amax = _block_maxima(tile, config.block)
             inverses = T.alloc_fragment(amax.shape, "float32")

@@ -164,7 +164,7 @@ class Candidates:
         self.is_tall = each(lambda c: c.tiling.warpgroup_m) > 64
         self.consumers, self.partials = (
             each(lambda c: c.tiling.consumers),
-            each(lambda c: c.tiling.block_n / c.partial_n),
+            each(lambda c: 1 if c.sums_in_strips else c.tiling.block_n / c.partial_n),
         )
         self.ping_pong = np.array([config.tiling.ping_pong for config in configs])
         self.cluster_split_k = np.array([config.tiling.cluster_split_k for config in configs])
