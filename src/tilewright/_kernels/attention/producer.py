@@ -12,7 +12,7 @@ from tilewright._kernels.attention.load_q import GatheredQueries, TmaQueries
 from tilewright._kernels.attention.paged_kv import Loader, RowLoader, Source, TmaLoader, TmaPageLoader
 from tilewright._kernels.attention.tile_scheduler import Division, TileScheduler
 from tilewright._kernels.attention.work import WorkQueue
-from tilewright._kernels.common.paging import prefetch_table
+from tilewright._kernels.common.tables import prefetch_table
 from tilewright._kernels.common.tma import CONVERTER_WARPS
 
 _LEAD_STEPS = 3  # so many blocks of keys before a tile's last is loaded, the scheduler draws the next tile

@@ -7,6 +7,7 @@ from tilewright._kernels.attention.window import LocalWindow
 from tilewright._kernels.attention.work import Work
 from tilewright._kernels.common.divisor import Divisor
 from tilewright._kernels.common.parameters import INT, UINT, is_given, table
+from tilewright._kernels.common.tables import at_most, cut
 
 WARPGROUP_M = 64  # the rows of one consumer warpgroup, which is the height of a wgmma
 
@@ -97,22 +98,6 @@ def block_range(first_key: T.Expr, end_key: T.Expr, block_n: int) -> tuple[T.Exp
     """The first block with one of these keys, and the end of them."""
     first = first_key // block_n
     return first, T.max(T.ceildiv(end_key, block_n), first)
-
-
-@T.macro
-def cut(starts: T.GlobalTensor | None, sequence: T.Expr, most: T.Expr) -> tuple[T.Int, T.Int]:
-    """A sequence's first token and its count of tokens: the `most` if there are no `starts`."""
-    if starts is None:
-        return 0, most
-    start = T.clamp(starts[sequence], 0, most)
-    return start, T.clamp(starts[sequence + 1], start, most) - start if is_given(starts) else most
-
-
-@T.macro
-def at_most(lengths: T.GlobalTensor | None, sequence: T.Expr, most: T.Int) -> T.Int:
-    if lengths is None:
-        return most
-    return T.clamp(lengths[sequence], 0, most) if is_given(lengths) else most
 
 
 class Rows:

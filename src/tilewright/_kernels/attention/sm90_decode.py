@@ -17,9 +17,9 @@ from tilewright._kernels.attention.score_mod import TileScores
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows
 from tilewright._kernels.attention.work import Work
 from tilewright._kernels.common.integers import natural, positive
-from tilewright._kernels.common.paging import prefetch_table
 from tilewright._kernels.common.pipeline import PipelineState
 from tilewright._kernels.common.softmax import OnlineSoftmax
+from tilewright._kernels.common.tables import prefetch_table
 from tilewright._kernels.common.tma import tile_width
 
 _EVEN_REGISTERS, _LENT_REGISTERS = 128, 72

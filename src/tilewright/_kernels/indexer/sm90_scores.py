@@ -10,8 +10,9 @@ import math
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.common.paging import prefetch_table
+from tilewright._kernels.common.parameters import table
 from tilewright._kernels.common.pipeline import PingPong, Pipeline, PipelineState, Registers, Slot
+from tilewright._kernels.common.tables import prefetch_table
 from tilewright._kernels.common.tma import load_boxes
 from tilewright._kernels.indexer.config import BLOCK_N, ScoresConfig
 from tilewright._kernels.indexer.scheduler import NO_MORE_WORK, Ranges, Scheduler, WorkTile
@@ -57,17 +58,12 @@ def scores_kernel(config: ScoresConfig) -> T.Program:
 
     If a call has at most `stream_blocks` blocks of paged keys, L2 is told not to keep them.
     """
-    sequences, queries, rows, width, pages = T.dynamic("sequences queries rows width pages")
-    start_rows, table_rows, table_width = T.dynamic("start_rows table_rows table_width")
+    rows, width, pages = T.dynamic("rows width pages")
     out_row = T.dynamic("out_row", T.int64)
     q_row, q_head, k_page, k_row = T.dynamic("q_row q_head k_page k_row", T.int64, multiple=16)
     weights_row, scale_page = T.dynamic("weights_row scale_page", T.int64, multiple=4)
     heads, head_dim, run, page_size = config.heads, config.head_dim, config.head_run, config.page_size
     page_keys, threads = page_size or T.dynamic("page_keys"), 128 * (config.consumers + 1)
-
-    def table(name: str, length: T.Int, columns: T.Int) -> object:
-        strides = T.dynamic(f"{name}_row {name}_column", T.int64)
-        return T.StridedTensor((length, columns), strides, T.int32, aligned=False)
 
     def mqa_logits(
         out: T.StridedTensor((rows, width), (out_row, 1), config.out_dtype, aligned=False),
@@ -75,9 +71,9 @@ def scores_kernel(config: ScoresConfig) -> T.Program:
         weights: T.StridedTensor((rows, heads), (weights_row, 1), T.float32),
         k: T.StridedTensor((pages, page_keys, head_dim), (k_page, k_row, 1), FP8),
         k_scale: T.StridedTensor((pages, page_keys), (scale_page, 1), T.float32),
-        page_table: table("table", table_rows, table_width),
-        starts: table("starts", start_rows, T.dynamic("start_columns")),
-        ends: table("ends", sequences, queries),
+        page_table: table("table", 2, T.int32),
+        starts: table("starts", 2, T.int32),
+        ends: table("ends", 2, T.int32),
         keys: T.int32,
         relative: T.int32,
         clean: T.int32,

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 
 import tilewright.language as T
+from tilewright._kernels.common.parameters import table
 from tilewright._kernels.indexer.config import TopKConfig
 from tilewright._kernels.indexer.radix_select import VECTOR, RadixSelect, Scores, from_key, to_key
 
@@ -27,20 +28,15 @@ def topk_kernel(config: TopKConfig) -> T.Program:
     out_row, scores_row = T.dynamic("out_row scores_row", T.int64)
     aligned_row = T.dynamic("aligned_row", T.int64, multiple=VECTOR)
     aligned_shape = aligned_rows, T.dynamic("aligned_width", multiple=VECTOR)
-    table_shape, table_strides = T.dynamic("table_rows table_width"), T.dynamic("table_row table_column", T.int64)
-
-    def vector(name: str) -> object:
-        length, stride = T.dynamic(f"{name}_length"), T.dynamic(f"{name}_stride", T.int64)
-        return T.StridedTensor((length,), (stride,), T.int32, aligned=False)
 
     @T.prim_func
     def topk(
         out: T.StridedTensor((rows, count), (out_row, 1), T.int32, aligned=False),
         scores: T.StridedTensor((rows, width), (scores_row, 1), config.dtype, aligned=False),
         aligned: T.StridedTensor(aligned_shape, (aligned_row, 1), config.dtype),
-        starts: vector("starts"),
-        ends: vector("ends"),
-        page_table: T.StridedTensor(table_shape, table_strides, T.int32, aligned=False),
+        starts: table("starts", 1, T.int32),
+        ends: table("ends", 1, T.int32),
+        page_table: table("table", 2, T.int32),
         page_size: T.int32,
         rows_per_sequence: T.int32,
     ) -> None:

@@ -8,9 +8,9 @@ works in shared memory, a few at a time, so that its loops keep next to nothing 
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.seqlen import at_most, cut
 from tilewright._kernels.common.parameters import is_given
 from tilewright._kernels.common.scan import warp_reduce, warp_scan, warpgroup_scan
+from tilewright._kernels.common.tables import at_most, cut
 from tilewright._kernels.mla.config import BLOCK_N, HEAD_DIM_V
 from tilewright._kernels.mla_decode.arguments import Cache, Grid, Options, Queries
 from tilewright._kernels.mla_decode.config import BLOCK_M, PANEL, Config
