@@ -275,7 +275,6 @@ def test_weights_under_no_grad_are_ours(provide, q):
         assert importlib.import_module("flash_attn").flash_attn_func(q.requires_grad_(), q, q).shape == q.shape
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32], ids=["not offered", "refused"])
 def test_a_handed_over_call_compiles_once(provide, q, dtype):
     q, dropout = q.to(dtype), 0.5 * dtype.is_floating_point

@@ -34,6 +34,7 @@ class Op(Generic[Call]):
         reference: `reference(call, *results)` fills them in plain PyTorch.
         plan: `plan(plan, call, *results)` adds the launches that fill them to a `Plan`. All tensors are stand-ins.
             Without one, the operation is its reference on every device.
+        early_check: A part of `check` that Dynamo runs as it traces, so that compiled code can catch the refusal.
         autocast: The fields that autocast narrows.
         mutates: Names the fields that a call writes, besides `out`.
     """
@@ -46,12 +47,13 @@ class Op(Generic[Call]):
         shapes: Callable[[Call], Results],
         reference: Callable[..., None],
         plan: Callable[..., None] | None,
+        early_check: Callable[[Call], None] = lambda call: None,
         autocast: tuple[str, ...] = (),
         mutates: Callable[[Call], tuple[str, ...]] = lambda call: (),
     ) -> None:
         self.options = LaunchOptions()
         self._record, self._check, self._shapes, self._reference, self._plan = record, check, shapes, reference, plan
-        self._autocast, self._mutates = autocast, mutates
+        self._early_check, self._autocast, self._mutates = early_check, autocast, mutates
         hints = get_type_hints(record)
         self._fields = tuple(hints)
         self._tensor_fields = tuple(name for name, kind in hints.items() if kind in (Tensor, Tensor | None))
@@ -170,6 +172,7 @@ class Op(Generic[Call]):
         operands = dispatch.autocast([getattr(call, x) for x in narrowed], peers=[getattr(call, x) for x in written])
         call = self._replaced(call, dict(zip(narrowed, operands, strict=True)))
         if dispatch.needs_operator([getattr(call, name) for name in self._tensor_fields]):
+            self._early_check(call)
             return self._operators.call(call, written)
         return self.run(call)
 

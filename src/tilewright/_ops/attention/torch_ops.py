@@ -16,6 +16,7 @@ attention_op = Op(
     shapes=empty_results,
     reference=reference.attend,
     plan=plan_attention,
+    early_check=lambda call: checks.check_operands(call, checks.INPUT_DTYPES),
     autocast=("q", "k", "v", "new_k", "new_v", "qv"),
     mutates=lambda call: () if call.new_k is None else ("k", "v"),
 )
