@@ -90,10 +90,12 @@ def run_on_cache(
 ) -> tuple[Tensor, Any]:
     """`run`, after an append. `appended` are the fields of a `Call` from `new_k` to `rotary_interleaved`."""
     k, v, starts, cos, sin, positions, interleaved = appended
-    if k is None and v is None and starts is None and cos is None and sin is None and out is None:
+    if k is None and v is None and cos is None and sin is None and out is None:
         return run(call, names)
     # FlashAttention turns each query by its own position only under a mask, and else all by the first one's.
     masked = call.left != UNBOUNDED or call.right != UNBOUNDED or call.chunk != 0
+    if k is None and v is None:
+        starts = None  # SGLang passes them with nothing to append, and upstream then reads none
     new = k, v, starts, cos, sin, None if cos is None else positions, bool(interleaved), masked
     fields: tuple[Any, ...] = (*call[:_OUT], out, *new, call.qv)
     return run(Call(*fields), names)

@@ -3,18 +3,18 @@
 `max_seqlen`, `num_splits`, `pack_gqa`, `deterministic` and `scheduler_metadata` are hints that we do not need.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention.call import Call, Merge
+from tilewright._ops.attention.call import Merge
 from tilewright._ops.attention.checks import FLOATS
 from tilewright._ops.attention.torch_ops import merge_op
 from tilewright._ops.checks import as_integer, check_tensor
 from tilewright._ops.errors import ArgumentError, renamed
-from tilewright.compat import _flash
+from tilewright.compat import _flash, _flash3
 from tilewright.compat._hooks.drop_in import LIBRARIES, NotOffered, not_offered, replaces, replaces_forward, since
 
 __all__ = [
@@ -27,29 +27,8 @@ __all__ = [
 ]
 __version__ = LIBRARIES["flash_attn_interface"].version
 
-_NAMES = {
-    "scale": "softmax_scale",
-    "q_scale": "q_descale",
-    "k_scale": "k_descale",
-    "v_scale": "v_descale",
-    "q_starts": "cu_seqlens_q",
-    "k_starts": "cu_seqlens_k",
-    "q_lengths": "seqused_q",
-    "k_lengths": "seqused_k",
-    "new_starts": "cu_seqlens_k_new",
-}
-_QKV_NAMES = _NAMES | {"q": "qkv", "k": "qkv", "v": "qkv"}
-_CACHE_NAMES = _NAMES | {
-    "k": "k_cache",
-    "v": "v_cache",
-    "new_k": "k",
-    "new_v": "v",
-    "k_lengths": "cache_seqlens",
-    "k_padding": "cache_leftpad",
-    "cache_rows": "cache_batch_idx",
-    "rotary_positions": "rotary_seqlens",
-}
-_FORWARD_NAMES = _NAMES | {
+_QKV_NAMES = _flash3.NAMES | {"q": "qkv", "k": "qkv", "v": "qkv"}
+_FORWARD_NAMES = _flash3.NAMES | {
     "out": "out_",
     "new_k": "k_new",
     "new_v": "v_new",
@@ -57,33 +36,6 @@ _FORWARD_NAMES = _NAMES | {
     "cache_rows": "kv_batch_idx",
     "rotary_positions": "seqlens_rotary",
 }
-
-
-def _describe(
-    operands: _flash.Operands,
-    qv: Tensor | None,
-    descales: tuple[Tensor | None, Tensor | None, Tensor | None],
-    sm_margin: int,
-    return_lse: bool,
-    **sequences: Any,
-) -> Call:
-    if qv is not None:
-        sequences["qv"] = qv
-    if getattr(operands[1], "dtype", None) is not torch.float8_e4m3fn:
-        descales = None, None, None  # upstream reads them for FP8 alone, so callers pass a cache's scales always
-    spare_sms = max(0, sm_margin if type(sm_margin) is int else as_integer("sm_margin", sm_margin))
-    return Call(*operands, 1.0, None, bool(return_lse), -torch.inf, spare_sms, None, None, None, *descales, **sequences)
-
-
-def _run(call: Call, names: Mapping[str, str]) -> Any:
-    result = _flash.run(call, names)
-    return result if call.return_lse else result[0]
-
-
-def _run_on_cache(call: Call, names: Mapping[str, str], appended: tuple[Any, ...], out: Tensor | None = None) -> Any:
-    out, lse = _flash.run_on_cache(call, names, appended, out)
-    # Upstream also returns the scratch tensors of its split keys.
-    return (out, lse, lse.new_empty(0), lse.new_empty(0)) if call.return_lse else out
 
 
 @replaces_forward
@@ -109,8 +61,8 @@ def flash_attn_func(
 ) -> Any:
     """Attention over [batch, length, heads, size]. `return_attn_probs` gives (out, lse)."""
     scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    call = _describe((q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs)
-    return _run(call, _NAMES)
+    call = _flash3.describe((q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs)
+    return _flash3.run(call, _flash3.NAMES)
 
 
 @replaces_forward
@@ -140,8 +92,8 @@ def flash_attn_qkvpacked_func(
     else:
         q, k, v = _flash.unpack("qkv", qkv, 5, 3)
     scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    call = _describe((q, k, v, *scores), None, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs)
-    return _run(call, _QKV_NAMES)
+    call = _flash3.describe((q, k, v, *scores), None, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs)
+    return _flash3.run(call, _QKV_NAMES)
 
 
 @replaces_forward
@@ -173,12 +125,12 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention over packed sequences [total, heads, size]."""
     scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    call = _describe(
+    call = _flash3.describe(
         (q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs,
         q_starts=cu_seqlens_q, k_starts=cu_seqlens_k, q_lengths=seqused_q, k_lengths=seqused_k,
         max_q_length=_flash.length_hint(max_seqlen_q),
     )  # fmt: skip
-    return _run(call, _NAMES)
+    return _flash3.run(call, _flash3.NAMES)
 
 
 @replaces
@@ -216,20 +168,15 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Writes k and v, if given, into the cache at `cache_seqlens`, and attends over the cache."""
-    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
-        if cu_seqlens_q is None:
-            batch = _flash.leading_size("q", q)
-        else:
-            batch = _flash.leading_size("cu_seqlens_q", cu_seqlens_q) - 1
-        cache_seqlens = _flash.cache_lengths(cache_seqlens, max(batch, 0), k_cache, page_table, k)
+    cache_seqlens = _flash3.lengths_of_cache(cache_seqlens, q, cu_seqlens_q, k_cache, page_table, k)
     scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    call = _describe(
+    call = _flash3.describe(
         (q, k_cache, v_cache, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_softmax_lse,
         q_starts=cu_seqlens_q, k_lengths=cache_seqlens, k_padding=cache_leftpad,
         cache_rows=cache_batch_idx, page_table=page_table, max_q_length=_flash.length_hint(max_seqlen_q),
     )  # fmt: skip
     appended = k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved
-    return _run_on_cache(call, _CACHE_NAMES, appended)
+    return _flash3.run_on_cache(call, _flash3.CACHE_NAMES, appended)
 
 
 # Not marked: a real backward function needs the `lse` of its own forward.
@@ -271,14 +218,14 @@ def _flash_attn_forward(
 ) -> Any:
     """All of the above in one. Returns (out, lse, and two empty tensors)."""
     scores = _flash.scores(softmax_scale, causal, (window_size_left, window_size_right), softcap, attention_chunk)
-    call = _describe(
+    call = _flash3.describe(
         (q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, True,
         q_starts=cu_seqlens_q, k_starts=cu_seqlens_k, q_lengths=seqused_q, k_lengths=seqused_k,
         k_padding=leftpad_k, cache_rows=kv_batch_idx, page_table=page_table,
         max_q_length=_flash.length_hint(max_seqlen_q),
     )  # fmt: skip
     appended = k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, seqlens_rotary, rotary_interleaved
-    return _run_on_cache(call, _FORWARD_NAMES, appended, out_)
+    return _flash3.run_on_cache(call, _FORWARD_NAMES, appended, out_)
 
 
 def _flash_attn_backward(*args: Any, **kwargs: Any) -> NoReturn:

@@ -33,6 +33,7 @@ LIBRARIES = {
     "flash_attn_interface": Library("flash-attn-3", "3.0.0", companions=("flash_attn_3",)),
     "flash_mla": Library("flash-mla", "1.0.0"),
     "mindiesd": Library(),
+    "sgl_fa3": Library(),
     "tilelang": Library("tilelang", "0.1.13", language=True),
 }
 

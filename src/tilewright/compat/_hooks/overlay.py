@@ -23,6 +23,7 @@ _OURS = "tilewright.compat."
 _RENAMED = {
     "flash_attn_3": ("flash_attn_interface", "_flash_attn_3"),
     "flash_attn_3.flash_attn_interface": ("flash_attn_interface", "flash_attn_interface"),
+    "vllm.vllm_flash_attn.flash_attn_interface": ("flash_attn_interface", "_vllm_flash_attn"),
     "vllm.third_party.flashmla.flash_mla_interface": ("flash_mla", "flash_mla.flash_mla_interface"),
 }
 _LIBRARY_OF = {top: name for name, library in LIBRARIES.items() for top in (name, *library.companions)}

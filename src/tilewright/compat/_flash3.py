@@ -1,0 +1,81 @@
+"""What the drop-ins for FlashAttention-3 and for the serving engines' forks of it share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._ops.attention.call import Call
+from tilewright._ops.checks import as_integer
+from tilewright.compat import _flash
+
+NAMES = {
+    "scale": "softmax_scale",
+    "q_scale": "q_descale",
+    "k_scale": "k_descale",
+    "v_scale": "v_descale",
+    "q_starts": "cu_seqlens_q",
+    "k_starts": "cu_seqlens_k",
+    "q_lengths": "seqused_q",
+    "k_lengths": "seqused_k",
+    "new_starts": "cu_seqlens_k_new",
+    "sink": "sinks",
+}
+CACHE_NAMES = NAMES | {
+    "k": "k_cache",
+    "v": "v_cache",
+    "new_k": "k",
+    "new_v": "v",
+    "k_lengths": "cache_seqlens",
+    "k_padding": "cache_leftpad",
+    "cache_rows": "cache_batch_idx",
+    "rotary_positions": "rotary_seqlens",
+}
+
+
+def describe(
+    operands: _flash.Operands,
+    qv: Tensor | None,
+    descales: tuple[Tensor | None, Tensor | None, Tensor | None],
+    sm_margin: int,
+    return_lse: bool,
+    alibi_slopes: Tensor | None = None,
+    sink: Tensor | None = None,
+    **sequences: Any,
+) -> Call:
+    if qv is not None:
+        sequences["qv"] = qv
+    if getattr(operands[1], "dtype", None) is not torch.float8_e4m3fn:
+        descales = None, None, None  # upstream reads them for FP8 alone, so callers pass a cache's scales always
+    spare_sms = max(0, sm_margin if type(sm_margin) is int else as_integer("sm_margin", sm_margin))
+    results = 1.0, None, bool(return_lse), -torch.inf
+    return Call(*operands, *results, spare_sms, None, alibi_slopes, sink, *descales, **sequences)
+
+
+def run(call: Call, names: Mapping[str, str]) -> Any:
+    result = _flash.run(call, names)
+    return result if call.return_lse else result[0]
+
+
+def run_on_cache(call: Call, names: Mapping[str, str], appended: tuple[Any, ...], out: Tensor | None = None) -> Any:
+    out, lse = _flash.run_on_cache(call, names, appended, out)
+    # Upstream also returns the scratch tensors of its split keys.
+    return (out, lse, lse.new_empty(0), lse.new_empty(0)) if call.return_lse else out
+
+
+def lengths_of_cache(
+    cache_seqlens: int | Tensor | None,
+    q: Tensor,
+    cu_seqlens_q: Tensor | None,
+    k_cache: Tensor,
+    page_table: Tensor | None,
+    new_k: Tensor | None,
+) -> Tensor | None:
+    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
+        return cache_seqlens
+    if cu_seqlens_q is None:
+        batch = _flash.leading_size("q", q)
+    else:
+        batch = _flash.leading_size("cu_seqlens_q", cu_seqlens_q) - 1
+    return _flash.cache_lengths(cache_seqlens, max(batch, 0), k_cache, page_table, new_k)
