@@ -76,3 +76,12 @@ def test_multiprocessors_that_must_stay_free_do(choices):
     ((config, schedule, _),) = choices
     assert not config.decodes
     assert schedule["workers"] == 3
+
+
+@pytest.mark.parametrize("key", [5, 300, 690])
+def test_an_infinite_value_stays_infinite_in_any_split(device, monkeypatch, key):
+    monkeypatch.setattr(division, "_decode_splits", lambda *sizes: 5)
+    monkeypatch.setattr(op, "_plans", {})
+    q, (k, v) = randn(1, 1, 4, 64, device=device), randn(2, 1, 700, 1, 64, device=device)
+    v[0, key, 0, 3] = torch.inf
+    assert (tw.attention(q, k, v)[..., 3] == torch.inf).all()

@@ -145,3 +145,18 @@ def test_more_than_two_billion_elements(has_lengths):
     out = tw.attention(x, x, x, scale=0.02, k_lengths=ints([128] * 4100, CUDA) if has_lengths else None)
     assert x.numel() > 2**31
     assert_accurate(out[-2:], x[-2:], x[-2:], x[-2:], scale=0.02)
+
+
+@pytest.mark.parametrize("queries", [1, 100])
+def test_an_infinite_sink_takes_all_the_weight(device, queries):
+    q, (k, v) = randn(1, queries, 2, 64, device=device), randn(2, 1, 700, 1, 64, device=device)
+    options = {"sink": torch.tensor([torch.inf, -torch.inf], device=device), "return_lse": True}
+    for out, lse in tw.attention(q, k, v, **options), attention_in_pytorch(q, k, v, **options):
+        assert not out[:, :, 0].any() and (lse[:, 0] == torch.inf).all()
+        assert_accurate(out[:, :, 1:], q[:, :, 1:], k, v)
+
+
+def attention_in_pytorch(*operands, sink, **options):
+    with tw.simulate(target="sm_80"):  # which has no kernels
+        results = tw.attention(*[x.cpu() for x in operands], sink=sink.cpu(), **options)
+    return [x.to(sink.device) for x in results]

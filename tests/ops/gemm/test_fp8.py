@@ -214,3 +214,10 @@ def test_opposite_scales_of_one_run_cancel_before_they_overflow(device):
     a = torch.full((8, 128), 448.0, device=device).to(E4M3)
     a_scale, b_scale = torch.full((8, 1), 2.0**110, device=device), torch.full((1, 8), 2.0**-110, device=device)
     assert (tw.matmul(a, a.T, a_scale=a_scale, b_scale=b_scale, out_dtype=FP32) == 128 * 448**2).all()
+
+
+def test_scales_by_column_while_the_stages_wrap_in_a_cluster():
+    a, b, a_scale, b_scale = values(128, 1024), values(1024, 256, transposed=True), scales(128, 8), scales(8, 256)
+    with tw.simulate(sms=2):
+        out = tw.matmul(a, b, a_scale=a_scale, b_scale=b_scale, out_dtype=FP32)
+    assert_product(out, dequantized(a, a_scale), dequantized(b, b_scale))

@@ -36,6 +36,7 @@ class BatchScheduler(Scheduler):
                 position += T.uniform(steps) if line == DECODE else 1
                 queries.load(work, q_state)
                 if T.uniform(work.splits) > 1 and self._keeps_records():
+                    # The share's own record: with `first_partial` at 2n, this is share n + (partial - first_partial).
                     is_first = T.int32(work.partial == work.first_partial)
                     own = 2 * work.partial - work.first_partial + is_first if line == DECODE else work.partial
                     partials.record(own, self.queue.works[last_stage])

@@ -26,7 +26,7 @@ def combine_kernel(out_dtype: str, columns: int) -> T.Program:
             work = Work(*[T.assume_within(records[index, field], 0) for field in T.static_range(records.shape[1])])
             rows, first = Rows(work, Divisor(group, group_multiplier, group_shift), 0), work.first_partial
             count = T.min(rows.count(), sums.shape[1]) if work.splits > 1 else 0
-            own = work.partial if work.splits > 1 else -1
+            own = work.partial if work.splits > 1 else -1  # which reads as zeros
             scale_log2 = stats[own, 0, SCALE_LOG2]
 
             def statistics_of(row: T.Expr, _: T.Expr) -> Statistics:

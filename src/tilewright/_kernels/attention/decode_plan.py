@@ -38,21 +38,23 @@ class DecodePlan:
         weight = T.int32(T.min(T.int64(m_blocks) * (high - low), _HEAVIEST))
         through, total = warpgroup_scan(weight)
         rate = T.float32(spare) * T.fast_rcp(T.float32(T.max(total, 1)))
+        # The 0.01 keeps a whole number from being rounded down, so that equal sequences get equal parts.
         before, after = [T.min(T.int32(T.float32(x) * rate + 0.01), spare) for x in (through - weight, through)]
-        rank, places = place - sequence - before, 1 + after - before
+        rank, own_places = place - sequence - before, 1 + after - before
         is_last = sequence == sequences.batch - 1  # which also owns the places that no keys have asked for
-        if rank >= 0 and (rank < places or is_last) and sequence < sequences.batch and (spare > 0 or thread == 0):
-            wanted = T.ceildiv(natural(high - low) * block_n, SHORTEST_SPLIT) if m_blocks == 1 else m_blocks
-            blocks, partial = T.min(places, T.max(wanted, T.min(m_blocks, 1))), kv_head * T.get_grid_extent(1) + place
-            splits, split = blocks if m_blocks == 1 else 1, rank if m_blocks == 1 else 0
+        if rank >= 0 and (rank < own_places or is_last) and sequence < sequences.batch and (spare > 0 or thread == 0):
+            useful = T.ceildiv(natural(high - low) * block_n, SHORTEST_SPLIT) if m_blocks == 1 else m_blocks
+            busy = T.min(own_places, T.max(useful, T.min(m_blocks, 1)))
+            partial = kv_head * T.get_grid_extent(1) + place
+            splits, split = busy if m_blocks == 1 else 1, rank if m_blocks == 1 else 0
             first_row = (rank - split) * WARPGROUP_M
             work = Work(
                 sequence, kv_head * sequences.group, kv_head, *queries, keys.batch, keys.start, keys.length, first_row,
                 first_seen=0, lowest_key=0, highest_key=0,
-                splits=splits if rank < blocks else 0, first_partial=partial - split, partial=partial,
+                splits=splits if rank < busy else 0, first_partial=partial - split, partial=partial,
             )  # fmt: skip
             write_fields(Work, self.words, **work._asdict())
-            self.pitch[0] = blocks * WARPGROUP_M
+            self.pitch[0] = busy * WARPGROUP_M
 
     @T.macro
     def from_row(self, first_row: T.Int) -> Work:

@@ -15,7 +15,11 @@ ROW_MAX, ROW_SUM, SCALE_LOG2, OUT_SCALE = range(4)  # a partial row's statistics
 
 
 class Partials(NamedTuple):
-    """Empty if no tile is split. Each record is written in every call: with a split's `Work`, or with zeros."""
+    """Empty if no tile is split.
+
+    Each record has one owner, who writes it in every call: with zeros, or with a split's `Work`, which says where its
+    sums lie.
+    """
 
     partial_sums: T.GlobalTensor
     partial_stats: T.GlobalTensor

@@ -106,9 +106,6 @@ class Rows:
     def __init__(self, work: Work, packed_heads: Divisor, offset: T.Int) -> None:
         self.work, self.packed_heads, self.offset = work, packed_heads, offset
 
-    def moved(self, rows: T.Int) -> "Rows":
-        return Rows(self.work, self.packed_heads, self.offset + rows)
-
     def _row(self, i: T.Int) -> T.Expr:
         return T.assume_within(self.work.first_row + self.offset + i, 0)
 

@@ -1,7 +1,7 @@
 """The schedule for a few queries to each of a few sequences, where the time to start and to end counts.
 
-All the queries that share a key head fit one tile. So a block needs no queue of work: it takes one split of one tile's
-keys. Two blocks fit a multiprocessor, and one's loads hide the other's start and end.
+As a rule, the queries that share a key head fit one tile. So a block needs no queue of work: it takes one split of one
+tile's keys. Two blocks fit a multiprocessor, and one's loads hide the other's start and end.
 """
 
 from collections.abc import Iterable

@@ -41,7 +41,7 @@ class SplitKV:
     @T.macro
     def __init__(self, config: Config, scratch: Scratch) -> None:
         """From the second on, `counters` say how many splits of each consumer's rows have arrived."""
-        self.config, self.partials, self.counters = config, scratch.strips, scratch.counters
+        self.config, self.strips, self.counters = config, scratch.strips, scratch.counters
         self.arrivals = T.alloc_shared(config.consumers, T.int32)
 
     def _place(self, partial: T.Int) -> T.Expr:
@@ -64,13 +64,13 @@ class SplitKV:
 
     @T.macro
     def _store(self, consumer: T.Int, work: Work, softmax: OnlineSoftmax, acc_o: T.RegisterTile) -> None:
-        partials, place, start = self.partials, self._place(work.partial), consumer * WARPGROUP_M
-        last = partials.shape[1] - 1
+        strips, place, start = self.strips, self._place(work.partial), consumer * WARPGROUP_M
+        last = strips.shape[1] - 1
         for i, j in T.Parallel(*acc_o.shape):
-            partials[place, j // _STRIP, start + i, j % _STRIP] = acc_o[i, j]
+            strips[place, j // _STRIP, start + i, j % _STRIP] = acc_o[i, j]
         for i in T.Parallel(WARPGROUP_M):
-            partials[place, last, start + i, 0] = softmax.row_max[i]
-            partials[place, last, start + i, 1] = softmax.row_sum[i]
+            strips[place, last, start + i, 0] = softmax.row_max[i]
+            strips[place, last, start + i, 1] = softmax.row_sum[i]
 
     @T.macro
     def _is_last(self, consumer: T.Int, work: Work) -> T.Expr:
@@ -91,14 +91,14 @@ class SplitKV:
         config, place, start, columns = self.config, self._place(partial), consumer * WARPGROUP_M, acc_o.shape[1]
         other = Partial(T.alloc_fragment(WARPGROUP_M, T.float32), T.alloc_fragment(WARPGROUP_M, T.float32))
         for i in T.Parallel(WARPGROUP_M):
-            other.row_max[i] = self.partials[place, -1, start + i, 0]
-            other.row_sum[i] = self.partials[place, -1, start + i, 1]
+            other.row_max[i] = self.strips[place, -1, start + i, 0]
+            other.row_sum[i] = self.strips[place, -1, start + i, 1]
         ours, theirs = softmax.combine(other)
         spare = config.registers.consumer - (columns + config.block_n) // 2
         width = 64 if spare >= 96 else 16 if config.consumers == 3 or config.is_fp8 else 32
         for first in T.static_range(0, columns, width):
             for i, j in T.Parallel(WARPGROUP_M, min(width, columns - first)):
-                stored = self.partials[place, (first + j) // _STRIP, start + i, (first + j) % _STRIP]
+                stored = self.strips[place, (first + j) // _STRIP, start + i, (first + j) % _STRIP]
                 acc_o[i, first + j] = acc_o[i, first + j] * ours[i] + stored * theirs[i]
             if columns > 128:  # or ptxas issues the next columns' loads here too, and spills
                 T.anew()

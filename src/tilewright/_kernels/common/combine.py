@@ -18,7 +18,7 @@ from tilewright._kernels.common.softmax import LOWEST
 
 THREADS, VECTOR = 128, 8
 _PANEL = 8 * VECTOR  # the columns that neighbouring threads read together
-_MOST_SCRATCH_ROWS = 1 << 20
+_MOST_SCRATCH_ROWS = 1 << 20  # of all partials; a GPU of 132 multiprocessors has under 70,000
 _AT_ONCE = 4  # partials that a thread loads together
 _MOST_WAYS_LOG2 = 4
 
@@ -97,7 +97,8 @@ class Sum:
             weight = alpha * each.factor
             for total, vector in zip(self.vectors, vectors, strict=True):
                 for thread, n in T.Parallel(*total.shape):
-                    total[thread, n] += weight * vector[thread, n]
+                    added = total[thread, n] + weight * vector[thread, n]  # which may be 0 times infinity
+                    total[thread, n] = added if counts else total[thread, n]
 
     @T.macro
     def add_lanes(self, levels: T.Int) -> None:

@@ -157,6 +157,6 @@ def normalizer(
     if sink is not None:
         joint = T.max(peak, sink)
         alpha = T.exp2((peak - joint) * LOG2_E)
-        peak, total = joint, total * alpha + T.exp2((sink - joint) * LOG2_E) * 2**bias
+        peak, total = joint, total * alpha + (1.0 if sink == joint else T.exp2((sink - joint) * LOG2_E)) * 2**bias
     factor = 0.0 if total == 0 else alpha * T.fast_rcp(total)
     return factor, peak + (T.fast_log2(total) - bias) * (1 / LOG2_E)

@@ -117,8 +117,7 @@ class Config(NamedTuple):
     @property
     def sums_in_strips(self) -> bool:
         """Scales by column make promotion too long for another consumer to hide. Block scales gain nothing by it."""
-        tiling = self.tiling
-        return self.b_scales == "column" and tiling.consumers == 2 and tiling.block_n == 2 * STRIP_N
+        return self.b_scales == "column" and self.tiling[:4] == (2, 64, 2 * STRIP_N, SCALE_BLOCK)
 
     @property
     def partial_n(self) -> int:

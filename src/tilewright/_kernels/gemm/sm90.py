@@ -49,6 +49,9 @@ class MainLoop:
     def load_beside(self, scheduler: Scheduler) -> None:
         """TMA loads everything."""
 
+    def before_refill(self) -> None:
+        """Only `wgmma` has read the stage, so TMA needs no fence."""
+
     def release(self, stage: T.Int) -> None:
         self.pipeline.consumer_release(stage)
 
@@ -74,8 +77,7 @@ class MainLoop:
             k = k_begin + iteration * self.tiling.block_k
             a_index, b_index, k = self._in_stacks(k) if grouping.sums_batches else (a_matrix, b_matrix, k)
             slot = state.producer_acquire(self.a.stage_bytes // whole * boxes + self.b.stage_bytes)
-            if self.config.sums_in_strips:  # the consumers have read a with ordinary loads
-                T.fence_proxy_async()
+            self.before_refill()
             self.b.load(b, b_index, tile.column, k, slot, tile.shares_b)
             if boxes == whole:
                 self.a.load(a, a_index, tile.row, k, slot)

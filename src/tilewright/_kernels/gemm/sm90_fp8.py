@@ -109,6 +109,9 @@ class StripLoop(MainLoop):
     It holds a in registers, since a `wgmma` this narrow would else wait for shared memory.
     """
 
+    def before_refill(self) -> None:
+        T.fence_proxy_async()  # the consumers have read a with ordinary loads
+
     @T.macro
     def _accumulate(
         self, state: PipelineState, iterations: T.Int, consumer: T.Int, first_row: T.Int, acc: T.RegisterTile

@@ -87,7 +87,7 @@ def _attend_rows(call: Call, part: _Sequences, rows: slice, k: Tensor, v: Tensor
 
     sink = scores.new_full((heads, 1, 1), -torch.inf) if call.sink is None else call.sink[:, None, None].to(scores)
     top = torch.maximum(scores.amax(-1, keepdim=True), sink) if keys else sink
-    top = top.clamp_min(torch.finfo(scores.dtype).min)
+    top = top.clamp(torch.finfo(scores.dtype).min, torch.finfo(scores.dtype).max)
     weights = scores.sub_(top).exp_()
     total = weights.sum(-1, keepdim=True) + (sink - top).exp()
     weights *= call.out_scale / total.masked_fill(total == 0, 1)

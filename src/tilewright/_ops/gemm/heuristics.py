@@ -118,6 +118,7 @@ def is_legal(config: Config, alignment: int) -> bool:
     return (
         config.accumulator_registers <= _most_accumulator_registers(config)
         and config.stages >= 3
+        and not (config.sums_in_strips and tiling.multicast == "a")  # a block could overwrite what its twin reads
         and (config.b_k_major or tiling.block_n % 32 == 0 or tiling.block_n in (144, 176))
         and (config.a_k_major or not tiling.tiny_m)
         and (not config.grouping.labels_rows or alignment % tiling.block_m == 0)
