@@ -85,10 +85,11 @@ class MainLoop(sm90.MainLoop):
         tops, lefts = T.static_range(0, acc.shape[0], 64), T.static_range(0, acc.shape[1], self.config.partial_n)
         corners = list(product(tops, lefts))
         for top, left in corners:
-            for block, partial in enumerate(partials):
-                self._multiply(stage, block, first_row + top, left, partial.sums)
-            for block, partial in enumerate(partials):
-                self.scales.read(stage, block, first_row + top, left, partial)
+            # On an H200, a tile of two turns is up to 7% faster with its scales read first, and others 2% slower.
+            steps = [self._multiply, self.scales.read]
+            for step in reversed(steps) if len(lefts) > 1 else steps:
+                for block, partial in enumerate(partials):
+                    step(stage, block, first_row + top, left, partial)
             for block, partial in enumerate(partials):
                 T.wait_wgmma(len(partials) - 1 - block)
                 if partial is partials[-1] and (top, left) == corners[-1]:
@@ -96,11 +97,11 @@ class MainLoop(sm90.MainLoop):
                 else:
                     partial.promote(acc, top, left)
 
-    def _multiply(self, stage: T.Int, block: int, top: T.Int, left: int, partial: T.RegisterTile) -> None:
+    def _multiply(self, stage: T.Int, block: int, top: T.Int, left: int, partial: Partial) -> None:
         run = slice(block * SCALE_BLOCK, (block + 1) * SCALE_BLOCK)
         a = self.a.tiles[stage, top : top + min(64, self.tiling.loaded_m), run]
-        b = self.b.tiles[stage, left : left + partial.shape[1], run]
-        T.wgmma_gemm(a, b, partial, transpose_B=True, clear_accum=True)
+        b = self.b.tiles[stage, left : left + partial.sums.shape[1], run]
+        T.wgmma_gemm(a, b, partial.sums, transpose_B=True, clear_accum=True)
 
 
 class StripLoop(MainLoop):

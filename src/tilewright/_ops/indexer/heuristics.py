@@ -20,10 +20,8 @@ def choose_scores(queries: int, heads: int, head_dim: int, out_dtype: str, page_
 
 def choose_topk(rows: int, width: int, dtype: str, sms: int) -> TopKConfig:
     """With many rows, small blocks share a multiprocessor, so that one reads while another selects."""
-    if rows > 2 * sms:  # shared memory holds the candidates of three
-        return TopKConfig(dtype, threads=256, cluster=1, blocks_per_sm=3, prefetch_steps=3)
     if rows > sms:
-        return TopKConfig(dtype, threads=512, cluster=1, blocks_per_sm=2)
+        return TopKConfig(dtype, threads=512, cluster=1, blocks_per_sm=2, prefetch_steps=1)
     # Clusters leave some multiprocessors of an H100 over, so they are given room to spare.
     fitting = [size for size in (8, 4, 2) if rows * size <= sms - sms // 11 and size <= cdiv(width, SHORTEST_PART)]
     return TopKConfig(dtype, threads=1024, cluster=max(fitting, default=1))
