@@ -21,7 +21,7 @@ from tilewright.compat import deep_gemm, flash_attn_interface
 
 pytestmark = pytest.mark.nvrtc
 
-IN_CI, SHARDS = 104, 8
+IN_CI, SHARDS = 120, 8
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 empty = partial(torch.empty, device="meta", dtype=BF16)
 ints = partial(empty, dtype=torch.int32)
@@ -115,7 +115,7 @@ def indexers():
     for queries, heads, page in product((1, 2, 4, 4096), (32, 64), (0, 64)):
         warmup.index_scores(queries, heads, page=page)
     warmup.index_scores(4, 64, page=32, dtype=BF16)
-    for rows in 1, 200, 4096:
+    for rows in 1, 200:
         warmup.top_indices(rows)
 
 

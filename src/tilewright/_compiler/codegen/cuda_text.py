@@ -89,8 +89,10 @@ def _constant(value: Const) -> str:
 class CudaText:
     """With `read_through`, each read of the `variables` or of an integer array passes through that C++ function."""
 
-    def __init__(self, read_through: str | None = None, variables: Collection[Var] = ()) -> None:
-        self.read_through, self.variables = read_through, variables
+    def __init__(
+        self, read_through: str | None = None, variables: Collection[Var] = (), narrow_through: str | None = None
+    ) -> None:
+        self.read_through, self.variables, self.narrow_through = read_through, variables, narrow_through
         self.functions: dict[object, tuple[str, str]] = {}
         self._names: dict[object, str] = {}
         self._uses: Counter[str] = Counter()  # of each stem
@@ -136,7 +138,7 @@ class CudaText:
         if node.op == "cast" and node.dtype.is_integer and node.args[0].dtype.is_float:
             return self._to_integer(node, args[0])
         if node.op == "cast":
-            return f"(({kind}){args[0]})"
+            return f"({self._converted(node, args[0])})"
         if node.op == "reinterpret":
             return f"bit_cast<{kind}>({args[0]})"
         if node.op in ("floordiv", "floormod", "ceildiv") and (cheaper := self._division(node, *args)):
@@ -151,7 +153,11 @@ class CudaText:
             function = self._function(node.op, node.op, operator.ptx, node.args, [node.dtype], pure=True)
             return f"({kind}){function}({', '.join(args)})"
         text = operator.cuda.format(*args, f="f" if node.dtype is float32 else "")
-        return f"({kind}){text}" if node.dtype.is_integer and node.dtype.bits < 32 else text
+        return self._converted(node, text) if node.dtype.is_integer and node.dtype.bits < 32 else text
+
+    def _converted(self, node: Op, text: str) -> str:
+        is_passed = self.narrow_through and node.dtype.is_integer and node.dtype.bits == 16
+        return f"({node.dtype.cuda})" + (f"{self.narrow_through}((int){text})" if is_passed else text)
 
     def _division(self, node: Op, a: str, b: str) -> str | None:
         """By a shift or a mask, or as unsigned, where the operands allow."""

@@ -51,9 +51,14 @@ def _variables(body: list[Stmt]) -> set[Var]:
     return {x.var for x in walk(body) if isinstance(x, Assign) or (isinstance(x, For) and stays_a_loop(x))}
 
 
-def print_cuda(lowered: Lowered, read_through: str | None = None) -> str:
-    """`read_through` names a C++ function that is applied to each 32-bit integer as it is read from a variable."""
-    program, text = lowered.program, CudaText(read_through, _variables(lowered.body) if read_through else ())
+def print_cuda(lowered: Lowered, read_through: str | None = None, narrow_through: str | None = None) -> str:
+    """Each option names a C++ function of an int.
+
+    `read_through` is applied to each 32-bit integer as it is read from a variable, and `narrow_through` to each result
+    before it is cut to 16 bits.
+    """
+    program = lowered.program
+    text = CudaText(read_through, _variables(lowered.body) if read_through else (), narrow_through)
     parameters = [
         f"{'const __grid_constant__ ' if var.dtype is tensor_map else ''}{var.dtype.cuda} {text.expr(var)}"
         for var in lowered.arguments

@@ -3,9 +3,13 @@
 from tilewright._compiler.codegen.printer import print_cuda
 from tilewright._ir.program import Lowered
 from tilewright._runtime import nvrtc
-from tilewright._runtime.ptxas_faults import dropped_negation, stale_index
+from tilewright._runtime.ptxas_faults import dropped_negation, stale_index, unwrapped_negation
 
-FAULTS = {"dropped negation": dropped_negation.is_at_risk, "stale index": stale_index.is_at_risk}
+FAULTS = {
+    "dropped negation": dropped_negation.is_at_risk,
+    "stale index": stale_index.is_at_risk,
+    "unwrapped negation": unwrapped_negation.is_at_risk,
+}
 
 # ptxas sees through a move, but not through a permutation that leaves each byte in place.
 _HIDE = """\
@@ -21,7 +25,11 @@ template <class A, class B> __device__ inline auto hidden_min(A a, B b) { return
 
 
 def _source(lowered: Lowered, avoided: set[str]) -> str:
-    source = print_cuda(lowered, read_through="hide" if "stale index" in avoided else None)
+    source = print_cuda(
+        lowered,
+        read_through="hide" if "stale index" in avoided else None,
+        narrow_through="hide" if "unwrapped negation" in avoided else None,
+    )
     return f"{_HIDE}{_HIDDEN_EXTREMA * ('dropped negation' in avoided)}#line 1\n{source}" if avoided else source
 
 
