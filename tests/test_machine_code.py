@@ -115,7 +115,7 @@ def indexers():
     for queries, heads, page in product((1, 2, 4, 4096), (32, 64), (0, 64)):
         warmup.index_scores(queries, heads, page=page)
     warmup.index_scores(4, 64, page=32, dtype=BF16)
-    for rows in 1, 200:
+    for rows in 1, 200, 4096:
         warmup.top_indices(rows)
 
 

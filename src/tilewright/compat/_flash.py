@@ -16,6 +16,17 @@ Operands = tuple[Tensor, Tensor, Tensor, *Scores]
 
 _OUT = Call._fields.index("out")
 
+# What every version's `flash_attn_with_kvcache` calls these fields of a `Call`.
+CACHE_NAMES = {
+    "k": "k_cache",
+    "v": "v_cache",
+    "new_k": "k",
+    "new_v": "v",
+    "k_lengths": "cache_seqlens",
+    "k_padding": "cache_leftpad",
+    "cache_rows": "cache_batch_idx",
+}
+
 
 def run(call: Call, names: Mapping[str, str]) -> tuple[Tensor, Any]:
     """Runs `call`. An error names its argument by `names`."""
@@ -90,12 +101,12 @@ def run_on_cache(
 ) -> tuple[Tensor, Any]:
     """`run`, after an append. `appended` are the fields of a `Call` from `new_k` to `rotary_interleaved`."""
     k, v, starts, cos, sin, positions, interleaved = appended
-    if k is None and v is None and cos is None and sin is None and out is None:
-        return run(call, names)
+    if k is None and v is None:
+        if cos is None and sin is None and out is None:
+            return run(call, names)
+        starts = None  # SGLang passes them with nothing to append, and upstream then reads none
     # FlashAttention turns each query by its own position only under a mask, and else all by the first one's.
     masked = call.left != UNBOUNDED or call.right != UNBOUNDED or call.chunk != 0
-    if k is None and v is None:
-        starts = None  # SGLang passes them with nothing to append, and upstream then reads none
     new = k, v, starts, cos, sin, None if cos is None else positions, bool(interleaved), masked
     fields: tuple[Any, ...] = (*call[:_OUT], out, *new, call.qv)
     return run(Call(*fields), names)

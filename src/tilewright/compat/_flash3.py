@@ -22,16 +22,7 @@ NAMES = {
     "new_starts": "cu_seqlens_k_new",
     "sink": "sinks",
 }
-CACHE_NAMES = NAMES | {
-    "k": "k_cache",
-    "v": "v_cache",
-    "new_k": "k",
-    "new_v": "v",
-    "k_lengths": "cache_seqlens",
-    "k_padding": "cache_leftpad",
-    "cache_rows": "cache_batch_idx",
-    "rotary_positions": "rotary_seqlens",
-}
+CACHE_NAMES = NAMES | _flash.CACHE_NAMES | {"rotary_positions": "rotary_seqlens"}
 
 
 def describe(

@@ -32,15 +32,7 @@ _NAMES = {
 }
 _KV_NAMES = _NAMES | {"k": "kv", "v": "kv"}
 _QKV_NAMES = _NAMES | {"q": "qkv", "k": "qkv", "v": "qkv", "q_starts": "cu_seqlens", "k_starts": "cu_seqlens"}
-_CACHE_NAMES = _NAMES | {
-    "k": "k_cache",
-    "v": "v_cache",
-    "new_k": "k",
-    "new_v": "v",
-    "k_lengths": "cache_seqlens",
-    "k_padding": "cache_leftpad",
-    "cache_rows": "cache_batch_idx",
-}
+_CACHE_NAMES = _NAMES | _flash.CACHE_NAMES
 
 
 def _attend(
