@@ -87,6 +87,13 @@ def test_whatever_else_differs_gets_its_own_plan(device):
     assert torch.equal(op.call(Call(memory[:20], bias=bias))[0], wanted(memory[:20], bias=bias))
 
 
+def test_more_kinds_of_one_shape_than_are_remembered(device):
+    op, memory = operation(), numbers(200, device)
+    for step in [*range(1, 20), 19, 1, 2]:
+        x = memory[::step][:8]
+        assert torch.equal(op.call(Call(x))[0], wanted(x))
+
+
 def test_one_tensor_in_two_fields_does_not_tie_them_together(device):
     op, x, bias = operation(), numbers(20, device), numbers(20, device)
     assert torch.equal(op.call(Call(x, bias=x))[0], wanted(x, bias=x[:19]))

@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, empty_like, is_grad_enabled
 from torch._C import _increment_version
+from torch._C._dynamo.guards import TensorGuards
 from torch.nn import Parameter
 
 from tilewright._ops.plan import ABSENT, Place, Plan, Step
 from tilewright._runtime.served import served
 from tilewright._runtime.simulation import active_simulation
 
-# Takes the call, and then each of its tensors and that one's address. It returns the results.
+# Takes the call, and then each of its tensors and that one's address. It returns the results, or None
+# if the tensors are of another kind than those of its plan.
 Runner = Callable[..., Any]
 
 _ENTRY = """
@@ -26,19 +28,20 @@ def enter(op, call, plans, is_direct):
     try:
 {tensors}
         key = op._owner, t1.is_cuda or simulated_gpu(), {keys}
-        run = plans.get(key)
+        alike = plans.get(key, ())
     except (AttributeError, TypeError, RuntimeError):  # no plain tensor, or no scalar
         op._check(call)
         raise
-    return (run or op._runner(call, key))(call, {slots})
+    for run in alike:
+        if (results := run(call, {slots})) is not None:
+            return results
+    return op._runner(call, key)(call, {slots})
 """
-# A null address marks one of autograd's tensors of zeros, which has no memory, as the negative bit marks a lazy sign.
 _TENSOR = """
         if t# is None:
-            key# = at# = 0
+            shape# = at# = 0
         elif type(t#) in PLAIN and not (t#.requires_grad and is_grad_enabled()) or is_direct:
-            at# = t#.data_ptr()
-            key# = t#.shape, t#.stride(), t#.dtype, t#.device, not at# or t#.is_neg() or -(at# & 15)
+            shape#, at# = t#.shape, t#.data_ptr()
         else:
             return None
 """
@@ -82,7 +85,7 @@ def entry(is_tensor: Sequence[bool]) -> Callable[..., Any]:
         if field_is_tensor:
             count += 1
         fields.append(f"t{count}" if field_is_tensor else f"scalar{index}")
-        keys.append(f"key{count}" if field_is_tensor else f"scalar{index}")
+        keys.append(f"shape{count}, at{count} & 15" if field_is_tensor else f"scalar{index}")
     tensors = "".join(_TENSOR.replace("#", str(slot)) for slot in range(1, count + 1))
     source = _ENTRY.format(fields=", ".join(fields), tensors=tensors, keys=", ".join(keys), slots=_slots(count))
     return _function("enter", source)
@@ -92,19 +95,24 @@ def runner(
     plan: Plan,
     steps: Sequence[Step] | Callable[..., None],
     *,
+    tensors: Sequence[Tensor | None],
     clashes: Sequence[Clash],
     apart: Callable[[Any], Any],
     results: Sequence[int],
     written: Sequence[int],
 ) -> Runner:
-    """`steps` are the plan's, or else a function of the call and its results. `apart` serves a call that clashes."""
+    """`steps` are the plan's, or else a function of the call and its results. `apart` serves a call that clashes.
+
+    It takes tensors with the strides, type, device and lazy bits of `tensors`. One guard checks all those in a third of
+    the time that Python takes to read them.
+    """
     values: list[Any] = []  # all that differs between plans of one structure, which then share their code
 
     def named(value: Any) -> str:
         values.append(value)
         return f"value{len(values) - 1}"
 
-    def tensors(slots: Sequence[int]) -> str:
+    def listed(slots: Sequence[int]) -> str:
         return "".join("None, " if slot == ABSENT else f"t{slot}, " for slot in slots)
 
     def address(place: Place) -> str:
@@ -112,23 +120,31 @@ def runner(
             return "0"
         return f"at{place.slot} + {named(place.offset)}" if place.offset else f"at{place.slot}"
 
-    lines = []
+    first_slots: dict[int, int] = {}  # a guard refuses to see one tensor twice
+    lines = [
+        f"if t{slot} is not t{first}: return None"
+        for slot, tensor in enumerate(tensors, 1)
+        if tensor is not None and (first := first_slots.setdefault(id(tensor), slot)) != slot
+    ]
+    slots = list(first_slots.values())
+    guard = TensorGuards(*[tensors[slot - 1] for slot in slots], dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    lines.append(f"if not {named(guard.check)}({listed(slots)}): return None")
     for slot, out_slot, below, above in clashes:
         lines.append(f"if {named(below)} < at{slot} - at{out_slot} < {named(above)}: return {named(apart)}(call)")
-    given = len(plan.stand_ins) - len(plan.allocations) - 1
+    given = len(tensors)
     for slot, (like, make) in enumerate(plan.allocations, given + 1):
         lines.append(f"t{slot} = {named(make)}()" if like == ABSENT else f"t{slot} = empty_like(t{like})")
         lines.append(f"at{slot} = t{slot}.data_ptr()")
     if callable(steps):
-        lines.append(f"{named(steps)}(call, {tensors(results)})")
+        lines.append(f"{named(steps)}(call, {listed(results)})")
     else:
         for run, places, is_kernel in steps:
-            arguments = ", ".join(map(address, places)) if is_kernel else tensors([place.slot for place in places])
+            arguments = ", ".join(map(address, places)) if is_kernel else listed([place.slot for place in places])
             lines.append(f"{named(run)}({arguments})")
         lines.append('served["kernel"] += 1')
     if written:
-        lines.append(f"increment_version(({tensors(written)}))")
-    lines.append(f"return ({tensors(results)})")
+        lines.append(f"increment_version(({listed(written)}))")
+    lines.append(f"return ({listed(results)})")
 
     parameters = ", ".join(f"value{index}" for index in range(len(values)))
     body = "".join(f"        {line}\n" for line in lines)

@@ -20,7 +20,8 @@ from tilewright._runtime.tensors import reach
 Call = TypeVar("Call", bound=tuple[Any, ...])
 Results = Any  # a tuple of tensors, with None for those that a call does not ask for
 
-_plans: Recent[Hashable, Runner] = Recent(4096)
+_plans: Recent[Hashable, tuple[Runner, ...]] = Recent(4096)  # by shapes, alignments and scalars; the newest first
+_MOST_ALIKE = 16
 
 
 class Op(Generic[Call]):
@@ -127,7 +128,9 @@ class Op(Generic[Call]):
             steps = plan.steps()
         slots = [plan.allocate(result) for result in results]
         written = [self._slot(name) for name in self._written(call)]
-        run = _plans[key] = runner(plan, steps, clashes=clashes, apart=self._apart, results=slots, written=written)
+        tensors = [getattr(call, name) for name in self._tensor_fields]
+        run = runner(plan, steps, tensors=tensors, clashes=clashes, apart=self._apart, results=slots, written=written)
+        _plans[key] = run, *_plans.get(key, ())[: _MOST_ALIKE - 1]
         return run
 
     def _slot(self, name: str) -> int:

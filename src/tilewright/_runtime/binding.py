@@ -3,14 +3,18 @@
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
 
 from tilewright._ir.dtypes import as_dtype
-from tilewright._runtime.interface import Interface, MapRecipe, Parameter, affine_parts, calculate
+from tilewright._runtime.interface import Interface, MapRecipe, Parameter, affine_parts, calculator
+from tilewright._runtime.recent import Recent
 
 _GRID_LIMITS = 2**31 - 1, 65535, 65535
+_STRIDE_BITS = (1 << 40) - 16  # that a tensor map's strides may have
 
 
 class MapShape(NamedTuple):
@@ -36,14 +40,33 @@ class Binding:
                 raise ValueError(f"`{parameter.name}` must start on a {parameter.alignment}-byte boundary")
 
 
-def _calculate_all(formulas: Sequence[Any], values: dict[str, Any]) -> tuple[Any, ...]:
-    """Most are names or numbers, and a call with a new size would spend much of its time on calling for each."""
-    return tuple([values[x] if type(x) is str else x if type(x) is int else calculate(x, values) for x in formulas])
+class _Rules:
+    """What an interface asks of every call, worked out once."""
+
+    def __init__(self, interface: Interface) -> None:
+        self.interface = interface  # which keeps its `id` from being used again
+        self.pointers = [parameter for parameter in interface.parameters if parameter.kind != "scalar"]
+        self.tensors = [(at, x) for at, x in enumerate(interface.parameters) if x.kind == "tensor"]
+        self.layouts = calculator(tuple((tuple(x.shape), tuple(x.strides)) for _, x in self.tensors))
+        self.maps = calculator(tuple((tuple(x.sizes), tuple(x.strides), x.offset) for x in interface.maps))
+        self.grid = calculator(tuple(interface.grid))
+        order = [parameter.name for parameter in self.pointers]
+        self.map_pointers = [order.index(recipe.pointer) for recipe in interface.maps]
+        self.untaken_strides = {name: 16 * multiple for name, (multiple, _) in interface.sizes.items()}
+        self.limits = [
+            (parameter.name, name, *interface.sizes[name])
+            for _, parameter in self.tensors
+            for formula in parameter.shape + parameter.strides
+            if type(name := (affine_parts(formula) or [formula])[0]) is str and name in interface.sizes
+        ]
+
+
+_rules: Recent[int, _Rules] = Recent(1024)
 
 
 def _check_scalar(parameter: Parameter, value: Any) -> Any:
     dtype = as_dtype(parameter.dtype)
-    if not issubclass(type(value), numbers.Real if dtype.is_float else numbers.Integral):
+    if type(value) is not int and not issubclass(type(value), numbers.Real if dtype.is_float else numbers.Integral):
         raise TypeError(f"`{parameter.name}` must be {'a number' if dtype.is_float else 'an integer'}, not {value!r}")
     if dtype.is_float:
         return float(value)
@@ -67,39 +90,26 @@ def _read_sizes(parameter: Parameter, tensor: Any, values: dict[str, Any], solve
     ):
         if type(size_is) is str:
             values.setdefault(size_is, size)
-        elif affine := affine_parts(size_is):
+        elif type(size_is) is list and (affine := affine_parts(size_is)):
             solved.setdefault(affine[0], max((size - affine[2]) // affine[1], 0))
         if type(stride_is) is str and size > 1 and filled:  # otherwise PyTorch's stride is arbitrary
             values.setdefault(stride_is, stride)
 
 
-def _check_sizes(interface: Interface, parameter: Parameter, tensor: torch.Tensor, values: dict[str, Any]) -> None:
-    shape, strides = tuple(tensor.shape), tensor.stride()
-    if shape != (wanted := _calculate_all(parameter.shape, values)):
-        raise ValueError(f"`{parameter.name}` must have shape {wanted}, not {shape}")
-    wanted = _calculate_all(parameter.strides, values)
-    if (
-        strides != wanted
-        and 0 not in shape
-        and any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted, strict=True))
-    ):
-        raise ValueError(f"`{parameter.name}` must have strides {wanted}, not {strides}")
-    for formula in parameter.shape + parameter.strides:
-        name = affine[0] if type(formula) is list and (affine := affine_parts(formula)) else formula
-        if type(name) is str and name in interface.sizes:
-            multiple, limit = interface.sizes[name]
-            if values[name] % multiple or values[name] > limit:
-                need = f"a multiple of {multiple}" if values[name] % multiple else f"at most {limit}"
-                raise ValueError(f"`{parameter.name}` has {name[1:]} = {values[name]}, which must be {need}")
+def _check_layout(name: str, tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"`{name}` must have shape {shape}, not {tuple(tensor.shape)}")
+    if (found := tensor.stride()) != strides and 0 not in shape:
+        for size, stride, wanted in zip(shape, found, strides, strict=True):
+            if size > 1 and stride != wanted:
+                raise ValueError(f"`{name}` must have strides {strides}, not {found}")
 
 
-def _map_shape(recipe: MapRecipe, pointer: int, values: dict[str, Any]) -> MapShape:
-    sizes = _calculate_all(recipe.sizes, values)
-    strides = tuple(
-        [calculate(x, values) if size > 1 else 16 for x, size in zip(recipe.strides, sizes[1:], strict=True)]
-    )
-    offset = calculate(recipe.offset, values)
-    if min(sizes) > 0 and (offset % 16 or any(stride % 16 or not 0 <= stride < 1 << 40 for stride in strides)):
+def _map_shape(
+    recipe: MapRecipe, pointer: int, sizes: tuple[int, ...], steps: tuple[int, ...], offset: int
+) -> MapShape:
+    strides = tuple([step if size > 1 else 16 for step, size in zip(steps, sizes[1:], strict=True)])
+    if min(sizes) > 0 and reduce(or_, strides, offset & 15) & ~_STRIDE_BITS:
         raise ValueError(
             f"TMA needs the strides of `{recipe.tensor}` to be multiples of 16 bytes, not {strides[::-1]} bytes"
         )
@@ -154,17 +164,19 @@ def _empty(parameter: Parameter) -> torch.Tensor:
 
 
 def bind(interface: Interface, args: Sequence[Any]) -> Binding:
-    parameters = interface.parameters
-    values, device = read_arguments(interface.name, parameters, args)
-    for name, (multiple, _) in interface.sizes.items():
-        values.setdefault(name, 16 * multiple)  # a stride that is never taken
-    for parameter, value in zip(parameters, args, strict=True):
-        if parameter.kind == "tensor":
-            _check_sizes(interface, parameter, value, values)
-    pointers = [parameter for parameter in parameters if parameter.kind != "scalar"]
-    order = [parameter.name for parameter in pointers]
-    maps = [_map_shape(recipe, order.index(recipe.pointer), values) for recipe in interface.maps]
-    x, y, z = grid = [max(calculate(extent, values), 0) for extent in interface.grid]
+    if (rules := _rules.get(id(interface))) is None:
+        rules = _rules[id(interface)] = _Rules(interface)
+    values, device = read_arguments(interface.name, interface.parameters, args)
+    values = rules.untaken_strides | values
+    for (at, parameter), layout in zip(rules.tensors, rules.layouts(values), strict=True):
+        _check_layout(parameter.name, args[at], *layout)
+    for tensor, name, multiple, limit in rules.limits:
+        if values[name] % multiple or values[name] > limit:
+            need = f"a multiple of {multiple}" if values[name] % multiple else f"at most {limit}"
+            raise ValueError(f"`{tensor}` has {name[1:]} = {values[name]}, which must be {need}")
+    geometries = zip(interface.maps, rules.map_pointers, rules.maps(values), strict=True)
+    maps = [_map_shape(recipe, pointer, *geometry) for recipe, pointer, geometry in geometries]
+    x, y, z = grid = [max(extent, 0) for extent in rules.grid(values)]
     if x % interface.cluster or any(extent > limit for extent, limit in zip(grid, _GRID_LIMITS, strict=True)):
         raise ValueError(f"a grid of {grid} must be within {_GRID_LIMITS}, in whole clusters of {interface.cluster}")
-    return Binding(interface, device, values, pointers, maps, (x, y, z))
+    return Binding(interface, device, values, rules.pointers, maps, (x, y, z))

@@ -5,8 +5,8 @@ A *formula* is a number, a symbol's name, or a list of an operator's name and it
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tilewright._ir.dtypes import as_dtype
@@ -65,27 +65,50 @@ def symbol(var: Var) -> str:
     return f"#{var.name}" if isinstance(var, Size) else var.name
 
 
-_ON_PYTHON_NUMBERS: dict[str, Callable[..., Any]] = {
-    "sum": lambda *terms: sum(terms),
-    "mul": operator.mul,
-    "floordiv": operator.floordiv,
-    "floormod": operator.mod,
-    "ceildiv": cdiv,
-    "min": min,
-    "max": max,
+def _written(function: str, separator: str) -> Callable[[Iterable[str]], str]:
+    return lambda args: f"{function}({separator.join(args)})"
+
+
+_ON_PYTHON_NUMBERS = {
+    "sum": _written("", " + "),
+    "mul": _written("", " * "),
+    "floordiv": _written("", " // "),
+    "floormod": _written("", " % "),
+    "ceildiv": _written("cdiv", ", "),
+    "min": _written("min", ", "),
+    "max": _written("max", ", "),
 }
 
 
+def _typed(op: str, result: str, *args: tuple[str, Any]) -> Any:
+    return meaning(op, as_dtype(result))(*[as_dtype(dtype).numpy.type(arg) for dtype, arg in args]).item()
+
+
+def _source(formula: Formula) -> str:
+    match formula:
+        case str():
+            return f"values[{formula!r}]"
+        case tuple():
+            return f"({''.join(f'{_source(part)}, ' for part in formula)})"
+        case ["typed", op, result, *args]:
+            return f"typed({op!r}, {result!r}, {', '.join(f'({dtype!r}, {_source(arg)})' for dtype, arg in args)})"
+        case [op, *args]:
+            return _ON_PYTHON_NUMBERS[op](map(_source, args))
+    return f"float('{formula}')" if type(formula) is float else repr(formula)
+
+
+@lru_cache(maxsize=4096)
+def _function(source: str) -> Callable[[dict[str, Any]], Any]:
+    return eval(f"lambda values: {source}", {"typed": _typed, "cdiv": cdiv})
+
+
+def calculator(formula: Formula) -> Callable[[dict[str, Any]], Any]:
+    """A formula, or tuples of them, as one function of the symbols' values: a call with a new size has many to do."""
+    return _function(_source(formula))
+
+
 def calculate(formula: Formula, values: dict[str, Any]) -> Any:
-    if type(formula) is str:
-        return values[formula]
-    if type(formula) is not list:
-        return formula
-    if (function := _ON_PYTHON_NUMBERS.get(formula[0])) is not None:
-        return function(*[calculate(arg, values) for arg in formula[1:]])
-    op, result, *args = formula[1:]
-    typed = (as_dtype(dtype).numpy.type(calculate(arg, values)) for dtype, arg in args)
-    return meaning(op, as_dtype(result))(*typed).item()
+    return calculator(formula)(values)
 
 
 def affine_parts(formula: Formula) -> tuple[str, int, int] | None:
