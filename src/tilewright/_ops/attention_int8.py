@@ -12,7 +12,7 @@ from tilewright._kernels.attention.sm90_int8 import Config, int8_attention_kerne
 from tilewright._kernels.attention.tile_scheduler import Division
 from tilewright._kernels.attention.window import OPEN
 from tilewright._ops import route
-from tilewright._ops.attention.launch import batched, group_arguments
+from tilewright._ops.attention.arguments import batched, group_arguments
 from tilewright._ops.counters import counters
 from tilewright._runtime.kernel import collect, kernel_for, prepare
 from tilewright._runtime.tensors import has_whole_rows, padded_shape

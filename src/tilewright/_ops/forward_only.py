@@ -9,21 +9,21 @@ from torch import Tensor
 from tilewright._ops.dispatch import define, define_gradient
 
 
-def _refuse(gradient: Tensor, like: Tensor) -> NoReturn:
+def _refuse(gradient: Tensor, like: Tensor, what: str = "this operation") -> NoReturn:
     raise NotImplementedError(
-        "backward reached a Tilewright operation that has no backward pass: only the 16-bit products have one. For "
-        "attention, train with another, such as torch.nn.functional.scaled_dot_product_attention. Or detach the "
-        "operation's inputs if they need no gradients"
+        f"Tilewright has no backward pass for {what}. Detach the inputs that need no gradients, or use torch.no_grad()"
     )
 
 
 # An operator, because `torch.compile` traces the backward pass of a graph even if the program never runs it.
 missing_gradient = define(
-    "missing_gradient(Tensor gradient, Tensor like) -> Tensor", _refuse, lambda gradient, like: torch.empty_like(like)
+    "missing_gradient(Tensor gradient, Tensor like, str what='this operation') -> Tensor",
+    _refuse,
+    lambda gradient, like, what=None: torch.empty_like(like),
 )
 
 
-def refuse_backward(operator: Any) -> Callable[..., Any]:
+def refuse_backward(operator: Any, what: str) -> Callable[..., Any]:
     """For an operator whose arguments are tensors and scalars. Returns its form for `torch.func`."""
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -32,7 +32,7 @@ def refuse_backward(operator: Any) -> Callable[..., Any]:
 
     def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
         return tuple(  # PyTorch may leave out the last arguments if they are the defaults
-            missing_gradient(gradient, gradient.new_empty(kind[0], dtype=kind[1])) if is_needed else None
+            missing_gradient(gradient, gradient.new_empty(kind[0], dtype=kind[1]), what) if is_needed else None
             for kind, is_needed in zip(ctx.kinds, ctx.needs_input_grad, strict=False)
         )
 
@@ -44,7 +44,7 @@ _derived = define(
     lambda result, source: result.clone(),
     lambda result, source: torch.empty_like(result),
 )
-refuse_backward(_derived)
+refuse_backward(_derived, "a call that writes to `out` or to a cache")
 
 
 def mark_derived(results: Sequence[Tensor | None], sources: Sequence[Tensor]) -> None:

@@ -38,6 +38,8 @@ class Op(Generic[Call]):
         early_check: A part of `check` that Dynamo runs as it traces, so that compiled code can catch the refusal.
         autocast: The fields that autocast narrows.
         mutates: Names the fields that a call writes, besides `out`.
+        for_gradients: Fields that a call must have where gradients are wanted, such as one that asks for a result.
+        refuses_out_with_gradients: If the operation has a gradient. Otherwise only the backward pass raises.
     """
 
     def __init__(
@@ -51,15 +53,25 @@ class Op(Generic[Call]):
         early_check: Callable[[Call], None] = lambda call: None,
         autocast: tuple[str, ...] = (),
         mutates: Callable[[Call], tuple[str, ...]] = lambda call: (),
+        for_gradients: dict[str, Any] | None = None,
+        refuses_out_with_gradients: bool = True,
     ) -> None:
         self.options = LaunchOptions()
         self._record, self._check, self._shapes, self._reference, self._plan = record, check, shapes, reference, plan
         self._early_check, self._autocast, self._mutates = early_check, autocast, mutates
+        self._for_gradients = for_gradients
         hints = get_type_hints(record)
         self._fields = tuple(hints)
         self._tensor_fields = tuple(name for name, kind in hints.items() if kind in (Tensor, Tensor | None))
         self._enter = entry([name in self._tensor_fields for name in self._fields])
-        self._operators = Operators(record, self._tensor_fields, run=self.run, check=check, shapes=shapes)
+        self._operators = Operators(
+            record,
+            self._tensor_fields,
+            run=self.run,
+            check=check,
+            shapes=shapes,
+            refuses_out_with_gradients=refuses_out_with_gradients,
+        )
 
     @property
     def options(self) -> LaunchOptions:
@@ -174,8 +186,11 @@ class Op(Generic[Call]):
         narrowed = [name for name in self._autocast if name not in written]
         operands = dispatch.autocast([getattr(call, x) for x in narrowed], peers=[getattr(call, x) for x in written])
         call = self._replaced(call, dict(zip(narrowed, operands, strict=True)))
-        if dispatch.needs_operator([getattr(call, name) for name in self._tensor_fields]):
+        tensors = [getattr(call, name) for name in self._tensor_fields]
+        if dispatch.needs_operator(tensors):
             self._early_check(call)
+            if self._for_gradients and not written and dispatch.wanting_gradients(tensors):
+                call = self._replaced(call, self._for_gradients)
             return self._operators.call(call, written)
         return self.run(call)
 

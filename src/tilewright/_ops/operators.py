@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_dynamo_compiling
 
@@ -27,6 +28,30 @@ class _Operator(NamedTuple):
     omits_out: bool  # from its results
 
 
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    torch.dtype | None: "ScalarType?",
+    int: "SymInt",
+    float | None: "float?",
+}
+
+
+def schema_parameters(record: Any, first: str, last: str, written: tuple[str, ...] = ()) -> str:
+    """A record's fields from `first` to `last`, as the parameters of a schema."""
+    parameters = []
+    for name in record._fields[record._fields.index(first) : record._fields.index(last) + 1]:
+        kind = record.__annotations__[name]
+        parameters.append(
+            f"Tensor({name}!) {name}" if name in written else f"{_SCHEMA_TYPES.get(kind) or kind.__name__} {name}"
+        )
+    return ", ".join(parameters)
+
+
+def parameter_names(schema: str) -> tuple[str, ...]:
+    return tuple(parameter.name for parameter in torch._C.parse_schema(schema).arguments)
+
+
 class Operators:
     """`run`, `check` and `shapes` each take a record."""
 
@@ -38,15 +63,15 @@ class Operators:
         run: Callable[[Any], Sequence[Any]],
         check: Callable[[Any], None],
         shapes: Callable[[Any], Sequence[Any]],
+        refuses_out_with_gradients: bool,
     ) -> None:
         self._record, self._tensor_fields = record, tensor_fields
         self._run, self._check, self._shapes = run, check, shapes
         self._defined: list[_Operator] = []
-        self._has_gradient = False
+        self._has_gradient, self._refuses_out = False, refuses_out_with_gradients
 
     def define(self, schema: str, gradient: Gradient | None) -> Any:
-        parsed = torch._C.parse_schema(schema)
-        parameters = tuple(parameter.name for parameter in parsed.arguments)
+        parsed, parameters = torch._C.parse_schema(schema), parameter_names(schema)
         if unknown := [name for name in parameters if name not in self._record._fields]:
             raise TypeError(f"`{parsed.name}` has parameters that {self._record.__name__} lacks: {', '.join(unknown)}")
         omits_out = any(x.name == "out" and isinstance(x.type, torch.TensorType) for x in parsed.arguments)
@@ -65,7 +90,7 @@ class Operators:
         if gradient is not None:
             transformable, self._has_gradient = dispatch.define_gradient(operator, *gradient), True
         elif not parsed.is_mutable:
-            transformable = refuse_backward(operator)
+            transformable = refuse_backward(operator, f"`{parsed.name}`")
         self._defined.append(_Operator(operator, transformable, parameters, len(parsed.returns), omits_out))
         return operator
 
@@ -83,7 +108,7 @@ class Operators:
             is_transformed = not is_dynamo_compiling() and _are_functorch_transforms_active()
             apply = operator.transformable if is_transformed else operator.apply
             return _listed(apply(*arguments), operator.returns)
-        if sources and self._has_gradient and "out" in written:
+        if sources and self._has_gradient and self._refuses_out and "out" in written:
             raise ArgumentError(
                 "out", "cannot be used where gradients are wanted: leave it out, or use torch.no_grad()"
             )

@@ -14,7 +14,7 @@ from tilewright._ops.errors import ArgumentError, renamed
 Scores = tuple[float | None, int, int, int, float]  # the fields of a `Call` from `scale` to `softcap`
 Operands = tuple[Tensor, Tensor, Tensor, *Scores]
 
-_OUT = Call._fields.index("out")
+_OUT, _QV = Call._fields.index("out"), Call._fields.index("qv")
 
 # What every version's `flash_attn_with_kvcache` calls these fields of a `Call`.
 CACHE_NAMES = {
@@ -108,5 +108,5 @@ def run_on_cache(
     # FlashAttention turns each query by its own position only under a mask, and else all by the first one's.
     masked = call.left != UNBOUNDED or call.right != UNBOUNDED or call.chunk != 0
     new = k, v, starts, cos, sin, None if cos is None else positions, bool(interleaved), masked
-    fields: tuple[Any, ...] = (*call[:_OUT], out, *new, call.qv)
+    fields: tuple[Any, ...] = (*call[:_OUT], out, *new, *call[_QV:])
     return run(Call(*fields), names)

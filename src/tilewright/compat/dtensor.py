@@ -94,4 +94,4 @@ def _sparse_attention(*_: Any) -> Iterator[_Split]:
     yield [Shard(1)] * 3, {"q": Shard(1), "sink": Shard(0)}
 
 
-_rule(missing_gradient)(lambda gradient, like: [])  # so that backward gets as far as its error
+_rule(missing_gradient)(lambda *_: [])  # so that backward gets as far as its error

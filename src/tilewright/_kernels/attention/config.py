@@ -36,6 +36,7 @@ class Config:
     promotion: Literal["shared", "global"] | None = None  # where long FP8 sums are kept in true float32
     tables: Tables = "none"
     descale: bool = False  # scales come from tensors, or are such that the softmax cannot take them in
+    dropout: bool = False  # only without `pack_gqa`
     score_mods: tuple[type[ScoreMod], ...] = ()
     mask_mods: tuple[type[MaskMod], ...] = ()
 

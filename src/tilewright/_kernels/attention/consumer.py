@@ -143,6 +143,7 @@ class Consumer:
     def softmax(self, tile: Tile, key: T.Expr) -> None:
         """Turns a block's scores into P. Most blocks need no mask and no rescaling, and pay one branch for both."""
         softmax, is_stop, promotes = tile.softmax, key <= tile.next_stop, self.block.promotion is not None
+        keeps = tile.scores.dropout(key)
         if promotes and is_stop:  # the whole warpgroup stores, while below each warp goes its own way
             self._stop(tile, key)
         if softmax.must_rescale(is_forced=is_stop):
@@ -152,9 +153,9 @@ class Consumer:
                 tile.scores.apply(self.acc_s, key)
                 softmax.find_max(self.acc_s)
             softmax.rescale(self.acc_s, self.acc_o)
-            softmax.exponentiate(self.acc_s, self.p)  # on both sides, so that the rescaling fills its gaps
+            softmax.exponentiate(self.acc_s, self.p, keeps)  # on both sides, so that the rescaling fills its gaps
         else:
-            softmax.exponentiate(self.acc_s, self.p)
+            softmax.exponentiate(self.acc_s, self.p, keeps)
 
     @T.macro
     def release_queries(self, tile: Tile, key: T.Expr) -> None:

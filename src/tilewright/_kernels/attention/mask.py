@@ -18,6 +18,9 @@ class Place(NamedTuple):
     key: T.Expr
     k_start: T.Int  # where the sequence's keys start, behind any padding
 
+    def moved(self, queries: T.Int, keys: T.Int) -> "Place":
+        return self._replace(query=self.query + queries, position=self.position + queries, key=self.key + keys)
+
 
 class MaskMod(Protocol):
     """A named tuple of kernel parameters, which says whether a score is kept."""

@@ -1,8 +1,10 @@
 """What turns q . k into a score: the scale, the functions that a kernel may take, and the masks."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import tilewright.language as T
+from tilewright._kernels.attention.dropout import Dropout
 from tilewright._kernels.attention.mask import MaskMod, Place, WindowMask
 from tilewright._kernels.attention.seqlen import Rows
 from tilewright._kernels.attention.window import LocalWindow
@@ -17,6 +19,8 @@ class ScoreMod(Protocol):
     @staticmethod
     def parameters() -> "ScoreMod": ...
     def __call__(self, score: T.Expr, at: Place) -> T.Expr: ...
+    def slope(self, score: T.Expr, at: Place) -> T.Float:
+        """The result's derivative by the score."""
 
 
 class Softcap(NamedTuple):
@@ -27,7 +31,13 @@ class Softcap(NamedTuple):
         return Softcap(FLOAT)
 
     def __call__(self, score: T.Expr, at: Place) -> T.Expr:
-        return self.softcap * T.fast_tanh(score * T.fast_rcp(self.softcap))
+        return self.softcap * self._tanh(score)
+
+    def slope(self, score: T.Expr, at: Place) -> T.Float:
+        return T.fma(-self._tanh(score), self._tanh(score), 1.0)
+
+    def _tanh(self, score: T.Expr) -> T.Expr:
+        return T.fast_tanh(score * T.fast_rcp(self.softcap))
 
 
 class Alibi(NamedTuple):
@@ -40,6 +50,9 @@ class Alibi(NamedTuple):
     def __call__(self, score: T.Expr, at: Place) -> T.Expr:
         return score - self.alibi_slopes[at.sequence, at.head] * T.abs(T.float32(at.position - at.key))
 
+    def slope(self, score: T.Expr, at: Place) -> T.Float:
+        return 1.0
+
 
 class Scoring(NamedTuple):
     scale: T.Expr
@@ -49,14 +62,17 @@ class Scoring(NamedTuple):
     v_scale: T.GlobalTensor | None
     score_mods: tuple[ScoreMod, ...]
     mask_mods: tuple[MaskMod, ...]
+    dropout: Dropout | None
 
     @staticmethod
     def parameters(
-        descale: bool, score_mods: tuple[type[ScoreMod], ...], mask_mods: tuple[type[MaskMod], ...]
+        descale: bool, score_mods: tuple[type[ScoreMod], ...], mask_mods: tuple[type[MaskMod], ...], dropout: bool
     ) -> "Scoring":
         q_scale, k_scale, v_scale = (table(f"{name}_scale", 2, T.float32, descale) for name in "qkv")
         changes, masks = tuple(mod.parameters() for mod in score_mods), tuple(mod.parameters() for mod in mask_mods)
-        return Scoring(FLOAT, FLOAT, q_scale, k_scale, v_scale, changes, masks)
+        return Scoring(
+            FLOAT, FLOAT, q_scale, k_scale, v_scale, changes, masks, Dropout.parameters() if dropout else None
+        )
 
 
 class TileScores:
@@ -92,6 +108,16 @@ class TileScores:
         if self.scoring.score_mods or self.scoring.mask_mods:
             self._apply_functions(acc_s, first_key)
         self.window.apply(acc_s, first_key)
+
+    @T.macro
+    def dropout(self, first_key: T.Expr) -> Callable[[T.Expr, T.Expr], T.Expr] | None:
+        """Says which of a block's weights are kept. Its tiles have one head, and start at multiples of 16."""
+        if self.scoring.dropout is None:
+            return None
+        stream = self.scoring.dropout.stream(self.rows.work.sequence, self.rows.work.head)
+        stream = stream._replace(key=T.uint32(T.uniform(stream.key)), salt=T.uint32(T.uniform(stream.salt)))
+        query, key = self.rows.token(0) // 16 * 16, T.assume_within(first_key, 0) // 16 * 16
+        return lambda i, j: stream.keeps(query + i, key + j)
 
     @T.macro
     def _apply_functions(self, acc_s: T.RegisterTile, first_key: T.Expr) -> None:

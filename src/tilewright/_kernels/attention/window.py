@@ -32,6 +32,21 @@ class LocalWindow(NamedTuple):
             key = T.min(key, 0 if position < 0 else _chunk_start(position, self.chunk) + self.chunk)
         return key
 
+    @T.macro
+    def first_query(self, key: T.Expr, q_length: T.Int, k_length: T.Int) -> T.Expr:
+        """Of those that see a key. It may be negative."""
+        position = T.alloc_var(T.int32, key - self.right)
+        if self.chunk is not None and self.chunk > 0:
+            position = T.max(position, _chunk_start(key, self.chunk))
+        return position - k_length + q_length
+
+    @T.macro
+    def end_query(self, key: T.Expr, q_length: T.Int, k_length: T.Int) -> T.Expr:
+        position = T.alloc_var(T.int32, T.min(T.min(key, k_length) + self.left + 1, k_length))
+        if self.chunk is not None and self.chunk > 0:
+            position = T.min(position, _chunk_start(key, self.chunk) + self.chunk)
+        return position - k_length + q_length
+
 
 def _chunk_start(position: T.Expr, chunk: T.Expr) -> T.Expr:
     return T.max(position, 0) // T.assume_within(chunk, 1) * chunk

@@ -1,7 +1,7 @@
 """Work tiles: what a block does next, as its scheduler describes it to all the other warps."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import tilewright.language as T
 from tilewright._kernels.common.pipeline import Pipeline, PipelineState
@@ -52,29 +52,29 @@ def write_fields(record: type[Record], words: T.Tile, **fields: T.Int) -> None:
 
 
 class WorkQueue:
-    """From the scheduler to the `warps` that load or compute."""
+    """From the scheduler to the `warps` that load or compute. A `record` whose `splits` is 0 ends the work."""
 
     STAGES = 4
 
-    def __init__(self, warps: int) -> None:
-        self.pipeline = Pipeline(self.STAGES, consumers=warps)
-        self.works = T.alloc_shared((self.STAGES, len(Work._fields)), T.int32, swizzle=0)
+    def __init__(self, warps: int, record: type[Any] = Work) -> None:
+        self.pipeline, self.record = Pipeline(self.STAGES, consumers=warps), record
+        self.works = T.alloc_shared((self.STAGES, len(record._fields)), T.int32, swizzle=0)
 
-    def at(self, stage: T.Int) -> Work:
-        return read_lazily(Work, self.works[stage])
+    def at(self, stage: T.Int) -> Any:
+        return read_lazily(self.record, self.works[stage])
 
     def wait_for_room(self, state: PipelineState) -> None:
         T.mbarrier_wait_parity(self.pipeline.empty[state.stage], state.phase ^ 1)
 
     def describe(self, state: PipelineState, **fields: T.Int) -> None:
         """Sets some fields of the next work. A scheduler has too few registers to hold them all."""
-        write_fields(Work, self.works[state.stage], **fields)
+        write_fields(self.record, self.works[state.stage], **fields)
 
     def release(self, stage: T.Int) -> None:
         self.pipeline.release_by_warp(stage)
 
     @T.macro
-    def follow(self) -> Iterator[tuple[T.Expr, Work]]:
+    def follow(self) -> Iterator[tuple[T.Expr, Any]]:
         """Yields each work, and its stage, to whole warps."""
         state = PipelineState(self.pipeline)
         while True:

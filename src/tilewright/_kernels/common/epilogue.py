@@ -23,10 +23,14 @@ class Epilogue:
     """
 
     @T.macro
-    def __init__(self, groups: int, depth: int, dtype: T.DType | str, by_warp: bool = False) -> None:
+    def __init__(
+        self, groups: int, depth: int, dtype: T.DType | str, by_warp: bool = False, over: T.SharedTile | None = None
+    ) -> None:
+        """The staging lies `over` that tile, if one is given."""
         self.depth, self.dtype = depth, dtype
         self.threads, self.sync = (32, T.sync_warp) if by_warp else (128, T.sync_threads)
-        self.staging = T.alloc_shared((groups * depth, 64, PANEL_BYTES // T.dtype(dtype).bytes), dtype)
+        shape = groups * depth, 64, PANEL_BYTES // T.dtype(dtype).bytes
+        self.staging = T.alloc_shared(shape, dtype) if over is None else T.overlay(over, shape, dtype)
         self.turn = T.alloc_var("int32")
 
     @T.macro

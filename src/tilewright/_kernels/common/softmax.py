@@ -1,6 +1,7 @@
 """Online softmax: the weights P of a row, block by block, without ever holding the whole row."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tilewright.language as T
@@ -111,13 +112,17 @@ class OnlineSoftmax:
                 acc_s[i, j] -= subtracted[i]
 
     @T.macro
-    def exponentiate(self, acc_s: T.RegisterTile, p: T.RegisterTile) -> None:
+    def exponentiate(
+        self, acc_s: T.RegisterTile, p: T.RegisterTile, keeps: Callable[[T.Expr, T.Expr], T.Expr] | None = None
+    ) -> None:
+        """Dropout's `keeps` takes a row and a column. A weight that it drops still counts in the sum."""
         powers = T.alloc_fragment(acc_s.shape, T.float32)
         for i, j in T.Parallel(*acc_s.shape):
             powers[i, j] = T.exp2(T.fma(acc_s[i, j], self.scale_log2, self.offset[i]))
         T.reduce_sum(powers, self.row_sum, clear=False, partial=True)
         for i, slot in T.Parallel(*p.shape):
-            p[i, slot] = powers[i, T.row_in_slot(slot) if self.is_fp8 else slot]
+            power = powers[i, T.row_in_slot(slot) if self.is_fp8 else slot]
+            p[i, slot] = power if keeps is None or keeps(i, slot) else 0.0
 
     def _lag(self, i: T.Int, score: T.Expr) -> T.Expr:
         return T.rounded_mul(score - self.row_max[i], self.scale_log2)

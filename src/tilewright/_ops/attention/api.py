@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tilewright._ops.attention.call import LONG_QUERIES, UNBOUNDED, Call
 from tilewright._ops.attention.checks import INPUT_DTYPES
+from tilewright._ops.attention.dropout import draw_rng_state
 from tilewright._ops.attention.torch_ops import attention_op
 from tilewright._ops.checks import as_integer, as_real, check_tensor
 from tilewright._ops.errors import ArgumentError
@@ -48,8 +49,10 @@ def attention(
     max_q_length: int | None = None,
     batch_invariant: bool = False,
     precise_sums: bool = False,
+    dropout: float = 0.0,
+    deterministic: bool | None = None,
 ) -> Any:
-    """softmax(scale * q @ k.T) @ v for every sequence and head. Forward only.
+    """softmax(scale * q @ k.T) @ v for every sequence and head.
 
     `q` is [batch, q_length, heads, size], `k` is [batch, k_length, kv_heads, size] and `v` is
     [batch, k_length, kv_heads, value_size]: float16, bfloat16 or float8_e4m3fn, with any strides, and sizes up to
@@ -90,6 +93,12 @@ def attention(
         batch_invariant: a query's bits then depend neither on the rest of the batch nor on how its prompt was chunked.
         precise_sums: float8 queries' sums move to true float32 every 2,048 keys, as they always do beyond 16,384.
 
+    Training: 16-bit `q`, `k`, `v` and `sink` get gradients, from the output and from `lse`, unless there is a cache or
+    a scale is a tensor.
+        dropout: the probability with which a weight is dropped. It draws from PyTorch's generator.
+        deterministic: whether the gradients have the same bits in every run. By default as
+            `torch.use_deterministic_algorithms` says.
+
     Returns the output, shaped like `q` but with `value_size`, in `out` if that is given. It has the queries' dtype;
     float8 queries give bfloat16, or float16 or float8 as `out_dtype` or `out` asks. With `return_lse` the result is
     (output, lse): the natural logarithm of each softmax's denominator, in float32, as [batch, heads, q_length] or
@@ -112,12 +121,18 @@ def attention(
     softcap = 0.0 if softcap is None else as_real("softcap", softcap)
     if max_q_length is not None and (max_q_length := as_integer("max_q_length", max_q_length)) < 0:
         raise ArgumentError("max_q_length", f"must not be negative, but is {max_q_length}")
+    rng_state = None
+    if type(dropout) is not float:
+        dropout = as_real("dropout", dropout)
+    if dropout and isinstance(q, Tensor):
+        rng_state = draw_rng_state(q)
     call = Call(
         q, k, v, scale, left, right, chunk or 0, softcap, out_scale, out_dtype, bool(return_lse), -torch.inf, 0,
         mask, alibi_slopes, sink, q_scale, k_scale, v_scale,
         q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows, page_table,
         min(max_q_length, LONG_QUERIES) if max_q_length else 0, bool(batch_invariant), bool(precise_sums), out,
         new_k, new_v, new_starts, rotary_cos, rotary_sin, rotary_positions, bool(rotary_interleaved),
+        True, None, dropout, rng_state, None if deterministic is None else bool(deterministic),
     )  # fmt: skip
     result = attention_op.call(call)
     return result if return_lse else result[0]

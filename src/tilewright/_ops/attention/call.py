@@ -51,6 +51,9 @@ class Call(NamedTuple):
     rotary_interleaved: bool = False
     queries_advance: bool = True  # False turns all of a sequence's queries by the first one's angle
     qv: Tensor | None = None  # FlashAttention-3's second query, whose product with the values joins the scores
+    dropout: float = 0.0
+    rng_state: Tensor | None = None  # two random int64, for dropout
+    deterministic: bool | None = None
 
 
 class Merge(NamedTuple):

@@ -27,6 +27,8 @@ def check_call(call: Call, dtypes: Sequence[torch.dtype] = INPUT_DTYPES) -> None
     if call.out is not None:
         _check_out(call, call.out)
     _check_append(call)
+    if call.dropout:
+        _check_dropout(call)
     if call.qv is not None:
         check_qv(call, call.qv)
 
@@ -97,6 +99,14 @@ def _check_scores(call: Call) -> None:
         if (factors := getattr(call, name)) is not None:
             shape = batch, heads if name == "alibi_slopes" else kv_heads
             check_broadcast(name, check_tensor(name, factors, (torch.float32,), device), shape)
+
+
+def _check_dropout(call: Call) -> None:
+    if not 0 <= call.dropout <= 1:
+        raise ArgumentError("dropout", f"must be a probability, not {call.dropout}")
+    if call.k.dtype == torch.float8_e4m3fn or call.qv is not None or call.new_k is not None or call.batch_invariant:
+        raise ArgumentError("dropout", "cannot be used with float8 tensors, qv, appended keys or batch_invariant")
+    check_shape("rng_state", check_tensor("rng_state", call.rng_state, (torch.int64,), call.q.device), (2,))
 
 
 def _check_out(call: Call, out: Tensor) -> None:

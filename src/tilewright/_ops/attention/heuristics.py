@@ -43,6 +43,7 @@ class Shape(NamedTuple):
     max_seqlen_k: int
     likely_max_seqlen_q: int  # the caller's hint, if there is one
     q_is_packed: bool
+    k_is_packed: bool
     k_is_cache: bool
     seen_keys: int  # how many of its keys a query sees at most
     is_uneven: bool  # tiles differ in their keys, under a mask or by their sequences
@@ -52,6 +53,7 @@ class Shape(NamedTuple):
     descale: bool
     score_mods: tuple[type[ScoreMod], ...]
     mask_mods: tuple[type[MaskMod], ...]
+    dropout: bool
     batch_invariant: bool
     precise_sums: bool
 
@@ -84,7 +86,7 @@ class Shape(NamedTuple):
     @property
     def is_lean(self) -> bool:
         """Whether the softmax leaves registers over, for the queries or for a third consumer."""
-        return self.cluster == 1 and not self.mask_mods and Alibi not in self.score_mods
+        return self.cluster == 1 and not self.mask_mods and not self.dropout and Alibi not in self.score_mods
 
     @property
     def token_bytes(self) -> int:
@@ -102,6 +104,8 @@ def choose_schedule(shape: Shape, sms: int, is_persistent: bool) -> Schedule:
     """Only a persistent grid can leave multiprocessors free."""
     # Alone, a head's queries come faster by TMA, unless they are so few that combining their splits takes longer.
     has_few_queries = shape.q_length <= (WARPGROUP_M if shape.group > 1 else _FEW_QUERIES)
+    if shape.dropout:
+        return "tiles"
     if shape.batch_invariant or shape.kv_dtype != shape.dtype:
         return "batch"
     if has_few_queries and not is_persistent and _fits_decode(shape, sms):
@@ -133,6 +137,7 @@ def _config(shape: Shape, consumers: int, block_n: int, tables: Tables) -> Confi
         page_rows=page_rows,
         tables=tables,
         descale=shape.descale,
+        dropout=shape.dropout,
         score_mods=shape.score_mods,
         mask_mods=shape.mask_mods,
     )

@@ -6,44 +6,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ir.integers import cdiv
 from tilewright._kernels.attention.append_kv import append_kernel
 from tilewright._kernels.attention.combine import combine_kernel
-from tilewright._kernels.attention.config import Config, Loader
+from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.epilogue import Results
-from tilewright._kernels.attention.mask import BooleanMask
 from tilewright._kernels.attention.merge import merge_kernel
 from tilewright._kernels.attention.partials import Partials
 from tilewright._kernels.attention.promotion import promoted_shape
-from tilewright._kernels.attention.score_mod import FOLDABLE_SCALES, Alibi, Softcap
-from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
+from tilewright._kernels.attention.seqlen import WARPGROUP_M
 from tilewright._kernels.attention.sm90_decode import decode_kernel
 from tilewright._kernels.attention.sm90_fwd import forward_kernel
 from tilewright._kernels.attention.sm90_hdim512 import wide_head_kernel
 from tilewright._kernels.attention.split_kv import partial_shape
-from tilewright._kernels.attention.window import OPEN
 from tilewright._kernels.common.combine import combining_blocks
 from tilewright._kernels.common.divisor import Divisor
 from tilewright._ops.attention import division, heuristics
-from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, result_dtype, score_scale
+from tilewright._ops.attention.arguments import (
+    SCALES,
+    addressable,
+    batched,
+    group_arguments,
+    scoring,
+    sequences,
+    shape_of,
+    wide_sink,
+)
+from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity
 from tilewright._ops.attention.heuristics import Shape
 from tilewright._ops.attention.qv import plan_qv
 from tilewright._ops.plan import Plan
 from tilewright._ops.route import STREAM_BYTES
 from tilewright._runtime.kernel import kernel_for
 from tilewright._runtime.tensors import dtype_name, has_whole_rows, padded_shape
-
-_VECTORS = "q_starts", "k_starts", "q_lengths", "k_lengths", "k_padding", "cache_rows"
-_SCALES = "q_scale", "k_scale", "v_scale"
-
-
-def batched(tensor: Tensor, rank: int) -> Tensor:
-    """Packed sequences are one batch."""
-    return tensor if tensor.dim() == rank else tensor[None]
-
-
-def group_arguments(group: int) -> dict[str, Any]:
-    return dict(zip(("group", "group_multiplier", "group_shift"), Divisor.of(group), strict=True))
 
 
 def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> None:
@@ -54,7 +48,7 @@ def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> N
     if call.qv is not None:
         plan_qv(plan, call, call.qv, out, lse)
         return
-    shape = _shape(call)
+    shape = shape_of(call)
     config, schedule, partials = _choose(shape, plan.sms, call.spare_sms)
 
     target = out
@@ -62,7 +56,9 @@ def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> N
         target = plan.scratch(padded_shape(out.shape, out.dtype), out.dtype)
         if call.q_starts is not None:  # rows of no sequence keep what they hold
             plan.copy(out, target[..., : out.shape[-1]])
-    arguments = _operands(plan, call, shape, config) | _sequences(call, shape, config) | _scoring(plan, call, config)
+    arguments = (
+        _operands(plan, call, shape, config) | sequences(call, shape, config.tables) | _scoring(plan, call, config)
+    )
     arguments |= {"out": batched(target, 4), "lse": None if lse is None else batched(lse, 3)}
     arguments |= _scratch(plan, shape, config, schedule, partials)
     build = decode_kernel if config.decodes else wide_head_kernel if config.cluster > 1 else forward_kernel
@@ -114,71 +110,10 @@ def _choose(shape: Shape, sms: int, spare_sms: int) -> tuple[Config, dict[str, A
     return config, divided._asdict(), divided.shares + divided.tiles - divided.whole_tiles
 
 
-def _shape(call: Call) -> Shape:
-    batch, max_seqlen_q, max_seqlen_k = batch_size(call), call.q.shape[-3], key_capacity(call)
-    q_length = max_seqlen_q if call.q_starts is None else cdiv(max_seqlen_q, batch)
-    k_length = max_seqlen_k if call.k_starts is None else cdiv(max_seqlen_k, batch)
-    seen_keys = min(k_length, call.chunk or k_length)
-    if call.left >= 0:
-        seen_keys = min(seen_keys, call.left + (call.right if call.right >= 0 else q_length) + min(q_length, 128))
-    is_masked = q_length > 64 and (call.left >= 0 or call.right >= 0 or call.chunk > 0)
-    has_lengths = any(getattr(call, name) is not None for name in _VECTORS[:4])
-    is_foldable = FOLDABLE_SCALES[0] < score_scale(call) < FOLDABLE_SCALES[1]
-    mods = (Softcap, call.softcap > 0), (Alibi, call.alibi_slopes is not None)
-    return Shape(
-        dtype=dtype_name(call.q.dtype),
-        kv_dtype=dtype_name(call.k.dtype),
-        out_dtype=dtype_name(result_dtype(call)),
-        head_dim=call.q.shape[-1],
-        head_dim_v=call.v.shape[-1],
-        batch=batch,
-        heads=call.q.shape[-2],
-        kv_heads=call.k.shape[-2],
-        q_length=q_length,
-        k_length=k_length,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
-        likely_max_seqlen_q=max(min(call.max_q_length or max_seqlen_q, max_seqlen_q), q_length),
-        q_is_packed=call.q_starts is not None,
-        k_is_cache=_is_cache(call),
-        seen_keys=seen_keys,
-        is_uneven=is_masked or has_lengths,
-        loader=_loader(call),
-        page_size=call.k.shape[-3],
-        tables=_tables(call),
-        descale=not is_foldable or any(getattr(call, name) is not None for name in _SCALES),
-        score_mods=tuple(mod for mod, is_used in mods if is_used),
-        mask_mods=() if call.mask is None else (BooleanMask,),
-        batch_invariant=call.batch_invariant,
-        precise_sums=call.precise_sums,
-    )
-
-
-def _is_cache(call: Call) -> bool:
-    return call.k_starts is None and any(x is not None for x in (call.k_lengths, call.cache_rows, call.page_table))
-
-
-def _loader(call: Call) -> Loader:
-    """Keys that TMA cannot address are copied to where it can, unless they are a cache."""
-    if not _is_cache(call) or not call.k.numel() or not key_capacity(call):
-        return "tma"
-    if not (has_whole_rows(call.k) and has_whole_rows(call.v)):
-        return "elements"
-    return "tma" if call.page_table is None else "tma_pages" if call.k_padding is None else "cp_async"
-
-
-def _tables(call: Call) -> Tables:
-    given = {name for name in (*_VECTORS, "sink") if getattr(call, name) is not None}
-    if call.chunk or given - {"k_lengths"}:
-        return "all"
-    has_no_pages = call.page_table is not None and not key_capacity(call)  # its pages must not be read as sequences
-    return "k_lengths" if given or has_no_pages else "none"
-
-
 def _operands(plan: Plan, call: Call, shape: Shape, config: Config) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"q": batched(_addressable(plan, call.q), 4)}
+    arguments: dict[str, Any] = {"q": batched(addressable(plan, call.q), 4)}
     for name, tensor in ("k", call.k), ("v", call.v):
-        arguments[name] = batched(tensor if config.loader == "elements" else _addressable(plan, tensor), 4)
+        arguments[name] = batched(tensor if config.loader == "elements" else addressable(plan, tensor), 4)
     if config.loader != "tma":
         _, multiplier, shift = Divisor.of(shape.page_size)
         arguments |= {"page_table": call.page_table, "page_size": shape.page_size}
@@ -188,42 +123,13 @@ def _operands(plan: Plan, call: Call, shape: Shape, config: Config) -> dict[str,
     return arguments | {"evict_first": is_read_once and kv_bytes < STREAM_BYTES}
 
 
-def _addressable(plan: Plan, tensor: Tensor) -> Tensor:
-    """The tensor, or a copy whose rows are whole chunks of 16 bytes."""
-    if has_whole_rows(tensor):
-        return tensor
-    copy = plan.scratch(padded_shape(tensor.shape, tensor.dtype), tensor.dtype)
-    if copy.shape != tensor.shape:
-        plan.apply(Tensor.zero_, copy[..., tensor.shape[-1] :])
-    plan.copy(tensor, copy[..., : tensor.shape[-1]])
-    return copy
-
-
-def _sequences(call: Call, shape: Shape, config: Config) -> dict[str, Any]:
-    arguments: dict[str, Any] = {name: getattr(call, name) for name in _VECTORS if config.tables in ("all", name)}
-    if config.tables == "all":
-        arguments["chunk"] = min(call.chunk, OPEN)
-    left, right = (side if 0 <= side < OPEN else OPEN for side in (call.left, call.right))
-    sizes = {name: getattr(shape, name) for name in ("batch", "kv_heads", "max_seqlen_q", "max_seqlen_k")}
-    return arguments | sizes | group_arguments(shape.group) | {"left": left, "right": right}
-
-
 def _scoring(plan: Plan, call: Call, config: Config) -> dict[str, Any]:
-    batch, heads, kv_heads = batch_size(call), call.q.shape[-2], call.k.shape[-2]
-    arguments: dict[str, Any] = {"scale": score_scale(call), "out_scale": call.out_scale, "empty_lse": call.empty_lse}
+    arguments = scoring(call) | {"empty_lse": call.empty_lse}
     if config.tables == "all":
-        is_narrow = call.sink is not None and call.sink.dtype != torch.float32
-        arguments["sink"] = call.sink
-        if call.sink is not None and is_narrow:
-            arguments["sink"] = plan.copy(call.sink, plan.scratch((heads,), torch.float32))
-    for name in _SCALES if config.descale else ():
-        arguments[name] = None if (factors := getattr(call, name)) is None else factors.expand(batch, kv_heads)
-    if call.softcap:
-        arguments["softcap"] = call.softcap
-    if call.alibi_slopes is not None:
-        arguments["alibi_slopes"] = call.alibi_slopes.expand(batch, heads)
-    if call.mask is not None:
-        arguments["mask"] = call.mask.view(torch.uint8).expand(batch, heads, call.q.shape[1], key_capacity(call))
+        arguments["sink"] = wide_sink(plan, call.sink)
+    for name in SCALES if config.descale else ():
+        factors = getattr(call, name)
+        arguments[name] = None if factors is None else factors.expand(batch_size(call), call.k.shape[-2])
     return arguments
 
 

@@ -4,27 +4,44 @@ It computes in float32, or in float64 for such inputs, and in chunks, so memory 
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, score_scale
+from tilewright._ops.attention.dropout import keeps, kept_scale
 
 _SCORES_AT_ONCE = 1 << 24
 
 
-class _Sequences(NamedTuple):
-    """Neighbouring sequences of one shape. Tensors are [sequences, tokens, heads, size]."""
+class Sequences(NamedTuple):
+    """Neighbouring sequences of one shape, and where they lie."""
 
     batch: slice
+    q_index: tuple[Any, ...]  # gives [sequences, tokens, ...] of the queries' tensors
+    k_index: tuple[Any, ...]
     q_length: int
+    k_length: int
     k_padding: int
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    out: Tensor
-    lse: Tensor | None  # [sequences, heads, tokens]
+
+    def queries(self, tensor: Tensor) -> Tensor:
+        return tensor[self.q_index]
+
+    def keys(self, tensor: Tensor) -> Tensor:
+        """A view, unless the tensor is a cache with a table."""
+        return tensor[self.k_index]
+
+    def chunks(self, heads: int) -> Iterator[slice]:
+        """Of the queries that count."""
+        step = max(1, _SCORES_AT_ONCE // max(1, (self.batch.stop - self.batch.start) * heads * self.k_length))
+        for first in range(0, self.q_length if heads else 0, step):
+            yield slice(first, min(first + step, self.q_length))
+
+    def indices(self, rows: slice, heads: int, device: torch.device) -> tuple[Tensor, ...]:
+        """The sequence, head, query and key of each score, which broadcast."""
+        ranges = (self.batch.start, self.batch.stop), (0, heads), (rows.start, rows.stop), (0, self.k_length)
+        return tuple(torch.arange(*ends, device=device).view(-1, *[1] * (3 - axis)) for axis, ends in enumerate(ranges))
 
 
 def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
@@ -32,24 +49,21 @@ def attend(call: Call, out: Tensor, lse: Tensor | None) -> None:
         call = _append(call)
     if call.qv is not None:
         call = call._replace(q=torch.cat((call.q, call.qv), -1), scale=score_scale(call))
-    heads = call.q.shape[-2]
-    for part in _sequences(call, out, lse):
-        seen = part.q_length if heads else 0
-        part.out[:, seen:] = 0
-        if part.lse is not None:
-            part.lse[:, :, seen:] = call.empty_lse
-        k, v = _widen(part.k), _widen(part.v)
-        if unseen := _first_seen(call, k.shape[1] - part.q_length):  # their pages may have been freed
+    for part in sequences(call):
+        own_out, own_lse = part.queries(out), None if lse is None else part.queries(lse.mT)
+        own_out[:, part.q_length :] = 0
+        if own_lse is not None:
+            own_lse[:, part.q_length :] = call.empty_lse
+        k, v = _widen(part.keys(call.k)), _widen(part.keys(call.v))
+        if unseen := _first_seen(call, part.k_length - part.q_length):  # their pages may have been freed
             v = torch.cat((torch.zeros_like(v[:, :unseen]), v[:, unseen:]), 1)
         if call.qv is not None:
             k = torch.cat((k, v), -1)
-        step = max(1, _SCORES_AT_ONCE // max(1, len(k) * heads * k.shape[1]))
-        for first in range(0, seen, step):
-            rows = slice(first, min(first + step, seen))
+        for rows in part.chunks(call.q.shape[-2]):
             values, totals = _attend_rows(call, part, rows, k, v)
-            part.out[:, rows] = narrow(values, out.dtype)
-            if part.lse is not None:
-                part.lse[:, :, rows] = totals.masked_fill(totals == -torch.inf, call.empty_lse)
+            own_out[:, rows] = narrow(values, out.dtype)
+            if own_lse is not None:
+                own_lse[:, rows] = totals.masked_fill(totals == -torch.inf, call.empty_lse).mT
 
 
 def _first_seen(call: Call, position: int) -> int:
@@ -57,56 +71,69 @@ def _first_seen(call: Call, position: int) -> int:
     return max(in_window, position - position % call.chunk if call.chunk else 0, 0)
 
 
-def _attend_rows(call: Call, part: _Sequences, rows: slice, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    batch, heads, (_, keys, kv_heads, _) = batch_size(call), call.q.shape[-2], k.shape
+def _per_head(call: Call, part: Sequences, factors: Tensor, count: int) -> Tensor:
+    own = factors.expand(batch_size(call), count)[part.batch]
+    return own.repeat_interleave(call.q.shape[-2] // count, 1)[:, :, None, None]
 
-    def per_head(factors: Tensor, count: int) -> Tensor:
-        return factors.expand(batch, count)[part.batch].repeat_interleave(heads // count, 1)[:, :, None, None]
 
-    q = _widen(part.q[:, rows]).unflatten(2, (kv_heads, -1))
-    scores = torch.einsum("bqhgd,bkhd->bhgqk", q, k).flatten(1, 2) * score_scale(call)
+def scores(call: Call, part: Sequences, rows: slice, q: Tensor, k: Tensor) -> Tensor:
+    """[sequences, heads, rows, keys], with -inf where hidden. Autograd can follow it."""
+    heads, kv_heads = q.shape[2], k.shape[2]
+    found = torch.einsum("bqhgd,bkhd->bhgqk", q.unflatten(2, (kv_heads, -1)), k).flatten(1, 2) * score_scale(call)
     for factors in call.q_scale, call.k_scale:
         if factors is not None:
-            scores *= per_head(factors, kv_heads)
+            found = found * _per_head(call, part, factors, kv_heads)
     if call.softcap:
-        scores = call.softcap * torch.tanh(scores / call.softcap)
+        found = call.softcap * torch.tanh(found / call.softcap)
 
-    key = torch.arange(keys, device=k.device)
-    position = torch.arange(rows.start, rows.stop, device=k.device)[:, None] + keys - part.q_length
+    *_, query, key = part.indices(rows, heads, q.device)
+    position = query + part.k_length - part.q_length
     if call.alibi_slopes is not None:
-        scores -= per_head(call.alibi_slopes, heads) * (position - key).abs()
+        found -= _per_head(call, part, call.alibi_slopes, heads) * (position - key).abs()
     if call.left >= 0:
-        scores.masked_fill_(position - key > call.left, -torch.inf)
+        found.masked_fill_(position - key > call.left, -torch.inf)
     if call.right >= 0:
-        scores.masked_fill_(key - position > call.right, -torch.inf)
+        found.masked_fill_(key - position > call.right, -torch.inf)
     if call.chunk:
-        scores.masked_fill_(key // call.chunk != position // call.chunk, -torch.inf)
+        found.masked_fill_(key // call.chunk != position // call.chunk, -torch.inf)
     if call.mask is not None:
-        mask = call.mask.expand(batch, heads, call.q.shape[1], key_capacity(call))
-        scores.masked_fill_(~mask[part.batch, :, rows, part.k_padding : part.k_padding + keys], -torch.inf)
+        mask = call.mask.expand(batch_size(call), heads, call.q.shape[1], key_capacity(call))
+        found.masked_fill_(~mask[part.batch, :, rows, part.k_padding : part.k_padding + part.k_length], -torch.inf)
+    return found
 
-    sink = scores.new_full((heads, 1, 1), -torch.inf) if call.sink is None else call.sink[:, None, None].to(scores)
-    top = torch.maximum(scores.amax(-1, keepdim=True), sink) if keys else sink
-    top = top.clamp(torch.finfo(scores.dtype).min, torch.finfo(scores.dtype).max)
-    weights = scores.sub_(top).exp_()
+
+def kept(call: Call, part: Sequences, rows: slice) -> Tensor | bool:
+    """Which weights dropout keeps."""
+    if not call.dropout:
+        return True
+    return keeps(call.rng_state, call.dropout, *part.indices(rows, call.q.shape[-2], call.q.device))
+
+
+def _attend_rows(call: Call, part: Sequences, rows: slice, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    heads, kv_heads = call.q.shape[-2], k.shape[2]
+    logits = scores(call, part, rows, _widen(part.queries(call.q)[:, rows]), k)
+    sink = logits.new_full((heads, 1, 1), -torch.inf) if call.sink is None else call.sink[:, None, None].to(logits)
+    top = torch.maximum(logits.amax(-1, keepdim=True), sink) if part.k_length else sink
+    top = top.clamp(torch.finfo(logits.dtype).min, torch.finfo(logits.dtype).max)
+    weights = logits.sub_(top).exp_()
     total = weights.sum(-1, keepdim=True) + (sink - top).exp()
-    weights *= call.out_scale / total.masked_fill(total == 0, 1)
+    weights *= call.out_scale * kept_scale(call.dropout) / total.masked_fill(total == 0, 1)
+    if call.dropout:
+        weights *= kept(call, part, rows)
     if call.v_scale is not None:
-        weights *= per_head(call.v_scale, kv_heads)
+        weights *= _per_head(call, part, call.v_scale, kv_heads)
     values = torch.einsum("bhgqk,bkhd->bqhgd", weights.unflatten(1, (kv_heads, -1)), v).flatten(2, 3)
     return values, (top + total.log()).squeeze(-1)
 
 
-def _sequences(call: Call, out: Tensor, lse: Tensor | None) -> Iterator[_Sequences]:
+def sequences(call: Call) -> Iterator[Sequences]:
     batch, q_room, k_room = batch_size(call), call.q.shape[-3], key_capacity(call)
     lengths = call.q_starts, call.k_starts, call.q_lengths, call.k_lengths, call.k_padding
     if all(table is None for table in (*lengths, call.cache_rows, call.page_table)):
         step = max(1, _SCORES_AT_ONCE // max(1, call.q.shape[2] * max(q_room, call.q.shape[3]) * k_room))
         for first in range(0, batch, step):
-            at = slice(first, first + step)
-            yield _Sequences(
-                at, q_room, 0, call.q[at], call.k[at], call.v[at], out[at], None if lse is None else lse[at]
-            )
+            at = slice(first, min(first + step, batch))
+            yield Sequences(at, (at,), (at,), q_room, k_room, 0)
         return
 
     q_spans, k_spans = _spans(call.q_starts, batch, q_room), _spans(call.k_starts, batch, k_room)
@@ -114,18 +141,14 @@ def _sequences(call: Call, out: Tensor, lse: Tensor | None) -> Iterator[_Sequenc
     paddings, cache_rows = _listed(call.k_padding, [0] * batch), _listed(call.cache_rows, list(range(batch)))
     for b, (q_span, k_span) in enumerate(zip(q_spans, k_spans, strict=True)):
         end = _clamp(k_lengths[b], k_span.stop - k_span.start) if cache_rows[b] >= 0 else 0
-        padding = _clamp(paddings[b], end)
-        tokens = torch.arange(k_span.start + padding, k_span.start + end, device=call.k.device)
-        keys: tuple[Tensor, ...] = (tokens,)
-        if call.k_starts is None:
-            rows, tokens = _cache_index(call, cache_rows[b], tokens)
-            keys = rows.clamp(0, len(call.k) - 1), tokens
-        at = slice(b, b + 1)
-        owner = at if call.q_starts is None else None  # None adds the axis that packed tensors lack
+        padding, at = _clamp(paddings[b], end), slice(b, b + 1)
+        tokens = slice(k_span.start + padding, k_span.start + end)
+        k_index: tuple[Any, ...] = at if call.k_starts is None else None, tokens  # None adds the axis of sequences
+        if call.cache_rows is not None or call.page_table is not None:
+            rows, places = _cache_index(call, cache_rows[b], torch.arange(padding, end, device=call.k.device))
+            k_index = None, rows.clamp(0, len(call.k) - 1), places
         q_length = _clamp(q_lengths[b], q_span.stop - q_span.start)
-        totals = None if lse is None else lse[owner, :, q_span]
-        k, v = call.k[keys][None], call.v[keys][None]
-        yield _Sequences(at, q_length, padding, call.q[owner, q_span], k, v, out[owner, q_span], totals)
+        yield Sequences(at, (at if call.q_starts is None else None, q_span), k_index, q_length, end - padding, padding)
 
 
 def _append(call: Call) -> Call:

@@ -3,12 +3,13 @@
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from tilewright._ops.attention import checks, reference
+from tilewright._ops.attention.backward.torch_ops import attention_gradient
 from tilewright._ops.attention.call import Call, Merge, empty_results
 from tilewright._ops.attention.launch import plan_attention, plan_merge
 from tilewright._ops.op import Op
+from tilewright._ops.operators import parameter_names, schema_parameters
 
 attention_op = Op(
     Call,
@@ -19,6 +20,8 @@ attention_op = Op(
     early_check=lambda call: checks.check_operands(call, checks.INPUT_DTYPES),
     autocast=("q", "k", "v", "new_k", "new_v", "qv"),
     mutates=lambda call: () if call.new_k is None else ("k", "v"),
+    for_gradients={"return_lse": True},
+    refuses_out_with_gradients=False,
 )
 # In plain PyTorch on any device. It also takes float32 and float64.
 plain_attention_op = Op(
@@ -37,29 +40,16 @@ merge_op = Op(
 )
 
 
-def _parameters(first: str, last: str, written: tuple[str, ...] = ()) -> str:
-    """The fields of a `Call` from `first` to `last`, as the parameters of a schema."""
-    types = {
-        Tensor: "Tensor",
-        Tensor | None: "Tensor?",
-        torch.dtype | None: "ScalarType?",
-        int: "SymInt",
-        float | None: "float?",
-    }
-    parameters = []
-    for name in Call._fields[Call._fields.index(first) : Call._fields.index(last) + 1]:
-        kind = Call.__annotations__[name]
-        parameters.append(
-            f"Tensor({name}!) {name}" if name in written else f"{types.get(kind) or kind.__name__} {name}"
-        )
-    return ", ".join(parameters)
+_CALL = schema_parameters(Call, "q", "page_table")
+_WRITING_CALL = schema_parameters(Call, "q", "page_table", written=("k", "v"))
+_APPEND = f"Tensor new_k, Tensor new_v, {schema_parameters(Call, 'new_starts', 'queries_advance')}"
+_MODES = (
+    "SymInt max_q_length=0, bool batch_invariant=False, bool precise_sums=False, Tensor? qv=None, "
+    "float dropout=0.0, Tensor? rng_state=None, bool? deterministic=None"
+)
 
-
-_CALL, _WRITING_CALL = _parameters("q", "page_table"), _parameters("q", "page_table", written=("k", "v"))
-_APPEND = f"Tensor new_k, Tensor new_v, {_parameters('new_starts', 'queries_advance')}"
-_MODES = "SymInt max_q_length=0, bool batch_invariant=False, bool precise_sums=False, Tensor? qv=None"
-
-attention_operator = attention_op.define(f"attention({_CALL}, {_MODES}) -> (Tensor, Tensor)")
+_SCHEMA = f"attention({_CALL}, {_MODES}) -> (Tensor, Tensor)"
+attention_operator = attention_op.define(_SCHEMA, attention_gradient(parameter_names(_SCHEMA)))
 attention_op.define(f"attention_into(Tensor(o!) out, {_CALL}, {_MODES}) -> Tensor")
 attention_op.define(f"attention_appending(Tensor(o!)? out, {_WRITING_CALL}, {_APPEND}, {_MODES}) -> (Tensor, Tensor)")
 plain_attention_op.define(f"plain_attention({_CALL}) -> (Tensor, Tensor)")

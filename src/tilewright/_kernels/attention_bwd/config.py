@@ -1,0 +1,81 @@
+"""What one compiled backward kernel is fixed to."""
+
+import math
+from dataclasses import dataclass
+
+import tilewright.language as T
+from tilewright._kernels.attention.mask import MaskMod
+from tilewright._kernels.attention.score_mod import ScoreMod
+from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
+from tilewright._kernels.common.epilogue import PANEL_BYTES
+from tilewright._kernels.common.pipeline import Registers
+
+SLAB = 64  # columns of a head: a panel of a shared tile, and the height of a wgmma for dQ transposed
+STRIP = 8  # queries that lie side by side in dQ's sums, so that a warp stores whole lines of its registers
+LINE = 256  # floats in a row of those sums, which is the widest that TMA moves
+
+_SMALL_THINGS = 1024  # barriers and the work queue
+
+
+def whole_slabs(columns: int) -> int:
+    return int(T.ceildiv(columns, SLAB) * SLAB)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    dtype: str
+    head_dim: int  # smaller heads are filled with zeros
+    head_dim_v: int
+    dk_columns: int  # how many columns of dK, and of dQ, this launch finds. A wide head takes several launches.
+    dv_columns: int
+    consumers: int  # warpgroups, each with its own keys
+    block_m: int  # queries in a step
+    q_stages: int = 2
+    do_stages: int = 1
+    kv_stages: int = 1
+    out_stages: int = 0  # panels for each consumer, on dK's and dV's way. With 0 they go through the values' tile.
+    splits_heads: bool = False  # several blocks add to one tile of dK and dV, in float32
+    tables: Tables = "none"
+    dropout: bool = False
+    score_mods: tuple[type[ScoreMod], ...] = ()
+    mask_mods: tuple[type[MaskMod], ...] = ()
+    early_dv: bool = True
+    regs: int = 240
+
+    @property
+    def block_n(self) -> int:
+        return WARPGROUP_M * self.consumers
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether other launches find other columns of the same gradient."""
+        return 0 < self.dk_columns < self.head_dim or 0 < self.dv_columns < self.head_dim_v
+
+    @property
+    def registers(self) -> Registers:
+        return Registers.split(2, self.regs)
+
+    @property
+    def dkv_dtype(self) -> str:
+        return "float32" if self.splits_heads else self.dtype
+
+    @property
+    def ds_shape(self) -> tuple[int, int, int]:
+        """The consumers take equal shares of dQ's slabs, or else of its queries: then dS has a tile for each share."""
+        shares = self.consumers if whole_slabs(self.dk_columns) // SLAB % self.consumers else 1
+        return shares, self.block_n, int(T.ceildiv(self.block_m // shares, 16) * 16)
+
+    @property
+    def dq_lines(self) -> int:
+        """That one step adds to."""
+        return whole_slabs(self.dk_columns) * self.block_m // LINE
+
+    @property
+    def shared_bytes(self) -> int:
+        """At most."""
+        k_bytes, v_bytes = 2 * whole_slabs(self.head_dim), 2 * whole_slabs(self.head_dim_v)
+        total = _SMALL_THINGS + self.out_stages * self.block_n * PANEL_BYTES + self.kv_stages * self.block_n * k_bytes
+        total += self.block_m * (self.q_stages * (k_bytes + 8) + self.do_stages * v_bytes)
+        if self.dk_columns:
+            total += self.kv_stages * self.block_n * v_bytes + 2 * math.prod(self.ds_shape) + 4 * LINE * self.dq_lines
+        return total

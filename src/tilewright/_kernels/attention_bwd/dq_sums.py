@@ -1,0 +1,103 @@
+"""dQ is a sum over tiles of keys, which different blocks hold. TMA adds their terms in global memory, in float32.
+
+A step's term is transposed, and lies as the registers hold it: slab after slab, in strips of some queries.
+"""
+
+import tilewright.language as T
+from tilewright._kernels.attention.work import WorkQueue
+from tilewright._kernels.attention_bwd.config import LINE, SLAB, STRIP, Config
+from tilewright._kernels.attention_bwd.scheduler import Schedule, steps
+from tilewright._kernels.common.parameters import Parameter
+
+WRITERS = 3  # warps that take the steps in turn, since an ordered addition lasts longer than a step
+
+
+def sums_parameter() -> Parameter:
+    """[heads, blocks of queries, lines, LINE]"""
+    return T.Tensor((*T.dynamic("sums_heads, sums_blocks, sums_lines"), LINE), T.float32)
+
+
+def place_in_sums(block_m: int, slab: T.Int, column: T.Expr, query: T.Expr) -> tuple[T.Expr, T.Expr]:
+    """An element's line, and its place there. `column` is within the slab."""
+    rows = LINE // STRIP
+    strip = slab * (block_m // STRIP) + query // STRIP
+    return strip * (SLAB // rows) + column // rows, column % rows * STRIP + query % STRIP
+
+
+@T.macro
+def wait_for_turn(turns: T.GlobalTensor, place: tuple[T.Int, ...], turn: T.Int) -> None:
+    while T.atomic_load(turns[place]) < turn:
+        pass
+    T.fence_proxy_async(global_memory=True)
+
+
+@T.macro
+def pass_turn(turns: T.GlobalTensor, place: tuple[T.Int, ...], turn: T.Int) -> None:
+    """The additions must have landed."""
+    T.fence_proxy_async(global_memory=True)
+    T.atomic_max(turns[place], turn + 1, "release")
+
+
+class DqSums:
+    @T.macro
+    def __init__(self, config: Config, sums: T.GlobalTensor, turns: T.GlobalTensor, first_column: T.Int) -> None:
+        """`turns[head, block]` starts as zero, and counts the tiles of keys up to the last that has added."""
+        self.config, self.sums, self.turns = config, sums, turns
+        self.first_line = first_column * config.block_m // LINE
+        self.staging = T.alloc_shared((config.dq_lines, LINE), T.float32, swizzle=0)
+        self.full, self.empty = T.alloc_barrier([4 * config.consumers] * WRITERS), T.alloc_barrier(1)
+        self.writer, self.phase = T.alloc_var(T.int32), T.alloc_var(T.int32)
+
+    @T.macro
+    def acquire(self) -> None:
+        T.mbarrier_wait_parity(self.empty[0], self.phase ^ 1)
+        self.phase ^= 1
+
+    @T.macro
+    def stage(self, acc_dq: T.RegisterTile, slab: T.Int, first_query: T.Int) -> None:
+        for i, j in T.Parallel(*acc_dq.shape):
+            line, place = place_in_sums(self.config.block_m, slab, i, first_query + j)
+            self.staging[line, place] = acc_dq[i, j]
+
+    @T.macro
+    def publish(self) -> None:
+        T.fence_proxy_async()
+        T.sync_warp()
+        if T.shuffle_elect(32):
+            T.mbarrier_arrive(self.full[self.writer])
+        T.sync_warp()
+        self._next_writer()
+
+    @T.macro
+    def _next_writer(self) -> None:
+        self.writer = 0 if self.writer == WRITERS - 1 else self.writer + 1
+
+    @T.macro
+    def write(self, own: int, queue: WorkQueue, schedule: Schedule, waits: T.Bool) -> None:
+        """Run by a writer's warp. In order, a block's first term is stored, so nobody need clear the sums."""
+        for _, tile in queue.follow():
+            for step in steps(tile, schedule.heads_per_tile):
+                if self.writer == own:
+                    if T.shuffle_elect(32):
+                        place, turn = (step.head, tile.q_block + step.m), tile.first_key // self.config.block_n
+                        is_first = schedule.is_ordered & (step.m >= tile.prior_end_m)
+                        if waits and not is_first:
+                            wait_for_turn(self.turns, place, turn)
+                        self._add(own, place, is_first)
+                        if schedule.is_ordered:
+                            T.tma_store_wait(read=False)
+                            pass_turn(self.turns, place, turn)
+                    T.sync_warp()
+                    self.phase ^= 1
+                self._next_writer()
+
+    @T.macro
+    def _add(self, own: int, place: tuple[T.Int, T.Int], is_first: T.Bool) -> None:
+        target = self.sums[(*place, slice(self.first_line, self.first_line + self.config.dq_lines), slice(None))]
+        T.mbarrier_wait_parity(self.full[own], self.phase)
+        if is_first:
+            T.tma_store(self.staging, target)
+        else:
+            T.tma_store(self.staging, target, add=True)
+        T.tma_store_wait()
+        T.mbarrier_arrive(self.empty[0])

@@ -1,0 +1,78 @@
+"""Before the backward pass: each query's D = rowsum(dO * O) - dlse, laid out for TMA, and what must start as zero."""
+
+from typing import NamedTuple
+
+import tilewright.language as T
+from tilewright._kernels.attention.seqlen import Queries, Sequences, Tables
+from tilewright._kernels.attention_bwd.arguments import stats_parameter
+from tilewright._kernels.attention_bwd.blocks import Blocks
+from tilewright._kernels.attention_bwd.config import LINE
+from tilewright._kernels.attention_bwd.dq_sums import sums_parameter
+from tilewright._kernels.common.integers import natural, positive
+from tilewright._kernels.common.parameters import BOOL, is_given, operand, table
+from tilewright._kernels.common.softmax import LOG2_E
+
+THREADS = 128
+
+
+class QueryBlock(NamedTuple):
+    head: T.Expr
+    block: T.Expr  # among all `Blocks`
+    queries: Queries
+    first_row: T.Expr  # within the sequence; beyond its end if the block has no queries
+
+
+@T.macro
+def own_block(sequences: Sequences, block_m: int) -> QueryBlock:
+    """Of a grid over heads and blocks. Heads run fastest, as they do in memory."""
+    heads = positive(sequences.kv_heads * sequences.group)
+    block, blocks = (
+        T.get_block_binding() // heads,
+        Blocks(sequences.q_starts, sequences.batch, sequences.max_seqlen_q, block_m),
+    )
+    sequence = blocks.owner(block)
+    m = block - blocks.first(sequence)
+    first_row = natural(m * block_m if m >= 0 else sequences.max_seqlen_q)
+    return QueryBlock(T.get_block_binding() % heads, block, sequences.queries(sequence), first_row)
+
+
+def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, tables: Tables) -> T.Program:
+    @T.prim_func
+    def attention_bwd_preprocess(
+        o: operand("o", dtype),
+        dout: operand("dout", dtype),
+        lse: table("lse", 3, T.float32),
+        dlse: table("dlse", 3, T.float32),
+        delta: table("delta", 3, T.float32),
+        stats: stats_parameter(block_m),
+        dq_sums: sums_parameter(),
+        dq_turns: table("dq_turns", 2, T.int32),
+        is_ordered: BOOL,
+        sequences: Sequences.parameters(tables),
+    ) -> None:
+        with T.Kernel(stats.shape[0] * stats.shape[1], threads=THREADS):
+            head, block, queries, first_row = own_block(sequences, block_m)
+            end, first = queries.start + queries.length, queries.start + first_row
+            products, sums = T.alloc_fragment((block_m, head_dim_v), T.float32), T.alloc_fragment(block_m, T.float32)
+            own_o, own_dout = T.bounded(o, 1, end), T.bounded(dout, 1, end)
+            for i, j in T.Parallel(block_m, head_dim_v):
+                token = first + i
+                products[i, j] = (
+                    T.float32(own_o[queries.batch, token, head, j]) * own_dout[queries.batch, token, head, j]
+                )
+            T.reduce_sum(products, sums, dim=1)
+            for i in T.Parallel(block_m):
+                log_sum = lse[queries.batch, head, first + i]
+                counts = first + i < end and T.abs(log_sum) != T.infinity(T.float32)
+                row_delta = sums[i] - dlse[queries.batch, head, first + i] if counts else 0.0
+                stats[head, block, i] = log_sum * LOG2_E if counts else T.infinity(T.float32)
+                stats[head, block, block_m + i] = row_delta
+                if is_given(delta) and first_row + i < queries.span:
+                    delta[queries.batch, head, first + i] = row_delta
+            if T.elect():
+                dq_turns[head, block] = 0 if is_ordered else 1
+            if not is_ordered and first_row < queries.length:
+                for line in T.serial(0, dq_sums.shape[2], 4):
+                    T.clear(dq_sums[head, block, line : line + 4, :LINE])
+
+    return attention_bwd_preprocess

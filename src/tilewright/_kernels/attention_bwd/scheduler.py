@@ -1,0 +1,153 @@
+"""Hands out tiles of keys, and says which blocks of queries each one meets.
+
+Every index is drawn from a counter, a block's first one too. So whatever a tile waits for has a lower index, and is in
+a block that runs.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import tilewright.language as T
+from tilewright._kernels.attention.seqlen import Keys, Queries, Sequences, block_range
+from tilewright._kernels.attention.tile_scheduler import longest_first
+from tilewright._kernels.attention.work import WorkQueue
+from tilewright._kernels.attention_bwd.blocks import Blocks
+from tilewright._kernels.attention_bwd.config import Config
+from tilewright._kernels.common.integers import natural, positive
+from tilewright._kernels.common.parameters import BOOL, INT, is_given
+from tilewright._kernels.common.pipeline import PipelineState
+
+
+class KeyTile(NamedTuple):
+    """A tile of keys, and the queries that it meets. Every field is an int32 that is not negative."""
+
+    sequence: T.Int
+    head: T.Int  # the first query head
+    kv_head: T.Int
+    q_batch: T.Int
+    q_start: T.Int
+    q_length: T.Int
+    k_batch: T.Int
+    k_start: T.Int
+    k_length: T.Int
+    first_key: T.Int  # within the sequence
+    first_m: T.Int  # its blocks of queries, within the sequence
+    end_m: T.Int
+    prior_end_m: T.Int  # the tile before it meets the blocks below this one too
+    q_block: T.Int  # the sequence's first, among all `Blocks` of queries
+    k_block: T.Int  # this tile, among those of keys
+    split: T.Int  # which share of the group's query heads it has
+    splits: T.Int  # 0 if this is the end of all work
+
+
+class Schedule(NamedTuple):
+    workers: T.Int
+    tiles: T.Int
+    heads_per_tile: T.Int  # query heads; it divides the group
+    heads_at_once: T.Int  # in tiles' shares of them
+    is_ordered: T.Bool  # sums in global memory are made in the order of the keys, and of the heads
+
+    @staticmethod
+    def parameters() -> "Schedule":
+        return Schedule(INT, INT, INT, INT, BOOL)
+
+
+class Step(NamedTuple):
+    head: T.Expr
+    m: T.Expr  # the block of queries, within the sequence
+    is_last: T.Expr
+
+
+@T.macro
+def steps(tile: KeyTile, heads: T.Int) -> Iterator[Step]:
+    """From the last queries down: all tiles of a sequence then walk side by side, and share their loads in L2."""
+    first_head, first_m = T.uniform(tile.head), T.uniform(tile.first_m)
+    head, m = T.alloc_var(T.int32, first_head), T.alloc_var(T.int32, T.uniform(tile.end_m) - 1)
+    while m >= first_m:
+        ends_block = head == first_head + heads - 1
+        yield Step(natural(head), natural(m), ends_block & (m == first_m))
+        head = first_head if ends_block else head + 1
+        m -= T.int32(ends_block)
+
+
+@T.macro
+def keeps_order(schedule: Schedule, sequences: Sequences) -> T.Expr:
+    """Run by a whole warp. Where starts fall, a tile's forerunner may not exist, so nobody may wait."""
+    starts, falls = sequences.k_starts, T.alloc_var(T.bool)
+    if starts is not None and schedule.is_ordered and is_given(starts):
+        for sequence in T.serial(T.thread_in_role() % 32, sequences.batch, 32):
+            falls |= starts[sequence] > starts[sequence + 1]
+    return schedule.is_ordered & ~T.warp_any(falls)
+
+
+class Scheduler:
+    """One thread runs it."""
+
+    def __init__(
+        self, config: Config, sequences: Sequences, schedule: Schedule, queue: WorkQueue, counter: T.GlobalTensor
+    ) -> None:
+        """`counter[0]` is zero, and stays so."""
+        self.config, self.sequences, self.schedule = config, sequences, schedule
+        self.queue, self.counter, self.state = queue, counter, PipelineState(queue.pipeline)
+        self.q_blocks = Blocks(sequences.q_starts, sequences.batch, sequences.max_seqlen_q, config.block_m)
+        self.k_blocks = Blocks(sequences.k_starts, sequences.batch, sequences.max_seqlen_k, config.block_n)
+
+    @T.macro
+    def post_next(self) -> T.Expr:
+        """Returns whether there was a tile."""
+        self.queue.wait_for_room(self.state)
+        has_tile = T.alloc_var(T.bool)
+        while True:
+            T.anew()
+            index = T.atomic_add(self.counter[0], 1, return_prev=True)
+            if index >= self.schedule.tiles:
+                if index == self.schedule.tiles + self.schedule.workers - 1:
+                    T.atomic_exchange(self.counter[0], 0)
+                self._describe(splits=0)
+                break
+            has_tile = self._describe_tile(natural(index))
+            if has_tile:
+                break
+        T.mbarrier_arrive(self.queue.pipeline.full[self.state.stage])
+        self.state.advance()
+        return has_tile
+
+    def _describe(self, **fields: T.Int) -> None:
+        self.queue.describe(self.state, **fields)
+
+    @T.macro
+    def _describe_tile(self, index: T.Expr) -> T.Expr:
+        """Returns whether it has keys."""
+        sequences, block_n = self.sequences, self.config.block_n
+        splits = positive(natural(sequences.group) // positive(self.schedule.heads_per_tile))
+        sequence, share, n, exists = self._locate(index, positive(sequences.kv_heads * splits))
+        self._describe(sequence=sequence, head=share * self.schedule.heads_per_tile, kv_head=share // splits)
+        self._describe(split=share % splits, splits=splits, first_key=n * block_n)
+        self._describe(q_block=self.q_blocks.first(sequence), k_block=self.k_blocks.first(sequence) + n)
+        queries, keys = sequences.queries(sequence), sequences.keys(sequence)
+        self._describe(q_batch=queries.batch, q_start=queries.start, q_length=queries.length)
+        self._describe(k_batch=keys.batch, k_start=keys.start, k_length=keys.length)
+        first_m, end_m = self._met_blocks(queries, keys, n * block_n)
+        self._describe(first_m=first_m, end_m=end_m)
+        prior_first_m, prior_end_m = self._met_blocks(queries, keys, T.max(n - 1, 0) * block_n)
+        self._describe(prior_end_m=prior_end_m if n > 0 and prior_end_m > prior_first_m else 0)
+        return exists & (n * block_n < keys.length)
+
+    @T.macro
+    def _met_blocks(self, queries: Queries, keys: Keys, first_key: T.Expr) -> tuple[T.Expr, T.Expr]:
+        window, last_key = self.sequences.window, T.min(first_key + self.config.block_n, keys.length) - 1
+        first = T.max(window.first_query(first_key, queries.length, keys.length), 0)
+        end = window.end_query(last_key, queries.length, keys.length)
+        return block_range(natural(first), natural(end if end > first else 0), self.config.block_m)
+
+    @T.macro
+    def _locate(self, index: T.Expr, shares: T.Expr) -> tuple[T.Expr, T.Expr, T.Expr, T.Expr]:
+        """A tile's sequence, its share of the heads, its block of keys, and whether there is such a tile."""
+        blocks, is_packed = self.k_blocks, is_given(self.sequences.k_starts)
+        sequence = blocks.owner(index // shares) if is_packed else 0
+        first = blocks.first(sequence)
+        n_blocks, own = positive(T.max(blocks.first(sequence + 1) - first, 1)), index - first * shares
+        all_shares = positive(shares if is_packed else shares * self.sequences.batch)
+        share, from_end = longest_first(natural(T.max(own, 0)), all_shares, n_blocks, self.schedule.heads_at_once)
+        found = natural(T.max(share, 0))
+        return sequence + found // shares, found % shares, natural(n_blocks - 1 - from_end), (share >= 0) & (own >= 0)

@@ -1,0 +1,107 @@
+"""From a step's products to P and dS, all transposed: a row is a key, and a column is a query."""
+
+import tilewright.language as T
+from tilewright._kernels.attention.mask import Place
+from tilewright._kernels.attention.seqlen import WARPGROUP_M
+from tilewright._kernels.attention_bwd.block import Block
+from tilewright._kernels.attention_bwd.scheduler import KeyTile, Step
+from tilewright._kernels.common.softmax import LOG2_E
+
+
+class KeyScores:
+    """Of one consumer's keys."""
+
+    @T.macro
+    def __init__(self, block: Block, tile: KeyTile, consumer: T.Int) -> None:
+        self.config, self.tile, self.stats = block.config, tile, block.stats
+        self.scoring, self.window = block.arguments.scoring, block.arguments.sequences.window
+        self.consumer = consumer
+        first_key = self._first_key()
+        last_key, lengths = first_key + WARPGROUP_M - 1, (tile.q_length, tile.k_length)
+        # The blocks of queries between these two see all the keys.
+        first = T.assume_within(T.max(self.window.first_query(last_key, *lengths), 0), 0)
+        end = T.max(self.window.end_query(first_key, *lengths), 0) if last_key < tile.k_length else 0
+        self.first_open = T.uniform(T.ceildiv(first, self.config.block_m))
+        self.end_open = T.uniform(T.assume_within(end, 0) // self.config.block_m)
+
+    def _first_key(self) -> T.Expr:
+        return (self.tile.first_key // WARPGROUP_M + self.consumer) * WARPGROUP_M
+
+    @T.macro
+    def stat(self, stage: T.Expr, which: int) -> T.RegisterTile:
+        """0 is the queries' log-sum-exp, and 1 their D."""
+        block_m = self.config.block_m
+        values = T.alloc_fragment(block_m, T.float32)
+        T.copy(self.stats[stage, which * block_m : (which + 1) * block_m], values)
+        return values
+
+    @T.macro
+    def weigh(self, step: Step, stage: T.Expr, acc_s: T.RegisterTile, p: T.RegisterTile) -> T.RegisterTile:
+        """Fills `p`. Returns P in float32, times the score's derivative."""
+        weights = T.alloc_fragment(acc_s.shape, T.float32)
+        if (step.m < self.first_open) | (step.m >= self.end_open):
+            self._weigh(step, stage, acc_s, p, weights, self._seen_columns(step))
+        else:
+            self._weigh(step, stage, acc_s, p, weights, None)
+        return weights
+
+    @T.macro
+    def _seen_columns(self, step: Step) -> tuple[T.RegisterTile, T.RegisterTile]:
+        first, end = T.alloc_fragment(WARPGROUP_M, T.int32), T.alloc_fragment(WARPGROUP_M, T.int32)
+        lengths, first_key = (self.tile.q_length, self.tile.k_length), self._first_key()
+        for i in T.Parallel(WARPGROUP_M):
+            key, first_query = first_key + i, step.m * self.config.block_m
+            first[i] = T.max(self.window.first_query(key, *lengths), 0) - first_query
+            end[i] = T.max(self.window.end_query(key, *lengths), 0) - first_query if key < lengths[1] else 0
+        return first, end
+
+    @T.macro
+    def _weigh(
+        self,
+        step: Step,
+        stage: T.Expr,
+        acc_s: T.RegisterTile,
+        p: T.RegisterTile,
+        weights: T.RegisterTile,
+        seen: tuple[T.RegisterTile, T.RegisterTile] | None,
+    ) -> None:
+        scoring, lse, corner = self.scoring, self.stat(stage, 0), self._corner(step)
+        for i, j in T.Parallel(*acc_s.shape):
+            at, counts = corner.moved(j, i), True
+            if seen is not None:
+                counts = T.column_is_below(j, seen[1][i]) & ~T.column_is_below(j, seen[0][i])
+            for keeps in scoring.mask_mods:
+                counts = counts & keeps(at)
+            score, slope, unit = acc_s[i, j], 1.0, scoring.scale * LOG2_E
+            if scoring.score_mods:
+                score, unit = score * scoring.scale, LOG2_E
+            for change in scoring.score_mods:
+                score, slope = change(score, at), slope * change.slope(score, at)
+            weight = T.exp2(T.fma(score, unit, -lse[j]))
+            sloped = weight * slope
+            p[i, j] = weight if counts else 0.0
+            weights[i, j] = sloped if counts else 0.0
+
+    def _corner(self, step: Step) -> Place:
+        tile, query = self.tile, step.m * self.config.block_m
+        position = query + tile.k_length - tile.q_length
+        return Place(tile.sequence, step.head, query, position, self._first_key(), tile.k_start)
+
+    @T.macro
+    def drop(self, step: Step, p: T.RegisterTile, acc_dp: T.RegisterTile | None) -> None:
+        assert self.scoring.dropout is not None
+        corner = self._corner(step)
+        stream = self.scoring.dropout.stream(corner.sequence, corner.head)
+        for i, j in T.Parallel(*p.shape):
+            is_kept = stream.keeps(corner.query + j, corner.key + i)
+            p[i, j] = p[i, j] if is_kept else T.cast(0, p.dtype)
+            if acc_dp is not None:
+                acc_dp[i, j] = acc_dp[i, j] if is_kept else 0.0
+
+    @T.macro
+    def differentiate(self, stage: T.Expr, weights: T.RegisterTile, acc_dp: T.RegisterTile) -> T.RegisterTile:
+        """dS, without the scores' scale."""
+        ds, delta = T.alloc_fragment(acc_dp.shape, self.config.dtype), self.stat(stage, 1)
+        for i, j in T.Parallel(*acc_dp.shape):
+            ds[i, j] = weights[i, j] * T.fma(acc_dp[i, j], self.scoring.out_scale, -delta[j])
+        return ds

@@ -1,0 +1,205 @@
+"""Attention's backward pass on Hopper: a persistent, warp-specialised kernel.
+
+A consumer owns 64 keys. It keeps their dK and dV in registers, and walks the queries. Scores are found transposed, so
+that P and dS are already the register operands of dV and dK. Only dS goes to shared memory, where dQ needs all the
+block's keys. Each piece of arithmetic runs under one of the consumer's own GEMMs.
+"""
+
+import tilewright.language as T
+from tilewright._kernels.attention.seqlen import WARPGROUP_M
+from tilewright._kernels.attention_bwd.arguments import Arguments
+from tilewright._kernels.attention_bwd.block import Block, Producer
+from tilewright._kernels.attention_bwd.config import SLAB, Config, whole_slabs
+from tilewright._kernels.attention_bwd.dq_sums import pass_turn, wait_for_turn
+from tilewright._kernels.attention_bwd.scheduler import KeyTile, Step, keeps_order, steps
+from tilewright._kernels.attention_bwd.scores import KeyScores
+
+
+def backward_kernel(config: Config) -> T.Program:
+    @T.prim_func
+    def attention_bwd(arguments: Arguments.parameters(config)) -> None:
+        with T.Kernel(arguments.schedule.workers, threads=128 * (1 + config.consumers)):
+            block = Block(config, arguments)
+            with T.ws(0, auto_sync=False):
+                Producer(block).run()
+            with T.replicated(*range(1, 1 + config.consumers), auto_sync=False) as index:
+                if config.consumers > 1:
+                    T.inc_max_nreg(config.registers.consumer)
+                Consumer(block, index).run()
+
+    return attention_bwd
+
+
+class Consumer:
+    @T.macro
+    def __init__(self, block: Block, index: T.Expr) -> None:
+        self.block, self.config, self.arguments, self.index = block, block.config, block.arguments, index
+        self.kv_state, self.q_state, self.do_state = block.keys.state(), block.queries.state(), block.douts.state()
+        self.own = slice(index * WARPGROUP_M, (index + 1) * WARPGROUP_M)
+        self.ds_phase = T.alloc_var(T.int32)
+
+    @T.macro
+    def run(self) -> None:
+        block, config = self.block, self.config
+        waits = config.splits_heads and keeps_order(self.arguments.schedule, self.arguments.sequences)
+        for _, tile in block.queue.follow():
+            T.anew()
+            acc_dk, acc_dv = self._zeros(config.dk_columns), self._zeros(config.dv_columns)
+            has_steps, kv_stage = T.uniform(tile.end_m - tile.first_m) > 0, self.kv_state.stage
+            if has_steps:
+                scores = KeyScores(block, tile, self.index)
+                if config.dk_columns:
+                    T.mbarrier_wait_parity(block.values.pipeline.full[kv_stage], self.kv_state.phase)
+                self.kv_state.consumer_wait()
+                for step in steps(tile, self.arguments.schedule.heads_per_tile):
+                    if config.dk_columns:
+                        self.step(scores, step, kv_stage, acc_dk, acc_dv)
+                    else:
+                        self.dv_step(scores, step, kv_stage, acc_dv)
+                block.keys.pipeline.release_by_warp(kv_stage)
+            self._store(tile, acc_dk, acc_dv, waits)
+            if not config.out_stages:
+                block.epilogue.finish()
+                if has_steps:
+                    block.values.pipeline.release_by_warp(kv_stage)
+        block.epilogue.finish()
+
+    @T.macro
+    def step(
+        self, scores: KeyScores, step: Step, kv_stage: T.Expr, acc_dk: T.RegisterTile, acc_dv: T.RegisterTile | None
+    ) -> None:
+        block, config = self.block, self.config
+        q_stage = self.q_state.consumer_wait()
+        acc_s = self._start_scores(block.keys.tiles[kv_stage], block.queries.tiles[q_stage], config.head_dim)  # K Q'
+        do_stage = self.do_state.consumer_wait()
+        acc_dp = self._start_scores(block.values.tiles[kv_stage], block.douts.tiles[do_stage], config.head_dim_v)
+        T.wait_wgmma(1)
+        p = T.alloc_fragment(acc_s.shape, config.dtype)
+        weights = scores.weigh(step, q_stage, acc_s, p)  # P = exp(S - lse)
+        starts_dv_early = acc_dv is not None and config.early_dv and not config.dropout
+        if starts_dv_early:
+            self._start_sum(p, block.douts.tiles[do_stage], acc_dv)  # dV += P dO
+        T.wait_wgmma(int(starts_dv_early))
+        if config.dropout:
+            scores.drop(step, p, acc_dp)
+        if acc_dv is None:
+            block.douts.pipeline.release_by_warp(do_stage)
+        ds = scores.differentiate(q_stage, weights, acc_dp)  # dS = P (dP - D)
+        if acc_dv is not None and not starts_dv_early:
+            self._start_sum(p, block.douts.tiles[do_stage], acc_dv)
+        self._share(ds)
+        if config.out_stages and step.is_last:
+            block.values.pipeline.release_by_warp(kv_stage)
+        T.mbarrier_wait_parity(block.ds_pipeline.full[0], self.ds_phase)
+        self.ds_phase ^= 1
+        if not config.early_dv:
+            T.wait_wgmma(0)
+        parts = self._start_dq(block.keys.tiles[kv_stage])  # dQ' = K' dS
+        self._start_sum(ds, block.queries.tiles[q_stage], acc_dk)  # dK += dS Q
+        T.wait_wgmma(1)
+        block.ds_pipeline.release_by_warp(0)
+        if acc_dv is not None:
+            block.douts.pipeline.release_by_warp(do_stage)
+        self._stage_dq(parts)
+        T.wait_wgmma(0)
+        block.queries.pipeline.release_by_warp(q_stage)
+
+    @T.macro
+    def dv_step(self, scores: KeyScores, step: Step, kv_stage: T.Expr, acc_dv: T.RegisterTile) -> None:
+        """Nothing keeps the consumers in step, so one's GEMMs hide the other's arithmetic."""
+        block, q_stage = self.block, self.q_state.consumer_wait()
+        acc_s = self._start_scores(block.keys.tiles[kv_stage], block.queries.tiles[q_stage], self.config.head_dim)
+        T.wait_wgmma(0)
+        p = T.alloc_fragment(acc_s.shape, self.config.dtype)
+        scores.weigh(step, q_stage, acc_s, p)
+        if self.config.dropout:
+            scores.drop(step, p, None)
+        T.fence_proxy_async()  # TMA refills the statistics
+        block.queries.pipeline.release_by_warp(q_stage)
+        do_stage = self.do_state.consumer_wait()
+        self._start_sum(p, block.douts.tiles[do_stage], acc_dv)
+        T.wait_wgmma(0)
+        block.douts.pipeline.release_by_warp(do_stage)
+
+    @T.macro
+    def _zeros(self, columns: int) -> T.RegisterTile | None:
+        if not columns:
+            return None
+        acc = T.alloc_fragment((WARPGROUP_M, columns), T.float32)
+        T.clear(acc)
+        return acc
+
+    @T.macro
+    def _start_scores(self, of_keys: T.Region, of_queries: T.Region, depth: int) -> T.RegisterTile:
+        acc = T.alloc_fragment((WARPGROUP_M, self.config.block_m), T.float32)
+        T.wgmma_gemm(of_keys[self.own, :depth], of_queries[:, :depth], acc, transpose_B=True, clear_accum=True)
+        return acc
+
+    def _start_sum(self, weights: T.RegisterTile, rows: T.Region, acc: T.RegisterTile) -> None:
+        first = self.block.first_column
+        T.wgmma_gemm(weights, rows[:, first : first + acc.shape[1]], acc)
+
+    @T.macro
+    def _share(self, ds: T.RegisterTile) -> None:
+        pipeline = self.block.ds_pipeline
+        T.mbarrier_wait_parity(pipeline.empty[0], self.ds_phase ^ 1)
+        width = self.config.block_m // self.block.ds.shape[0]
+        for share in T.static_range(self.block.ds.shape[0]):
+            T.copy(ds[:, share * width : (share + 1) * width], self.block.ds[share, self.own, :width])
+        T.fence_proxy_async()
+        T.sync_warp()
+        if T.shuffle_elect(32):
+            T.mbarrier_arrive(pipeline.full[0])
+        T.sync_warp()
+
+    @T.macro
+    def _start_dq(self, keys: T.Region) -> list[tuple[T.RegisterTile, T.Int, T.Int]]:
+        """Returns each of this consumer's parts, with its slab and its first query."""
+        config, slabs, parts = self.config, whole_slabs(self.config.dk_columns) // SLAB, []
+        by_slabs = self.block.ds.shape[0] == 1
+        count = slabs // config.consumers if by_slabs else slabs
+        width = config.block_m if by_slabs else config.block_m // config.consumers
+        for part in T.static_range(count):
+            slab, query = (self.index * count + part, 0) if by_slabs else (part, self.index * width)
+            acc_dq, column = T.alloc_fragment((SLAB, width), T.float32), self.block.first_column + slab * SLAB
+            k, ds = keys[:, column : column + SLAB], self.block.ds[0 if by_slabs else self.index, :, :width]
+            T.wgmma_gemm(k, ds, acc_dq, transpose_A=True, clear_accum=True)
+            parts.append((acc_dq, slab, query))
+        return parts
+
+    def _stage_dq(self, parts: list[tuple[T.RegisterTile, T.Int, T.Int]]) -> None:
+        self.block.dq.acquire()
+        for part in parts:
+            self.block.dq.stage(*part)
+        self.block.dq.publish()
+
+    @T.macro
+    def _store(
+        self, tile: KeyTile, acc_dk: T.RegisterTile | None, acc_dv: T.RegisterTile | None, waits: T.Bool
+    ) -> None:
+        """Each warp sends its own rows."""
+        T.anew()
+        arguments, warp = self.arguments, self.index * 4 + T.thread_in_role() // 32
+        if waits:
+            if T.shuffle_elect(32):
+                wait_for_turn(arguments.dkv_turns, (tile.kv_head, tile.k_block, warp), tile.split)
+            T.sync_warp()
+        if acc_dv is not None:
+            self._send(tile, acc_dv, arguments.scoring.out_scale, arguments.dv)
+        if acc_dk is not None:
+            self._send(tile, acc_dk, arguments.scoring.scale, arguments.dk)
+        if waits:
+            if T.shuffle_elect(32):
+                T.tma_store_wait(read=False)
+                pass_turn(arguments.dkv_turns, (tile.kv_head, tile.k_block, warp), tile.split)
+            T.sync_warp()
+
+    @T.macro
+    def _send(self, tile: KeyTile, acc: T.RegisterTile, scale: T.Float, tensor: T.GlobalTensor) -> None:
+        for i, j in T.Parallel(*acc.shape):
+            acc[i, j] *= scale
+        own = tensor if self.config.tables == "none" else T.bounded(tensor, 1, tile.k_start + tile.k_length)
+        token, column = tile.k_start + tile.first_key + self.own.start, self.block.first_column
+        width = acc.shape[1] if self.config.splits_heads else whole_slabs(acc.shape[1])
+        target = own[tile.k_batch, token : token + WARPGROUP_M, tile.kv_head, column : column + width]
+        self.block.epilogue.store(self.index, acc, target, add=self.config.splits_heads)
