@@ -3,6 +3,7 @@
 Each entry is a function of tensors, and a function that makes its arguments from a device and a length.
 """
 
+import moe_problems
 import torch
 
 import tilewright as tw
@@ -49,6 +50,19 @@ def in_fp8(device, m):
 
 def fp8_product(a, a_scale, b, b_scale, c):
     return tw.matmul(a, b.T, a_scale=a_scale, b_scale=b_scale.T, add=c)
+
+
+def routed(device, tokens):
+    return list(moe_problems.layer(device, tokens, 3, 2, 32, 16).values())
+
+
+def routed_in_fp8(device, tokens):
+    tensors = moe_problems.in_fp8(moe_problems.layer(device, tokens, 3, 2, 32, 128))
+    return [tensors[name] for name in ("x", "gate_up", "down", "ids", "weights", "gate_up_scale", "down_scale")]
+
+
+def gated(device, tokens):
+    return halves(device, (tokens, 32), (112, 32), (112,), (tokens, 56))
 
 
 def heads(device, length):
@@ -143,6 +157,10 @@ CALLS = {
     "grouped_matmul": (lambda a, b, ends: tw.grouped_matmul(a, b, ends), by_rows),
     "grouped_matmul along k": (lambda a, b, ends: tw.grouped_matmul(a, b, ends), by_depth),
     "masked_matmul": (lambda a, b, out, n: tw.masked_matmul(a, b, n, expected_rows=a.shape[1], out=out), by_counts),
+    "moe": (lambda *tensors: tw.moe(*tensors, activation="gelu", limit=2.0), routed),
+    "moe in FP8": (lambda *x: tw.moe(*x[:5], gate_up_scale=x[5], down_scale=x[6]), routed_in_fp8),
+    "gated_linear": (lambda x, gate_up, bias, _: tw.gated_linear(x, gate_up, bias=bias), gated),
+    "gated_linear into out": (lambda x, gate_up, _, out: tw.gated_linear(x, gate_up, out=out), gated),
     "attention": (lambda q, k, v: tw.attention(q, k, v, causal=True, window=(9, None), return_lse=True), heads),
     "attention into out": (lambda q, k, v, out: tw.attention(q, k, v, scale=0.2, out=out), heads_and_out),
     "attention by length": (lambda q, k, v: tw.attention(q, k, v, window=(len(q[0]) // 2, 3), chunk=len(k[0])), heads),

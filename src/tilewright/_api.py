@@ -12,6 +12,8 @@ from tilewright._ops.indexer.api import top_indices as top_indices
 from tilewright._ops.mla.api import sparse_attention as sparse_attention
 from tilewright._ops.mla_decode.api import latent_attention as latent_attention
 from tilewright._ops.mla_decode.api import store_latent as store_latent
+from tilewright._ops.moe.api import gated_linear as gated_linear
+from tilewright._ops.moe.api import moe as moe
 from tilewright._ops.quantize.api import quantize as quantize
 from tilewright._runtime.simulation import simulate as simulate
 from tilewright.language._autotune import autotune as autotune

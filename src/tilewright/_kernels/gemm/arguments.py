@@ -8,7 +8,7 @@ from tilewright._kernels.gemm.epilogue import Fused, adding
 from tilewright._kernels.gemm.scheduler import SCHEDULERS, Problem, Scheduler
 
 
-def _matrices(name: str, rows: T.Int, columns: T.Int, dtype: str) -> Any:
+def matrices(name: str, rows: T.Int, columns: T.Int, dtype: str) -> Any:
     """The annotation of a stack of row-major matrices that TMA can address."""
     strides = T.dynamic(f"{name}_matrix, {name}_pitch", "int64", multiple=16 // T.dtype(dtype).bytes)
     return T.StridedTensor((T.dynamic(f"{name}_count"), rows, columns), (*strides, 1), dtype)
@@ -43,9 +43,9 @@ class Arguments(NamedTuple):
     def of(config: Config) -> "Arguments":
         m, n, k = T.dynamic("m, n, k")
         return Arguments(
-            a=_matrices("a", *((m, k) if config.a_k_major else (k, m)), config.dtype),
-            b=_matrices("b", *((n, k) if config.b_k_major else (k, n)), config.dtype),
-            out=_matrices("out", m, T.dynamic("padded_n"), config.out_dtype),
+            a=matrices("a", *((m, k) if config.a_k_major else (k, m)), config.dtype),
+            b=matrices("b", *((n, k) if config.b_k_major else (k, n)), config.dtype),
+            out=matrices("out", m, T.dynamic("padded_n"), config.out_dtype),
             add=_addend(config, m) if config.loads_addend else None,
             groups=None if config.grouping.is_dense else T.Tensor(T.dynamic("groups"), "int32", aligned=False),
         )

@@ -4,6 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.common.activation import Activation
 from tilewright._kernels.common.epilogue import PANEL_BYTES
 from tilewright._kernels.gemm.grouping import Grouping
 
@@ -14,6 +15,7 @@ TINY_M = 8
 SPLIT_K_BYTES = 256  # the splits of k are multiples of this, so that every `block_k` cuts them alike
 SCALE_BLOCK = 128  # the run of k that one scale of FP8 covers, and the columns of b that may share it
 STRIP_N = 64
+WIDTH_STEP = 16  # with swapped operands, a tile's width is a multiple of this
 
 # Where b's scales differ along n: from block to block of 128 columns, or from column to column. Those of "epilogue"
 # differ by column but not along k, so they are applied once, to the sums.
@@ -61,10 +63,23 @@ class Config(NamedTuple):
     k_splits: int  # k is summed in this many parts, which are then added in order
     tiling: Tiling
     b_scales: BScales = ""  # "" for 16-bit operands
+    gathers: Literal["", "a", "b"] = ""  # the operand whose rows in memory a table lists
+    swap_ab: bool = False  # a holds the weights and b the tokens, and the result is stored transposed
+    activation: Activation | None = None  # with `swap_ab`: a is two matrices, whose products this joins
+    keeps_preactivation: bool = False  # those two products are stored too
+
+    @property
+    def a_matrices(self) -> int:
+        return 2 if self.activation else 1
 
     @property
     def is_scaled(self) -> bool:
         return bool(self.b_scales)
+
+    @property
+    def has_many_loaders(self) -> bool:
+        """Whether the whole producer warpgroup fills the stages, and not one thread of it."""
+        return bool(self.gathers) or (self.swap_ab and self.is_scaled)
 
     @property
     def operand_bytes(self) -> int:
@@ -117,7 +132,7 @@ class Config(NamedTuple):
     @property
     def sums_in_strips(self) -> bool:
         """Scales by column make promotion too long for another consumer to hide. Block scales gain nothing by it."""
-        return self.b_scales == "column" and self.tiling[:4] == (2, 64, 2 * STRIP_N, SCALE_BLOCK)
+        return self.b_scales == "column" and not self.swap_ab and self.tiling[:4] == (2, 64, 2 * STRIP_N, SCALE_BLOCK)
 
     @property
     def partial_n(self) -> int:
@@ -133,12 +148,13 @@ class Config(NamedTuple):
             epilogue_bytes = 4 * math.prod(self.partials_shape)
         else:
             epilogue_bytes = tiling.consumers * tiling.out_panels * 64 * PANEL_BYTES
-        stage_bytes = (tiling.loaded_m + self.loaded_n) * tiling.block_k * self.operand_bytes
-        stage_bytes += 4 * self.scale_blocks * (tiling.loaded_m + self.b_scales_per_tile)
+        stage_bytes = (self.a_matrices * tiling.loaded_m + self.loaded_n) * tiling.block_k * self.operand_bytes
+        a_scales = 4 if self.swap_ab else tiling.loaded_m
+        stage_bytes += 4 * self.scale_blocks * (a_scales + self.b_scales_per_tile)
         return min((SHARED_BYTES - epilogue_bytes - BARRIER_BYTES) // stage_bytes, MAX_STAGES)
 
     @property
     def accumulator_registers(self) -> int:
-        accumulators = 2 if self.serial_k_splits > 1 else 1
+        accumulators = 2 if self.serial_k_splits > 1 else self.a_matrices
         partials = (2 if self.sums_in_strips else self.scale_blocks) * 64 * self.partial_n
         return (accumulators * self.tiling.warpgroup_m * self.tiling.block_n + partials) // 128

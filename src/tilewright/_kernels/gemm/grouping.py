@@ -8,7 +8,7 @@ class Grouping(NamedTuple):
 
     name: str  # the `form` of PyTorch's operators
     table: str = ""  # what callers know the int32 tensor that describes the groups as
-    axis: Literal["", "m", "k"] = ""  # the axis that the groups cut
+    axis: Literal["", "m", "n", "k"] = ""  # the axis that the groups cut
     is_masked: bool = False  # each group has a matrix of a to itself, and uses its first rows
     is_aligned: bool = False  # groups start at multiples of an alignment, with padding between them
     labels_rows: bool = False  # the table has an entry for each row, and not for each group
@@ -58,6 +58,7 @@ M_GROUPED_LABELLED = Grouping("labels", "layout", "m", is_aligned=True, labels_r
 MASKED = Grouping("counts", "counts", "m", is_masked=True)
 K_GROUPED = Grouping("depth_ends", "ends", "k")
 K_GROUPED_BY_SIZE = Grouping("depth_sizes", "sizes", "k")
+N_GROUPED = Grouping("tiles", "tiles", "n")  # only with swapped operands, so no operator's `form`
 
 _UNGROUPED = DENSE, BATCHED, BATCH_SUMS
 _GROUPED = M_GROUPED, M_GROUPED_ALIGNED, M_GROUPED_LABELLED, MASKED, K_GROUPED, K_GROUPED_BY_SIZE

@@ -1,11 +1,10 @@
 """The warp-specialised frame of every GEMM: a producer fills a pipeline, and consumer warpgroups multiply and store."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import tilewright.language as T
 from tilewright._kernels.common.pipeline import PingPong, Pipeline, PipelineState, Registers
 from tilewright._kernels.gemm.config import Config
-from tilewright._kernels.gemm.epilogue import SplitKEpilogue, TmaEpilogue
 from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
 
 
@@ -19,7 +18,7 @@ class MainLoop(Protocol):
         """The stages that this range of k takes."""
 
     def load(self, state: PipelineState, tile: WorkTile) -> None:
-        """Fills a tile's stages. One thread runs it."""
+        """Fills a tile's stages. One thread runs it, or all of the producer's if the configuration has many loaders."""
 
     def load_beside(self, scheduler: Scheduler) -> None:
         """Run by the whole producer warpgroup, for what its other warps add to the stages."""
@@ -27,8 +26,19 @@ class MainLoop(Protocol):
     def release(self, stage: T.Int) -> None:
         """A consumer has done with a stage."""
 
-    def mma(self, state: PipelineState, tile: WorkTile, consumer: T.Int, first_row: T.Int) -> T.RegisterTile:
-        """The sums of one consumer's rows of the tile."""
+    def mma(self, state: PipelineState, tile: WorkTile, consumer: T.Int, first_row: T.Int) -> Any:
+        """The sums of one consumer's rows of the tile, as its epilogue takes them."""
+
+
+class Epilogue(Protocol):
+    def store(self, consumer: T.Int, tile: WorkTile, first_row: T.Int, acc: Any) -> None:
+        """A consumer has the sums of its rows of a tile."""
+
+    def consumer_tail(self) -> None:
+        """A consumer has stored its last tile."""
+
+    def block_tail(self, scheduler: Scheduler) -> None:
+        """Run by the whole block, last."""
 
 
 def threads(config: Config) -> int:
@@ -42,11 +52,13 @@ def _registers(config: Config) -> Registers | None:
         return None
     if consumers == 3:
         return Registers.split(consumers, 152 if config.is_scaled else 160)  # the scales' loader needs some
+    if config.has_many_loaders:
+        return Registers.split(consumers, 224)
     return Registers.split(consumers, 240 if config.accumulator_registers > 192 and not config.is_scaled else 232)
 
 
 @T.macro
-def run(config: Config, scheduler: Scheduler, loop: MainLoop, epilogue: TmaEpilogue | SplitKEpilogue) -> None:
+def run(config: Config, scheduler: Scheduler, loop: MainLoop, epilogue: Epilogue) -> None:
     tiling, registers = config.tiling, _registers(config)
     T.wait_for_prior_grid()
     T.allow_next_grid()
@@ -54,11 +66,14 @@ def run(config: Config, scheduler: Scheduler, loop: MainLoop, epilogue: TmaEpilo
     with T.ws(0, auto_sync=False):
         if registers:
             T.dec_max_nreg(registers.producer)
-        if (T.thread_in_role() < 32 and T.elect_lane()) if config.is_scaled else T.elect():
+        if config.has_many_loaders or ((T.thread_in_role() < 32 and T.elect_lane()) if config.is_scaled else T.elect()):
             state = PipelineState(loop.pipeline)
             for tile in scheduler.tiles():
                 loop.load(state, tile)
             state.producer_tail()
+            if config.has_many_loaders:  # no thread may exit before its copies land
+                for _ in T.serial(loop.pipeline.stages if config.cluster == 1 else 0, unroll=False):
+                    state.producer_acquire()
         loop.load_beside(scheduler)
 
     with T.replicated(*range(1, tiling.consumers + 1), auto_sync=False) as consumer:
@@ -66,7 +81,7 @@ def run(config: Config, scheduler: Scheduler, loop: MainLoop, epilogue: TmaEpilo
             T.inc_max_nreg(registers.consumer)
         state = PipelineState(loop.pipeline)
         first_row = 0 if tiling.ping_pong else consumer * tiling.warpgroup_m
-        may_lack_rows = not (config.grouping.is_dense or tiling.ping_pong)
+        may_lack_rows = not (config.grouping.is_dense or tiling.ping_pong or config.swap_ab)
         is_own_tile = T.alloc_var("bool", consumer == 0)
         loop.ping_pong.open(consumer)
         for tile in scheduler.tiles():

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.common.integers import natural, positive
 from tilewright._kernels.gemm import grouping
-from tilewright._kernels.gemm.config import Config
+from tilewright._kernels.gemm.config import WIDTH_STEP, Config
+
+TILE_FIELDS = 4  # of an entry in the table of `NGrouped`
 
 
 class WorkTile(NamedTuple):
@@ -19,6 +22,7 @@ class WorkTile(NamedTuple):
     k_begin: T.Int
     k_end: T.Int
     shares_b: T.Bool = True  # with the other block of a cluster that multicasts b
+    column_end: T.Int = 0  # where operands are swapped, and tiles differ in width
 
 
 @dataclass
@@ -175,6 +179,47 @@ class KGroupedBySize(KGrouped):
 
     def group_end(self, begin: T.Int, given: T.Int) -> T.Expr:
         return begin + T.clamp(given, 0, self.problem.k - begin)
+
+
+class EvenWidths(Scheduler):
+    """For swapped operands. A group's columns take as few tiles as can hold them, and are shared out evenly.
+
+    A `wgmma` can have any width, so only the last few columns of a group are padding, where a tile of rows would have
+    up to 127. Tiles that read the same rows of a come one after the other. This class has one group.
+    """
+
+    @T.macro
+    def tiles(self) -> Iterator[WorkTile]:
+        problem, tiling, rank = self.problem, self.config.tiling, T.block_rank_in_cluster()
+        tiles_m = positive(T.ceildiv(problem.m, self.height))
+        index = T.alloc_var("int32", T.get_block_binding() // self.config.cluster)
+        while True:
+            group, begin, end, first = self.group_of(natural(index) // tiles_m)
+            if end <= begin:
+                break
+            steps = T.ceildiv(positive(end - begin), WIDTH_STEP)
+            tiles_n, raster = T.ceildiv(steps, self.width // WIDTH_STEP), T.max(problem.raster_m // self.width, 1)
+            tile_n, tile_m = _rasterize(natural(index - first * tiles_m), tiles_n, tiles_m, raster)
+            index += T.get_grid_extent() // self.config.cluster
+            parts, part = tiles_n * tiling.cluster_n, tile_n * tiling.cluster_n + (rank if tiling.cluster_n > 1 else 0)
+            each, spare = steps // parts, steps % parts
+            column = begin + (part * each + T.min(part, spare)) * WIDTH_STEP
+            column_end = T.min(column + (each + T.int32(part < spare)) * WIDTH_STEP, end)
+            row = self._corner(tile_m, 0)[0]
+            yield WorkTile(group, row, problem.m, column, 0, problem.k, column_end=column_end)
+
+    @T.macro
+    def group_of(self, tile_n: T.Int) -> tuple[T.Int, T.Int, T.Int, T.Int]:
+        """Of a tile along n: its group, where that begins and ends, and its first tile. Past the last, it is empty."""
+        return 0, 0, self.problem.n if tile_n < T.ceildiv(self.problem.n, self.width) else 0, 0
+
+
+class NGrouped(EvenWidths):
+    """Our own kernel has listed the tiles, so none walks through the groups: most may be empty."""
+
+    def group_of(self, tile_n: T.Int) -> tuple[T.Int, T.Int, T.Int, T.Int]:
+        group, begin, end, first = (natural(self.problem.table[tile_n, field]) for field in range(TILE_FIELDS))
+        return group, begin, end, first
 
 
 SCHEDULERS = {

@@ -3,6 +3,8 @@
 Every element is the same chain of `wgmma` steps whatever the tiling, so a row's bits never depend on m.
 """
 
+from typing import Any
+
 import tilewright.language as T
 from tilewright._kernels.common.pipeline import PingPong, Pipeline, PipelineState
 from tilewright._kernels.gemm import roles
@@ -91,7 +93,7 @@ class MainLoop:
         return k // padded, k // padded, k % padded
 
     @T.macro
-    def mma(self, state: PipelineState, tile: WorkTile, consumer: T.Int, first_row: T.Int) -> T.RegisterTile:
+    def mma(self, state: PipelineState, tile: WorkTile, consumer: T.Int, first_row: T.Int) -> Any:
         shape = self.tiling.warpgroup_m, self.tiling.block_n
         acc = T.alloc_fragment(shape, "float32", layout=T.wgmma_layout(shape))
         if self.config.serial_k_splits == 1:
@@ -106,24 +108,26 @@ class MainLoop:
         return total
 
     @T.macro
-    def _accumulate(
-        self, state: PipelineState, iterations: T.Int, consumer: T.Int, first_row: T.Int, acc: T.RegisterTile
-    ) -> None:
-        config, tiling = self.config, self.tiling
+    def _accumulate(self, state: PipelineState, iterations: T.Int, consumer: T.Int, first_row: T.Int, acc: Any) -> None:
         self.ping_pong.wait(consumer)
         previous = T.alloc_var("int32")
         for iteration in T.serial(iterations, unroll=False):
             stage = state.consumer_wait()
-            a = self.a.part(stage, first_row, min(tiling.warpgroup_m, tiling.loaded_m))
-            b = self.b.part(stage, 0, tiling.block_n)
-            T.wgmma_gemm(a, b, acc, not config.a_k_major, config.b_k_major, clear_accum=iteration == 0)
-            T.wait_wgmma(1)
+            T.wait_wgmma(self._start_products(stage, first_row, acc, iteration == 0))
             if iteration > 0:
                 self.release(previous)
             previous = stage
         self.ping_pong.pass_on(consumer)
         T.wait_wgmma(0)
         self.release(previous)
+
+    def _start_products(self, stage: T.Int, first_row: T.Int, acc: Any, clears: T.Bool) -> int:
+        """Returns how many it has started."""
+        config, tiling = self.config, self.tiling
+        a = self.a.part(stage, first_row, min(tiling.warpgroup_m, tiling.loaded_m))
+        b = self.b.part(stage, 0, tiling.block_n)
+        T.wgmma_gemm(a, b, acc, not config.a_k_major, config.b_k_major, clear_accum=clears)
+        return 1
 
     @T.macro
     def _split(self, tile: WorkTile, number: T.Int) -> tuple[T.Int, T.Int]:

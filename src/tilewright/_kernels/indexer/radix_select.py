@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.common.block_scan import BlockScan
 from tilewright._kernels.common.scan import warp_scan
-from tilewright._kernels.indexer.block_scan import BlockScan
 
 DIGIT_BITS = 11
 BINS = 1 << DIGIT_BITS

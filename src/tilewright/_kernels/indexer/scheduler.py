@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.indexer.block_scan import BlockScan
+from tilewright._kernels.common.block_scan import BlockScan
 from tilewright._kernels.indexer.config import BLOCK_N
 
 TILE_COST = 1  # in blocks of keys. It also spreads the tiles that see nothing.

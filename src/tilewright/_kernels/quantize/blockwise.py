@@ -5,6 +5,7 @@ from typing import NamedTuple
 import tilewright.language as T
 
 E4M3_MAX = 448.0
+LEAST_AMAX = E4M3_MAX * 2.0**-126  # a scale stays a normal number, so that its reciprocal is finite
 TILE_COLUMNS = 128
 _MANTISSA, _EXPONENT = 0x007FFFFF, 0x7F800000  # of a float32
 
@@ -43,7 +44,7 @@ def quantize(config: Config) -> T.Program:
             amax = _block_maxima(tile, config.block)
             inverses = T.alloc_fragment(amax.shape, "float32")
             for i in T.Parallel(amax.shape[0]):
-                scale = _scale(amax[i], least_amax, config.power_of_two)
+                scale = scale_for(amax[i], least_amax, config.power_of_two)
                 row, column = top + i if block_rows == 1 else tile_m, left + i if block_columns == 1 else tile_k
                 scales[matrix, row, column] = scale
                 inverses[i] = 1.0 / scale
@@ -68,7 +69,7 @@ def _block_maxima(tile: T.RegisterTile, block: tuple[int, int]) -> T.RegisterTil
     return whole
 
 
-def _scale(amax: T.Expr, least_amax: T.Expr, power_of_two: bool) -> T.Expr:
+def scale_for(amax: T.Expr, least_amax: T.Float, power_of_two: bool) -> T.Expr:
     scale = T.max(amax, least_amax) / E4M3_MAX
     if power_of_two:  # any bit of the mantissa carries into the exponent
         return T.reinterpret((T.reinterpret(scale, T.int32) + _MANTISSA) & _EXPONENT, T.float32)

@@ -10,6 +10,9 @@ from tilewright._kernels.gemm.config import BScales, Config, Tiling
 from tilewright._kernels.gemm.grouping import BATCHED
 from tilewright._kernels.gemm.sm90 import gemm
 from tilewright._kernels.gemm.sm90_fp8 import fp8_gemm
+from tilewright._kernels.gemm.sm90_gather_k import gathering_gemm
+from tilewright._kernels.gemm.sm90_swap_ab import swapped_gemm
+from tilewright._kernels.gemm.sm90_swap_ab_fp8 import swapped_fp8_gemm
 from tilewright._ops.gemm.call import Call, has_column_scales, whole_scales
 from tilewright._ops.gemm.heuristics import UNTILED, Shape, cache_hints, choose, clusters_needed, k_splits
 from tilewright._ops.plan import Plan
@@ -31,8 +34,8 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
     (scales, b_scales), cuts_k = _scales(call), grouping.axis == "k"
     either = (True,) if scales else (True, False)
     a, b = (x[:1] if grouping is BATCHED and x.stride(0) == 0 else x for x in (call.a, call.b))
-    a, a_k_major = _operand(plan, a, either if grouping.is_dense else (not cuts_k,))
-    b, b_k_major = _operand(plan, b.mT, (False,) if cuts_k else either)
+    a, a_k_major = operand(plan, a, either if grouping.is_dense else (not cuts_k,))
+    b, b_k_major = operand(plan, b.mT, (False,) if cuts_k else either)
     if groups is not None and not groups.is_contiguous():
         groups = plan.aligned_copy(groups)
     target = out
@@ -54,7 +57,7 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
         tiling=UNTILED,
         b_scales=b_scales,
     )
-    a, b, targets = _stacked(a), _stacked(b), _stacked(target)
+    a, b, targets = stacked(a), stacked(b), stacked(target)
     shape = Shape(out.shape[-2], n, k, max(len(b), len(targets)), call.expected_rows, call.alignment)
     if grouping.sums_batches:
         shape = shape._replace(k=k * cdiv(len(b), len(targets)), groups=len(targets))
@@ -76,7 +79,9 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
 
 
 def gemm_kernel(config: Config) -> Kernel:
-    return kernel_for(fp8_gemm, config) if config.is_scaled else kernel_for(gemm, config)
+    if config.swap_ab:
+        return kernel_for(swapped_fp8_gemm if config.is_scaled else swapped_gemm, config)
+    return kernel_for(fp8_gemm if config.is_scaled else gathering_gemm if config.gathers else gemm, config)
 
 
 def _scales(call: Call) -> tuple[dict[str, Tensor], BScales]:
@@ -84,7 +89,7 @@ def _scales(call: Call) -> tuple[dict[str, Tensor], BScales]:
     if call.b_scale is None:
         return {}, ""
     a_scale, b_scale = whole_scales(call)
-    arguments = {"a_scale": _stacked(a_scale), "b_scale": _stacked(b_scale.mT)}
+    arguments = {"a_scale": stacked(a_scale), "b_scale": stacked(b_scale.mT)}
     if not has_column_scales(call.b, call.b_scale):
         return arguments, "block"
     return arguments, "epilogue" if call.b_scale.shape[-2] < b_scale.shape[-2] else "column"
@@ -93,20 +98,20 @@ def _scales(call: Call) -> tuple[dict[str, Tensor], BScales]:
 def _addend(plan: Plan, call: Call, out: Tensor, target: Tensor) -> tuple[Tensor | None, str]:
     """The stack of matrices that the kernel loads and adds, if any, and its configuration's `add`."""
     if call.accumulate and target is out:
-        return (None, "in place") if out.dtype == torch.float32 else (_stacked(out), "out")
+        return (None, "in place") if out.dtype == torch.float32 else (stacked(out), "out")
     add = out if call.accumulate else call.add
     if add is None:
         return None, ""
     if add.data_ptr() % VECTOR_BYTES:
         add = plan.aligned_copy(add if add.dim() else add[None])
-    return _stacked(add.expand(out.shape)), dtype_name(add.dtype)
+    return stacked(add.expand(out.shape)), dtype_name(add.dtype)
 
 
-def _stacked(tensor: Tensor) -> Tensor:
+def stacked(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 3 else tensor[None]
 
 
-def _operand(plan: Plan, tensor: Tensor, orders: tuple[bool, ...]) -> tuple[Tensor, bool]:
+def operand(plan: Plan, tensor: Tensor, orders: tuple[bool, ...]) -> tuple[Tensor, bool]:
     """`tensor[..., rows, k]` as it lies in memory, and whether k is contiguous there. Copies if no order fits."""
     views = [(tensor if k_major else tensor.mT, k_major) for k_major in orders]
     for view, k_major in views:
@@ -118,10 +123,13 @@ def _operand(plan: Plan, tensor: Tensor, orders: tuple[bool, ...]) -> tuple[Tens
 
 def _blocks(plan: Plan, config: Config, shape: Shape) -> int:
     clusters = clusters_needed(config, shape)
-    if not config.tiling.cluster_split_k:  # persistent
-        resident = plan.resident_clusters(gemm_kernel(config)) if config.cluster > 1 else None
-        clusters = min(clusters, plan.sms // config.cluster, resident or plan.sms)
-    return clusters * config.cluster
+    return clusters * config.cluster if config.tiling.cluster_split_k else persistent_blocks(plan, config, clusters)
+
+
+def persistent_blocks(plan: Plan, config: Config, clusters: int) -> int:
+    """For so many tiles, where a cluster's count as one."""
+    resident = plan.resident_clusters(gemm_kernel(config)) if config.cluster > 1 else None
+    return min(clusters, plan.sms // config.cluster, resident or plan.sms) * config.cluster
 
 
 def _plan_without_terms(plan: Plan, call: Call, out: Tensor) -> None:

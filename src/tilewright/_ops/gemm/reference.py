@@ -56,7 +56,7 @@ def _joined_along_k(a: Tensor, b: Tensor, parts: int) -> Iterator[tuple[Any, Ten
         yield part, a[share].transpose(0, 1).flatten(1), b[share].flatten(0, 1)
 
 
-def _widened(values: Tensor, scales: Tensor | None, run: tuple[int, int], wide: torch.dtype) -> Tensor:
+def widened(values: Tensor, scales: Tensor | None, run: tuple[int, int], wide: torch.dtype) -> Tensor:
     """A matrix times its scales, each of which covers a `run` of rows and columns."""
     if scales is None:
         return values.to(wide)
@@ -77,9 +77,9 @@ def reference(call: Call, out: Tensor) -> None:
         scales = _dense_gemms(call.grouping, *whole_scales(call), call.groups, call.alignment)
         b_run = SCALE_BLOCK, 1 if has_column_scales(call.b, call.b_scale) else SCALE_BLOCK
     for (place, left, right), (_, left_scales, right_scales) in zip(gemms, scales, strict=False):
-        right, step = _widened(right, right_scales, b_run, wide), max(_CHUNK_ELEMENTS // max(*right.shape, 1), 1)
+        right, step = widened(right, right_scales, b_run, wide), max(_CHUNK_ELEMENTS // max(*right.shape, 1), 1)
         for first in range(0, len(left), step):
             rows = slice(first, first + step)
             row_scales = None if left_scales is None else left_scales[rows]
-            acc = _widened(left[rows], row_scales, (1, SCALE_BLOCK), wide) @ right
+            acc = widened(left[rows], row_scales, (1, SCALE_BLOCK), wide) @ right
             out[place][rows] = acc if add is None else acc + add.expand(out.shape)[place][rows]

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from tilewright._ir.integers import cdiv, round_up
-from tilewright._kernels.quantize.blockwise import E4M3_MAX
+from tilewright._kernels.quantize.blockwise import LEAST_AMAX
 from tilewright._ops.checks import check_tensor
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.gemm.checks import LONGEST
 
 BLOCKS = (1, 128), (128, 1), (128, 128)
 DTYPES = torch.bfloat16, torch.float16, torch.float32
-LEAST_AMAX = E4M3_MAX * 2.0**-126  # a scale stays a normal number, so that its reciprocal is finite
 
 
 class Call(NamedTuple):

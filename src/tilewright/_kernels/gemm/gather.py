@@ -1,0 +1,57 @@
+"""An operand whose rows lie anywhere in a matrix. TMA cannot follow a list, so the producer uses `cp.async`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tilewright.language as T
+from tilewright._kernels.common.epilogue import PANEL_BYTES
+from tilewright._kernels.common.pipeline import PipelineState, Slot
+
+LOADERS = 128
+LARGEST = 16 * (2**31 - 1)
+ROWS_AT_ONCE = 16  # eight threads copy a panel of a row, so each thread needs one of these rows' numbers
+
+
+def row_list() -> Any:
+    return T.Tensor(T.dynamic("listed"), "int32", aligned=False)
+
+
+class GatheredRows:
+    """Where a tile's rows start, in the registers of the threads that copy them.
+
+    A start counts chunks of 16 bytes, so it takes one register, and the stack's first matrix may span `LARGEST` bytes.
+    """
+
+    def __init__(self, matrices: T.GlobalTensor, count: int) -> None:
+        self.matrices, self.chunk = matrices, 16 // matrices.dtype.bytes
+        self.parts = [T.alloc_fragment(ROWS_AT_ONCE, "int32") for _ in range(count // ROWS_AT_ONCE)]
+
+    @T.macro
+    def read(self, listed: T.GlobalTensor, begin: T.Int, end: T.Int) -> None:
+        """Rows from `end` on arrive as zeros. The list is our own, so its rows exist."""
+        pitch = T.int32(self.matrices.strides[1] // self.chunk)
+        for number, starts in enumerate(self.parts):
+            for i in T.Parallel(ROWS_AT_ONCE):
+                place = begin + number * ROWS_AT_ONCE + i
+                starts[i] = listed[place] * pitch if place < end else -1
+
+    @T.macro
+    def copy(self, left: T.Int, tiles: T.SharedTile, stage: T.Int, count: T.Int) -> None:
+        """The first `count` rows, rounded up to a part, from the column `left` on."""
+        dtype, panel = self.matrices.dtype, PANEL_BYTES // self.matrices.dtype.bytes
+        chunks = T.make_tensor(self.matrices.address, (LARGEST // 16, self.matrices.shape[2]), dtype, (self.chunk, 1))
+        for number, starts in enumerate(self.parts):
+            top = number * ROWS_AT_ONCE
+            if top < count:
+                for first in T.static_range(0, tiles.shape[2], panel):
+                    gathered = T.gather(chunks[:, left + first : left + first + panel], starts)
+                    T.async_copy(gathered, tiles[stage, top : top + ROWS_AT_ONCE, first : first + panel], commit=False)
+
+
+@contextmanager
+def filling(state: PipelineState) -> Iterator[Slot]:
+    """Every loader waits for an empty stage, and arrives when its copies have landed."""
+    slot = state.producer_acquire()
+    yield slot
+    T.mbarrier_arrive_after_copies(slot.full)

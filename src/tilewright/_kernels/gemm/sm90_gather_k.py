@@ -1,0 +1,54 @@
+"""Groups along k, where a table lists one operand's rows: the gradients of experts' weights."""
+
+import tilewright.language as T
+from tilewright._kernels.common.pipeline import PipelineState
+from tilewright._kernels.gemm import gather, roles, sm90
+from tilewright._kernels.gemm.arguments import Arguments, matrices
+from tilewright._kernels.gemm.config import Config
+from tilewright._kernels.gemm.epilogue import make_epilogue
+from tilewright._kernels.gemm.scheduler import KGrouped, Problem, WorkTile
+
+
+def gathering_gemm(config: Config) -> T.Program:
+    width = T.dynamic("m" if config.gathers == "a" else "n", multiple=8)
+    gathered = {config.gathers: matrices(config.gathers, T.dynamic("tokens"), width, config.dtype)}
+
+    @T.prim_func
+    def program(arguments: Arguments.of(config)._replace(**gathered), listed: gather.row_list()) -> None:
+        with T.ClusterKernel(arguments.blocks, cluster_dims=config.cluster, threads=roles.threads(config)):
+            m, n, k = arguments.a.shape[2], arguments.b.shape[2], listed.shape[0]
+            scheduler = KGrouped(config, Problem(m, n, k, arguments.groups, 1, 1, 1, arguments.raster_m))
+            roles.run(
+                config, scheduler, MainLoop(config, arguments, listed), make_epilogue(config, arguments.out, None)
+            )
+
+    program.name = {"bfloat16": "bf16_gather_gemm", "float16": "fp16_gather_gemm"}[config.dtype]
+    return program
+
+
+class MainLoop(sm90.MainLoop):
+    """Each stage has other rows. Their numbers are read while the loaders wait for it to be empty."""
+
+    @T.macro
+    def __init__(self, config: Config, arguments: Arguments, listed: T.GlobalTensor) -> None:
+        sm90.MainLoop.__init__(self, config, arguments)
+        self.listed = listed
+
+    def _arrivals(self) -> tuple[int, int]:
+        return super()._arrivals()[0], 1 + gather.LOADERS
+
+    @T.macro
+    def load(self, state: PipelineState, tile: WorkTile) -> None:
+        sides = [(self.a, self.tensors[0], tile.row), (self.b, self.tensors[1], tile.column)]
+        (gathered, source, left), (boxed, tensor, first) = sides if self.config.gathers == "a" else sides[::-1]
+        block_k, rows = self.tiling.block_k, gather.GatheredRows(source, self.tiling.block_k)
+        for iteration in T.serial(self.iterations(tile.k_begin, tile.k_end), unroll=False):
+            k = tile.k_begin + iteration * block_k
+            rows.read(self.listed, k, tile.k_end)
+            with gather.filling(state) as slot:
+                if T.thread_in_role() < 32 and T.elect_lane():
+                    T.mbarrier_arrive_expect_tx(slot.full, boxed.stage_bytes)
+                    boxed.load(T.bounded(tensor, 1, tile.k_end), 0, first, k, slot)
+                    T.prefetch(self.listed[k + 4 * block_k])
+                T.sync_warp()
+                rows.copy(left, gathered.tiles, slot.stage, block_k)

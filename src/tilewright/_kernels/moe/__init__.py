@@ -1,0 +1,1 @@
+"""What a layer of experts needs around its products."""

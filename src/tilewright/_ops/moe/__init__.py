@@ -1,0 +1,1 @@
+"""Gated layers: a dense one, and a whole layer of experts."""

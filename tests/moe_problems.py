@@ -1,0 +1,96 @@
+"""Layers of experts to test with, and what they give in float64, written apart from the library."""
+
+import torch
+from torch.nn import functional
+
+FP8 = torch.float8_e4m3fn
+ACTIVATIONS = {
+    "silu": lambda gate, up: functional.silu(gate) * up,
+    "gelu": lambda gate, up: functional.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "gpt_oss": lambda gate, up: gate * torch.sigmoid(1.702 * gate) * (up + 1),
+}
+
+
+def layer(device, tokens, experts, topk, d, f, dtype=torch.bfloat16, biased=False):
+    """The tensors of a call, by name."""
+
+    def random(*shape, scale=1.0):
+        return (torch.randn(shape, device=device) * scale).to(dtype)
+
+    tensors = {
+        "x": random(tokens, d),
+        "gate_up": random(experts, 2 * f, d, scale=d**-0.5),
+        "down": random(experts, d, f, scale=f**-0.5),
+        "ids": torch.randint(experts, (tokens, topk), device=device),
+        "weights": torch.rand(tokens, topk, device=device),
+    }
+    return tensors | ({"gate_up_bias": random(experts, 2 * f), "down_bias": random(experts, d)} if biased else {})
+
+
+def in_fp8(tensors):
+    """Blocks get scales of very different sizes, so that a wrong one shows."""
+    result = dict(tensors)
+    for name in {"gate_up", "down"} & set(tensors):
+        matrices = tensors[name]
+        shape = *matrices.shape[:-2], *(-(-size // 128) for size in matrices.shape[-2:])
+        scale = 2 ** (-4 - 5 * torch.rand(shape, device=matrices.device))
+        result[name], result[f"{name}_scale"] = (matrices / spread(scale, matrices)).clamp(-448, 448).to(FP8), scale
+    return result
+
+
+def spread(scale, matrices):
+    rows, columns = matrices.shape[-2:]
+    return scale.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]
+
+
+def _through_fp8(x):
+    blocks = functional.pad(x, (0, -x.shape[1] % 128)).unflatten(1, (-1, 128)).float()
+    scales = blocks.abs().amax(2, keepdim=True).clamp_min(1e-30) / 448
+    return ((blocks * (1 / scales)).to(FP8).double() * scales).flatten(1)[:, : x.shape[1]]
+
+
+def _linear(x, weight, scale, bias):
+    x, weight = (x, weight.double()) if scale is None else (_through_fp8(x), weight.double() * spread(scale, weight))
+    return x.double() @ weight.T + (0 if bias is None else bias.double())
+
+
+def gated(x, gate_up, activation="silu", limit=None, interleaved=False, gate_up_scale=None, bias=None):
+    sums = _linear(x, gate_up, gate_up_scale, bias)
+    gate, up = (sums[:, ::2], sums[:, 1::2]) if interleaved else sums.chunk(2, 1)
+    if limit := limit or (7 if activation == "gpt_oss" else None):
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return ACTIVATIONS[activation](gate, up)
+
+
+def moe(
+    x, gate_up, down, ids, weights, *, gate_up_scale=None, down_scale=None, gate_up_bias=None, down_bias=None, **how
+):
+    total = x.new_zeros(x.shape, dtype=torch.float64)
+    for expert in range(len(gate_up)):
+        tokens, choices = (ids == expert).nonzero().unbind(1)
+        scales_and_biases = gate_up_scale, gate_up_bias, down_scale, down_bias
+        scale, bias, *of_down = (None if x is None else x[expert] for x in scales_and_biases)
+        hidden = gated(x[tokens], gate_up[expert], gate_up_scale=scale, bias=bias, **how)
+        hidden = hidden if scale is None else hidden.bfloat16()
+        total = total.index_add(0, tokens, _linear(hidden, down[expert], *of_down) * weights[tokens, choices, None])
+    return total
+
+
+def with_gradients(function, tensors, upstream, wide=False, **options):
+    """The result under the name "out", and the gradient of each float tensor under its own."""
+    leaves = {
+        name: (x.double() if wide else x).detach().requires_grad_()
+        for name, x in tensors.items()
+        if x.is_floating_point()
+    }
+    out = function(**tensors | leaves, **options)
+    gradients = torch.autograd.grad(out, list(leaves.values()), upstream.to(out.dtype))
+    return {"out": out.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+def error(found, expected):
+    """The worst row's, relative to that row or to a typical one, whichever is larger."""
+    norms = expected.norm(dim=-1)
+    floor = norms.square().mean().sqrt().clamp_min(1e-30)
+    return ((found.double() - expected).norm(dim=-1) / norms.maximum(floor)).max().item()
