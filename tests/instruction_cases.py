@@ -48,6 +48,18 @@ def wgmma(dtype, n, a_transposed, b_transposed):
 
 
 @case()
+def vector_add():
+    @T.prim_func
+    def kernel(x: T.Tensor((128, 4), "float32"), out: T.Tensor((3, 8), "float32")):
+        with T.Kernel(1):
+            thread = T.get_thread_binding()
+            T.atomic_add_vector(out[thread % 4, thread // 64 * 4], *[x[thread, place] for place in (0, 1, 2, 3)])
+
+    x = whole(128, 4)
+    return kernel, [x], [77 + x.view(2, 16, 4, 4).sum(1).transpose(0, 1).flatten(1)[:3]]
+
+
+@case()
 def wgmma_repeats_eight_rows():
     @T.prim_func
     def kernel(a: T.Tensor((8, 64), "float16"), b: T.Tensor((16, 64), "float16"), out: T.Tensor((64, 16), "float32")):

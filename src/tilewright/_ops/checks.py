@@ -1,5 +1,6 @@
 """The checks of single arguments that the operations share. Fake tensors pass all but `check_addresses`."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -53,6 +54,15 @@ def check_addresses(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and tensor.numel() and tensor.data_ptr() % VECTOR_BYTES:
             raise ArgumentError(name, "must start on a 16-byte boundary")
+
+
+def require_no_determinism(what: str, is_demanded: bool = False) -> None:
+    """For a sum whose order is not fixed. It answers `torch.use_deterministic_algorithms` as PyTorch's operators do."""
+    if is_demanded or torch.are_deterministic_algorithms_enabled():
+        message = f"{what} is summed in no fixed order, but deterministic algorithms were asked for"
+        if is_demanded or not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=2)
 
 
 def as_integer(name: str, value: object) -> int:

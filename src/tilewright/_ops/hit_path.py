@@ -25,6 +25,7 @@ Runner = Callable[..., Any]
 _ENTRY = """
 def enter(op, call, plans, is_direct):
     {fields}, = call
+    {unpacking}
     try:
 {tensors}
         key = op._owner, t1.is_cuda or simulated_gpu(), {keys}
@@ -78,17 +79,27 @@ def _slots(count: int) -> str:
     return ", ".join(f"t{slot}, at{slot}" for slot in range(1, count + 1))
 
 
-def entry(is_tensor: Sequence[bool]) -> Callable[..., Any]:
-    """`enter(op, call, plans, is_direct)` for a record with these fields. It gives None if the dispatcher is needed."""
-    fields, keys, count = [], [], 0
+@lru_cache(maxsize=256)
+def entry(is_tensor: tuple[bool, ...], list_field: int | None, listed: int) -> Callable[..., Any]:
+    """`enter(op, call, plans, is_direct)` for a record with these fields. It gives None if the dispatcher is needed.
+
+    The record may have a `list_field`, with `listed` tensors. The entry for none passes other calls on.
+    """
+    fields, keys, count, unpacking = [], [], 0, ""
     for index, field_is_tensor in enumerate(is_tensor):
-        if field_is_tensor:
-            count += 1
+        count += field_is_tensor
         fields.append(f"t{count}" if field_is_tensor else f"scalar{index}")
-        keys.append(f"shape{count}, at{count} & 15" if field_is_tensor else f"scalar{index}")
-    tensors = "".join(_TENSOR.replace("#", str(slot)) for slot in range(1, count + 1))
-    source = _ENTRY.format(fields=", ".join(fields), tensors=tensors, keys=", ".join(keys), slots=_slots(count))
-    return _function("enter", source)
+        if not field_is_tensor and index != list_field:
+            keys.append(f"scalar{index}")
+    if listed:
+        unpacking = f"{''.join(f't{count + 1 + place}, ' for place in range(listed))}= scalar{list_field}"
+    elif list_field is not None:
+        unpacking = f"if scalar{list_field}: return op._entry(len(scalar{list_field}))(op, call, plans, is_direct)"
+    slots = range(1, count + listed + 1)
+    keys += [f"shape{slot}, at{slot} & 15" for slot in slots]
+    tensors = "".join(_TENSOR.replace("#", str(slot)) for slot in slots)
+    parts = {"fields": ", ".join(fields), "keys": ", ".join(keys), "slots": _slots(len(slots))}
+    return _function("enter", _ENTRY.format(unpacking=unpacking, tensors=tensors, **parts))
 
 
 def runner(

@@ -1,6 +1,6 @@
 """The one path from a library call to its kernels: through PyTorch's dispatcher if need be, and then to a plan."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, Generic, TypeVar, get_type_hints
 
@@ -29,7 +29,8 @@ class Op(Generic[Call]):
 
     Args:
         record: A `NamedTuple` of tensors and hashable scalars, the first of which is a tensor. If it has a field
-            `out`, that is the first result where the caller supplies one. It may overlap the inputs.
+            `out`, that is the first result where the caller supplies one. It may overlap the inputs. One field may
+            be a tuple of tensors, or None.
         check: Raises `ArgumentError` for a bad call. It reads no address, so that fake tensors pass too.
         shapes: Gives a checked call's results, unwritten, from `new_empty` of its tensors.
         reference: `reference(call, *results)` fills them in plain PyTorch.
@@ -63,10 +64,12 @@ class Op(Generic[Call]):
         hints = get_type_hints(record)
         self._fields = tuple(hints)
         self._tensor_fields = tuple(name for name, kind in hints.items() if kind in (Tensor, Tensor | None))
-        self._enter = entry([name in self._tensor_fields for name in self._fields])
+        self._list_field = next((name for name, kind in hints.items() if kind == tuple[Tensor, ...] | None), None)
+        self._enter = self._entry(0)
         self._operators = Operators(
             record,
             self._tensor_fields,
+            self._list_field,
             run=self.run,
             check=check,
             shapes=shapes,
@@ -109,9 +112,25 @@ class Op(Generic[Call]):
             self._plan(plan, stand_ins, *results)
         return plan
 
+    def _entry(self, listed: int) -> Callable[..., Any]:
+        """For calls with so many tensors in their tuple."""
+        list_field = self._fields.index(self._list_field) if self._list_field else None
+        return entry(tuple([name in self._tensor_fields for name in self._fields]), list_field, listed)
+
+    def _tensors(self, call: Call) -> list[Tensor | None]:
+        """In the order of a plan's slots: those of the tuple come last."""
+        listed = getattr(call, self._list_field) if self._list_field else None
+        return [*[getattr(call, name) for name in self._tensor_fields], *(listed or ())]
+
+    def _with_tensors(self, call: Call, tensors: Sequence[Tensor | None]) -> Call:
+        changes: dict[str, Any] = dict(zip(self._tensor_fields, tensors, strict=False))
+        if self._list_field and len(tensors) > len(changes):
+            changes[self._list_field] = tuple(tensors[len(changes) :])
+        return self._replaced(call, changes)
+
     def _begin_plan(self, call: Call) -> tuple[Plan, Call, Results]:
-        plan = Plan(call[0].device, self.options, [getattr(call, name) for name in self._tensor_fields])
-        stand_ins = self._replaced(call, dict(zip(self._tensor_fields, plan.stand_ins[1:], strict=True)))
+        plan = Plan(call[0].device, self.options, self._tensors(call))
+        stand_ins = self._with_tensors(call, plan.stand_ins[1:])
         results = self._shapes(stand_ins)
         for result in results:
             plan.allocate(result)
@@ -122,14 +141,14 @@ class Op(Generic[Call]):
         self._check(call)
         if call[0].is_meta:
             return lambda *_: self._on_meta(call)
-        given = {name: tensor for name in self._tensor_fields if (tensor := getattr(call, name)) is not None}
-        if lazy := [name for name, tensor in given.items() if _is_lazy(tensor)]:
-            return lambda *_: self._materialized(call, lazy)
-        clashes = []
-        if (out := given.pop("out", None)) is not None and (out_reach := reach(out)):
-            for name, tensor in given.items():
-                if input_reach := reach(tensor):
-                    clashes.append(Clash(self._slot(name), self._slot("out"), -input_reach, out_reach))
+        tensors, clashes = self._tensors(call), []
+        if any(map(_is_lazy, tensors)):
+            return lambda *_: self._materialized(call)
+        if (out := getattr(call, "out", None)) is not None and (out_reach := reach(out)):
+            out_slot = self._slot("out")
+            for slot, tensor in enumerate(tensors, 1):
+                if tensor is not None and slot != out_slot and (input_reach := reach(tensor)):
+                    clashes.append(Clash(slot, out_slot, -input_reach, out_reach))
                     if -input_reach < tensor.data_ptr() - out.data_ptr() < out_reach:
                         return lambda *_: self._apart(call)
 
@@ -140,7 +159,6 @@ class Op(Generic[Call]):
             steps = plan.steps()
         slots = [plan.allocate(result) for result in results]
         written = [self._slot(name) for name in self._written(call)]
-        tensors = [getattr(call, name) for name in self._tensor_fields]
         run = runner(plan, steps, tensors=tensors, clashes=clashes, apart=self._apart, results=slots, written=written)
         _plans[key] = run, *_plans.get(key, ())[: _MOST_ALIKE - 1]
         return run
@@ -173,20 +191,25 @@ class Op(Generic[Call]):
         result, *others = self.run(self._replaced(call, {"out": out.clone()}))
         return out.copy_(result), *others
 
-    def _materialized(self, call: Call, lazy: list[str]) -> Results:
+    def _materialized(self, call: Call) -> Results:
+        lazy = [name for name in self._tensor_fields if _is_lazy(getattr(call, name))]
         for name in lazy:
             if name in self._mutates(call):
                 raise ArgumentError(name, "is written, so it must not be a negated view; use its `resolve_neg()`")
         if "out" in lazy:
             return self._apart(call)
-        return self.run(self._replaced(call, {name: getattr(call, name).detach().clone() for name in lazy}))
+        return self.run(
+            self._with_tensors(
+                call, [x.detach().clone() if x is not None and _is_lazy(x) else x for x in self._tensors(call)]
+            )
+        )
 
     def _through_pytorch(self, call: Call) -> Results:
         written = self._written(call)
         narrowed = [name for name in self._autocast if name not in written]
         operands = dispatch.autocast([getattr(call, x) for x in narrowed], peers=[getattr(call, x) for x in written])
         call = self._replaced(call, dict(zip(narrowed, operands, strict=True)))
-        tensors = [getattr(call, name) for name in self._tensor_fields]
+        tensors = self._tensors(call)
         if dispatch.needs_operator(tensors):
             self._early_check(call)
             if self._for_gradients and not written and dispatch.wanting_gradients(tensors):

@@ -69,6 +69,7 @@ class _Run:
         self.random = random.Random(launch.seed)
         self.waiting = self._clusters()
         self.groups: list[Warpgroup] = []
+        self.spins = itertools.count(1)
 
     def _clusters(self) -> Iterator[list[tuple[int, int, int]]]:
         width, height, depth = self.launch.grid
@@ -102,12 +103,15 @@ class _Run:
         return self.gpu
 
     def _turn(self, group: Warpgroup) -> bool:
-        """Run a warpgroup past a few waits. The path that is furthest back goes first, so that they meet again."""
+        """Run a warpgroup past a few waits. The path that is furthest back goes first, so that they meet again.
+
+        But one that spins goes last, since it may be waiting for another warp of the same warpgroup.
+        """
         moved, waits = False, self.random.randint(1, 6)
         while waits > 0 and group.paths:
             if len(group.paths) > 1:
                 _merge(group)
-            for path in list(group.paths):
+            for path in sorted(group.paths, key=lambda path: path.last_spin):
                 try:
                     passed = self._advance(path)
                 except SimulationError as error:
@@ -136,6 +140,8 @@ class _Run:
         if step.action:
             step.action(path)
         _go_on(path, step)
+        if step.spins:
+            path.last_spin = next(self.spins)
         return int(step.obstacle is not None or step.gives_way)
 
     def _exit(self, path: DivergentPath) -> None:

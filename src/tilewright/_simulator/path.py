@@ -63,6 +63,7 @@ class DivergentPath:
         self.block, self.gpu, self.rank = group.block, group.block.gpu, group.block.rank
         self.place = Place(None, 0, frozenset())
         self.waits_for: object = None
+        self.last_spin = 0  # when it last went round a loop that polls
 
     # Threads
 

@@ -6,6 +6,7 @@ Only control flow that holds a wait or a jump is laid out; the rest stays inside
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright._ir.instructions.memory import AcquireLoad
 from tilewright._ir.program import Lowered
 from tilewright._ir.statements import Break, Call, Continue, Each, For, If, Let, Loop, Stmt, walk
 from tilewright._simulator.actions import Action, Actions, Value, compile_value, operands
@@ -24,6 +25,7 @@ class Step:
     stays: Value | None = None
     target: int | None = None
     gives_way: bool = False  # others get a turn after it, as they do after a wait
+    spins: bool = False  # it ends a round of a loop that polls memory
 
 
 class _Exits(NamedTuple):
@@ -105,5 +107,6 @@ class Steps:
         self._lay_out(stmt.body, exits)
         self._land(*exits.continues)
         advance = self._actions.statement(Let(stmt.var, stmt.var + stmt.step)) if isinstance(stmt, For) else None
-        self._add(stmt, action=advance, target=top, gives_way=isinstance(stmt, Loop))
+        polls = any(isinstance(inner, Call) and isinstance(inner.instruction, AcquireLoad) for inner in walk(stmt.body))
+        self._add(stmt, action=advance, target=top, gives_way=isinstance(stmt, Loop), spins=polls)
         self._land(*exits.breaks)

@@ -55,6 +55,11 @@ def scores(
     )
 
 
+def determinism(deterministic: Any) -> bool | None:
+    """Upstream's default of False leaves the choice to PyTorch's setting."""
+    return True if deterministic else None
+
+
 def length_hint(max_seqlen_q: Any) -> int:
     """Callers also pass a tensor, which is not worth a synchronisation."""
     return max(min(max_seqlen_q, LONG_QUERIES), 0) if isinstance(max_seqlen_q, int) else 0

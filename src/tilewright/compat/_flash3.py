@@ -8,7 +8,9 @@ from torch import Tensor
 
 from tilewright._ops.attention.call import Call
 from tilewright._ops.checks import as_integer
+from tilewright._ops.errors import ArgumentError
 from tilewright.compat import _flash
+from tilewright.compat._hooks.drop_in import NotOffered
 
 NAMES = {
     "scale": "softmax_scale",
@@ -23,6 +25,16 @@ NAMES = {
     "sink": "sinks",
 }
 CACHE_NAMES = NAMES | _flash.CACHE_NAMES | {"rotary_positions": "rotary_seqlens"}
+_FORKS_FIELDS = {
+    "sinks": "sink",
+    "s_aux": "sink",
+    "out": "out",
+    "q_v": "qv",
+    "return_softmax_lse": "return_lse",
+    "page_table": "page_table",
+    "block_table": "page_table",
+}
+_FORKS_HINTS = "ver", "fa_version", "scheduler_metadata"
 
 
 def describe(
@@ -42,6 +54,22 @@ def describe(
     spare_sms = max(0, sm_margin if type(sm_margin) is int else as_integer("sm_margin", sm_margin))
     results = 1.0, None, bool(return_lse), -torch.inf
     return Call(*operands, *results, spare_sms, None, alibi_slopes, sink, *descales, **sequences)
+
+
+def with_forks(call: Call, keywords: dict[str, Any]) -> Call:
+    """Takes in what vLLM's and SGLang's forks add: sinks, `out`, pages for packed queries, and versions."""
+    changes = {}
+    for name, value in keywords.items():
+        if name not in _FORKS_FIELDS and name not in _FORKS_HINTS and name != "only_qv":
+            raise ArgumentError(name, "is no keyword of FlashAttention-3, or of a fork that we know")
+        if name == "only_qv" and value:
+            raise NotOffered("only_qv")
+        if name in _FORKS_FIELDS and value is not None and value is not False:
+            changes[_FORKS_FIELDS[name]] = value
+    if "page_table" in changes and call.k_starts is not None:  # paged keys are not packed
+        lengths = call.k_starts.diff() if call.k_lengths is None else call.k_lengths
+        changes |= {"k_starts": None, "k_lengths": lengths}
+    return call._replace(**changes) if changes else call
 
 
 def run(call: Call, names: Mapping[str, str]) -> Any:

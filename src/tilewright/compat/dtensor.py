@@ -9,10 +9,13 @@ from typing import Any
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
+from tilewright._ops.attention.backward.call import Backward
+from tilewright._ops.attention.backward.torch_ops import backward_operator
 from tilewright._ops.attention.call import UNBOUNDED, Call
 from tilewright._ops.attention.torch_ops import attention_operator
 from tilewright._ops.forward_only import missing_gradient
 from tilewright._ops.gemm.torch_ops import product_operator
+from tilewright._ops.mla.backward import backward_operator as sparse_backward_operator
 from tilewright._ops.mla.torch_ops import sparse_operator
 
 __all__: list[str] = []
@@ -38,6 +41,10 @@ def _rule(operator: Any) -> Any:
     return register
 
 
+def _named(operator: Any, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip([parameter.name for parameter in operator._schema.arguments], arguments, strict=False))
+
+
 def _along(tensor: Any, axis: int) -> Placement:
     """For a tensor that broadcasts: split along an axis, counted from the last, if it has more than one entry there."""
     if tensor is None or tensor.ndim < -axis or tensor.shape[axis] == 1:
@@ -60,11 +67,21 @@ def _product(a: Any, b: Any, groups: Any, add: Any, alignment: int, form: str, *
         yield [Shard(0)], {"a": Shard(0), "b": Shard(0), "groups": Shard(0)}
 
 
+def _splits_by_heads(call: Any) -> bool:
+    """Uneven shares would part a key head from its query heads."""
+    return call.k.shape[-2] in (1, call.q.shape[-2]) or call.k.shape[-2] % call.q.mesh.size() == 0
+
+
+def _splits_by_queries(call: Any) -> bool:
+    by_position = (call.left, call.right, call.chunk) != (UNBOUNDED, UNBOUNDED, 0)
+    return not (by_position or call.alibi_slopes or call.q_starts or call.q_lengths)
+
+
 @_rule(attention_operator)
 def _attention(*fields: Any) -> Iterator[_Split]:
-    call: Any = Call(*fields[: Call._fields.index("page_table") + 1])
-    if hasattr(fields[-1], "placements") and len(fields) == len(attention_operator._schema.arguments):
-        return  # a call with `qv` is only replicated
+    call: Any = Call(**_named(attention_operator, fields))
+    if call.qv is not None or call.dropout:  # a shard would draw the numbers of the first sequences and heads
+        return
     factors = "alibi_slopes", "q_scale", "k_scale", "v_scale"
 
     def results(out_axis: int, lse_axis: int) -> list[Placement]:
@@ -76,16 +93,50 @@ def _attention(*fields: Any) -> Iterator[_Split]:
         batch |= {name: _along(getattr(call, name), -2) for name in factors}
         yield results(0, 0), batch | {"mask": _along(call.mask, -4)}
 
-    # Uneven shares would part a key head from its query heads.
-    axis, kv_heads = call.q.ndim - 2, call.k.shape[-2]
-    if kv_heads in (1, call.q.shape[-2]) or kv_heads % call.q.mesh.size() == 0:
+    axis = call.q.ndim - 2
+    if _splits_by_heads(call):
         heads = {"q": Shard(axis), "k": _along(call.k, -2), "v": _along(call.v, -2), "sink": Shard(0)}
         heads |= {name: _along(getattr(call, name), -1) for name in factors}
         yield results(axis, axis - 1), heads | {"mask": _along(call.mask, -3)}
 
-    by_position = (call.left, call.right, call.chunk) != (UNBOUNDED, UNBOUNDED, 0)
-    if not (by_position or call.alibi_slopes or call.q_starts or call.q_lengths):
+    if _splits_by_queries(call):
         yield results(1, 2), {"q": Shard(1), "mask": _along(call.mask, -2)}
+
+
+@_rule(backward_operator)
+def _attention_backward(*fields: Any) -> Iterator[_Split]:
+    call: Any = Backward(**_named(backward_operator, fields))
+    if call.dropout:
+        return
+    axis, whole = call.q.ndim - 2, Replicate()
+
+    def split(of_q: Placement, of_k: Placement, of_lse: Placement, of_sink: Placement, **others: Placement) -> _Split:
+        inputs = {"q": of_q, "dout": of_q, "o": of_q, "lse": of_lse, "dlse": of_lse, **others}
+        inputs |= dict.fromkeys("kv", whole if of_k.is_partial() else of_k)
+        return [of_q, of_k, of_k, of_sink if call.sink else whole, of_lse if call.return_delta else whole], inputs
+
+    if call.q_starts is None and call.k_starts is None:
+        tables: dict[str, Placement] = dict.fromkeys(["q_lengths", "k_lengths", "k_padding"], Shard(0))
+        tables |= {"mask": _along(call.mask, -4), "alibi_slopes": _along(call.alibi_slopes, -2)}
+        yield split(Shard(0), Shard(0), Shard(0), Partial(), **tables)
+    if _splits_by_heads(call):
+        tables = {"sink": Shard(0), "mask": _along(call.mask, -3), "alibi_slopes": _along(call.alibi_slopes, -1)}
+        yield split(
+            Shard(axis), Shard(axis) if call.k.shape[-2] > 1 else Partial(), Shard(axis - 1), Shard(0), **tables
+        )
+    if _splits_by_queries(call):
+        yield split(Shard(1), Partial(), Shard(2), Partial(), mask=_along(call.mask, -2))
+
+
+@_rule(sparse_backward_operator)
+def _sparse_attention_backward(*fields: Any) -> Iterator[_Split]:
+    has_sink, by_row = _named(sparse_backward_operator, fields)["sink"] is not None, ["q", "o", "lse", "dout", "dlse"]
+    yield (
+        [Shard(0), Partial(), Partial() if has_sink else Replicate()],
+        dict.fromkeys([*by_row, "indices", "lengths"], Shard(0)),
+    )
+    heads: dict[str, Placement] = dict.fromkeys(by_row, Shard(1))
+    yield [Shard(1), Partial(), Shard(0) if has_sink else Replicate()], heads | {"sink": Shard(0)}
 
 
 @_rule(sparse_operator)

@@ -1,21 +1,24 @@
-"""The forward functions of FlashAttention-3, on our kernels.
+"""The functions of FlashAttention-3, on our kernels.
 
-`max_seqlen`, `num_splits`, `pack_gqa`, `deterministic` and `scheduler_metadata` are hints that we do not need.
+`max_seqlen`, `num_splits`, `pack_gqa` and `scheduler_metadata` are hints that we do not need. `forks` are the keywords
+that the serving engines' forks add: see `_flash3.with_forks`.
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tilewright._ops.attention.backward.call import Backward
 from tilewright._ops.attention.call import Merge
 from tilewright._ops.attention.checks import FLOATS
 from tilewright._ops.attention.torch_ops import merge_op
 from tilewright._ops.checks import as_integer, check_tensor
 from tilewright._ops.errors import ArgumentError, renamed
 from tilewright.compat import _flash, _flash3
-from tilewright.compat._hooks.drop_in import LIBRARIES, NotOffered, not_offered, replaces, replaces_forward, since
+from tilewright.compat._flash_backward import differentiate
+from tilewright.compat._hooks.drop_in import LIBRARIES, not_offered, replaces, since
 
 __all__ = [
     "flash_attn_combine",
@@ -38,7 +41,7 @@ _FORWARD_NAMES = _flash3.NAMES | {
 }
 
 
-@replaces_forward
+@replaces
 @since("return_attn_probs")
 def flash_attn_func(
     q: Tensor,
@@ -58,14 +61,26 @@ def flash_attn_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+    **forks: Any,
 ) -> Any:
     """Attention over [batch, length, heads, size]. `return_attn_probs` gives (out, lse)."""
-    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    call = _flash3.describe((q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs)
-    return _flash3.run(call, _flash3.NAMES)
+    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk or 0)
+    call = _flash3.describe(
+        (q, k, v, *scores),
+        qv,
+        (q_descale, k_descale, v_descale),
+        sm_margin,
+        return_attn_probs,
+        None,
+        s_aux,
+        deterministic=_flash.determinism(deterministic),
+    )
+    return _flash3.run(_flash3.with_forks(call, forks), _flash3.NAMES)
 
 
-@replaces_forward
+@replaces
 @since("return_attn_probs")
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
@@ -91,12 +106,19 @@ def flash_attn_qkvpacked_func(
         q, k, v = qkv.split([heads, kv_heads, kv_heads], dim=2)
     else:
         q, k, v = _flash.unpack("qkv", qkv, 5, 3)
-    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    call = _flash3.describe((q, k, v, *scores), None, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs)
+    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk or 0)
+    call = _flash3.describe(
+        (q, k, v, *scores),
+        None,
+        (q_descale, k_descale, v_descale),
+        sm_margin,
+        return_attn_probs,
+        deterministic=_flash.determinism(deterministic),
+    )
     return _flash3.run(call, _QKV_NAMES)
 
 
-@replaces_forward
+@replaces
 @since("return_attn_probs")
 def flash_attn_varlen_func(
     q: Tensor,
@@ -122,15 +144,18 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+    **forks: Any,
 ) -> Any:
     """Attention over packed sequences [total, heads, size]."""
-    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
+    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk or 0)
     call = _flash3.describe(
         (q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_attn_probs,
         q_starts=cu_seqlens_q, k_starts=cu_seqlens_k, q_lengths=seqused_q, k_lengths=seqused_k,
-        max_q_length=_flash.length_hint(max_seqlen_q),
+        max_q_length=_flash.length_hint(max_seqlen_q), sink=s_aux, deterministic=_flash.determinism(deterministic),
     )  # fmt: skip
-    return _flash3.run(call, _flash3.NAMES)
+    return _flash3.run(_flash3.with_forks(call, forks), _flash3.NAMES)
 
 
 @replaces
@@ -166,17 +191,19 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    **forks: Any,
 ) -> Any:
     """Writes k and v, if given, into the cache at `cache_seqlens`, and attends over the cache."""
     cache_seqlens = _flash3.lengths_of_cache(cache_seqlens, q, cu_seqlens_q, k_cache, page_table, k)
-    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk)
+    scores = _flash.scores(softmax_scale, causal, window_size, softcap, attention_chunk or 0)
     call = _flash3.describe(
         (q, k_cache, v_cache, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, return_softmax_lse,
         q_starts=cu_seqlens_q, k_lengths=cache_seqlens, k_padding=cache_leftpad,
         cache_rows=cache_batch_idx, page_table=page_table, max_q_length=_flash.length_hint(max_seqlen_q),
     )  # fmt: skip
     appended = k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved
-    return _flash3.run_on_cache(call, _flash3.CACHE_NAMES, appended)
+    call = _flash3.with_forks(call, forks)
+    return _flash3.run_on_cache(call, _flash3.CACHE_NAMES, appended, call.out)
 
 
 # Not marked: a real backward function needs the `lse` of its own forward.
@@ -217,7 +244,7 @@ def _flash_attn_forward(
     sm_margin: int = 0,
 ) -> Any:
     """All of the above in one. Returns (out, lse, and two empty tensors)."""
-    scores = _flash.scores(softmax_scale, causal, (window_size_left, window_size_right), softcap, attention_chunk)
+    scores = _flash.scores(softmax_scale, causal, (window_size_left, window_size_right), softcap, attention_chunk or 0)
     call = _flash3.describe(
         (q, k, v, *scores), qv, (q_descale, k_descale, v_descale), sm_margin, True,
         q_starts=cu_seqlens_q, k_starts=cu_seqlens_k, q_lengths=seqused_q, k_lengths=seqused_k,
@@ -228,9 +255,42 @@ def _flash_attn_forward(
     return _flash3.run_on_cache(call, _FORWARD_NAMES, appended, out_)
 
 
-def _flash_attn_backward(*args: Any, **kwargs: Any) -> NoReturn:
-    """Programs import this beside the forward function, even those that never train."""
-    raise NotOffered("the backward pass of attention")
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    sequed_q: Tensor | None = None,
+    sequed_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    softmax_scale: float | None = None,
+    is_causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    *,
+    causal: bool | None = None,
+    window_size: Sequence[int] | None = None,
+) -> Any:
+    """Writes `dq`, `dk` and `dv`, and returns D. With release 2.8.3's last two keywords it returns all four."""
+    window = (window_size_left, window_size_right) if window_size is None else window_size
+    call = Backward(
+        q, k, v, dout, out, softmax_lse, None, *_flash.scores(softmax_scale, causal or is_causal, window, softcap),
+        deterministic=deterministic, spare_sms=max(as_integer("sm_margin", sm_margin), 0),
+        q_starts=cu_seqlens_q, k_starts=cu_seqlens_k, q_lengths=sequed_q, k_lengths=sequed_k,
+    )  # fmt: skip
+    results = differentiate(call, (dq, dk, dv), _flash3.NAMES | {"q_lengths": "sequed_q", "k_lengths": "sequed_k"})
+    return results[3] if causal is None and window_size is None else results
 
 
 @replaces

@@ -39,7 +39,14 @@ from tilewright.language._allocation import (
     row_layout,
     wgmma_layout,
 )
-from tilewright.language._atomics import atomic_add, atomic_exchange, atomic_load, atomic_max, atomic_min
+from tilewright.language._atomics import (
+    atomic_add,
+    atomic_add_vector,
+    atomic_exchange,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+)
 from tilewright.language._barriers import (
     Mbarrier,
     NamedBarrier,

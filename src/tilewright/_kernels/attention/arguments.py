@@ -39,6 +39,6 @@ class Arguments(NamedTuple):
             Operands.parameters(config),
             Results.parameters(config.out_dtype, sink=config.tables == "all"),
             Sequences.parameters(config.tables),
-            Scoring.parameters(config.descale, config.score_mods, config.mask_mods, config.dropout),
+            Scoring.parameters(config.descale, config.functions),
             Scratch.parameters(config),
         )

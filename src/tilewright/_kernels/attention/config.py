@@ -1,11 +1,10 @@
 """What one compiled attention kernel is fixed to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import tilewright.language as T
-from tilewright._kernels.attention.mask import MaskMod
-from tilewright._kernels.attention.score_mod import ScoreMod
+from tilewright._kernels.attention.score_mod import Functions
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables, TileShape
 from tilewright._kernels.common.pipeline import Registers
 
@@ -36,9 +35,7 @@ class Config:
     promotion: Literal["shared", "global"] | None = None  # where long FP8 sums are kept in true float32
     tables: Tables = "none"
     descale: bool = False  # scales come from tensors, or are such that the softmax cannot take them in
-    dropout: bool = False  # only without `pack_gqa`
-    score_mods: tuple[type[ScoreMod], ...] = ()
-    mask_mods: tuple[type[MaskMod], ...] = ()
+    functions: Functions = field(default_factory=Functions)
 
     @property
     def block_m(self) -> int:

@@ -2,6 +2,7 @@
 
 import tilewright.language as T
 from tilewright._kernels.attention.block import Block
+from tilewright._kernels.attention.block_lists import KeyWalk
 from tilewright._kernels.attention.score_mod import TileScores
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows
 from tilewright._kernels.common.divisor import ONE
@@ -19,7 +20,8 @@ class Tile:
     def __init__(self, block: Block, stage: T.Expr, consumer: T.Int) -> None:
         config, arguments, work = block.config, block.arguments, block.producer.queue.at(stage)
         self.stage, self.rows = stage, own_rows(block, stage, consumer)
-        self.scores = TileScores(arguments.scoring, arguments.sequences.window, self.rows, config.block_n)
+        self.walk = None if arguments.scoring.lists is None else KeyWalk(arguments.scoring.lists, work, config.tile)
+        self.scores = TileScores(arguments.scoring, arguments.sequences.window, self.rows, config.block_n, self.walk)
         self.softmax = OnlineSoftmax(self.scores.softmax_scale, WARPGROUP_M, config.dtype)
         self.softmax.begin()
         self.highest, self.lowest = T.uniform(work.highest_key), T.uniform(work.lowest_key)
@@ -27,6 +29,11 @@ class Tile:
         self.acc_o_is_empty = T.alloc_var(T.bool, True)
         # Consumers take turns only in tiles that have rows for all of them.
         self.takes_turns = config.consumers == 1 or has_rows(block, stage, config.consumers - 1)
+
+    def go_to(self, key: T.Expr) -> None:
+        """Called as early as can be, since it may read a list."""
+        if self.walk is not None:
+            self.walk.go_to(key)
 
 
 def own_rows(block: Block, stage: T.Expr, consumer: T.Int) -> Rows:
@@ -142,7 +149,8 @@ class Consumer:
     @T.macro
     def softmax(self, tile: Tile, key: T.Expr) -> None:
         """Turns a block's scores into P. Most blocks need no mask and no rescaling, and pay one branch for both."""
-        softmax, is_stop, promotes = tile.softmax, key <= tile.next_stop, self.block.promotion is not None
+        softmax, promotes = tile.softmax, self.block.promotion is not None
+        is_stop = (key <= tile.next_stop) | tile.scores.is_listed_as_masked()
         keeps = tile.scores.dropout(key)
         if promotes and is_stop:  # the whole warpgroup stores, while below each warp goes its own way
             self._stop(tile, key)

@@ -6,6 +6,7 @@ import tilewright.language as T
 from tilewright._kernels.attention.arguments import Arguments
 from tilewright._kernels.attention.batch_plan import BatchPlan, Budget
 from tilewright._kernels.attention.batch_scheduler import BatchScheduler
+from tilewright._kernels.attention.block_lists import KeyWalk
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.kv_tiles import KVTiles
 from tilewright._kernels.attention.load_q import GatheredQueries, TmaQueries
@@ -85,7 +86,7 @@ class Producer:
             BatchScheduler(*parts).run(self.plan, self.queries, self.nearly_loaded, partials)
         else:
             assert isinstance(self.schedule, Division)
-            TileScheduler(*parts).run(self.schedule, self.config.split_kv)
+            TileScheduler(*parts).run(self.schedule, self.config.split_kv, self.arguments.scoring.lists)
 
     def _loader(self, sources: list[Source], rows: range) -> Loader:
         config, operands = self.config, self.arguments.operands
@@ -104,13 +105,20 @@ class Producer:
             if leads and isinstance(self.queries, TmaQueries):
                 self.queries.load(work, q_state)
             lowest, highest = T.uniform(work.lowest_key), T.uniform(work.highest_key)
-            loader.look_up(work, T.assume_within(highest, 0))
+            lists = self.arguments.scoring.lists
+            walk = None if lists is None else KeyWalk(lists, work, self.config.tile)
+            loader.look_up(work, T.assume_within(highest, 0) if walk is None else walk.first_key())
             for key in T.serial(highest, lowest - 1, -block_n, unroll=False):
                 if leads and self.config.pack_gqa and key == T.min(lowest + _LEAD_STEPS * block_n, highest):
                     if T.elect_lane():
                         T.mbarrier_arrive(self.nearly_loaded[stage])
                     T.sync_warp()
-                loader.load(work, T.assume_within(key, 0), T.assume_within(T.max(key - block_n, lowest), 0))
+                if walk is None:
+                    loader.load(work, T.assume_within(key, 0), T.assume_within(T.max(key - block_n, lowest), 0))
+                else:
+                    first_key = T.uniform(walk.first_key())
+                    walk.go_to(T.max(key - block_n, lowest))
+                    loader.load(work, T.assume_within(first_key, 0), walk.first_key())
 
     @T.macro
     def _convert(self) -> None:

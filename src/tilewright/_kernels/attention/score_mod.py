@@ -1,9 +1,10 @@
 """What turns q . k into a score: the scale, the functions that a kernel may take, and the masks."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import tilewright.language as T
+from tilewright._kernels.attention.block_lists import BlockLists, KeyWalk
 from tilewright._kernels.attention.dropout import Dropout
 from tilewright._kernels.attention.mask import MaskMod, Place, WindowMask
 from tilewright._kernels.attention.seqlen import Rows
@@ -54,6 +55,15 @@ class Alibi(NamedTuple):
         return 1.0
 
 
+class Functions(NamedTuple):
+    """What a kernel is compiled to do to its scores. Each function is a type of named tuple, or a `Traced`."""
+
+    score_mods: tuple[Any, ...] = ()
+    mask_mods: tuple[Any, ...] = ()
+    listed_mask: Any = None  # with this, the kernel walks `BlockLists`
+    dropout: bool = False  # only without `pack_gqa`, as are lists
+
+
 class Scoring(NamedTuple):
     scale: T.Expr
     out_scale: T.Expr
@@ -62,25 +72,29 @@ class Scoring(NamedTuple):
     v_scale: T.GlobalTensor | None
     score_mods: tuple[ScoreMod, ...]
     mask_mods: tuple[MaskMod, ...]
+    lists: BlockLists | None
     dropout: Dropout | None
 
     @staticmethod
-    def parameters(
-        descale: bool, score_mods: tuple[type[ScoreMod], ...], mask_mods: tuple[type[MaskMod], ...], dropout: bool
-    ) -> "Scoring":
+    def parameters(descale: bool, functions: Functions, is_backward: bool = False) -> "Scoring":
         q_scale, k_scale, v_scale = (table(f"{name}_scale", 2, T.float32, descale) for name in "qkv")
-        changes, masks = tuple(mod.parameters() for mod in score_mods), tuple(mod.parameters() for mod in mask_mods)
-        return Scoring(
-            FLOAT, FLOAT, q_scale, k_scale, v_scale, changes, masks, Dropout.parameters() if dropout else None
-        )
+        changes, masks = (tuple(mod.parameters() for mod in mods) for mods in functions[:2])
+        lists = functions.listed_mask and BlockLists.parameters(functions.listed_mask, priors=is_backward)
+        dropout = Dropout.parameters() if functions.dropout else None
+        return Scoring(FLOAT, FLOAT, q_scale, k_scale, v_scale, changes, masks, lists, dropout)
 
 
 class TileScores:
-    """The scoring of one warpgroup's rows. Where it can, it leaves the scale to the softmax, as `softmax_scale`."""
+    """The scoring of one warpgroup's rows. Where it can, it leaves the scale to the softmax, as `softmax_scale`.
+
+    With lists, a `key` in these methods is a place in the tile's list, times `block_n`.
+    """
 
     @T.macro
-    def __init__(self, scoring: Scoring, window: LocalWindow, rows: Rows, block_n: int) -> None:
-        self.scoring, self.rows, self.window = scoring, rows, WindowMask(window, rows, block_n)
+    def __init__(
+        self, scoring: Scoring, window: LocalWindow, rows: Rows, block_n: int, walk: KeyWalk | None = None
+    ) -> None:
+        self.scoring, self.rows, self.window, self.walk = scoring, rows, WindowMask(window, rows, block_n), walk
         self.scale = scoring.scale * self._factor(scoring.q_scale) * self._factor(scoring.k_scale)
         self.out_scale = scoring.out_scale * self._factor(scoring.v_scale)
         is_foldable = scoring.q_scale is None or FOLDABLE_SCALES[0] < self.scale < FOLDABLE_SCALES[1]
@@ -98,37 +112,50 @@ class TileScores:
         """From `key` downwards, `apply` changes no block above the result."""
         if self.scoring.score_mods or self.scoring.mask_mods:
             return key
+        if self.walk is not None:
+            return key if self.scales_first else -1
         return key if (key > self.window.last_open) | self.scales_first else self.window.first_open - 1
 
     @T.macro
-    def apply(self, acc_s: T.RegisterTile, first_key: T.Expr) -> None:
+    def is_listed_as_masked(self) -> T.Bool:
+        """Whether `apply` changes the present block, beyond what `next_change` says."""
+        return self.walk is not None and self.walk.is_partial() | self.window.is_needed(self.walk.first_key())
+
+    @T.macro
+    def apply(self, acc_s: T.RegisterTile, key: T.Expr) -> None:
+        first_key = key if self.walk is None else self.walk.first_key()
         if self.scales_first:
             for i, j in T.Parallel(*acc_s.shape):
                 acc_s[i, j] *= self.scale
         if self.scoring.score_mods or self.scoring.mask_mods:
-            self._apply_functions(acc_s, first_key)
+            self._apply_functions(acc_s, first_key, self.scoring.score_mods, self.scoring.mask_mods)
+        if self.walk is not None and self.walk.is_partial():
+            self._apply_functions(acc_s, first_key, (), self.walk.lists.mask)
         self.window.apply(acc_s, first_key)
 
     @T.macro
-    def dropout(self, first_key: T.Expr) -> Callable[[T.Expr, T.Expr], T.Expr] | None:
+    def dropout(self, key: T.Expr) -> Callable[[T.Expr, T.Expr], T.Expr] | None:
         """Says which of a block's weights are kept. Its tiles have one head, and start at multiples of 16."""
         if self.scoring.dropout is None:
             return None
         stream = self.scoring.dropout.stream(self.rows.work.sequence, self.rows.work.head)
         stream = stream._replace(key=T.uint32(T.uniform(stream.key)), salt=T.uint32(T.uniform(stream.salt)))
-        query, key = self.rows.token(0) // 16 * 16, T.assume_within(first_key, 0) // 16 * 16
-        return lambda i, j: stream.keeps(query + i, key + j)
+        first_key = T.assume_within(key if self.walk is None else self.walk.first_key(), 0) // 16 * 16
+        first_query = self.rows.token(0) // 16 * 16
+        return lambda i, j: stream.keeps(first_query + i, first_key + j)
 
     @T.macro
-    def _apply_functions(self, acc_s: T.RegisterTile, first_key: T.Expr) -> None:
+    def _apply_functions(
+        self, acc_s: T.RegisterTile, first_key: T.Expr, score_mods: tuple[ScoreMod, ...], mask_mods: tuple[MaskMod, ...]
+    ) -> None:
         rows, sequence, k_start = self.rows, self.rows.work.sequence, self.rows.work.k_start
         head, query, position = [T.alloc_fragment(acc_s.shape[0], T.int32) for _ in T.static_range(3)]
         for i in T.Parallel(acc_s.shape[0]):
             head[i], query[i], position[i] = rows.head(i), rows.token(i), rows.position(i)
         for i, j in T.Parallel(*acc_s.shape):
             at, score = Place(sequence, head[i], query[i], position[i], first_key + j, k_start), acc_s[i, j]
-            for change in self.scoring.score_mods:
+            for change in score_mods:
                 score = change(score, at)
-            for keeps in self.scoring.mask_mods:
+            for keeps in mask_mods:
                 score = score if keeps(at) else -T.infinity(T.float32)
             acc_s[i, j] = score

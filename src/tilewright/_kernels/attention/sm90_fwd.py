@@ -37,6 +37,7 @@ class PingPongConsumer(Consumer):
                 break
 
             key -= self.config.block_n
+            tile.go_to(key)
             self.k_stage = self.k_state.consumer_wait()
             with self.ping_pong.turn(self.index, tile.takes_turns):
                 self.start_qk()  # S = Q K, for the next block

@@ -90,6 +90,7 @@ class HalfHeadConsumer(Consumer):
                 break
 
             key -= self.config.block_n
+            tile.go_to(key)
             v_stage = self.v_state.consumer_wait()
             self.k_stage = self.k_state.consumer_wait()
             exchange.invite(index)

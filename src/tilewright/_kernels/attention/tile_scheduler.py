@@ -7,6 +7,7 @@ last wave half empty, so as in stream-K their keys are laid end to end and cut i
 from typing import NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.attention.block_lists import BlockLists
 from tilewright._kernels.attention.seqlen import Keys, Queries, Sequences, TileShape, block_range
 from tilewright._kernels.attention.work import WorkQueue
 from tilewright._kernels.common.integers import natural, positive
@@ -38,10 +39,13 @@ class Scheduler:
         self.describe(q_batch=queries.batch, q_start=queries.start, q_span=queries.span, q_length=queries.length)
 
     @T.macro
-    def describe_keys(self, keys: Keys, first_seen: T.Expr, end_seen: T.Expr, part: Part | None) -> None:
+    def describe_keys(
+        self, keys: Keys, first_seen: T.Expr, end_seen: T.Expr, part: Part | None, listed: T.Expr | None = None
+    ) -> None:
+        """With a count of `listed` blocks, keys are places in the list."""
         block_n = self.tile.block_n
         self.describe(k_batch=keys.batch, k_start=keys.start, first_seen=first_seen)
-        low, high = block_range(first_seen, end_seen, block_n)
+        low, high = block_range(first_seen, end_seen, block_n) if listed is None else (0, listed)
         if part is not None:
             each, rest = natural(high - low) // part.whole, natural(high - low) % part.whole
             low, high = [low + each * at + natural(rest * at) // part.whole for at in (part.begin, part.end)]
@@ -92,7 +96,8 @@ class Division(NamedTuple):
 
 class TileScheduler(Scheduler):
     @T.macro
-    def run(self, division: Division, split_kv: bool) -> None:
+    def run(self, division: Division, split_kv: bool, lists: BlockLists | None = None) -> None:
+        self.lists = lists
         index, count = T.alloc_var(T.int32, T.get_block_binding() // self.tile.cluster), division.whole_tiles
         while index < count + division.shares:
             T.anew()
@@ -149,7 +154,8 @@ class TileScheduler(Scheduler):
         if first_row < queries.span:
             keys = sequences.keys(sequence)
             first_seen, end_seen = sequences.seen_keys(queries, keys, first_row, first_row + block_m - 1)
-            self.describe_keys(keys, first_seen, end_seen, part)
+            listed = None if self.lists is None else self.lists.count(self.lists.line(sequence, head, m_block))
+            self.describe_keys(keys, first_seen, end_seen, part, listed)
             self._publish()
 
     @T.macro

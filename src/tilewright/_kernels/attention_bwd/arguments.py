@@ -12,7 +12,7 @@ from tilewright._kernels.common.parameters import INT, Parameter, operand, table
 
 
 def stats_parameter(block_m: int) -> Parameter:
-    """[heads, blocks of queries, 2 * block_m]: each query's log-sum-exp in base 2, and then each one's D."""
+    """[heads, blocks of queries, 2 * block_m]: each query's log-sum-exp, times `lse_unit`, and then each one's D."""
     return T.Tensor((*T.dynamic("stats_heads, stats_blocks"), 2 * block_m), T.float32)
 
 
@@ -48,7 +48,7 @@ class Arguments(NamedTuple):
                 table("counter", 1, T.int32),
                 INT,
                 Sequences.parameters(config.tables),
-                Scoring.parameters(False, config.score_mods, config.mask_mods, config.dropout),
+                Scoring.parameters(False, config.functions, is_backward=True),
                 Schedule.parameters(),
             )
         )

@@ -55,16 +55,18 @@ class Producer:
             waits = keeps_order(arguments.schedule, arguments.sequences)
             for writer in T.static_range(WRITERS):
                 if warp == 1 + writer:
-                    block.dq.write(writer, block.queue, arguments.schedule, waits)
+                    block.dq.write(writer, block.queue, arguments.schedule, arguments.scoring.lists, waits)
 
     @T.macro
     def _load(self) -> None:
         arguments, queue = self.arguments, self.block.queue
-        scheduler = Scheduler(self.config, arguments.sequences, arguments.schedule, queue, arguments.counter)
+        scheduler = Scheduler(
+            self.config, arguments.sequences, arguments.schedule, arguments.scoring.lists, queue, arguments.counter
+        )
         self._draw(scheduler)
         for _, tile in queue.follow():
             is_first = T.alloc_var(T.bool, True)
-            for step in steps(tile, arguments.schedule.heads_per_tile):
+            for step in steps(tile, arguments.schedule.heads_per_tile, arguments.scoring.lists):
                 T.anew()
                 self._load_step(tile, step)
                 if is_first:  # their stage is the last to come free

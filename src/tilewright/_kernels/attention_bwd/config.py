@@ -1,12 +1,12 @@
 """What one compiled backward kernel is fixed to."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import tilewright.language as T
-from tilewright._kernels.attention.mask import MaskMod
-from tilewright._kernels.attention.score_mod import ScoreMod
+from tilewright._kernels.attention.score_mod import Functions
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
+from tilewright._kernels.attention.traced import Traced
 from tilewright._kernels.common.epilogue import PANEL_BYTES
 from tilewright._kernels.common.pipeline import Registers
 
@@ -36,9 +36,7 @@ class Config:
     out_stages: int = 0  # panels for each consumer, on dK's and dV's way. With 0 they go through the values' tile.
     splits_heads: bool = False  # several blocks add to one tile of dK and dV, in float32
     tables: Tables = "none"
-    dropout: bool = False
-    score_mods: tuple[type[ScoreMod], ...] = ()
-    mask_mods: tuple[type[MaskMod], ...] = ()
+    functions: Functions = field(default_factory=Functions)
     early_dv: bool = True
     regs: int = 240
 
@@ -50,6 +48,11 @@ class Config:
     def is_partial(self) -> bool:
         """Whether other launches find other columns of the same gradient."""
         return 0 < self.dk_columns < self.head_dim or 0 < self.dv_columns < self.head_dim_v
+
+    @property
+    def learns(self) -> bool:
+        """Whether tensors that a score function reads get gradients."""
+        return any(isinstance(mod, Traced) and mod.learns for mod in self.functions.score_mods)
 
     @property
     def registers(self) -> Registers:

@@ -4,9 +4,10 @@ A step's term is transposed, and lies as the registers hold it: slab after slab,
 """
 
 import tilewright.language as T
+from tilewright._kernels.attention.block_lists import BlockLists
 from tilewright._kernels.attention.work import WorkQueue
 from tilewright._kernels.attention_bwd.config import LINE, SLAB, STRIP, Config
-from tilewright._kernels.attention_bwd.scheduler import Schedule, steps
+from tilewright._kernels.attention_bwd.scheduler import Schedule, prior_turn, steps
 from tilewright._kernels.common.parameters import Parameter
 
 WRITERS = 3  # warps that take the steps in turn, since an ordered addition lasts longer than a step
@@ -73,17 +74,17 @@ class DqSums:
         self.writer = 0 if self.writer == WRITERS - 1 else self.writer + 1
 
     @T.macro
-    def write(self, own: int, queue: WorkQueue, schedule: Schedule, waits: T.Bool) -> None:
+    def write(self, own: int, queue: WorkQueue, schedule: Schedule, lists: BlockLists | None, waits: T.Bool) -> None:
         """Run by a writer's warp. In order, a block's first term is stored, so nobody need clear the sums."""
         for _, tile in queue.follow():
-            for step in steps(tile, schedule.heads_per_tile):
+            for step in steps(tile, schedule.heads_per_tile, lists):
                 if self.writer == own:
                     if T.shuffle_elect(32):
                         place, turn = (step.head, tile.q_block + step.m), tile.first_key // self.config.block_n
-                        is_first = schedule.is_ordered & (step.m >= tile.prior_end_m)
-                        if waits and not is_first:
-                            wait_for_turn(self.turns, place, turn)
-                        self._add(own, place, is_first)
+                        prior = prior_turn(tile, step, lists, self.config.block_n) if schedule.is_ordered else 1
+                        if waits and prior > 0:
+                            wait_for_turn(self.turns, place, prior)
+                        self._add(own, place, is_first=prior == 0)
                         if schedule.is_ordered:
                             T.tma_store_wait(read=False)
                             pass_turn(self.turns, place, turn)

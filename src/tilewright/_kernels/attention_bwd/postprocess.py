@@ -63,17 +63,20 @@ def sink_kernel(block_m: int) -> T.Program:
 
     @T.prim_func
     def attention_bwd_sink(
-        stats: stats_parameter(block_m), sink: table("sink", 1, T.float32), dsink: table("dsink", 1, T.float32)
+        stats: stats_parameter(block_m),
+        sink: table("sink", 1, T.float32),
+        dsink: table("dsink", 1, T.float32),
+        lse_unit: FLOAT,
     ) -> None:
         with T.Kernel(stats.shape[0], threads=_SINK_THREADS) as head:
-            total, power = T.alloc_var(T.float32), sink[head] * LOG2_E
+            total, power = T.alloc_var(T.float32), sink[head] * lse_unit
             for row in T.serial(T.thread_in_role(), stats.shape[1] * block_m, _SINK_THREADS):
                 at = T.assume_within(row, 0)
                 lse, delta = (
                     stats[head, at // block_m, at % block_m],
                     stats[head, at // block_m, block_m + at % block_m],
                 )
-                total -= T.exp2(power - lse) * delta if lse != T.infinity(T.float32) else 0.0
+                total -= T.exp2((power - lse) * (LOG2_E / lse_unit)) * delta if lse != T.infinity(T.float32) else 0.0
             totals = T.alloc_shared(_SINK_THREADS // 32, T.float32)
             of_warp = warp_reduce(total, lambda a, b: a + b)
             if T.shuffle_elect(32):

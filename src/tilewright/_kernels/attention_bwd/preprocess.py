@@ -9,8 +9,7 @@ from tilewright._kernels.attention_bwd.blocks import Blocks
 from tilewright._kernels.attention_bwd.config import LINE
 from tilewright._kernels.attention_bwd.dq_sums import sums_parameter
 from tilewright._kernels.common.integers import natural, positive
-from tilewright._kernels.common.parameters import BOOL, is_given, operand, table
-from tilewright._kernels.common.softmax import LOG2_E
+from tilewright._kernels.common.parameters import BOOL, FLOAT, is_given, operand, table
 
 THREADS = 128
 
@@ -47,6 +46,7 @@ def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, tables: Tables)
         stats: stats_parameter(block_m),
         dq_sums: sums_parameter(),
         dq_turns: table("dq_turns", 2, T.int32),
+        lse_unit: FLOAT,
         is_ordered: BOOL,
         sequences: Sequences.parameters(tables),
     ) -> None:
@@ -65,7 +65,7 @@ def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, tables: Tables)
                 log_sum = lse[queries.batch, head, first + i]
                 counts = first + i < end and T.abs(log_sum) != T.infinity(T.float32)
                 row_delta = sums[i] - dlse[queries.batch, head, first + i] if counts else 0.0
-                stats[head, block, i] = log_sum * LOG2_E if counts else T.infinity(T.float32)
+                stats[head, block, i] = log_sum * lse_unit if counts else T.infinity(T.float32)
                 stats[head, block, block_m + i] = row_delta
                 if is_given(delta) and first_row + i < queries.span:
                     delta[queries.batch, head, first + i] = row_delta

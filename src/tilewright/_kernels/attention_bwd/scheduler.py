@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.attention.block_lists import BlockLists
 from tilewright._kernels.attention.seqlen import Keys, Queries, Sequences, block_range
 from tilewright._kernels.attention.tile_scheduler import longest_first
 from tilewright._kernels.attention.work import WorkQueue
@@ -31,8 +32,9 @@ class KeyTile(NamedTuple):
     k_start: T.Int
     k_length: T.Int
     first_key: T.Int  # within the sequence
-    first_m: T.Int  # its blocks of queries, within the sequence
+    first_m: T.Int  # its blocks of queries, within the sequence, or their places in its list
     end_m: T.Int
+    line: T.Int  # of `BlockLists`
     prior_end_m: T.Int  # the tile before it meets the blocks below this one too
     q_block: T.Int  # the sequence's first, among all `Blocks` of queries
     k_block: T.Int  # this tile, among those of keys
@@ -55,19 +57,35 @@ class Schedule(NamedTuple):
 class Step(NamedTuple):
     head: T.Expr
     m: T.Expr  # the block of queries, within the sequence
+    is_partial: T.Bool  # whether a list says that its mask must run
     is_last: T.Expr
+    place: T.Expr  # in the tile's list, if there is one
 
 
 @T.macro
-def steps(tile: KeyTile, heads: T.Int) -> Iterator[Step]:
+def steps(tile: KeyTile, heads: T.Int, lists: BlockLists | None) -> Iterator[Step]:
     """From the last queries down: all tiles of a sequence then walk side by side, and share their loads in L2."""
     first_head, first_m = T.uniform(tile.head), T.uniform(tile.first_m)
     head, m = T.alloc_var(T.int32, first_head), T.alloc_var(T.int32, T.uniform(tile.end_m) - 1)
+    ahead = None if lists is None else T.alloc_var(T.int32, lists.entry(tile.line, T.max(m, 0)))
     while m >= first_m:
         ends_block = head == first_head + heads - 1
-        yield Step(natural(head), natural(m), ends_block & (m == first_m))
+        step = Step(natural(head), natural(m), False, ends_block & (m == first_m), natural(m))
         head = first_head if ends_block else head + 1
         m -= T.int32(ends_block)
+        if lists is None:
+            yield step
+        else:
+            entry = natural(T.uniform(ahead))
+            ahead = lists.entry(tile.line, T.max(m, 0))
+            yield step._replace(m=entry // 2, is_partial=entry % 2 == 1)
+
+
+def prior_turn(tile: KeyTile, step: Step, lists: BlockLists | None, block_n: int) -> T.Expr:
+    """One more than the last tile before this that meets the step's queries; 0 if there is none."""
+    if lists is not None:
+        return lists.prior(tile.line, step.place)
+    return T.if_then_else(step.m < tile.prior_end_m, tile.first_key // block_n, 0)
 
 
 @T.macro
@@ -84,10 +102,16 @@ class Scheduler:
     """One thread runs it."""
 
     def __init__(
-        self, config: Config, sequences: Sequences, schedule: Schedule, queue: WorkQueue, counter: T.GlobalTensor
+        self,
+        config: Config,
+        sequences: Sequences,
+        schedule: Schedule,
+        lists: BlockLists | None,
+        queue: WorkQueue,
+        counter: T.GlobalTensor,
     ) -> None:
         """`counter[0]` is zero, and stays so."""
-        self.config, self.sequences, self.schedule = config, sequences, schedule
+        self.config, self.sequences, self.schedule, self.lists = config, sequences, schedule, lists
         self.queue, self.counter, self.state = queue, counter, PipelineState(queue.pipeline)
         self.q_blocks = Blocks(sequences.q_starts, sequences.batch, sequences.max_seqlen_q, config.block_m)
         self.k_blocks = Blocks(sequences.k_starts, sequences.batch, sequences.max_seqlen_k, config.block_n)
@@ -127,10 +151,14 @@ class Scheduler:
         queries, keys = sequences.queries(sequence), sequences.keys(sequence)
         self._describe(q_batch=queries.batch, q_start=queries.start, q_length=queries.length)
         self._describe(k_batch=keys.batch, k_start=keys.start, k_length=keys.length)
-        first_m, end_m = self._met_blocks(queries, keys, n * block_n)
-        self._describe(first_m=first_m, end_m=end_m)
-        prior_first_m, prior_end_m = self._met_blocks(queries, keys, T.max(n - 1, 0) * block_n)
-        self._describe(prior_end_m=prior_end_m if n > 0 and prior_end_m > prior_first_m else 0)
+        if self.lists is None:
+            first_m, end_m = self._met_blocks(queries, keys, n * block_n)
+            self._describe(first_m=first_m, end_m=end_m)
+            prior_first_m, prior_end_m = self._met_blocks(queries, keys, T.max(n - 1, 0) * block_n)
+            self._describe(prior_end_m=prior_end_m if n > 0 and prior_end_m > prior_first_m else 0)
+        else:
+            line = self.lists.line(sequence, share * self.schedule.heads_per_tile, n)
+            self._describe(line=line, first_m=0, end_m=self.lists.count(line))
         return exists & (n * block_n < keys.length)
 
     @T.macro

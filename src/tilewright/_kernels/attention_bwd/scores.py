@@ -1,10 +1,15 @@
 """From a step's products to P and dS, all transposed: a row is a key, and a column is a query."""
 
+import operator
+
 import tilewright.language as T
-from tilewright._kernels.attention.mask import Place
+from tilewright._kernels.attention.mask import MaskMod, Place
+from tilewright._kernels.attention.score_mod import ScoreMod
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
+from tilewright._kernels.attention.traced import Mod
 from tilewright._kernels.attention_bwd.block import Block
 from tilewright._kernels.attention_bwd.scheduler import KeyTile, Step
+from tilewright._kernels.common.scan import warp_reduce
 from tilewright._kernels.common.softmax import LOG2_E
 
 
@@ -15,7 +20,8 @@ class KeyScores:
     def __init__(self, block: Block, tile: KeyTile, consumer: T.Int) -> None:
         self.config, self.tile, self.stats = block.config, tile, block.stats
         self.scoring, self.window = block.arguments.scoring, block.arguments.sequences.window
-        self.consumer = consumer
+        self.consumer, self.first_column, self.learns = consumer, block.first_column, block.config.learns
+        self.is_traced = any(isinstance(mod, Mod) for mod in self.scoring.score_mods)  # its slope may be no number
         first_key = self._first_key()
         last_key, lengths = first_key + WARPGROUP_M - 1, (tile.q_length, tile.k_length)
         # The blocks of queries between these two see all the keys.
@@ -37,9 +43,11 @@ class KeyScores:
 
     @T.macro
     def weigh(self, step: Step, stage: T.Expr, acc_s: T.RegisterTile, p: T.RegisterTile) -> T.RegisterTile:
-        """Fills `p`. Returns P in float32, times the score's derivative."""
-        weights = T.alloc_fragment(acc_s.shape, T.float32)
-        if (step.m < self.first_open) | (step.m >= self.end_open):
+        """Fills `p`. Returns P in float32, times the score's derivative unless a function learns."""
+        weights, lists = T.alloc_fragment(acc_s.shape, T.float32), self.scoring.lists
+        if lists is not None and step.is_partial:
+            self._weigh(step, stage, acc_s, p, weights, self._seen_columns(step), lists.mask)
+        elif (step.m < self.first_open) | (step.m >= self.end_open):
             self._weigh(step, stage, acc_s, p, weights, self._seen_columns(step))
         else:
             self._weigh(step, stage, acc_s, p, weights, None)
@@ -64,23 +72,31 @@ class KeyScores:
         p: T.RegisterTile,
         weights: T.RegisterTile,
         seen: tuple[T.RegisterTile, T.RegisterTile] | None,
+        listed_masks: tuple[MaskMod, ...] = (),
     ) -> None:
         scoring, lse, corner = self.scoring, self.stat(stage, 0), self._corner(step)
         for i, j in T.Parallel(*acc_s.shape):
             at, counts = corner.moved(j, i), True
             if seen is not None:
                 counts = T.column_is_below(j, seen[1][i]) & ~T.column_is_below(j, seen[0][i])
-            for keeps in scoring.mask_mods:
+            for keeps in (*scoring.mask_mods, *listed_masks):
                 counts = counts & keeps(at)
-            score, slope, unit = acc_s[i, j], 1.0, scoring.scale * LOG2_E
-            if scoring.score_mods:
-                score, unit = score * scoring.scale, LOG2_E
-            for change in scoring.score_mods:
-                score, slope = change(score, at), slope * change.slope(score, at)
-            weight = T.exp2(T.fma(score, unit, -lse[j]))
-            sloped = weight * slope
+            if scoring.score_mods:  # a bias may be near the end of float32, so the difference comes first
+                score, slope = self._changed(acc_s[i, j], at, scoring.score_mods)
+                weight = T.exp2((score - lse[j]) * LOG2_E)
+                sloped = weight if self.learns else 0.0 if self.is_traced and weight == 0 else weight * slope
+            else:
+                weight = sloped = T.exp2(T.fma(acc_s[i, j], scoring.scale * LOG2_E, -lse[j]))
             p[i, j] = weight if counts else 0.0
             weights[i, j] = sloped if counts else 0.0
+
+    @T.macro
+    def _changed(self, product: T.Expr, at: Place, score_mods: tuple[ScoreMod, ...]) -> tuple[T.Expr, T.Float]:
+        """The score, and its derivative by the scaled product."""
+        score, slope = product * self.scoring.scale, 1.0
+        for change in score_mods:
+            score, slope = change(score, at), slope * change.slope(score, at)
+        return score, slope
 
     def _corner(self, step: Step) -> Place:
         tile, query = self.tile, step.m * self.config.block_m
@@ -99,9 +115,36 @@ class KeyScores:
                 acc_dp[i, j] = acc_dp[i, j] if is_kept else 0.0
 
     @T.macro
-    def differentiate(self, stage: T.Expr, weights: T.RegisterTile, acc_dp: T.RegisterTile) -> T.RegisterTile:
+    def differentiate(
+        self, step: Step, stage: T.Expr, acc_s: T.RegisterTile, weights: T.RegisterTile, acc_dp: T.RegisterTile
+    ) -> T.RegisterTile:
         """dS, without the scores' scale."""
         ds, delta = T.alloc_fragment(acc_dp.shape, self.config.dtype), self.stat(stage, 1)
+        of_scores = T.alloc_fragment(acc_dp.shape, T.float32) if self.learns else ds
         for i, j in T.Parallel(*acc_dp.shape):
-            ds[i, j] = weights[i, j] * T.fma(acc_dp[i, j], self.scoring.out_scale, -delta[j])
+            of_scores[i, j] = weights[i, j] * T.fma(acc_dp[i, j], self.scoring.out_scale, -delta[j])
+        if self.learns:
+            self._learn(step, acc_s, of_scores, ds)
         return ds
+
+    @T.macro
+    def _learn(self, step: Step, acc_s: T.RegisterTile, of_scores: T.RegisterTile, ds: T.RegisterTile) -> None:
+        """Adds to the gradients of the tensors that the last function reads. A whole head's sum is made here first."""
+        *earlier, last = self.scoring.score_mods
+        corner, is_first_launch = self._corner(step), self.first_column == 0
+        reads = list(last.gradients(T.float32(0), corner))
+        totals = [T.alloc_var(T.float32) for _ in reads]
+        for i, j in T.Parallel(*ds.shape):
+            at, of_score = corner.moved(j, i), of_scores[i, j]
+            score, slope = self._changed(acc_s[i, j], at, tuple(earlier))
+            ds[i, j] = 0.0 if of_score == 0 else of_score * slope * last.slope(score, at)
+            for read, (gradient, index, derivative, is_shared) in enumerate(last.gradients(score, at)):
+                if is_shared:
+                    totals[read] += 0.0 if of_score == 0 else of_score * derivative
+                elif of_score != 0 and is_first_launch:
+                    T.atomic_add(gradient[index], of_score * derivative)
+        for total, (gradient, index, _, is_shared) in zip(totals, reads, strict=True):
+            if is_shared:
+                of_warp = warp_reduce(total, operator.add)
+                if T.shuffle_elect(32) and is_first_launch:
+                    T.atomic_add(gradient[index], of_warp)

@@ -51,7 +51,7 @@ class Consumer:
                 if config.dk_columns:
                     T.mbarrier_wait_parity(block.values.pipeline.full[kv_stage], self.kv_state.phase)
                 self.kv_state.consumer_wait()
-                for step in steps(tile, self.arguments.schedule.heads_per_tile):
+                for step in steps(tile, self.arguments.schedule.heads_per_tile, self.arguments.scoring.lists):
                     if config.dk_columns:
                         self.step(scores, step, kv_stage, acc_dk, acc_dv)
                     else:
@@ -76,15 +76,15 @@ class Consumer:
         T.wait_wgmma(1)
         p = T.alloc_fragment(acc_s.shape, config.dtype)
         weights = scores.weigh(step, q_stage, acc_s, p)  # P = exp(S - lse)
-        starts_dv_early = acc_dv is not None and config.early_dv and not config.dropout
+        starts_dv_early = acc_dv is not None and config.early_dv and not config.functions.dropout
         if starts_dv_early:
             self._start_sum(p, block.douts.tiles[do_stage], acc_dv)  # dV += P dO
         T.wait_wgmma(int(starts_dv_early))
-        if config.dropout:
+        if config.functions.dropout:
             scores.drop(step, p, acc_dp)
         if acc_dv is None:
             block.douts.pipeline.release_by_warp(do_stage)
-        ds = scores.differentiate(q_stage, weights, acc_dp)  # dS = P (dP - D)
+        ds = scores.differentiate(step, q_stage, acc_s, weights, acc_dp)  # dS = P (dP - D)
         if acc_dv is not None and not starts_dv_early:
             self._start_sum(p, block.douts.tiles[do_stage], acc_dv)
         self._share(ds)
@@ -112,7 +112,7 @@ class Consumer:
         T.wait_wgmma(0)
         p = T.alloc_fragment(acc_s.shape, self.config.dtype)
         scores.weigh(step, q_stage, acc_s, p)
-        if self.config.dropout:
+        if self.config.functions.dropout:
             scores.drop(step, p, None)
         T.fence_proxy_async()  # TMA refills the statistics
         block.queries.pipeline.release_by_warp(q_stage)

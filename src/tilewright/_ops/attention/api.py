@@ -1,5 +1,6 @@
 """`tw.attention`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from tilewright._ops.attention.call import LONG_QUERIES, UNBOUNDED, Call
 from tilewright._ops.attention.checks import INPUT_DTYPES
 from tilewright._ops.attention.dropout import draw_rng_state
+from tilewright._ops.attention.mods.description import describe
 from tilewright._ops.attention.torch_ops import attention_op
 from tilewright._ops.checks import as_integer, as_real, check_tensor
 from tilewright._ops.errors import ArgumentError
@@ -51,6 +53,10 @@ def attention(
     precise_sums: bool = False,
     dropout: float = 0.0,
     deterministic: bool | None = None,
+    bias: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    block_mask: Any = None,
 ) -> Any:
     """softmax(scale * q @ k.T) @ v for every sequence and head.
 
@@ -65,11 +71,16 @@ def attention(
         window: (left, right) keeps p - left <= j <= p + right. None leaves a side open.
         chunk: keep the keys with j // chunk == p // chunk.
         mask: booleans that broadcast to [batch, heads, q_length, k_length]. True keeps.
+        mask_mod: a function (sequence, head, query, key) -> keep, as for PyTorch's FlexAttention. It counts queries and
+            keys from their sequence's first, and may read tensors.
+        block_mask: PyTorch's `BlockMask`, which has its own `mask_mod`.
 
     Scores, changed in this order:
         scale: size ** -0.5 by default.
         softcap: a score x becomes softcap * tanh(x / softcap).
         alibi_slopes: float32 [heads] or [batch, heads]; a score falls by slope * |p - j|.
+        bias: floats that broadcast to [batch, heads, q_length, k_length], and are added.
+        score_mod: a function (score, sequence, head, query, key) -> score.
         sink: [heads]; one more score in each row's softmax, with no value.
         q_scale, k_scale, v_scale: the true input is the stored one times this number, or times this float32 tensor,
             which broadcasts to [batch, kv_heads]. `v_scale` therefore also scales the output.
@@ -93,8 +104,8 @@ def attention(
         batch_invariant: a query's bits then depend neither on the rest of the batch nor on how its prompt was chunked.
         precise_sums: float8 queries' sums move to true float32 every 2,048 keys, as they always do beyond 16,384.
 
-    Training: 16-bit `q`, `k`, `v` and `sink` get gradients, from the output and from `lse`, unless there is a cache or
-    a scale is a tensor.
+    Training: 16-bit `q`, `k` and `v` get gradients, from the output and from `lse`, unless there is a cache or a scale
+    is a tensor. So do `sink`, `bias` and the tensors that `score_mod` reads.
         dropout: the probability with which a weight is dropped. It draws from PyTorch's generator.
         deterministic: whether the gradients have the same bits in every run. By default as
             `torch.use_deterministic_algorithms` says.
@@ -126,13 +137,18 @@ def attention(
         dropout = as_real("dropout", dropout)
     if dropout and isinstance(q, Tensor):
         rng_state = draw_rng_state(q)
+    mods, captured = "", None
+    if bias is not None or score_mod is not None or mask_mod is not None or block_mask is not None:
+        mods, captured = describe(
+            check_tensor("q", q, (*INPUT_DTYPES, torch.float32)), score_mod, mask_mod, block_mask, bias
+        )
     call = Call(
         q, k, v, scale, left, right, chunk or 0, softcap, out_scale, out_dtype, bool(return_lse), -torch.inf, 0,
         mask, alibi_slopes, sink, q_scale, k_scale, v_scale,
         q_starts, k_starts, q_lengths, k_lengths, k_padding, cache_rows, page_table,
         min(max_q_length, LONG_QUERIES) if max_q_length else 0, bool(batch_invariant), bool(precise_sums), out,
         new_k, new_v, new_starts, rotary_cos, rotary_sin, rotary_positions, bool(rotary_interleaved),
-        True, None, dropout, rng_state, None if deterministic is None else bool(deterministic),
+        True, None, dropout, rng_state, None if deterministic is None else bool(deterministic), False, mods, captured,
     )  # fmt: skip
     result = attention_op.call(call)
     return result if return_lse else result[0]

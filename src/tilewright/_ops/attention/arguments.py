@@ -8,13 +8,14 @@ from torch import Tensor
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.attention.config import Loader
 from tilewright._kernels.attention.mask import BooleanMask
-from tilewright._kernels.attention.score_mod import FOLDABLE_SCALES, Alibi, Softcap
+from tilewright._kernels.attention.score_mod import FOLDABLE_SCALES, Alibi, Functions, Softcap
 from tilewright._kernels.attention.seqlen import Tables
 from tilewright._kernels.attention.window import OPEN
 from tilewright._kernels.common.divisor import Divisor
 from tilewright._ops.attention.call import Call, batch_size, key_capacity, result_dtype, score_scale
 from tilewright._ops.attention.dropout import kept_scale, threshold
 from tilewright._ops.attention.heuristics import Shape
+from tilewright._ops.attention.mods.launch import Bindings
 from tilewright._ops.plan import Plan
 from tilewright._runtime.tensors import dtype_name, has_whole_rows, padded_shape
 
@@ -31,7 +32,7 @@ def group_arguments(group: int) -> dict[str, Any]:
     return dict(zip(("group", "group_multiplier", "group_shift"), Divisor.of(group), strict=True))
 
 
-def shape_of(call: Call) -> Shape:
+def shape_of(call: Call, mods: Bindings) -> Shape:
     batch, max_seqlen_q, max_seqlen_k = batch_size(call), call.q.shape[-3], key_capacity(call)
     q_length = max_seqlen_q if call.q_starts is None else cdiv(max_seqlen_q, batch)
     k_length = max_seqlen_k if call.k_starts is None else cdiv(max_seqlen_k, batch)
@@ -41,7 +42,9 @@ def shape_of(call: Call) -> Shape:
     is_masked = q_length > 64 and (call.left >= 0 or call.right >= 0 or call.chunk > 0)
     has_lengths = any(getattr(call, name) is not None for name in _VECTORS[:4])
     is_foldable = FOLDABLE_SCALES[0] < score_scale(call) < FOLDABLE_SCALES[1]
-    mods = (Softcap, call.softcap > 0), (Alibi, call.alibi_slopes is not None)
+    built_in = (Softcap, call.softcap > 0), (Alibi, call.alibi_slopes is not None)
+    score_mods = *(mod for mod, is_used in built_in if is_used), *mods.score_mods
+    mask_mods = *(() if call.mask is None else (BooleanMask,)), *mods.mask_mods
     return Shape(
         dtype=dtype_name(call.q.dtype),
         kv_dtype=dtype_name(call.k.dtype),
@@ -60,14 +63,14 @@ def shape_of(call: Call) -> Shape:
         k_is_packed=call.k_starts is not None,
         k_is_cache=_is_cache(call),
         seen_keys=seen_keys,
-        is_uneven=is_masked or has_lengths,
+        is_uneven=is_masked or has_lengths or mods.is_listed,
         loader=_loader(call),
         page_size=call.k.shape[-3],
         tables=_tables(call),
         descale=not is_foldable or any(getattr(call, name) is not None for name in SCALES),
-        score_mods=tuple(mod for mod, is_used in mods if is_used),
-        mask_mods=() if call.mask is None else (BooleanMask,),
-        dropout=call.dropout > 0,
+        functions=Functions(score_mods, mask_mods, None, call.dropout > 0),
+        is_listed=mods.is_listed,
+        has_block_mask=mods.is_listed and mods.blocks is not None,
         batch_invariant=call.batch_invariant,
         precise_sums=call.precise_sums,
     )

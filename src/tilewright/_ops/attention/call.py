@@ -54,6 +54,9 @@ class Call(NamedTuple):
     dropout: float = 0.0
     rng_state: Tensor | None = None  # two random int64, for dropout
     deterministic: bool | None = None
+    heads_first: bool = False  # the output lies in memory as [batch, heads, length, size]
+    mods: str = ""  # these two are from `mods.description.describe`
+    captured: tuple[Tensor, ...] | None = None
 
 
 class Merge(NamedTuple):
@@ -94,6 +97,12 @@ def lse_shape(call: Call) -> tuple[int, ...]:
 def empty_results(call: Call) -> tuple[Tensor, Tensor | None]:
     """The shape function of attention: its output and, on request, its log-sum-exp, both uninitialised."""
     if (out := call.out) is None:
-        out = call.q.new_empty(out_shape(call), dtype=result_dtype(call))
+        *batch, rows, heads, size = out_shape(call)
+        strides = (
+            *[heads * rows * size for _ in batch],
+            *((size, rows * size) if call.heads_first else (heads * size, size)),
+            1,
+        )
+        out = call.q.new_empty_strided(out_shape(call), strides, dtype=result_dtype(call))
     lse_dtype = torch.float64 if call.q.dtype == torch.float64 else torch.float32
     return out, call.q.new_empty(lse_shape(call), dtype=lse_dtype) if call.return_lse else None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, out_shape, result_dtype
+from tilewright._ops.attention.mods.checks import check_mods
 from tilewright._ops.attention.qv import check_qv
 from tilewright._ops.checks import check_broadcast, check_optional, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
@@ -27,6 +28,8 @@ def check_call(call: Call, dtypes: Sequence[torch.dtype] = INPUT_DTYPES) -> None
     if call.out is not None:
         _check_out(call, call.out)
     _check_append(call)
+    if call.mods:
+        check_mods(call)
     if call.dropout:
         _check_dropout(call)
     if call.qv is not None:

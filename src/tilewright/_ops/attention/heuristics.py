@@ -9,9 +9,8 @@ from tilewright._ir.integers import cdiv
 from tilewright._ir.target import HOPPER
 from tilewright._kernels.attention.block import shared_bytes
 from tilewright._kernels.attention.config import Config, Loader
-from tilewright._kernels.attention.mask import MaskMod
 from tilewright._kernels.attention.promotion import INTERVAL
-from tilewright._kernels.attention.score_mod import Alibi, ScoreMod
+from tilewright._kernels.attention.score_mod import Functions, Softcap
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
 
 HEAD_DIMS = (16, 32, 40, 64, 80, 96, 128, 160, 192, 256)  # those that are compiled; others take the next
@@ -51,9 +50,9 @@ class Shape(NamedTuple):
     page_size: int
     tables: Tables
     descale: bool
-    score_mods: tuple[type[ScoreMod], ...]
-    mask_mods: tuple[type[MaskMod], ...]
-    dropout: bool
+    functions: Functions  # without the `listed_mask`, which depends on the tiles
+    is_listed: bool
+    has_block_mask: bool
     batch_invariant: bool
     precise_sums: bool
 
@@ -86,7 +85,8 @@ class Shape(NamedTuple):
     @property
     def is_lean(self) -> bool:
         """Whether the softmax leaves registers over, for the queries or for a third consumer."""
-        return self.cluster == 1 and not self.mask_mods and not self.dropout and Alibi not in self.score_mods
+        score_mods, mask_mods, _, dropout = self.functions
+        return self.cluster == 1 and not mask_mods and not dropout and set(score_mods) <= {Softcap}
 
     @property
     def token_bytes(self) -> int:
@@ -104,7 +104,7 @@ def choose_schedule(shape: Shape, sms: int, is_persistent: bool) -> Schedule:
     """Only a persistent grid can leave multiprocessors free."""
     # Alone, a head's queries come faster by TMA, unless they are so few that combining their splits takes longer.
     has_few_queries = shape.q_length <= (WARPGROUP_M if shape.group > 1 else _FEW_QUERIES)
-    if shape.dropout:
+    if shape.functions.dropout or shape.is_listed:
         return "tiles"
     if shape.batch_invariant or shape.kv_dtype != shape.dtype:
         return "batch"
@@ -137,9 +137,7 @@ def _config(shape: Shape, consumers: int, block_n: int, tables: Tables) -> Confi
         page_rows=page_rows,
         tables=tables,
         descale=shape.descale,
-        dropout=shape.dropout,
-        score_mods=shape.score_mods,
-        mask_mods=shape.mask_mods,
+        functions=shape.functions,
     )
 
 
@@ -173,7 +171,7 @@ def batch_config(shape: Shape) -> Config:
     is_cramped = shape.cluster > 1 and (is_widened or is_gathered)
     consumers = 1 if is_cramped or shape.likely_max_seqlen_q * shape.group <= WARPGROUP_M else 2
     if consumers == 2 and shape.cluster == 1 and not (is_widened or shape.batch_invariant):
-        is_plain = not (is_gathered or shape.score_mods or shape.mask_mods)
+        is_plain = not (is_gathered or shape.functions.score_mods or shape.functions.mask_mods)
         if is_plain and shape.widest <= (128 if shape.is_fp8 else 64):  # exponentials take as long as the GEMMs
             consumers, block_n = 3, 96
         elif is_gathered and not shape.is_fp8 and 64 < shape.widest <= 128:  # a third stage hides the gather
@@ -190,8 +188,14 @@ def tiles_config(shape: Shape, sms: int) -> Config:
     block_n = _most_keys(shape, is_tight=tables == "all" or shape.out_dtype == shape.dtype)
     if not shape.is_fp8 and shape.cluster == 1 and tables == "none" and shape.k_length <= FEW_KEYS:  # less padding
         block_n = min({block_n, min(block_n, 80), 64}, key=lambda n: cdiv(shape.k_length, n) * (n + 12))
+    if shape.has_block_mask and block_n < 128:  # a tile that straddles its blocks would look each score up
+        block_n = 64
     # Exponentials take as long as small heads' GEMMs, so a third consumer keeps the tensor cores busy.
-    fits_three = shape.is_lean and shape.widest <= (80 if block_n <= 80 else 128 if shape.is_fp8 else 64)
+    fits_three = (
+        shape.is_lean
+        and not shape.has_block_mask
+        and shape.widest <= (80 if block_n <= 80 else 128 if shape.is_fp8 else 64)
+    )
     consumers = _consumers(shape, 3 if fits_three else 2, sms // shape.cluster)
     if consumers == 3 and shape.widest > 64:
         block_n = min(block_n, 96)
@@ -204,7 +208,7 @@ def _most_keys(shape: Shape, is_tight: bool) -> int:
     """As many as the registers hold."""
     if shape.cluster > 1:
         return 64
-    if shape.widest <= (96 if Alibi in shape.score_mods else 128):
+    if shape.widest <= (128 if set(shape.functions.score_mods) <= {Softcap} else 96):
         return 128
     return 96 if shape.widest <= 192 or (shape.is_fp8 and not is_tight) else 64
 

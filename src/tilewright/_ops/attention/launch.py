@@ -33,6 +33,7 @@ from tilewright._ops.attention.arguments import (
 )
 from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity
 from tilewright._ops.attention.heuristics import Shape
+from tilewright._ops.attention.mods.launch import Bindings
 from tilewright._ops.attention.qv import plan_qv
 from tilewright._ops.plan import Plan
 from tilewright._ops.route import STREAM_BYTES
@@ -48,17 +49,19 @@ def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> N
     if call.qv is not None:
         plan_qv(plan, call, call.qv, out, lse)
         return
-    shape = shape_of(call)
+    mods = Bindings(plan, call)
+    shape = shape_of(call, mods)
     config, schedule, partials = _choose(shape, plan.sms, call.spare_sms)
+    where = sequences(call, shape, config.tables)
+    if listed_mask := mods.listed_mask(config.block_m, config.block_n, config.tables, where):
+        config = replace(config, functions=config.functions._replace(listed_mask=listed_mask))
 
     target = out
     if not has_whole_rows(out):
         target = plan.scratch(padded_shape(out.shape, out.dtype), out.dtype)
         if call.q_starts is not None:  # rows of no sequence keep what they hold
             plan.copy(out, target[..., : out.shape[-1]])
-    arguments = (
-        _operands(plan, call, shape, config) | sequences(call, shape, config.tables) | _scoring(plan, call, config)
-    )
+    arguments = _operands(plan, call, shape, config) | where | _scoring(plan, call, config) | mods.arguments
     arguments |= {"out": batched(target, 4), "lse": None if lse is None else batched(lse, 3)}
     arguments |= _scratch(plan, shape, config, schedule, partials)
     build = decode_kernel if config.decodes else wide_head_kernel if config.cluster > 1 else forward_kernel

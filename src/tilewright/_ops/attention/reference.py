@@ -11,6 +11,8 @@ from torch import Tensor
 
 from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, score_scale
 from tilewright._ops.attention.dropout import keeps, kept_scale
+from tilewright._ops.attention.mods.description import parse
+from tilewright._ops.attention.mods.reference import evaluate, hidden
 
 _SCORES_AT_ONCE = 1 << 24
 
@@ -86,10 +88,17 @@ def scores(call: Call, part: Sequences, rows: slice, q: Tensor, k: Tensor) -> Te
     if call.softcap:
         found = call.softcap * torch.tanh(found / call.softcap)
 
-    *_, query, key = part.indices(rows, heads, q.device)
+    sequence, head, query, key = part.indices(rows, heads, q.device)
     position = query + part.k_length - part.q_length
     if call.alibi_slopes is not None:
         found -= _per_head(call, part, call.alibi_slopes, heads) * (position - key).abs()
+    if call.mods and found.numel():
+        mods, tensors = parse(call.mods), call.captured or ()
+        arguments = {"batch": sequence, "head": head, "query": query, "key": key, "column": key + part.k_padding}
+        if mods.score:
+            found = evaluate(mods.score, tensors, arguments | {"score": found}).to(found).expand_as(found).clone()
+        if mods.mask:
+            found.masked_fill_(hidden(mods, tensors, arguments), -torch.inf)
     if call.left >= 0:
         found.masked_fill_(position - key > call.left, -torch.inf)
     if call.right >= 0:

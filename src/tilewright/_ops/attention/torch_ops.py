@@ -45,12 +45,18 @@ _WRITING_CALL = schema_parameters(Call, "q", "page_table", written=("k", "v"))
 _APPEND = f"Tensor new_k, Tensor new_v, {schema_parameters(Call, 'new_starts', 'queries_advance')}"
 _MODES = (
     "SymInt max_q_length=0, bool batch_invariant=False, bool precise_sums=False, Tensor? qv=None, "
-    "float dropout=0.0, Tensor? rng_state=None, bool? deterministic=None"
+    "float dropout=0.0, Tensor? rng_state=None, bool? deterministic=None, bool heads_first=False"
 )
 
+_MODS = "str mods='', Tensor[]? captured=None"
+
 _SCHEMA = f"attention({_CALL}, {_MODES}) -> (Tensor, Tensor)"
+_WITH_MODS = f"attention_with_mods(str mods, Tensor[] captured, {_CALL}, {_MODES}) -> (Tensor, Tensor)"
 attention_operator = attention_op.define(_SCHEMA, attention_gradient(parameter_names(_SCHEMA)))
-attention_op.define(f"attention_into(Tensor(o!) out, {_CALL}, {_MODES}) -> Tensor")
-attention_op.define(f"attention_appending(Tensor(o!)? out, {_WRITING_CALL}, {_APPEND}, {_MODES}) -> (Tensor, Tensor)")
+attention_op.define(_WITH_MODS, attention_gradient(parameter_names(_WITH_MODS)))
+attention_op.define(f"attention_into(Tensor(o!) out, {_CALL}, {_MODES}, {_MODS}) -> Tensor")
+attention_op.define(
+    f"attention_appending(Tensor(o!)? out, {_WRITING_CALL}, {_APPEND}, {_MODES}, {_MODS}) -> (Tensor, Tensor)"
+)
 plain_attention_op.define(f"plain_attention({_CALL}) -> (Tensor, Tensor)")
 merge_op.define("merge_into(Tensor(o!) out, Tensor parts, Tensor part_lse) -> Tensor")

@@ -40,7 +40,8 @@ def sparse_attention(
 
     Returns:
         `out`, and the float32 `[queries, heads]` tensors `max_logits` and `lse` (a natural logarithm). For a query
-        with no live slot they hold 0, -inf and +inf.
+        with no live slot they hold 0, -inf and +inf. With a bfloat16 `kv`, `out` and `lse` have gradients, for `q`,
+        `kv` and `sink`.
     """
     if getattr(kv, "dtype", None) in BYTE_DTYPES:
         extra = extra_kv, extra_indices, extra_lengths

@@ -1,4 +1,4 @@
-"""FlashAttention-2's forward functions, on our kernels."""
+"""FlashAttention-2's functions, on our kernels."""
 
 from tilewright.compat._hooks.drop_in import LIBRARIES, not_offered
 from tilewright.compat.flash_attn.flash_attn_interface import (

@@ -1,16 +1,21 @@
-"""The functions of FlashAttention-2. `max_seqlen`, `deterministic` and `num_splits` are hints that we do not need."""
+"""The functions of FlashAttention-2. `max_seqlen` and `num_splits` are hints that we do not need."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import Call
-from tilewright._ops.checks import check_tensor
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat import _flash
-from tilewright.compat._hooks.drop_in import NotOffered, not_offered, replaces, replaces_forward, since
+from tilewright.compat._hooks.drop_in import not_offered, replaces, since
+from tilewright.compat.flash_attn._calls import NAMES, attend, packed
+from tilewright.compat.flash_attn._passes import _flash_attn_backward as _flash_attn_backward
+from tilewright.compat.flash_attn._passes import _flash_attn_forward as _flash_attn_forward
+from tilewright.compat.flash_attn._passes import _flash_attn_varlen_backward as _flash_attn_varlen_backward
+from tilewright.compat.flash_attn._passes import _flash_attn_varlen_forward as _flash_attn_varlen_forward
+from tilewright.compat.flash_attn._weights import keys_per_block
 
 __all__ = [
     "flash_attn_func",
@@ -22,54 +27,12 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
-_NAMES = {
-    "scale": "softmax_scale",
-    "q_starts": "cu_seqlens_q",
-    "k_starts": "cu_seqlens_k",
-    "k_lengths": "seqused_k",
-    "k_padding": "leftpad_k",
-    "page_table": "block_table",
-}
-_KV_NAMES = _NAMES | {"k": "kv", "v": "kv"}
-_QKV_NAMES = _NAMES | {"q": "qkv", "k": "qkv", "v": "qkv", "q_starts": "cu_seqlens", "k_starts": "cu_seqlens"}
-_CACHE_NAMES = _NAMES | _flash.CACHE_NAMES
+_KV_NAMES = NAMES | {"k": "kv", "v": "kv"}
+_QKV_NAMES = NAMES | {"q": "qkv", "k": "qkv", "v": "qkv", "q_starts": "cu_seqlens", "k_starts": "cu_seqlens"}
+_CACHE_NAMES = NAMES | _flash.CACHE_NAMES
 
 
-def _attend(
-    operands: _flash.Operands,
-    names: Mapping[str, str],
-    dropout_p: float,
-    alibi_slopes: Tensor | None,
-    return_lse: bool,
-    **sequences: Any,
-) -> Any:
-    if dropout_p:
-        raise NotOffered("dropout (dropout_p)")
-    call = Call(*operands, return_lse=bool(return_lse), empty_lse=torch.inf, alibi_slopes=alibi_slopes, **sequences)
-    out, lse = _flash.run(call, names)
-    return (out, lse, out.new_empty(0)) if return_lse else out
-
-
-def _packed(
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    block_table: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-) -> dict[str, Any]:
-    """The fields of a `Call` that describe packed sequences."""
-    q_starts, k_starts = _flash.required("cu_seqlens_q", cu_seqlens_q), _flash.required("cu_seqlens_k", cu_seqlens_k)
-    queries = {"q_starts": q_starts, "max_q_length": _flash.length_hint(max_seqlen_q)}
-    if block_table is None:
-        return queries | {"k_starts": k_starts, "k_lengths": seqused_k}
-    # Paged keys are not packed: their prefix sums only give the lengths.
-    if check_tensor("cu_seqlens_k", k_starts, (torch.int32,)).shape != q_starts.shape or k_starts.dim() != 1:
-        raise ArgumentError("cu_seqlens_k", f"must have shape [batch + 1], not {list(k_starts.shape)}")
-    lengths = k_starts.diff() if seqused_k is None else seqused_k
-    return queries | {"k_lengths": lengths, "page_table": block_table}
-
-
-@replaces_forward
+@replaces
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -83,12 +46,12 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention over [batch, length, heads, size]. `return_attn_probs` gives (out, lse, an empty tensor)."""
+    """Attention over [batch, length, heads, size]. `return_attn_probs` gives (out, lse, dropout's weights)."""
     scores = _flash.scores(softmax_scale, causal, window_size, softcap)
-    return _attend((q, k, v, *scores), _NAMES, dropout_p, alibi_slopes, return_attn_probs)
+    return attend((q, k, v, *scores), NAMES, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
-@replaces_forward
+@replaces
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -104,10 +67,10 @@ def flash_attn_kvpacked_func(
     """`flash_attn_func`, with kv as [batch, length, 2, heads, size]."""
     scores = _flash.scores(softmax_scale, causal, window_size, softcap)
     k, v = _flash.unpack("kv", kv, 5, 2)
-    return _attend((q, k, v, *scores), _KV_NAMES, dropout_p, alibi_slopes, return_attn_probs)
+    return attend((q, k, v, *scores), _KV_NAMES, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
-@replaces_forward
+@replaces
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -122,10 +85,10 @@ def flash_attn_qkvpacked_func(
     """`flash_attn_func`, with qkv as [batch, length, 3, heads, size]."""
     scores = _flash.scores(softmax_scale, causal, window_size, softcap)
     q, k, v = _flash.unpack("qkv", qkv, 5, 3)
-    return _attend((q, k, v, *scores), _QKV_NAMES, dropout_p, alibi_slopes, return_attn_probs)
+    return attend((q, k, v, *scores), _QKV_NAMES, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
-@replaces_forward
+@replaces
 @since("softcap")
 def flash_attn_varlen_func(
     q: Tensor,
@@ -147,11 +110,13 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention over packed sequences [total, heads, size]. With `block_table`, k and v are pages."""
     scores = _flash.scores(softmax_scale, causal, window_size, softcap)
-    sequences = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table)
-    return _attend((q, k, v, *scores), _NAMES, dropout_p, alibi_slopes, return_attn_probs, **sequences)
+    sequences, longest = packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table), (max_seqlen_q, max_seqlen_k)
+    return attend(
+        (q, k, v, *scores), NAMES, dropout_p, alibi_slopes, deterministic, return_attn_probs, longest, **sequences
+    )
 
 
-@replaces_forward
+@replaces
 @since("softcap")
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
@@ -172,11 +137,11 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func`, with kv as [total, 2, heads, size]."""
     k, v = _flash.unpack("kv", kv, 4, 2)
     operands = q, k, v, *_flash.scores(softmax_scale, causal, window_size, softcap)
-    sequences = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q)
-    return _attend(operands, _KV_NAMES, dropout_p, alibi_slopes, return_attn_probs, **sequences)
+    sequences, longest = packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q), (max_seqlen_q, max_seqlen_k)
+    return attend(operands, _KV_NAMES, dropout_p, alibi_slopes, deterministic, return_attn_probs, longest, **sequences)
 
 
-@replaces_forward
+@replaces
 @since("softcap")
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
@@ -194,8 +159,9 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func`, with qkv as [total, 3, heads, size]."""
     q, k, v = _flash.unpack("qkv", qkv, 4, 3)
     operands = q, k, v, *_flash.scores(softmax_scale, causal, window_size, softcap)
-    sequences = _packed(_flash.required("cu_seqlens", cu_seqlens), cu_seqlens, max_seqlen)
-    return _attend(operands, _QKV_NAMES, dropout_p, alibi_slopes, return_attn_probs, **sequences)
+    sequences = packed(_flash.required("cu_seqlens", cu_seqlens), cu_seqlens, max_seqlen)
+    longest = max_seqlen, max_seqlen
+    return attend(operands, _QKV_NAMES, dropout_p, alibi_slopes, deterministic, return_attn_probs, longest, **sequences)
 
 
 @replaces
@@ -243,63 +209,9 @@ def flash_attn_with_kvcache(
     return result if return_softmax_lse else result[0]
 
 
-# The underscore functions are not marked: a real backward function needs the `lse` of its own forward.
-def _flash_attn_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float,
-    softmax_scale: float,
-    causal: bool,
-    window_size_left: int,
-    window_size_right: int,
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    return_softmax: bool,
-) -> tuple[Tensor, ...]:
-    """Returns (out, lse, an empty tensor, the state of a dropout that did not happen)."""
-    scores = _flash.scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    return *_attend((q, k, v, *scores), _NAMES, dropout_p, alibi_slopes, True), q.new_empty(2, dtype=torch.int64)
-
-
-def _flash_attn_varlen_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float,
-    softmax_scale: float,
-    causal: bool,
-    window_size_left: int = -1,
-    window_size_right: int = -1,
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    return_softmax: bool = False,
-    block_table: Tensor | None = None,
-    leftpad_k: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    zero_tensors: bool = False,
-    num_splits: int = 0,
-) -> tuple[Tensor, ...]:
-    """`_flash_attn_forward` for packed sequences."""
-    if zero_tensors:
-        raise NotOffered("zero_tensors")
-    scores = _flash.scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    sequences = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table, seqused_k)
-    results = _attend((q, k, v, *scores), _NAMES, dropout_p, alibi_slopes, True, k_padding=leftpad_k, **sequences)
-    return *results, q.new_empty(2, dtype=torch.int64)
-
-
-def _flash_attn_backward(*args: Any, **kwargs: Any) -> NoReturn:
-    """Programs import this beside the forward function, even those that never train."""
-    raise NotOffered("the backward pass of attention")
-
-
-_wrapped_flash_attn_forward = _flash_attn_forward
-_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
-_flash_attn_varlen_backward = _wrapped_flash_attn_backward = _wrapped_flash_attn_varlen_backward = _flash_attn_backward
+_wrapped_flash_attn_forward, _wrapped_flash_attn_varlen_forward = _flash_attn_forward, _flash_attn_varlen_forward
+_wrapped_flash_attn_backward, _wrapped_flash_attn_varlen_backward = _flash_attn_backward, _flash_attn_varlen_backward
+_get_block_size_n = keys_per_block
+USE_TRITON_ROCM = False
 
 __getattr__ = not_offered(__name__)

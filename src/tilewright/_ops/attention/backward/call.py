@@ -37,6 +37,9 @@ class Backward(NamedTuple):
     k_lengths: Tensor | None = None
     k_padding: Tensor | None = None
     rng_state: Tensor | None = None
+    mods: str = ""
+    captured: tuple[Tensor, ...] | None = None
+    learned: int = 0  # a bit for each captured tensor that gets a gradient
     dq: Tensor | None = None  # these three are written, and overlap nothing else
     dk: Tensor | None = None
     dv: Tensor | None = None
@@ -49,9 +52,16 @@ def forward_call(call: Backward) -> Call:
     return Call(**{name: getattr(call, name) for name in SHARED_FIELDS})
 
 
+def learned_slots(call: Backward) -> list[int]:
+    return [slot for slot in range(len(call.captured or ())) if call.learned >> slot & 1]
+
+
 def shapes(call: Backward) -> tuple[Tensor | None, ...]:
-    """dq, dk and dv, which lie in memory as their inputs do; the sink's gradient, in float32; and D."""
+    """dq, dk and dv, which lie in memory as their inputs do; the sink's gradient, in float32; D; and those of
+    the captured tensors that learn, in float32.
+    """
     pairs = (call.q, call.dq), (call.k, call.dk), (call.v, call.dv)
     dsink = None if call.sink is None else call.lse.new_empty(call.sink.shape)
     delta = call.lse.new_empty(call.lse.shape) if call.return_delta else None
-    return *(torch.empty_like(x) if given is None else given for x, given in pairs), dsink, delta
+    learned = [call.lse.new_empty((call.captured or ())[slot].shape) for slot in learned_slots(call)]
+    return *(torch.empty_like(x) if given is None else given for x, given in pairs), dsink, delta, *learned

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from tilewright._ir.integers import cdiv
 from tilewright._ir.target import HOPPER
+from tilewright._kernels.attention.score_mod import Functions
+from tilewright._kernels.attention.traced import Traced
 from tilewright._kernels.attention_bwd.blocks import Blocks
 from tilewright._kernels.attention_bwd.config import SLAB, Config
 from tilewright._kernels.attention_bwd.scheduler import Schedule
@@ -31,13 +33,16 @@ def _compiled_dims(shape: Shape) -> tuple[int, int]:
 def _block_m(shape: Shape) -> int:
     """As many queries as the registers hold scores for."""
     head_dim, head_dim_v = _compiled_dims(shape)
-    is_lean = not (shape.score_mods or shape.mask_mods or shape.dropout)
+    is_lean = shape.functions == Functions() and not shape.is_listed
+    learns = any(isinstance(mod, Traced) and mod.learns for mod in shape.functions.score_mods)
     if max(head_dim, head_dim_v) > _MOST_OF_ONE:
         return 16
     if head_dim + head_dim_v > _MOST_COLUMNS or max(head_dim, head_dim_v) > 192:
         return 32
     if max(head_dim, head_dim_v) > 128:
         return 48 if is_lean else 32
+    if max(head_dim, head_dim_v) > 64 and learns:
+        return 32
     if max(head_dim, head_dim_v) > 64:
         return 80 if is_lean and not shape.is_uneven and shape.q_length >= 1024 else 64
     return 128 if is_lean and shape.q_length > 64 else 64
@@ -54,9 +59,7 @@ def base_config(shape: Shape) -> Config:
         consumers=1 if max(head_dim, head_dim_v) > _MOST_OF_ONE else 2,
         block_m=_block_m(shape),
         tables="none" if shape.tables == "none" else "all",
-        dropout=shape.dropout,
-        score_mods=shape.score_mods,
-        mask_mods=shape.mask_mods,
+        functions=shape.functions,
     )
 
 
@@ -81,7 +84,7 @@ def _with_stages(config: Config) -> Config:
     return config
 
 
-def divide(shape: Shape, config: Config, sms: int, is_ordered: bool) -> Schedule:
+def divide(shape: Shape, config: Config, sms: int, is_ordered: bool, needs_one_head: bool) -> Schedule:
     """A tile that takes more of a group's heads adds to dK and dV less often, but is longer and fills more of L2."""
     n_blocks = Blocks.count(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
     seen_queries = min(shape.q_length, shape.seen_keys * cdiv(shape.q_length, shape.k_length))
@@ -92,7 +95,7 @@ def divide(shape: Shape, config: Config, sms: int, is_ordered: bool) -> Schedule
         has_enough_tiles = n_blocks * shape.heads // heads >= 6 * sms
         return shape.group % heads == 0 and (heads == 1 or (has_enough_tiles and 2 * heads <= fit_l2))
 
-    heads_per_tile = max(filter(suits, range(1, shape.group + 1)))
+    heads_per_tile = max(filter(suits, range(1, 2 if needs_one_head else shape.group + 1)))
     tiles = n_blocks * shape.heads // heads_per_tile
     heads_at_once = max(fit_l2 // heads_per_tile, 1) if shape.is_uneven or is_ordered else 1
     return Schedule(min(sms, tiles), tiles, heads_per_tile, heads_at_once, is_ordered)

@@ -11,31 +11,48 @@ from tilewright._kernels.attention_bwd.config import LINE, SLAB, Config, whole_s
 from tilewright._kernels.attention_bwd.postprocess import postprocess_kernel, sink_kernel
 from tilewright._kernels.attention_bwd.preprocess import preprocess_kernel
 from tilewright._kernels.attention_bwd.sm90_bwd import backward_kernel
+from tilewright._kernels.common.softmax import LOG2_E
 from tilewright._ops.attention.arguments import addressable, batched, scoring, sequences, shape_of, wide_sink
 from tilewright._ops.attention.backward import heuristics
-from tilewright._ops.attention.backward.call import Backward, forward_call
+from tilewright._ops.attention.backward.call import Backward, forward_call, learned_slots
 from tilewright._ops.attention.call import batch_size, score_scale
 from tilewright._ops.attention.heuristics import Shape
+from tilewright._ops.attention.mods.launch import Bindings
 from tilewright._ops.plan import Plan
 from tilewright._runtime.kernel import kernel_for
 from tilewright._runtime.tensors import has_whole_rows, padded_shape
 
 
 def plan_backward(
-    plan: Plan, call: Backward, dq: Tensor, dk: Tensor, dv: Tensor, dsink: Tensor | None, delta: Tensor | None
+    plan: Plan,
+    call: Backward,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    dsink: Tensor | None,
+    delta: Tensor | None,
+    *of_learned: Tensor,
 ) -> None:
     forward = forward_call(call)
+    for gradient in of_learned:
+        plan.apply(Tensor.zero_, gradient)
     if not call.q.numel() or not batch_size(forward):
         for result in dq, dk, dv, dsink, delta:
             if result is not None:
                 plan.apply(Tensor.zero_, result)
         return
-    shape = shape_of(forward)
+    mods = Bindings(plan, forward, dict(zip(learned_slots(call), of_learned, strict=True)))
+    shape = shape_of(forward, mods)
     config = heuristics.base_config(shape)
-    schedule = heuristics.divide(shape, config, max(plan.sms - call.spare_sms, 1), call.deterministic)
+    schedule = heuristics.divide(
+        shape, config, max(plan.sms - call.spare_sms, 1), call.deterministic, mods.differs_by_head
+    )
     config = replace(config, splits_heads=schedule.heads_per_tile < shape.group)
 
     where = sequences(forward, shape, config.tables)
+    if listed_mask := mods.listed_mask(config.block_m, config.block_n, config.tables, where, schedule.is_ordered):
+        config = replace(config, functions=config.functions._replace(listed_mask=listed_mask))
+    lse_unit = 1.0 if config.functions.score_mods else LOG2_E
     stats, sums = _scratch(plan, shape, config)
     dout = batched(addressable(plan, call.dout), 4)
     if delta is not None and shape.q_is_packed:
@@ -49,6 +66,7 @@ def plan_backward(
         o=batched(addressable(plan, call.o), 4),
         dout=dout,
         stats=stats,
+        lse_unit=lse_unit,
         is_ordered=schedule.is_ordered,
         **rows,
         **sums,
@@ -64,7 +82,7 @@ def plan_backward(
     if dk.numel():
         arguments: dict[str, Any] = {name: batched(addressable(plan, getattr(call, name)), 4) for name in "qkv"}
         arguments |= {"dout": dout, "stats": stats, "counter": plan.counters()}
-        arguments |= where | scoring(forward) | schedule._asdict()
+        arguments |= where | scoring(forward) | mods.arguments | schedule._asdict()
         for part, first_slab in heuristics.launches(config):
             own = {"dk": views["dk"], **sums} if part.dk_columns else {}
             own |= {"dv": views["dv"]} if part.dv_columns else {}
@@ -85,7 +103,13 @@ def plan_backward(
         **where,
     )
     if dsink is not None:
-        plan.launch(kernel_for(sink_kernel, config.block_m), stats=stats, sink=wide_sink(plan, call.sink), dsink=dsink)
+        plan.launch(
+            kernel_for(sink_kernel, config.block_m),
+            stats=stats,
+            sink=wide_sink(plan, call.sink),
+            dsink=dsink,
+            lse_unit=lse_unit,
+        )
     for target, gradient in zip(targets.values(), (dq, dk, dv), strict=True):
         if target is not gradient:
             plan.copy(target[..., : gradient.shape[-1]], gradient)

@@ -1,0 +1,1 @@
+"""Masks and score functions that users write with PyTorch's operations."""

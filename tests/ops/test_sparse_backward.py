@@ -1,0 +1,84 @@
+"""Sparse attention's gradients, against autograd through its definition."""
+
+import random
+
+import pytest
+import torch
+from attention_gradients import assert_accurate_gradients, gradients
+from sparse_problems import problem
+
+import tilewright as tw
+
+
+def by_definition(made, q, kv, sink=None):
+    indices = made.indices[:, 0].long()
+    dead = (indices < 0) | (indices >= len(kv))
+    if made.lengths is not None:
+        dead |= torch.arange(indices.shape[1], device=q.device) >= made.lengths[:, None]
+    keys = kv[indices.masked_fill(dead, 0), 0]
+    is_empty = dead.all(1)[:, None, None]
+    logits = (q @ keys.mT * made.scale).masked_fill(dead[:, None] & ~is_empty, -torch.inf)
+    extra = logits.new_full((q.shape[1],), -torch.inf) if sink is None else sink.to(q.dtype).clamp(max=3e4)
+    weights = torch.cat((logits, extra[:, None].expand(*logits.shape[:2], 1)), -1).softmax(-1)[..., :-1]
+    lse = logits.double().logsumexp(-1).masked_fill(is_empty[..., 0], torch.inf)
+    return weights.masked_fill(is_empty, 0) @ keys[..., :512], lse
+
+
+def check(made, with_lse):
+    made = made.but(q=made.q * 4, kv=made.kv * 4)
+    tensors = [x for x in (made.q, made.kv, made.sink) if x is not None]
+    dout = torch.randn(*made.q.shape[:2], 512).to(made.q)
+    dlse = torch.randn(made.q.shape[:2]).to(made.q.device) if with_lse else None
+    if with_lse and made.sink is not None:
+        tensors[2] = made.sink.nan_to_num(posinf=5)
+
+    def ours(q, kv, sink=None):
+        return made.but(q=q, kv=kv, sink=sink).run()[::2]
+
+    found = gradients(ours, tensors, dout, dlse)
+    exact, plain = (
+        gradients(lambda *x: by_definition(made, *x), [x.to(dtype) for x in tensors], dout, dlse)
+        for dtype in (torch.float64, torch.bfloat16)
+    )
+    assert_accurate_gradients(found, exact, plain, "q kv")
+    if made.sink is not None:
+        assert (found[2] - exact[2]).norm() <= 2**-6 * exact[2].norm() + 1e-6
+
+
+def check_random(seed, device, most_queries, most_slots):
+    rng = random.Random(seed)
+    sizes = {
+        "queries": rng.randint(1, most_queries),
+        "heads": rng.choice([16, 64, 72, 128]),
+        "size": rng.choice([512, 576]),
+    }
+    sizes |= {"rows": rng.randint(1, 300), "topk": rng.randint(1, most_slots), "dead": rng.choice([0, 0.3])}
+    check(problem(device, **sizes, lengths=rng.random() < 0.5, sink=rng.random() < 0.5), rng.random() < 0.4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_problems_in_plain_pytorch(seed):
+    check_random(seed, "cpu", 5, 100)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_random_problems_on_the_gpu(seed):
+    check_random(seed, "cuda", 300, 700)
+
+
+@pytest.mark.parametrize("size", [576, pytest.param(512, marks=pytest.mark.slow)])
+def test_repeated_dead_and_cut_slots(device, size):
+    made = problem(device, queries=2, heads=24, size=size, rows=40, topk=110, dead=0.2, sink=True)
+    check(made.but(lengths=torch.tensor([105, 0], dtype=torch.int32, device=device)), with_lse=True)
+
+
+def test_it_says_so_when_it_cannot_be_deterministic():
+    made = problem("cpu")
+    out = tw.sparse_attention(made.q, made.kv.requires_grad_(), made.indices, scale=1.0)[0]
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(RuntimeError, match="no fixed order"):
+            out.sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
