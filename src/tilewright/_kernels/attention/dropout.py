@@ -67,3 +67,10 @@ class Dropout(NamedTuple):
         counter = wrap(sequence) ^ wrap(seed >> 32), wrap(head) ^ wrap(offset)
         key, salt = _philox(words, *counter, wrap(seed))
         return Stream(words, key, salt ^ wrap(offset >> 32), self.threshold)
+
+    @T.macro
+    def held_stream(self, sequence: T.Int, head: T.Expr) -> Stream:
+        """Worked out once, for a warpgroup."""
+        state = [T.alloc_var(T.int64, self.rng_state[place]) for place in T.static_range(2)]
+        stream = self._replace(rng_state=state).stream(sequence, head)
+        return stream._replace(key=T.uint32(T.uniform(stream.key)), salt=T.uint32(T.uniform(stream.salt)))

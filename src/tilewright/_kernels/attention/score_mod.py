@@ -99,6 +99,7 @@ class TileScores:
         self.out_scale = scoring.out_scale * self._factor(scoring.v_scale)
         is_foldable = scoring.q_scale is None or FOLDABLE_SCALES[0] < self.scale < FOLDABLE_SCALES[1]
         self.scales_first = bool(scoring.score_mods) or not is_foldable
+        self.stream = scoring.dropout and scoring.dropout.held_stream(rows.work.sequence, rows.work.head)
         self.softmax_scale = 1.0 if self.scales_first else self.scale
 
     @T.macro
@@ -136,12 +137,11 @@ class TileScores:
     @T.macro
     def dropout(self, key: T.Expr) -> Callable[[T.Expr, T.Expr], T.Expr] | None:
         """Says which of a block's weights are kept. Its tiles have one head, and start at multiples of 16."""
-        if self.scoring.dropout is None:
+        if self.stream is None:
             return None
-        stream = self.scoring.dropout.stream(self.rows.work.sequence, self.rows.work.head)
-        stream = stream._replace(key=T.uint32(T.uniform(stream.key)), salt=T.uint32(T.uniform(stream.salt)))
         first_key = T.assume_within(key if self.walk is None else self.walk.first_key(), 0) // 16 * 16
         first_query = self.rows.token(0) // 16 * 16
+        stream = self.stream
         return lambda i, j: stream.keeps(first_query + i, first_key + j)
 
     @T.macro

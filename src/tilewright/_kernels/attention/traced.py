@@ -31,12 +31,18 @@ class Node(NamedTuple):
 class Captured(NamedTuple):
     dtype: str
     rank: int
+    has_unit_stride: bool  # on its last axis
     learns: bool = False  # whether it gets a gradient
 
 
 def _extreme(is_better: Callable[[Value, Value], Value], pick: Callable[[Value, Value], Value]) -> Callable[..., Value]:
     """PyTorch's keep NaN."""
     return lambda a, b: T.if_then_else(is_better(a, b) | (a != a), a, b) if a.dtype.is_float else pick(a, b)
+
+
+def _bitwise(combine: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    """On truths too. With `&&`, NVRTC would move each load behind a branch of its own."""
+    return lambda a, b: combine(a, b) if a.dtype.is_integer else combine(T.int32(a), T.int32(b)) != 0
 
 
 def _trunc(x: Value) -> Value:
@@ -55,8 +61,8 @@ MEANINGS: dict[str, Callable[..., Value]] = {
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
     "fmod": lambda a, b: _sign(a) * (T.abs(a) % T.abs(b)) if a.dtype.is_float else T.truncmod(a, b),
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
+    "bitwise_and": _bitwise(operator.and_),
+    "bitwise_or": _bitwise(operator.or_),
     "bitwise_xor": operator.xor,
     "bitwise_not": operator.invert,
     "bitwise_left_shift": operator.lshift,
@@ -131,7 +137,7 @@ class Traced:
 
     def parameters(self) -> Any:
         fields = {}
-        for at, (dtype, rank, learns) in enumerate(self.tensors):
+        for at, (dtype, rank, _, learns) in enumerate(self.tensors):
             fields[f"{self.name}_tensor{at}"] = table(f"{self.name}_tensor{at}", rank, dtype)
             fields[f"{self.name}_gradient{at}"] = table(f"{self.name}_gradient{at}", rank, T.float32, learns)
         for at, node in enumerate(self.nodes):
@@ -151,6 +157,16 @@ def _as(value: Value, dtype: str) -> Value:
     if kind.is_float:
         return value if kind.bits >= 32 else T.float32(value)
     return T.int32(value) if kind.is_integer and _fits_int32(value) else value
+
+
+@T.macro
+def _read(address: T.Expr, dtype: T.DType) -> T.Expr:
+    """At once and with no branch, so that NVRTC merges the loads that a row or a column shares."""
+    value = T.alloc_var(dtype, T.make_tensor(address, 1, dtype)[0])
+    return value  # noqa: RET504  (by its name, the variable is read)
+
+
+both = _bitwise(operator.and_)
 
 
 class Mod:
@@ -199,7 +215,7 @@ class Mod:
                 result = self._parameter(op, index)
                 result = result if result.dtype.is_float else T.assume_within(result, -LARGEST_SCALAR, LARGEST_SCALAR)
             elif op == "load":
-                result = self._load(self._parameter("tensor", value), operands)
+                result = self._load(value, operands)
             elif op in ("score", "constant"):
                 result = score[0] if op == "score" else float(value) if T.dtype(dtype).is_float else value
             else:
@@ -222,15 +238,17 @@ class Mod:
         clamped = []
         for index, size in zip(indices or [T.int32(0)], tensor.shape, strict=True):
             unsigned = T.uint32 if index.dtype.bits == 32 else T.uint64
-            counted = index if index.lo >= 0 else T.if_then_else(index < 0, index + size, index)
-            clamped.append(T.assume_within(T.int32(T.min(unsigned(counted), unsigned(size - 1))), 0))
+            counted = unsigned(index) if index.lo >= 0 else T.min(unsigned(index), unsigned(index) + unsigned(size))
+            clamped.append(T.assume_within(T.int32(T.min(counted, unsigned(size - 1))), 0))
         return tuple(clamped)
 
-    def _load(self, tensor: T.GlobalTensor, indices: list[Value]) -> Value:
-        """With no branch, so that NVRTC merges the loads that a row or a column shares."""
-        steps = zip(self._clamped(tensor, indices), tensor.strides, strict=True)
-        address = tensor.address + sum(T.int64(index) * (stride * tensor.dtype.bytes) for index, stride in steps)
-        return T.make_tensor(address, 1, tensor.dtype)[0]
+    def _load(self, slot: int, indices: list[Value]) -> Value:
+        tensor, has_unit_stride = self._parameter("tensor", slot), self.traced.tensors[slot].has_unit_stride
+        strides = (*tensor.strides[:-1], 1 if has_unit_stride else tensor.strides[-1])
+        address = tensor.address
+        for index, stride in zip(self._clamped(tensor, indices), strides, strict=True):
+            address = T.opaque(address) + T.int64(T.uint32(index)) * (stride * tensor.dtype.bytes)
+        return _read(address, tensor.dtype)
 
     def _derivative(self, values: list[Value], source: int) -> Value:
         """Of the result, by one node."""

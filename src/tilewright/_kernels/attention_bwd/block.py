@@ -65,14 +65,20 @@ class Producer:
         )
         self._draw(scheduler)
         for _, tile in queue.follow():
-            is_first = T.alloc_var(T.bool, True)
+            is_first, has_drawn = T.alloc_var(T.bool, True), T.alloc_var(T.bool)
             for step in steps(tile, arguments.schedule.heads_per_tile, arguments.scoring.lists):
                 T.anew()
                 self._load_step(tile, step)
                 if is_first:  # their stage is the last to come free
                     self._load_keys(tile)
+                elif (
+                    not has_drawn and (step.place - tile.first_m) * arguments.schedule.heads_per_tile < self.config.lead
+                ):
+                    self._draw(scheduler)
+                    has_drawn = True
                 is_first = False
-            self._draw(scheduler)
+            if not has_drawn:
+                self._draw(scheduler)
 
     @T.macro
     def _draw(self, scheduler: Scheduler) -> None:

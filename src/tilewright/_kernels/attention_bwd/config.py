@@ -39,6 +39,9 @@ class Config:
     functions: Functions = field(default_factory=Functions)
     early_dv: bool = True
     regs: int = 240
+    order: int = 0
+    ablate: int = 0
+    lead: int = 3
 
     @property
     def block_n(self) -> int:

@@ -96,7 +96,9 @@ class DqSums:
     def _add(self, own: int, place: tuple[T.Int, T.Int], is_first: T.Bool) -> None:
         target = self.sums[(*place, slice(self.first_line, self.first_line + self.config.dq_lines), slice(None))]
         T.mbarrier_wait_parity(self.full[own], self.phase)
-        if is_first:
+        if self.config.ablate:
+            pass
+        elif is_first:
             T.tma_store(self.staging, target)
         else:
             T.tma_store(self.staging, target, add=True)

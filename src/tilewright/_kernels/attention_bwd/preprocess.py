@@ -50,25 +50,27 @@ def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, tables: Tables)
         is_ordered: BOOL,
         sequences: Sequences.parameters(tables),
     ) -> None:
-        with T.Kernel(stats.shape[0] * stats.shape[1], threads=THREADS):
+        with T.Kernel(stats.shape[0] * stats.shape[1], threads=THREADS if block_m % 32 else 2 * THREADS):
             head, block, queries, first_row = own_block(sequences, block_m)
             end, first = queries.start + queries.length, queries.start + first_row
-            products, sums = T.alloc_fragment((block_m, head_dim_v), T.float32), T.alloc_fragment(block_m, T.float32)
+            row = T.thread_in_role()
+            log_sum = T.alloc_var(T.float32, lse[queries.batch, head, first + row] if row < block_m else 0.0)
+            of_lse = T.alloc_var(T.float32, dlse[queries.batch, head, first + row] if row < block_m else 0.0)
+            shape, sums = (block_m, head_dim_v), T.alloc_fragment(block_m, T.float32)
+            products, by_row = T.alloc_fragment(shape, T.float32), T.alloc_shared(block_m, T.float32)
             own_o, own_dout = T.bounded(o, 1, end), T.bounded(dout, 1, end)
-            for i, j in T.Parallel(block_m, head_dim_v):
-                token = first + i
-                products[i, j] = (
-                    T.float32(own_o[queries.batch, token, head, j]) * own_dout[queries.batch, token, head, j]
-                )
+            for i, j in T.Parallel(*shape):
+                at = queries.batch, first + i, head, j
+                products[i, j] = T.float32(own_o[at]) * own_dout[at]
             T.reduce_sum(products, sums, dim=1)
-            for i in T.Parallel(block_m):
-                log_sum = lse[queries.batch, head, first + i]
-                counts = first + i < end and T.abs(log_sum) != T.infinity(T.float32)
-                row_delta = sums[i] - dlse[queries.batch, head, first + i] if counts else 0.0
-                stats[head, block, i] = log_sum * lse_unit if counts else T.infinity(T.float32)
-                stats[head, block, block_m + i] = row_delta
-                if is_given(delta) and first_row + i < queries.span:
-                    delta[queries.batch, head, first + i] = row_delta
+            T.copy(sums, by_row)
+            if row < block_m:
+                counts = first + row < end and T.abs(log_sum) != T.infinity(T.float32)
+                row_delta = by_row[row] - of_lse if counts else 0.0
+                stats[head, block, row] = log_sum * lse_unit if counts else T.infinity(T.float32)
+                stats[head, block, block_m + row] = row_delta
+                if is_given(delta) and first_row + row < queries.span:
+                    delta[queries.batch, head, first + row] = row_delta
             if T.elect():
                 dq_turns[head, block] = 0 if is_ordered else 1
             if not is_ordered and first_row < queries.length:

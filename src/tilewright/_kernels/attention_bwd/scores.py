@@ -1,16 +1,22 @@
 """From a step's products to P and dS, all transposed: a row is a key, and a column is a query."""
 
 import operator
+from typing import NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.attention.mask import MaskMod, Place
 from tilewright._kernels.attention.score_mod import ScoreMod
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
-from tilewright._kernels.attention.traced import Mod
+from tilewright._kernels.attention.traced import Mod, both
 from tilewright._kernels.attention_bwd.block import Block
 from tilewright._kernels.attention_bwd.scheduler import KeyTile, Step
 from tilewright._kernels.common.scan import warp_reduce
 from tilewright._kernels.common.softmax import LOG2_E
+
+
+class Weights(NamedTuple):
+    p: T.RegisterTile  # dV's operand
+    sloped: T.RegisterTile  # P in float32, times the score's derivative unless a function learns
 
 
 class KeyScores:
@@ -42,15 +48,16 @@ class KeyScores:
         return values
 
     @T.macro
-    def weigh(self, step: Step, stage: T.Expr, acc_s: T.RegisterTile, p: T.RegisterTile) -> T.RegisterTile:
-        """Fills `p`. Returns P in float32, times the score's derivative unless a function learns."""
-        weights, lists = T.alloc_fragment(acc_s.shape, T.float32), self.scoring.lists
+    def weigh(self, step: Step, stage: T.Expr, acc_s: T.RegisterTile, acc_dp: T.RegisterTile | None) -> Weights:
+        """Dropout also clears elements of `acc_dp`, which must then be finished."""
+        dtypes, lists = (self.config.dtype, T.float32), self.scoring.lists
+        weights = Weights(*[T.alloc_fragment(acc_s.shape, dtype) for dtype in dtypes])
         if lists is not None and step.is_partial:
-            self._weigh(step, stage, acc_s, p, weights, self._seen_columns(step), lists.mask)
+            self._weigh(step, stage, acc_s, acc_dp, weights, self._seen_columns(step), lists.mask)
         elif (step.m < self.first_open) | (step.m >= self.end_open):
-            self._weigh(step, stage, acc_s, p, weights, self._seen_columns(step))
+            self._weigh(step, stage, acc_s, acc_dp, weights, self._seen_columns(step))
         else:
-            self._weigh(step, stage, acc_s, p, weights, None)
+            self._weigh(step, stage, acc_s, acc_dp, weights, None)
         return weights
 
     @T.macro
@@ -69,26 +76,30 @@ class KeyScores:
         step: Step,
         stage: T.Expr,
         acc_s: T.RegisterTile,
-        p: T.RegisterTile,
-        weights: T.RegisterTile,
+        acc_dp: T.RegisterTile | None,
+        weights: Weights,
         seen: tuple[T.RegisterTile, T.RegisterTile] | None,
         listed_masks: tuple[MaskMod, ...] = (),
     ) -> None:
         scoring, lse, corner = self.scoring, self.stat(stage, 0), self._corner(step)
+        stream = scoring.dropout and scoring.dropout.held_stream(corner.sequence, corner.head)
         for i, j in T.Parallel(*acc_s.shape):
             at, counts = corner.moved(j, i), True
             if seen is not None:
                 counts = T.column_is_below(j, seen[1][i]) & ~T.column_is_below(j, seen[0][i])
             for keeps in (*scoring.mask_mods, *listed_masks):
-                counts = counts & keeps(at)
+                counts = keeps(at) if counts is True else both(counts, keeps(at))
             if scoring.score_mods:  # a bias may be near the end of float32, so the difference comes first
                 score, slope = self._changed(acc_s[i, j], at, scoring.score_mods)
                 weight = T.exp2((score - lse[j]) * LOG2_E)
                 sloped = weight if self.learns else 0.0 if self.is_traced and weight == 0 else weight * slope
             else:
                 weight = sloped = T.exp2(T.fma(acc_s[i, j], scoring.scale * LOG2_E, -lse[j]))
-            p[i, j] = weight if counts else 0.0
-            weights[i, j] = sloped if counts else 0.0
+            is_kept = True if stream is None else stream.keeps(corner.query + j, corner.key + i)
+            weights.p[i, j] = weight if counts & is_kept else 0.0
+            weights.sloped[i, j] = sloped if counts else 0.0
+            if stream is not None and acc_dp is not None:
+                acc_dp[i, j] = acc_dp[i, j] if is_kept else 0.0
 
     @T.macro
     def _changed(self, product: T.Expr, at: Place, score_mods: tuple[ScoreMod, ...]) -> tuple[T.Expr, T.Float]:
@@ -102,17 +113,6 @@ class KeyScores:
         tile, query = self.tile, step.m * self.config.block_m
         position = query + tile.k_length - tile.q_length
         return Place(tile.sequence, step.head, query, position, self._first_key(), tile.k_start)
-
-    @T.macro
-    def drop(self, step: Step, p: T.RegisterTile, acc_dp: T.RegisterTile | None) -> None:
-        assert self.scoring.dropout is not None
-        corner = self._corner(step)
-        stream = self.scoring.dropout.stream(corner.sequence, corner.head)
-        for i, j in T.Parallel(*p.shape):
-            is_kept = stream.keeps(corner.query + j, corner.key + i)
-            p[i, j] = p[i, j] if is_kept else T.cast(0, p.dtype)
-            if acc_dp is not None:
-                acc_dp[i, j] = acc_dp[i, j] if is_kept else 0.0
 
     @T.macro
     def differentiate(

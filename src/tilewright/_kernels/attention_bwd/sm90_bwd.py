@@ -51,6 +51,8 @@ class Consumer:
                 if config.dk_columns:
                     T.mbarrier_wait_parity(block.values.pipeline.full[kv_stage], self.kv_state.phase)
                 self.kv_state.consumer_wait()
+                if config.dk_columns:
+                    self._make_parts()
                 for step in steps(tile, self.arguments.schedule.heads_per_tile, self.arguments.scoring.lists):
                     if config.dk_columns:
                         self.step(scores, step, kv_stage, acc_dk, acc_dv)
@@ -73,15 +75,12 @@ class Consumer:
         acc_s = self._start_scores(block.keys.tiles[kv_stage], block.queries.tiles[q_stage], config.head_dim)  # K Q'
         do_stage = self.do_state.consumer_wait()
         acc_dp = self._start_scores(block.values.tiles[kv_stage], block.douts.tiles[do_stage], config.head_dim_v)
-        T.wait_wgmma(1)
-        p = T.alloc_fragment(acc_s.shape, config.dtype)
-        weights = scores.weigh(step, q_stage, acc_s, p)  # P = exp(S - lse)
-        starts_dv_early = acc_dv is not None and config.early_dv and not config.functions.dropout
+        T.wait_wgmma(0 if config.functions.dropout else 1)
+        p, weights = scores.weigh(step, q_stage, acc_s, acc_dp)  # P = exp(S - lse)
+        starts_dv_early = acc_dv is not None and config.early_dv
         if starts_dv_early:
             self._start_sum(p, block.douts.tiles[do_stage], acc_dv)  # dV += P dO
         T.wait_wgmma(int(starts_dv_early))
-        if config.functions.dropout:
-            scores.drop(step, p, acc_dp)
         if acc_dv is None:
             block.douts.pipeline.release_by_warp(do_stage)
         ds = scores.differentiate(step, q_stage, acc_s, weights, acc_dp)  # dS = P (dP - D)
@@ -90,19 +89,29 @@ class Consumer:
         self._share(ds)
         if config.out_stages and step.is_last:
             block.values.pipeline.release_by_warp(kv_stage)
+        if config.order:
+            self._start_sum(ds, block.queries.tiles[q_stage], acc_dk)  # dK += dS Q
+            T.wait_wgmma(1)
+            if acc_dv is not None:
+                block.douts.pipeline.release_by_warp(do_stage)
         T.mbarrier_wait_parity(block.ds_pipeline.full[0], self.ds_phase)
         self.ds_phase ^= 1
-        if not config.early_dv:
+        if not config.early_dv and not config.order:
             T.wait_wgmma(0)
-        parts = self._start_dq(block.keys.tiles[kv_stage])  # dQ' = K' dS
-        self._start_sum(ds, block.queries.tiles[q_stage], acc_dk)  # dK += dS Q
-        T.wait_wgmma(1)
-        block.ds_pipeline.release_by_warp(0)
-        if acc_dv is not None:
-            block.douts.pipeline.release_by_warp(do_stage)
-        self._stage_dq(parts)
-        T.wait_wgmma(0)
-        block.queries.pipeline.release_by_warp(q_stage)
+        self._start_dq(block.keys.tiles[kv_stage])  # dQ' = K' dS
+        if not config.order:
+            self._start_sum(ds, block.queries.tiles[q_stage], acc_dk)  # dK += dS Q
+            T.wait_wgmma(1)
+            if acc_dv is not None:
+                block.douts.pipeline.release_by_warp(do_stage)
+            self._stage_dq()
+            T.wait_wgmma(0)
+            block.queries.pipeline.release_by_warp(q_stage)
+        else:
+            T.wait_wgmma(len(self.parts))
+            block.queries.pipeline.release_by_warp(q_stage)
+            T.wait_wgmma(0)
+            self._stage_dq()
 
     @T.macro
     def dv_step(self, scores: KeyScores, step: Step, kv_stage: T.Expr, acc_dv: T.RegisterTile) -> None:
@@ -110,10 +119,7 @@ class Consumer:
         block, q_stage = self.block, self.q_state.consumer_wait()
         acc_s = self._start_scores(block.keys.tiles[kv_stage], block.queries.tiles[q_stage], self.config.head_dim)
         T.wait_wgmma(0)
-        p = T.alloc_fragment(acc_s.shape, self.config.dtype)
-        scores.weigh(step, q_stage, acc_s, p)
-        if self.config.functions.dropout:
-            scores.drop(step, p, None)
+        p, _ = scores.weigh(step, q_stage, acc_s, None)
         T.fence_proxy_async()  # TMA refills the statistics
         block.queries.pipeline.release_by_warp(q_stage)
         do_stage = self.do_state.consumer_wait()
@@ -153,24 +159,33 @@ class Consumer:
         T.sync_warp()
 
     @T.macro
-    def _start_dq(self, keys: T.Region) -> list[tuple[T.RegisterTile, T.Int, T.Int]]:
-        """Returns each of this consumer's parts, with its slab and its first query."""
-        config, slabs, parts = self.config, whole_slabs(self.config.dk_columns) // SLAB, []
+    def _make_parts(self) -> None:
+        """This consumer's parts of dQ, each with its slab and its first query."""
+        config, slabs = self.config, whole_slabs(self.config.dk_columns) // SLAB
         by_slabs = self.block.ds.shape[0] == 1
         count = slabs // config.consumers if by_slabs else slabs
         width = config.block_m if by_slabs else config.block_m // config.consumers
-        for part in T.static_range(count):
-            slab, query = (self.index * count + part, 0) if by_slabs else (part, self.index * width)
-            acc_dq, column = T.alloc_fragment((SLAB, width), T.float32), self.block.first_column + slab * SLAB
-            k, ds = keys[:, column : column + SLAB], self.block.ds[0 if by_slabs else self.index, :, :width]
-            T.wgmma_gemm(k, ds, acc_dq, transpose_A=True, clear_accum=True)
-            parts.append((acc_dq, slab, query))
-        return parts
+        corners = [
+            (self.index * count + part, 0) if by_slabs else (part, self.index * width) for part in T.static_range(count)
+        ]
+        self.parts = [(T.alloc_fragment((SLAB, width), T.float32), *corner) for corner in corners]
 
-    def _stage_dq(self, parts: list[tuple[T.RegisterTile, T.Int, T.Int]]) -> None:
+    @T.macro
+    def _start_dq(self, keys: T.Region) -> None:
+        ds = self.block.ds[0 if self.block.ds.shape[0] == 1 else self.index]
+        for acc_dq, slab, _ in self.parts:
+            column = self.block.first_column + slab * SLAB
+            T.wgmma_gemm(
+                keys[:, column : column + SLAB], ds[:, : acc_dq.shape[1]], acc_dq, transpose_A=True, clear_accum=True
+            )
+
+    @T.macro
+    def _stage_dq(self) -> None:
+        self.block.ds_pipeline.release_by_warp(0)
         self.block.dq.acquire()
-        for part in parts:
-            self.block.dq.stage(*part)
+        if self.config.ablate < 2:
+            for part in self.parts:
+                self.block.dq.stage(*part)
         self.block.dq.publish()
 
     @T.macro

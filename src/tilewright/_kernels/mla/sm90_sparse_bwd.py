@@ -92,7 +92,7 @@ class Block:
         self.keys = T.alloc_shared((STAGES, BLOCK_N, self.head_dim), T.bfloat16)
         self.p, self.ds = [T.alloc_shared((STAGES, BLOCK_HEADS, BLOCK_N), T.bfloat16) for _ in T.static_range(2)]
         self.delta = T.alloc_shared(BLOCK_HEADS, T.float32)
-        self.loaded, self.delta_ready = T.alloc_barrier(1), T.alloc_barrier(128)
+        self.loaded, self.delta_ready = T.alloc_barrier(1), T.alloc_barrier(256)
         self.keys_full, self.p_full = T.alloc_barrier([256] * STAGES), T.alloc_barrier([128] * STAGES)
         self.scores = Pipeline(
             STAGES, consumers=4, producers=128
@@ -123,9 +123,10 @@ class Block:
 
     @T.macro
     def _begin(self, columns: slice) -> T.RegisterTile:
-        """Starts the first gathers, and returns these columns of dQ."""
+        """Starts the first gathers, finds half of D, and returns these columns of dQ."""
         for step in T.static_range(STAGES):
             self._gather(step, self._rows(step), columns)
+        self._find_delta(0 if columns.start else BLOCK_HEADS // 2)
         acc_dq = T.alloc_fragment((BLOCK_HEADS, columns.stop - columns.start), T.float32)
         T.clear(acc_dq)
         return acc_dq
@@ -144,8 +145,16 @@ class Block:
 
     @T.macro
     def _store_dq(self, acc_dq: T.RegisterTile, columns: slice) -> None:
+        """Through this warpgroup's own columns of the keys' stages."""
         for i, j in T.Parallel(*acc_dq.shape):
-            self.arguments.dq[self.query, self.head + i, columns.start + j] = acc_dq[i, j]
+            self.keys[i // BLOCK_N, i % BLOCK_N, columns.start + j] = acc_dq[i, j]
+        T.fence_proxy_async()
+        T.sync_threads()
+        if T.elect():
+            for stage in T.static_range(STAGES):
+                head = self.head + stage * BLOCK_N
+                T.tma_store(self.keys[stage, :, columns], self.arguments.dq[self.query, head : head + BLOCK_N, columns])
+            T.tma_store_wait()
 
     @T.macro
     def _log_sums(self, head: T.Expr) -> tuple[T.Expr, T.Expr, T.Expr]:
@@ -207,34 +216,27 @@ class Block:
         self._store_dq(acc_dq, columns)
 
     @T.macro
-    def _find_delta(self) -> None:
-        """D = rowsum(dO * O), less what the gradient of `lse` adds; and this query's term of the sink's gradient."""
-        arguments, height = self.arguments, 16
-        for top in T.serial(0, BLOCK_HEADS, height, unroll=False):
-            shape, sums = (height, HEAD_DIM_V), T.alloc_fragment(height, T.float32)
-            products = T.alloc_fragment(shape, T.float32, layout=T.row_layout(shape, 8, 8))
-            for i, j in T.Parallel(
-                height,
-                HEAD_DIM_V,
-            ):
-                at = self.query, self.head + top + i, j
-                products[i, j] = T.float32(arguments.o[at]) * T.float32(arguments.dout[at])
-            T.reduce_sum(products, sums, dim=1)
-            for i in T.Parallel(height):
-                at = self.query, self.head + top + i
-                lse, sink, joint = self._log_sums(at[1])
-                counts, of_lse = joint != T.infinity(T.float32), arguments.dlse[at] / arguments.log_unit
-                self.delta[top + i] = (
-                    sums[i] - (of_lse * T.exp2(joint - lse) if of_lse != 0 else 0.0) if counts else 0.0
-                )
-                arguments.dsink_terms[at] = -T.exp2(sink - joint) * sums[i] if counts else 0.0
+    def _find_delta(self, top: int) -> None:
+        """For half of the heads: D = rowsum(dO * O) less the part of `lse`, and the terms of the sink's gradient."""
+        arguments, shape = self.arguments, (BLOCK_HEADS // 2, HEAD_DIM_V)
+        products = T.alloc_fragment(shape, T.float32, layout=T.row_layout(shape, 8, 8))
+        sums = T.alloc_fragment(shape[0], T.float32)
+        for i, j in T.Parallel(*shape):
+            element = self.query, self.head + top + i, j
+            products[i, j] = T.float32(arguments.o[element]) * T.float32(arguments.dout[element])
+        T.reduce_sum(products, sums, dim=1)
+        for i in T.Parallel(shape[0]):
+            at = self.query, self.head + top + i
+            lse, sink, joint = self._log_sums(at[1])
+            counts, of_lse = joint != T.infinity(T.float32), arguments.dlse[at] / arguments.log_unit
+            self.delta[top + i] = sums[i] - (of_lse * T.exp2(joint - lse) if of_lse != 0 else 0.0) if counts else 0.0
+            arguments.dsink_terms[at] = -T.exp2(sink - joint) * sums[i] if counts else 0.0
         T.mbarrier_arrive(self.delta_ready[0])
 
     @T.macro
     def scatter(self) -> None:
         """dKV' = Q' dS + dO' P, some slabs at a time."""
         sums, state = self.arguments.dkv_sums, PipelineState(self.scores)
-        self._find_delta()
         for step, _, _ in self._steps():
             rows = self._rows(step)
             stage = state.consumer_wait()

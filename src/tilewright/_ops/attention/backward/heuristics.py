@@ -1,5 +1,6 @@
 """Chooses the backward kernels' configurations, and divides their work."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,6 +19,8 @@ HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512)  # those that are compiled; others 
 
 _MOST_COLUMNS = 320  # of dK and dV together, that a consumer's registers hold beside a step's scores
 _MOST_OF_ONE = 256
+_TILE_STEPS, _SPLIT_STEPS = 1, 5  # what it costs to end a tile: by storing dK and dV, and by adding to them
+_HEADS_AT_ONCE = 8  # even if they do not fit in L2: enough tiles of each still walk side by side
 
 
 class Launch(NamedTuple):
@@ -58,6 +61,7 @@ def base_config(shape: Shape) -> Config:
         dv_columns=head_dim_v,
         consumers=1 if max(head_dim, head_dim_v) > _MOST_OF_ONE else 2,
         block_m=_block_m(shape),
+        early_dv=head_dim + head_dim_v < _MOST_COLUMNS or _block_m(shape) < 48,
         tables="none" if shape.tables == "none" else "all",
         functions=shape.functions,
     )
@@ -84,18 +88,29 @@ def _with_stages(config: Config) -> Config:
     return config
 
 
-def divide(shape: Shape, config: Config, sms: int, is_ordered: bool, needs_one_head: bool) -> Schedule:
-    """A tile that takes more of a group's heads adds to dK and dV less often, but is longer and fills more of L2."""
+def divide(shape: Shape, config: Config, sms: int, is_deterministic: bool, needs_one_head: bool) -> Schedule:
+    """A tile that takes a group's heads together writes dK and dV once, and needs no scratch for them."""
     n_blocks = Blocks.count(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
-    seen_queries = min(shape.q_length, shape.seen_keys * cdiv(shape.q_length, shape.k_length))
-    query_bytes = 6 * shape.head_dim + 2 * shape.head_dim_v  # q, dO and dQ's sums
-    fit_l2 = max(L2_BYTES // (seen_queries * query_bytes), 1)
+    seen_queries = min(shape.q_length, shape.seen_keys * cdiv(shape.q_length, max(shape.k_length, 1)))
+    steps = cdiv(seen_queries, config.block_m)
 
-    def suits(heads: int) -> bool:
-        has_enough_tiles = n_blocks * shape.heads // heads >= 6 * sms
-        return shape.group % heads == 0 and (heads == 1 or (has_enough_tiles and 2 * heads <= fit_l2))
+    def time(heads: int) -> float:
+        """In steps. Tiles of many lengths go longest first, and end together if each worker has a few."""
+        tiles, each = (
+            n_blocks * shape.heads / heads,
+            heads * steps + (_TILE_STEPS if heads == shape.group else _SPLIT_STEPS),
+        )
+        if shape.is_uneven and seen_queries == shape.q_length:
+            return each * max(tiles / sms + (3 if shape.k_is_packed else 0), 3.6) / 2
+        return each * math.ceil(tiles / sms)
 
-    heads_per_tile = max(filter(suits, range(1, 2 if needs_one_head else shape.group + 1)))
+    divisors = [heads for heads in range(1, 2 if needs_one_head else shape.group + 1) if shape.group % heads == 0]
+    heads_per_tile = min(divisors, key=time)
     tiles = n_blocks * shape.heads // heads_per_tile
-    heads_at_once = max(fit_l2 // heads_per_tile, 1) if shape.is_uneven or is_ordered else 1
+    # Ordered sums need no clearing, which pays as long as few tiles queue for each.
+    has_short_queues = shape.seen_keys <= 8 * config.block_n and not (shape.k_is_packed or shape.is_listed)
+    is_ordered = is_deterministic or (has_short_queues and heads_per_tile == shape.group)
+    query_bytes = 6 * shape.head_dim + 2 * shape.head_dim_v  # q, dO and dQ's sums
+    fit_l2 = L2_BYTES // max(heads_per_tile * seen_queries * query_bytes, 1)
+    heads_at_once = max(fit_l2, _HEADS_AT_ONCE) if shape.is_uneven or is_ordered else 1
     return Schedule(min(sms, tiles), tiles, heads_per_tile, heads_at_once, is_ordered)

@@ -48,7 +48,9 @@ def bind(name: str, nodes: Nodes, tensors: Sequence[Tensor], gradients: Mapping[
     kinds = []
     for place, slot in enumerate(slots):
         tensor, gradient = tensors[slot], (gradients or {}).get(slot)
-        kinds.append(Captured(dtype_name(tensor.dtype), max(tensor.dim(), 1), gradient is not None))
+        kinds.append(
+            Captured(dtype_name(tensor.dtype), max(tensor.dim(), 1), tensor.stride()[-1:] == (1,), gradient is not None)
+        )
         arguments[f"{name}_tensor{place}"] = torch.atleast_1d(tensor)
         if gradient is not None:
             arguments[f"{name}_gradient{place}"] = torch.atleast_1d(gradient)
