@@ -67,6 +67,16 @@ def fp8_products():
     warmup.quantize(128, 1, power_of_two=True, dtype=FP32)
 
 
+def gated_layers():
+    for tokens in 1, 64, 256, 1024, 8192:
+        warmup.moe(tokens, dtype=E4M3)
+        warmup.moe(tokens, train=tokens > 256)
+    warmup.moe(8192, experts=32, gpt_oss=True, train=True)
+    warmup.moe(8192, experts=2048, dtype=FP16, gelu_tanh=True)
+    for tokens, dtype in product((1, 8192), (BF16, E4M3)):
+        warmup.gated_linear(tokens, dtype=dtype, gelu_tanh=True)
+
+
 def attentions():
     sizes = [(size, size) for size in (16, 32, 40, 64, 80, 96, 128, 160, 192, 256, 384, 512)] + [(192, 128)]
     for (size, value_size), queries in product(sizes, (1, 4096)):
@@ -167,6 +177,7 @@ def kernels():
     with collecting() as found:
         products()
         fp8_products()
+        gated_layers()
         attentions()
         indexers()
         latent_attentions()

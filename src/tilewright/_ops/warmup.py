@@ -18,6 +18,9 @@ from tilewright._ops.gemm import api as gemm_api
 from tilewright._ops.indexer import api as indexer_api
 from tilewright._ops.mla import api as mla_api
 from tilewright._ops.mla_decode import api as mla_decode_api
+from tilewright._ops.moe import api as moe_api
+from tilewright._ops.moe.call import Layer, LayerBackward
+from tilewright._ops.moe.torch_ops import layer_backward_op, layer_op
 from tilewright._ops.quantize import api as quantize_api
 from tilewright._runtime import cache
 from tilewright._runtime.kernel import Kernel, collecting, compiled, is_cached
@@ -30,6 +33,7 @@ _empty = partial(torch.empty, device="meta")
 _STEP_BATCHES = 1, 2, 16, 1024
 _STEP_TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 8192
 _STEP_CAPACITIES = 1, 8192, 1 << 20  # of a row of the page table, in tokens
+_LAYER_TOKENS = sorted({round(2 ** (step / 4)) for step in range(65)})  # closer than any two changes of a tiling
 
 
 def _matrices(*shape: int, dtype: torch.dtype, transposed: bool = False) -> torch.Tensor:
@@ -105,6 +109,56 @@ def masked_matmul(
 ) -> None:
     a, b = _matrices(groups, m, k, dtype=dtype), _matrices(groups, k, n, dtype=dtype, transposed=True)
     gemm_api.masked_matmul(a, b, _ints(groups), expected_rows=rows, **_scales(a, b, b_scales))
+
+
+def _gate_up(tokens: int, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+    """x, the matrices, and their scale if they are FP8. Then x is bfloat16."""
+    scale = _empty((1,) * len(shape)) if dtype == E4M3 else None
+    x = _empty(tokens, shape[-1], dtype=dtype if scale is None else BF16)
+    return x, _empty(shape, dtype=dtype), scale
+
+
+def _token_counts(tokens: int) -> Sequence[int]:
+    return [tokens] if tokens else _LAYER_TOKENS
+
+
+def moe(
+    tokens: int = 0,
+    experts: int = 128,
+    topk: int = 8,
+    d: int = 2048,
+    f: int = 768,
+    dtype: torch.dtype = BF16,
+    gelu_tanh: bool = False,
+    gpt_oss: bool = False,
+    train: bool = False,
+) -> None:
+    """With no `tokens`, for any number of them. The activation is SiLU by default, and gpt-oss's has biases."""
+    activation = "gpt_oss" if gpt_oss else "gelu_tanh" if gelu_tanh else "silu"
+    for count, id_dtype in product(_token_counts(tokens), (torch.int32, torch.int64)):
+        x, gate_up, scale = _gate_up(count, (experts, 2 * f, d), dtype)
+        tensors = (
+            x,
+            gate_up,
+            _empty(experts, d, f, dtype=dtype),
+            _empty(count, topk, dtype=id_dtype),
+            _empty(count, topk),
+        )
+        biases: dict[str, Any] = (
+            {"gate_up_bias": x.new_empty(experts, 2 * f), "down_bias": x.new_empty(experts, d)} if gpt_oss else {}
+        )
+        call = Layer(*tensors, activation=activation, gate_up_scale=scale, down_scale=scale)._replace(**biases)
+        kept = layer_op.call(call._replace(keeps_preactivation=train))[1]
+        if train:
+            layer_backward_op.call(LayerBackward(x, kept, *tensors, activation, None, False, True, True, True, gpt_oss))
+
+
+def gated_linear(
+    tokens: int = 0, d: int = 4096, f: int = 12288, dtype: torch.dtype = BF16, gelu_tanh: bool = False
+) -> None:
+    for count in _token_counts(tokens):
+        x, gate_up, scale = _gate_up(count, (2 * f, d), dtype)
+        moe_api.gated_linear(x, gate_up, activation="gelu_tanh" if gelu_tanh else "silu", gate_up_scale=scale)
 
 
 def quantize(rows: int = 1, columns: int = 128, power_of_two: bool = False, dtype: torch.dtype = BF16) -> None:
@@ -211,7 +265,7 @@ def packed_sparse_attention(token_bytes: int = 656, extra: bool = False) -> None
 
 
 # A new operation is one more function here. Its parameters, with their defaults, are what `tilewright warm` takes.
-_PRODUCTS = matmul, grouped_matmul, k_grouped_matmul, masked_matmul
+_PRODUCTS = matmul, grouped_matmul, k_grouped_matmul, masked_matmul, moe, gated_linear
 _MLA = sparse_attention, packed_sparse_attention, latent_attention, index_scores, top_indices
 OPERATORS: dict[str, Callable[..., None]] = {
     operator.__name__: operator for operator in (*_PRODUCTS, quantize, attention, serving, *_MLA)

@@ -9,6 +9,7 @@ from tilewright._tools.bench.workload import Family, Workload
 _FILES = [  # beside this one, each with its own `FAMILIES`
     "gemm",
     "fp8",
+    "moe",
     "attention",
     "engine",
     "indexer",

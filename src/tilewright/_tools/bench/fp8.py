@@ -73,7 +73,7 @@ def m_masked(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
     return checked_gemms(calls, [(left[g, :size], right[g], d[g, :size]) for g, size in enumerate(sizes)])
 
 
-def _cast_rows(x: Tensor) -> Pair:
+def cast_rows(x: Tensor) -> Pair:
     runs = x.float().unflatten(1, (-1, 128))
     scales = runs.abs().amax(2).clamp_min(1e-4) / 448
     return (runs / scales[..., None]).to(torch.float8_e4m3fn).flatten(1), scales
@@ -83,7 +83,7 @@ def cast(rig: Rig, m: int, k: int) -> Contest:
     x = rig.randn(m, k)
     calls = rig.each(DEEP_GEMM, "per_token_cast_to_fp8", x, False) | {OURS: partial(quantize, x)}
     if rig.device.type == "cuda":
-        calls["torch_compiled"] = partial(torch.compile(_cast_rows, dynamic=False), x)
+        calls["torch_compiled"] = partial(torch.compile(cast_rows, dynamic=False), x)
 
     def sample(call: Callable[[], Any]) -> Samples:
         (values, scales), rows = call(), spread(m, 64)
