@@ -1,11 +1,14 @@
 """Holds every model of Transformers to its own `eager` attention: `python tests/model_sweep.py [FAMILY ...]`.
 
+With `--experts` it holds the models that have experts to their `eager` experts instead.
+
 The models run in float32 on the plain PyTorch form of our attention, so that a wrong mask or a lost option stands far
 above rounding. Each class gets one line, with one of the verdicts below.
 """
 
 import inspect
 import multiprocessing
+import re
 import resource
 import sys
 import warnings
@@ -19,7 +22,8 @@ import transformers
 from tiny_models import BATCH, TOKENS
 
 from tilewright._ops.attention.torch_ops import plain_attention_op
-from tilewright.compat.transformers import _attention
+from tilewright._ops.moe import checks as moe_checks
+from tilewright.compat.transformers import _attention, _experts
 
 AGREES = "agrees"
 KEYLESS = "agrees but for keyless queries"  # `eager` gives those the mean of all values, and we give zero
@@ -148,6 +152,36 @@ def _brief(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
 
 
+def families_with_experts():
+    folder = Path(transformers.models.__file__).parent
+    sources = {family: "".join(x.read_text() for x in (folder / family).glob("modeling_*.py")) for family in families()}
+    return [
+        family for family, source in sources.items() if re.search(r"^class \w*(Expert|Mo[eE])\w*\(nn\.", source, re.M)
+    ]
+
+
+def judge_experts(model_class):
+    """In float32 too. The inputs are scaled up, so that the limits of clamped activations count."""
+    try:
+        config, eager, inputs = _working_instance(model_class)
+        eager.set_experts_implementation("eager")
+    except Exception as error:
+        return UNBUILT, _brief(error)
+    with (
+        mock.patch.object(moe_checks, "HALVES", (torch.float32,)),
+        mock.patch.object(_experts, "moe", wraps=_experts.moe) as moe,
+    ):
+        try:
+            ours = tiny_models.build(model_class, config, "eager", experts_implementation="tilewright")
+            for model in eager, ours:
+                for name, weight in model.named_parameters():
+                    weight.data *= 8 if "gate_up_proj" in name else 1
+            difference = _difference(_run("plain", ours, inputs), _run("plain", eager, inputs))
+        except Exception as error:
+            return REFUSED if _is_refusal(error) else WRONG, _brief(error)
+    return WRONG if not difference < TOLERANCE else AGREES if moe.called else UNAFFECTED, f"off by {difference:.2g}"
+
+
 def judge(model_class):
     """A verdict, and what it rests on."""
     try:
@@ -185,7 +219,7 @@ def judge(model_class):
     return verdict if op.call.called else UNAFFECTED, "; ".join(agreed)
 
 
-def _judge_family(family, sender):
+def _judge_family(family, judge, sender):
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
     resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
     warnings.simplefilter("ignore")
@@ -196,10 +230,10 @@ def _judge_family(family, sender):
         sender.send(judge(model_class))
 
 
-def judge_family(family):
+def judge_family(family, judge=judge):
     """The name, verdict and details of each of its classes, from a process with limits on time and memory."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=_judge_family, args=(family, sender))
+    process = multiprocessing.get_context("fork").Process(target=_judge_family, args=(family, judge, sender))
     process.start()
     sender.close()
 
@@ -218,8 +252,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     judge(transformers.LlamaModel)  # so that no family's process pays for the imports that all need
     counts = Counter()
-    for family in sys.argv[1:] or families():
-        for name, verdict, details in judge_family(family):
+    of_experts = "--experts" in sys.argv
+    for family in sys.argv[1 + of_experts :] or (families_with_experts() if of_experts else families()):
+        for name, verdict, details in judge_family(family, judge_experts if of_experts else judge):
             counts[verdict] += 1
             print(verdict, family, name, details, sep="\t", flush=True)
     print(dict(counts))

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import re
+from itertools import product
 
 import torch
 import transformers
@@ -105,9 +106,10 @@ def configuration(model_class, recipe):
     return model_class.config_class.from_dict(values | SPECIAL.get(values["model_type"], {}))
 
 
-def build(model_class, config, attention):
+def build(model_class, config, attention, **options):
     """In float32. The weights are large enough for any change in attention to show, and the same at each call."""
-    return _randomised(model_class._from_config(copy.deepcopy(config), attn_implementation=attention).float().eval())
+    model = model_class._from_config(copy.deepcopy(config), attn_implementation=attention, **options)
+    return _randomised(model.float().eval())
 
 
 def check_size(model_class, config):
@@ -193,3 +195,19 @@ def model_classes(family):
     names = [name for name, module in package._class_to_module.items() if module.startswith("modeling_")]
     found = [getattr(package, name) for name in sorted(names) if "pretrained" not in name.lower()]
     return [x for x in found if isinstance(x, type) and issubclass(x, transformers.PreTrainedModel)]
+
+
+def layers_of_experts(family):
+    """One of each of its classes that take `experts_implementation`, with the model's own settings but for sizes."""
+    package = getattr(transformers.models, family)
+    configs = [getattr(package, name) for name, file in package._class_to_module.items() if file.startswith("config")]
+    sizes = {r"(?!.*(per_tok|top|shared|group|zero)).*experts": 4, r".*(intermediate|ffn).*(size|dim)|hidden_size": 32}
+    for module in {inspect.getmodule(model) for model in model_classes(family)}:
+        for layer_class in (x for x in vars(module).values() if isinstance(x, type) and hasattr(x, "_apply_gate")):
+            config = max((x() for x in configs), key=lambda x: ("Text" in type(x).__name__, "expert" in str(x.to_dict())))
+            for name, (pattern, size) in product(list(vars(config)), sizes.items()):
+                if re.fullmatch(pattern, name) and not isinstance(vars(config)[name], bool):
+                    vars(config)[name] = size
+            config._experts_implementation = "eager"
+            takes_index = "layer_idx" in inspect.signature(layer_class.__init__).parameters
+            yield _randomised(layer_class(config, **{"layer_idx": 0} if takes_index else {}))

@@ -21,6 +21,7 @@ __all__ = [
     "masked_matmul",
     "matmul",
     "moe",
+    "nn",
     "quantize",
     "simulate",
     "sparse_attention",

@@ -1,6 +1,7 @@
 """The names of the `tilewright` namespace."""
 
 from tilewright import compat as compat
+from tilewright import nn as nn
 from tilewright._ir.source import KernelError as KernelError
 from tilewright._ir.source import SimulationError as SimulationError
 from tilewright._ops.attention.api import attention as attention

@@ -101,11 +101,63 @@ def test_encoders(kind, padding):
     assert_as_accurate(model, lambda model: model(tokens, attention_mask=real)[0][real.bool()], on_kernels=False)
 
 
-def test_packed_sequences_do_not_see_each_other():
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("told_by", ["positions", "starts", "both", "starts under a mask"])
+def test_packed_sequences_do_not_see_each_other(kind, told_by, calls):
+    def run(model):
+        if model.config._attn_implementation != "tilewright":
+            return torch.cat([model(part).logits for part in tokens.split([5, 8], 1)], 1)
+        options = {"use_cache": told_by.startswith("starts")}  # with a cache, Transformers ignores the positions
+        if told_by != "positions":
+            options |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 8, "max_length_k": 8}
+        if told_by == "starts under a mask":
+            options["attention_mask"] = (
+                torch.ones(2, 1, 13, 13, dtype=torch.bool).tril().triu(-5 if kind == "mistral" else -13)
+            )
+        return model(tokens, position_ids=positions, **options).logits
+
     tokens, positions = batch("none")[0], torch.cat((torch.arange(5), torch.arange(8))).expand(2, -1)
-    assert_as_accurate(
-        tiny("llama"), lambda model: model(tokens, position_ids=positions, use_cache=False).logits, on_kernels=False
+    starts = torch.tensor([0, 5, 13, 18, 26], dtype=torch.int32)
+    assert_as_accurate(tiny(kind), run, on_kernels=False)
+    assert told_by == "starts under a mask" or all(call.mask is None and call.q_starts is not None for call in calls)
+
+
+def test_dropout_follows_the_mode_and_the_seed():
+    def logits(seed):
+        torch.manual_seed(seed)
+        return model(tokens).logits
+
+    model, tokens = tiny("llama", attention_dropout=0.5), batch("none")[0]
+    model.set_attn_implementation("tilewright")
+    assert torch.equal(logits(1), logits(2))
+    model.train()
+    assert torch.equal(logits(1), logits(1)) and not torch.equal(logits(1), logits(2))
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("kind", "uses_pages"), [("llama", False), ("llama", True), ("gemma2", False)])
+def test_continuous_batching(place, kind, uses_pages, calls, monkeypatch):
+    """Each token that is made must be the best, or as good as that within rounding, for `eager` in float32."""
+    batching = transformers.generation.continuous_batching
+    if not hasattr(batching.ContinuousBatchingManager, "switch_to_cb_friendly_attn"):
+        pytest.skip("this release of Transformers has another kind of continuous batching")
+    if place == "cpu":  # Transformers keeps block tables for GPUs
+        monkeypatch.setattr(batching.initialization, "ensure_block_table_is_available", lambda *_: None)
+    model = tiny(kind, place)
+    model.set_attn_implementation("tilewright")
+    prompts = [torch.randint(1, SIZES["vocab_size"], (length,)).tolist() for length in (3, 29, 11, 17)]
+    settings = transformers.ContinuousBatchingConfig(
+        page_size=16, num_blocks=32, max_batch_tokens=24, max_blocks_per_request=4 if uses_pages else 0
     )
+    greedy = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    results = model.generate_batch(prompts, generation_config=greedy, continuous_batching_config=settings)
+    assert len(results) == len(prompts) and all(call.mask is None for call in calls)
+    assert calls and any(call.page_table is not None for call in calls) == uses_pages
+    model.float().set_attn_implementation("eager")
+    for result in results.values():
+        made = torch.tensor(result.generated_tokens, device=place)
+        logits = model(torch.tensor([result.prompt_ids + result.generated_tokens], device=place)).logits[0, -7:-1]
+        assert len(made) == 6 and (logits.amax(1) - logits[range(6), made]).max() < 0.1 * logits.std()
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -157,14 +209,10 @@ def test_what_is_not_offered_raises():
 
     with pytest.raises(NotImplementedError, match="float32"):
         run(tiny("llama").float())
-    with pytest.raises(NotImplementedError, match="dropout"):
-        run(tiny("llama", attention_dropout=0.1).train())
     with pytest.raises(NotImplementedError, match="additive"):
         run(tiny("llama"), attention_mask=torch.randn(2, 1, PROMPT + STEPS, PROMPT + STEPS))
     with pytest.raises(NotImplementedError, match="attention interface"):
         run(tiny("bloom"))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        run(tiny("llama")).logits.sum().backward()
 
 
 @pytest.mark.parametrize("name", ["LlamaModel", "Gemma2Model", "GptOssModel", "Qwen3VLTextModel"])

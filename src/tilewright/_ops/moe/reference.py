@@ -27,7 +27,7 @@ def _share(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
     return share, share * (1 - share) * scale * (1 + 3 * cubic)
 
 
-def _activated(activation: Activation, preactivation: Tensor) -> tuple[Tensor, Tensor]:
+def activated(activation: Activation, preactivation: Tensor) -> tuple[Tensor, Tensor]:
     """For `[rows, 2, f]`: the activation, and its derivatives in that shape."""
     (gate, up), limit = preactivation.float().unbind(1), activation.limit or math.inf
     x, factor = gate.clamp(max=limit), up.clamp(-limit, limit) + (activation.name == "gpt_oss")
@@ -84,7 +84,7 @@ def layer(call: Layer, out: Tensor, preactivation: Tensor | None) -> None:
         sums = halves(sums, 1, call.interleaved)
         if preactivation is not None:
             preactivation[rows] = sums
-        hidden = _activated(activation_of(call), sums)[0].to(hidden_dtype)
+        hidden = activated(activation_of(call), sums)[0].to(hidden_dtype)
         by_pair[pairs] = _linear(hidden, call.down[expert], *_of(expert, call.down_scale, call.down_bias)).to(x.dtype)
     _combine(by_pair, out, torch.where((call.ids >= 0) & (call.ids < experts), call.weights, 0))
 
@@ -104,7 +104,7 @@ def layer_backward(
             result.zero_()
     for expert, rows, pairs in _runs(call.ids, len(call.gate_up)):
         gradient, weights = call.gradient[pairs // topk].float(), call.weights.flatten()[pairs, None].float()
-        hidden, derivatives = _activated(activation_of(call), call.preactivation[rows])
+        hidden, derivatives = activated(activation_of(call), call.preactivation[rows])
         of_hidden = gradient @ call.down[expert].float()
         of_weights.view(-1)[pairs] = (of_hidden * hidden).sum(1)
         of_pre = derivatives * (weights * of_hidden)[:, None]
@@ -124,7 +124,7 @@ def gated(call: Gated, out: Tensor, preactivation: Tensor | None) -> None:
     for first in range(0, len(out), _CHUNK_ROWS):
         rows = slice(first, first + _CHUNK_ROWS)
         sums = halves(_linear(call.x[rows], call.gate_up, call.gate_up_scale, call.bias), 1, call.interleaved)
-        out[rows] = _activated(activation_of(call), sums)[0]
+        out[rows] = activated(activation_of(call), sums)[0]
         if preactivation is not None:
             preactivation[rows] = sums
 
@@ -132,4 +132,4 @@ def gated(call: Gated, out: Tensor, preactivation: Tensor | None) -> None:
 def gated_backward(call: GatedBackward, result: Tensor) -> None:
     for first in range(0, len(result), _CHUNK_ROWS):
         rows = slice(first, first + _CHUNK_ROWS)
-        result[rows] = _activated(activation_of(call), call.preactivation[rows])[1] * call.gradient[rows, None]
+        result[rows] = activated(activation_of(call), call.preactivation[rows])[1] * call.gradient[rows, None]

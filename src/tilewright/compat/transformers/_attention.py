@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._ops.attention.call import UNBOUNDED, Call
+from tilewright._ops.attention.call import LONG_QUERIES, UNBOUNDED, Call
+from tilewright._ops.attention.dropout import draw_rng_state
 from tilewright._ops.attention.torch_ops import attention_op
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat._hooks.drop_in import NotOffered
-from tilewright.compat.transformers._masks import Visible, visible_keys
+from tilewright.compat.transformers._masks import Visible, as_booleans, visible_keys
 from tilewright.compat.transformers._models import labels_causal_layers, refused_options, takes_sdpa_masks
 
 
@@ -27,8 +28,6 @@ def attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, size] and gives [batch, length, heads, size]."""
-    if dropout:
-        raise NotOffered("dropout in attention (call model.eval(), or set the attention's dropout to 0)")
     for name in refused_options(type(module)):
         if options.get(name) is not None:
             raise NotOffered(f"attention with this model's {name}")
@@ -42,14 +41,24 @@ def attention(
         seen = _causal_from_the_start(q, k)
     else:
         seen = _ALL
+    q_starts, k_starts = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")
+    if q_starts is not None and k_starts is not None:
+        if attention_mask is None:
+            seen = _window(_is_causal(module) if is_causal is None else is_causal, options.get("sliding_window"))
+        seen = _within_sequences(seen, attention_mask, (q_starts.int(), k_starts.int()), q, k)
     if seen.keys is not None:
         k, v = k[:, : seen.keys], v[:, : seen.keys]
     call = Call(
         q, k, v, scaling and float(scaling), seen.left, seen.right, 0, float(softcap or 0),
         mask=seen.mask, sink=s_aux, k_lengths=seen.lengths, k_padding=seen.padding,
+        dropout=float(dropout), rng_state=draw_rng_state(q) if dropout else None,
     )  # fmt: skip
+    if options.get("block_table") is not None:
+        call = _decoding_on_pages(call, options)
+    elif seen.starts is not None:
+        call = _packed(call, seen.starts, options.get("max_length_q"))
     try:
-        return attention_op.call(call)[0], None
+        return attention_op.call(call)[0].view(*q.shape[:3], v.shape[3]), None
     except ArgumentError as error:
         if query.dtype == torch.float32:
             raise NotOffered("float32 attention (load the model with dtype=torch.bfloat16, or use autocast)") from error
@@ -57,6 +66,41 @@ def attention(
 
 
 _ALL, _CAUSAL = Visible(), Visible(UNBOUNDED, 0)
+
+
+def _window(is_causal: bool, size: int | tuple[int, int] | None) -> Visible:
+    """As Transformers reads `sliding_window` for FlashAttention."""
+    left, right = (UNBOUNDED,) * 2 if size is None else (size - 1,) * 2 if isinstance(size, int) else size
+    return Visible(left, 0 if is_causal else right)
+
+
+def _within_sequences(
+    seen: Visible, mask: Tensor | None, starts: tuple[Tensor, Tensor], q: Tensor, k: Tensor
+) -> Visible:
+    """The caller has said where its packed sequences start, which a mask may not know."""
+    if mask is None or (all(x is None for x in seen[2:]) and q.shape[1] == k.shape[1]):
+        return seen._replace(starts=starts)
+    if seen.starts is not None and seen.starts[0].equal(starts[0]):
+        return seen
+    of_q, of_k = (
+        torch.bucketize(torch.arange(x.shape[0] * x.shape[1], device=x.device), cuts, right=True).view(x.shape[:2])
+        for x, cuts in zip((q, k), starts, strict=True)
+    )
+    return Visible(mask=as_booleans(mask) & (of_q[:, None, :, None] == of_k[:, None, None]))
+
+
+def _packed(call: Call, starts: tuple[Tensor, Tensor], longest: Any) -> Call:
+    q, k, v = (x.flatten(0, 1) for x in (call.q, call.k, call.v))
+    hint = min(longest, LONG_QUERIES) if isinstance(longest, int) else 0
+    return call._replace(q=q, k=k, v=v, q_starts=starts[0], k_starts=starts[1], max_q_length=hint)
+
+
+def _decoding_on_pages(call: Call, options: dict[str, Any]) -> Call:
+    """Continuous batching leaves it to us to append each sequence's one token. Padding has no pages, and no keys."""
+    q, new_k, new_v = (x.transpose(0, 1) for x in (call.q, call.k, call.v))
+    lengths = options["cu_seq_lens_k"][: len(q) + 1].diff().int() - 1
+    cache = {"k": options["k_cache"], "v": options["v_cache"], "page_table": options["block_table"]}
+    return call._replace(q=q, new_k=new_k, new_v=new_v, k_lengths=lengths, **cache)
 
 
 def _is_causal(layer: torch.nn.Module) -> bool:

@@ -5,6 +5,7 @@ if it is known to take that. Where the mask is only a window, padding and a cach
 let the kernel skip hidden keys.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Visible(NamedTuple):
     lengths: Tensor | None = None  # the same, where only the device knows the number
     padding: Tensor | None = None
     mask: Tensor | None = None
+    starts: tuple[Tensor, Tensor] | None = None  # of packed sequences' queries and keys, through the whole batch
 
 
 def make_mask(*, config: Any = None, **description: Any) -> Tensor | None:
@@ -49,12 +51,12 @@ def make_mask(*, config: Any = None, **description: Any) -> Tensor | None:
 
 def visible_keys(mask: Tensor, k: Tensor) -> Visible:
     if torch.compiler.is_compiling():
-        mask = _as_booleans(mask)
+        mask = as_booleans(mask)
         return Visible(mask=mask, lengths=_last_visible(mask, k) if mask.dim() == 4 and mask.shape[2] == 1 else None)
     version, seen = getattr(mask, "_tilewright", (None, None))
     if seen is not None and version == mask._version and mask.shape[-1] == k.shape[1] and not _is_capturing(mask):
         return seen
-    return Visible(mask=_as_booleans(mask))
+    return Visible(mask=as_booleans(mask))
 
 
 def _is_capturing(mask: Tensor) -> bool:
@@ -68,7 +70,7 @@ def _last_visible(mask: Tensor, k: Tensor) -> Tensor:
     return (mask * counts).amax((1, 2, 3)).expand(k.shape[0]).contiguous()
 
 
-def _as_booleans(mask: Tensor) -> Tensor:
+def as_booleans(mask: Tensor) -> Tensor:
     if not mask.is_floating_point():
         return mask
     kept = mask == 0
@@ -92,6 +94,8 @@ def _describe(
     attention_mask: Tensor | None = None,
     **_: Any,
 ) -> Visible | None:
+    if attention_mask is None and (packed := _packed(mask_function)) is not None:
+        return packed
     window = _window(mask_function)
     if window is None:
         return None
@@ -124,6 +128,22 @@ def _describe(
     if not pads_left and window == (UNBOUNDED, UNBOUNDED):
         return seen._replace(lengths=real.sum(1, dtype=torch.int32))
     return seen._replace(keys=keys, lengths=None, mask=real[:, None, None])
+
+
+def _packed(function: Callable[..., Any]) -> Visible | None:
+    """Transformers finds packed sequences by their positions, and applies a plain mask within each."""
+    match _captured(function, masking_utils.and_masks()):
+        case (inner, in_sequence):
+            sequences = _captured(in_sequence, masking_utils.packed_sequence_mask_function(torch.empty(0)))
+        case _:
+            return None
+    if getattr(inner, "__qualname__", "").startswith("remap_positions_for_packed_sequence."):
+        inner = inspect.getclosurevars(inner).nonlocals.get("mask_function")
+    if sequences is None or (window := _window(inner)) is None:
+        return None
+    is_first = sequences.diff(prepend=sequences[:, :1] - 1).flatten() != 0
+    starts = torch.cat([is_first, is_first.new_ones(1)]).nonzero()[:, 0].int()
+    return Visible(*window, starts=(starts, starts))
 
 
 def _window(function: Callable[..., Any]) -> tuple[int, int] | None:

@@ -82,4 +82,6 @@ def _refused_options(layer_class: type) -> tuple[str, ...]:
     for base in layer_class.__mro__:
         if eager := getattr(sys.modules.get(base.__module__), "eager_attention_forward", None):
             names.update(list(inspect.signature(eager).parameters)[5:])  # after the layer, q, k, v and the mask
+    if hasattr(sys.modules.get(layer_class.__module__), "build_attention_mask_from_topk"):
+        names.remove("indices")  # the mask holds them too
     return tuple(sorted(names - _KNOWN_OPTIONS))
