@@ -204,7 +204,9 @@ def layers_of_experts(family):
     sizes = {r"(?!.*(per_tok|top|shared|group|zero)).*experts": 4, r".*(intermediate|ffn).*(size|dim)|hidden_size": 32}
     for module in {inspect.getmodule(model) for model in model_classes(family)}:
         for layer_class in (x for x in vars(module).values() if isinstance(x, type) and hasattr(x, "_apply_gate")):
-            config = max((x() for x in configs), key=lambda x: ("Text" in type(x).__name__, "expert" in str(x.to_dict())))
+            config = max(
+                (x() for x in configs), key=lambda x: ("Text" in type(x).__name__, "expert" in str(x.to_dict()))
+            )
             for name, (pattern, size) in product(list(vars(config)), sizes.items()):
                 if re.fullmatch(pattern, name) and not isinstance(vars(config)[name], bool):
                     vars(config)[name] = size

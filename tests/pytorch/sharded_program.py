@@ -94,9 +94,24 @@ def attentions(mesh):
     check(mesh, sparse, (q, kv, indices, sink), (0, None, 0, None), Shard(0))
     check(mesh, sparse, (q, kv, indices, sink), (1, None, None, 0), Shard(1))
 
-    x = spread(mesh, halves(DEVICE, (2, 4, 2, 32))[0], 0).requires_grad_()
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        tw.attention(x, x, x).sum().backward()
+    for axes in (0, None, 0, None), (1, None, None, 0):
+        check(mesh, with_gradients(sparse), (q, kv, indices, sink), axes, Shard(axes[0]))
+    for kv_heads, axes in (2, (2, 2, 2, 0, None)), (1, (2, None, None, 0, None)), (2, (0, 0, 0, None, 0)):
+        q, k, v, sink = halves(DEVICE, (3, 10, 6, 32), (3, 12, kv_heads, 32), (3, 12, kv_heads, 32), (6,))
+        check(mesh, with_gradients(causal), (q, k, v, sink, lengths), axes, Shard(axes[0]))
+    mask = torch.rand(10, 12, device=DEVICE) > 0.3
+    check(mesh, with_gradients(masked), (q, k, v, mask), (1, None, None, 0), Shard(1))
+    with pytest.raises(NotImplementedError, match="no backward pass for attention with `page_table`"):
+        check(mesh, with_gradients(paged), (q, k, v, table), (0, None, None, 0), None)
+
+
+def with_gradients(function):
+    def differentiated(*tensors):
+        tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+        out = tree_leaves(function(*tensors))[0]
+        return torch.autograd.grad(out, [x for x in tensors if x.requires_grad], out.detach())
+
+    return differentiated
 
 
 class Linear(nn.Linear):

@@ -234,7 +234,7 @@ def test_each_class_of_experts_by_itself(family):
         try:
             assert distance(layer.bfloat16()(*inputs), expected) < 5e-3
         except NotImplementedError as refusal:
-            assert type(layer).__name__ in str(refusal)  # noqa: PT017  (either outcome is right)
+            assert type(layer).__name__ in str(refusal)
             print("refused", type(layer).__name__)
         else:
             print("agrees", type(layer).__name__)

@@ -38,7 +38,7 @@ class BlockLists(NamedTuple):
         batch, heads, tiles, _ = self.block_lists.shape
         return (T.min(sequence, batch - 1) * heads + T.min(head, heads - 1)) * tiles + T.min(tile, tiles - 1)
 
-    def count(self, line: T.Int) -> T.Expr:
+    def length(self, line: T.Int) -> T.Expr:
         return self._read(self.block_lists, line, 0)
 
     def entry(self, line: T.Int, place: T.Int) -> T.Expr:
@@ -135,7 +135,7 @@ class Tiling(NamedTuple):
     block_n: T.Expr
 
     @T.macro
-    def state(self, sequences: Sequences, sequence: T.Expr, head: T.Expr, m: T.Expr, n: T.Expr) -> T.Expr:
+    def state(self, sequences: Sequences, sequence: T.Expr, head: T.Expr, m: T.Expr, n: T.Expr) -> T.Int:
         """Of a tile, from those of the blocks that it touches. It is hidden too if the local window hides it."""
         queries, keys = sequences.queries(sequence), sequences.keys(sequence)
         first_query, first_key = natural(m * self.block_m), natural(n * self.block_n)

@@ -44,7 +44,13 @@ class Stream(NamedTuple):
     words: Words
     key: T.Expr
     salt: T.Expr
-    threshold: T.Expr
+    threshold: T.Int
+
+    @staticmethod
+    def of(words: Words, seed: T.Expr, offset: T.Expr, sequence: T.Int, head: T.Int, threshold: T.Int) -> "Stream":
+        wrap = words.wrap
+        key, salt = _philox(words, wrap(sequence) ^ wrap(seed >> 32), wrap(head) ^ wrap(offset), wrap(seed))
+        return Stream(words, key, salt ^ wrap(offset >> 32), threshold)
 
     def keeps(self, query: T.Expr, key: T.Expr) -> T.Expr:
         wrap = self.words.wrap
@@ -62,15 +68,9 @@ class Dropout(NamedTuple):
     def parameters() -> "Dropout":
         return Dropout(table("rng_state", 1, T.int64), UINT)
 
-    def stream(self, sequence: T.Int, head: T.Expr, words: Words = _IN_KERNELS) -> Stream:
-        seed, offset, wrap = self.rng_state[0], self.rng_state[1], words.wrap
-        counter = wrap(sequence) ^ wrap(seed >> 32), wrap(head) ^ wrap(offset)
-        key, salt = _philox(words, *counter, wrap(seed))
-        return Stream(words, key, salt ^ wrap(offset >> 32), self.threshold)
-
     @T.macro
-    def held_stream(self, sequence: T.Int, head: T.Expr) -> Stream:
+    def stream(self, sequence: T.Int, head: T.Int) -> Stream:
         """Worked out once, for a warpgroup."""
-        state = [T.alloc_var(T.int64, self.rng_state[place]) for place in T.static_range(2)]
-        stream = self._replace(rng_state=state).stream(sequence, head)
+        seed, offset = [T.alloc_var(T.int64, self.rng_state[place]) for place in T.static_range(2)]
+        stream = Stream.of(_IN_KERNELS, seed, offset, sequence, head, self.threshold)
         return stream._replace(key=T.uint32(T.uniform(stream.key)), salt=T.uint32(T.uniform(stream.salt)))

@@ -99,7 +99,7 @@ class TileScores:
         self.out_scale = scoring.out_scale * self._factor(scoring.v_scale)
         is_foldable = scoring.q_scale is None or FOLDABLE_SCALES[0] < self.scale < FOLDABLE_SCALES[1]
         self.scales_first = bool(scoring.score_mods) or not is_foldable
-        self.stream = scoring.dropout and scoring.dropout.held_stream(rows.work.sequence, rows.work.head)
+        self.stream = scoring.dropout and scoring.dropout.stream(rows.work.sequence, rows.work.head)
         self.softmax_scale = 1.0 if self.scales_first else self.scale
 
     @T.macro
@@ -109,7 +109,7 @@ class TileScores:
         return factors[self.rows.work.sequence, self.rows.work.kv_head] if factors.shape[0] > 0 else 1.0
 
     @T.macro
-    def next_change(self, key: T.Expr) -> T.Expr:
+    def next_change(self, key: T.Expr) -> T.Int:
         """From `key` downwards, `apply` changes no block above the result."""
         if self.scoring.score_mods or self.scoring.mask_mods:
             return key

@@ -154,7 +154,7 @@ class TileScheduler(Scheduler):
         if first_row < queries.span:
             keys = sequences.keys(sequence)
             first_seen, end_seen = sequences.seen_keys(queries, keys, first_row, first_row + block_m - 1)
-            listed = None if self.lists is None else self.lists.count(self.lists.line(sequence, head, m_block))
+            listed = None if self.lists is None else self.lists.length(self.lists.line(sequence, head, m_block))
             self.describe_keys(keys, first_seen, end_seen, part, listed)
             self._publish()
 

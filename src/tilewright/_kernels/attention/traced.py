@@ -143,7 +143,7 @@ class Traced:
         for at, node in enumerate(self.nodes):
             if node.op == "scalar":
                 fields[f"{self.name}_scalar{at}"] = FLOAT if T.dtype(node.dtype).is_float else INT
-        return type("Mod", (namedtuple("Mod", fields), Mod), {"traced": self})(**fields)  # type: ignore[misc]
+        return type("Mod", (namedtuple("Mod", fields), Mod), {"traced": self})(**fields)
 
 
 def _fits_int32(value: Value) -> bool:
@@ -207,6 +207,7 @@ class Mod:
             "column": at.k_start + at.key,
         }
         values: list[Value] = []
+        result: Value
         for index, (op, dtype, args, value) in enumerate(self.traced.nodes):
             operands = [values[arg] for arg in args]
             if op in indices:

@@ -16,7 +16,7 @@ class Blocks(NamedTuple):
     size: int
 
     @staticmethod
-    def count(is_packed: bool, batch: int, tokens: int, size: int) -> int:
+    def total(is_packed: bool, batch: int, tokens: int, size: int) -> int:
         return tokens // size + batch if is_packed else batch * int(T.ceildiv(tokens, size))
 
     @T.macro

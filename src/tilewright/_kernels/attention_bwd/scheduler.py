@@ -158,7 +158,7 @@ class Scheduler:
             self._describe(prior_end_m=prior_end_m if n > 0 and prior_end_m > prior_first_m else 0)
         else:
             line = self.lists.line(sequence, share * self.schedule.heads_per_tile, n)
-            self._describe(line=line, first_m=0, end_m=self.lists.count(line))
+            self._describe(line=line, first_m=0, end_m=self.lists.length(line))
         return exists & (n * block_n < keys.length)
 
     @T.macro

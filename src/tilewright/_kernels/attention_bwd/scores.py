@@ -36,7 +36,7 @@ class KeyScores:
         self.first_open = T.uniform(T.ceildiv(first, self.config.block_m))
         self.end_open = T.uniform(T.assume_within(end, 0) // self.config.block_m)
 
-    def _first_key(self) -> T.Expr:
+    def _first_key(self) -> T.Int:
         return (self.tile.first_key // WARPGROUP_M + self.consumer) * WARPGROUP_M
 
     @T.macro
@@ -82,9 +82,10 @@ class KeyScores:
         listed_masks: tuple[MaskMod, ...] = (),
     ) -> None:
         scoring, lse, corner = self.scoring, self.stat(stage, 0), self._corner(step)
-        stream = scoring.dropout and scoring.dropout.held_stream(corner.sequence, corner.head)
+        stream = scoring.dropout and scoring.dropout.stream(corner.sequence, corner.head)
         for i, j in T.Parallel(*acc_s.shape):
-            at, counts = corner.moved(j, i), True
+            at = corner.moved(j, i)
+            counts: T.Bool = True
             if seen is not None:
                 counts = T.column_is_below(j, seen[1][i]) & ~T.column_is_below(j, seen[0][i])
             for keeps in (*scoring.mask_mods, *listed_masks):
@@ -104,7 +105,8 @@ class KeyScores:
     @T.macro
     def _changed(self, product: T.Expr, at: Place, score_mods: tuple[ScoreMod, ...]) -> tuple[T.Expr, T.Float]:
         """The score, and its derivative by the scaled product."""
-        score, slope = product * self.scoring.scale, 1.0
+        score = product * self.scoring.scale
+        slope: T.Float = 1.0
         for change in score_mods:
             score, slope = change(score, at), slope * change.slope(score, at)
         return score, slope
@@ -131,6 +133,7 @@ class KeyScores:
     def _learn(self, step: Step, acc_s: T.RegisterTile, of_scores: T.RegisterTile, ds: T.RegisterTile) -> None:
         """Adds to the gradients of the tensors that the last function reads. A whole head's sum is made here first."""
         *earlier, last = self.scoring.score_mods
+        assert isinstance(last, Mod)
         corner, is_first_launch = self._corner(step), self.first_column == 0
         reads = list(last.gradients(T.float32(0), corner))
         totals = [T.alloc_var(T.float32) for _ in reads]

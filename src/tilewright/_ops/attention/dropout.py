@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._kernels.attention.dropout import LEVELS, MULTIPLIER, Dropout, Words
+from tilewright._kernels.attention.dropout import LEVELS, MULTIPLIER, Stream, Words
 
 _WORD = (1 << 32) - 1
 
@@ -28,9 +28,12 @@ def _multiply(word: Any) -> tuple[Any, Any]:
     return product >> 32 & _WORD, product & _WORD
 
 
-_IN_INT64 = Words(lambda x: x & _WORD, _multiply)
+def _wrap(value: Any) -> Any:
+    return value & _WORD
 
 
 def keeps(rng_state: Any, dropout: float, sequence: Any, head: Any, query: Any, key: Any) -> Any:
     """For int64 indices that broadcast."""
-    return Dropout(rng_state, threshold(dropout)).stream(sequence, head, _IN_INT64).keeps(query, key)
+    return Stream.of(Words(_wrap, _multiply), rng_state[0], rng_state[1], sequence, head, threshold(dropout)).keeps(
+        query, key
+    )

@@ -90,7 +90,7 @@ def _with_stages(config: Config) -> Config:
 
 def divide(shape: Shape, config: Config, sms: int, is_deterministic: bool, needs_one_head: bool) -> Schedule:
     """A tile that takes a group's heads together writes dK and dV once, and needs no scratch for them."""
-    n_blocks = Blocks.count(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
+    n_blocks = Blocks.total(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
     seen_queries = min(shape.q_length, shape.seen_keys * cdiv(shape.q_length, max(shape.k_length, 1)))
     steps = cdiv(seen_queries, config.block_m)
 

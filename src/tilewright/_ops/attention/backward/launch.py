@@ -47,10 +47,11 @@ def plan_backward(
     schedule = heuristics.divide(
         shape, config, max(plan.sms - call.spare_sms, 1), call.deterministic, mods.differs_by_head
     )
-    config = replace(config, splits_heads=schedule.heads_per_tile < shape.group)
+    is_ordered = bool(schedule.is_ordered)
+    config = replace(config, splits_heads=bool(schedule.heads_per_tile < shape.group))
 
     where = sequences(forward, shape, config.tables)
-    if listed_mask := mods.listed_mask(config.block_m, config.block_n, config.tables, where, schedule.is_ordered):
+    if listed_mask := mods.listed_mask(config.block_m, config.block_n, config.tables, where, is_ordered):
         config = replace(config, functions=config.functions._replace(listed_mask=listed_mask))
     lse_unit = 1.0 if config.functions.score_mods else LOG2_E
     stats, sums = _scratch(plan, shape, config)
@@ -67,7 +68,7 @@ def plan_backward(
         dout=dout,
         stats=stats,
         lse_unit=lse_unit,
-        is_ordered=schedule.is_ordered,
+        is_ordered=is_ordered,
         **rows,
         **sums,
         **where,
@@ -84,10 +85,10 @@ def plan_backward(
         arguments |= {"dout": dout, "stats": stats, "counter": plan.counters()}
         arguments |= where | scoring(forward) | mods.arguments | schedule._asdict()
         for part, first_slab in heuristics.launches(config):
-            own = {"dk": views["dk"], **sums} if part.dk_columns else {}
+            own: dict[str, Any] = {"dk": views["dk"], **sums} if part.dk_columns else {}
             own |= {"dv": views["dv"]} if part.dv_columns else {}
-            own |= {"dkv_turns": _dkv_turns(plan, shape, config, schedule.is_ordered)} if config.splits_heads else {}
-            if part.dk_columns and first_slab and schedule.is_ordered:
+            own |= {"dkv_turns": _dkv_turns(plan, shape, config, is_ordered)} if config.splits_heads else {}
+            if part.dk_columns and first_slab and is_ordered:
                 plan.apply(Tensor.zero_, sums["dq_turns"])
             plan.launch(kernel_for(backward_kernel, part), first_slab=first_slab, **arguments, **own)
 
@@ -116,7 +117,7 @@ def plan_backward(
 
 
 def _scratch(plan: Plan, shape: Shape, config: Config) -> tuple[Tensor, dict[str, Tensor]]:
-    blocks = shape.heads, Blocks.count(shape.q_is_packed, shape.batch, shape.max_seqlen_q, config.block_m)
+    blocks = shape.heads, Blocks.total(shape.q_is_packed, shape.batch, shape.max_seqlen_q, config.block_m)
     lines = whole_slabs(config.head_dim) * config.block_m // LINE
     stats, dq_sums = plan.scratches([(*blocks, 2 * config.block_m), (*blocks, lines, LINE)], [torch.float32] * 2)
     return stats, {"dq_sums": dq_sums, "dq_turns": plan.scratch(blocks, torch.int32)}
@@ -135,7 +136,7 @@ def _target(plan: Plan, gradient: Tensor, dtype: torch.dtype, is_cleared: bool) 
 def _dkv_turns(plan: Plan, shape: Shape, config: Config, is_ordered: bool) -> Tensor | None:
     if not is_ordered:
         return None
-    n_blocks = Blocks.count(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
+    n_blocks = Blocks.total(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
     turns = plan.scratch((shape.kv_heads, n_blocks, 4 * config.consumers), torch.int32)
     plan.apply(Tensor.zero_, turns)
     return turns

@@ -36,7 +36,7 @@ def differentiate(
         for rows in part.chunks(call.q.shape[-2]):
             row_lse, row_delta = (part.queries(x.mT)[:, rows].mT[..., None] for x in (lse, all_delta))
             q, dout = (part.queries(x)[:, rows].float() for x in (call.q, call.dout))
-            scores, pull_back = torch.func.vjp(partial(_scores, forward, part, rows), q, k, learned)
+            scores, pull_back, *_ = torch.func.vjp(partial(_scores, forward, part, rows), q, k, learned)
             weights, dout = (scores - row_lse).exp(), dout.unflatten(2, (k.shape[2], -1))
             factors = reference.kept(forward, part, rows) * (call.out_scale * kept_scale(call.dropout))
             dp = torch.einsum("bqhgd,bkhd->bhgqk", dout, v).flatten(1, 2) * factors

@@ -111,7 +111,13 @@ def run(function: Callable[..., Any], *arguments: "Scalar") -> Any:
         return function(*arguments)
 
 
-class Slice:
+class _Proxy:
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _intercepted(function, args, kwargs or {})
+
+
+class Slice(_Proxy):
     """A captured tensor with some of its indices."""
 
     def __init__(self, trace: Trace, tensor: Tensor, indices: list[Any]) -> None:
@@ -130,17 +136,13 @@ class Slice:
         self.trace.refuse(f"uses `{name}` on a slice of a tensor")
 
 
-class Scalar:
+class Scalar(_Proxy):
     """Stands for a tensor of one element. Its operators are added below."""
 
     shape, ndim = torch.Size(), 0
 
     def __init__(self, trace: Trace, node: int, dtype: torch.dtype) -> None:
         self.trace, self.node, self.dtype, self.device = trace, node, dtype, trace.device
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _intercepted(function, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -199,14 +201,15 @@ def _div(trace: Trace, a: Any, other: Any, rounding_mode: str | None = None) -> 
 
 def _pow(trace: Trace, base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (1, 2, 3, 4):
-        factor = result = trace.promoted([base, exponent])[0]
+        factor: Any = trace.promoted([base, exponent])[0]
+        result = factor
         for _ in range(int(exponent) - 1):
             result = result * factor
         return result
     a, b = trace.promoted([base, exponent])
     if a.dtype.is_floating_point:
         return trace.add("pow", a.dtype, [a, b])
-    return trace.add("pow", torch.float64, [a.double(), b.double()]).round().to(a.dtype) * ((b >= 0) | (a.abs() == 1))
+    return trace.add("pow", torch.float64, [a.double(), b.double()]).round().to(a.dtype) * (b.ge(0) | (a.abs() == 1))
 
 
 def _where(trace: Trace, condition: Any, input: Any, other: Any) -> Scalar:
