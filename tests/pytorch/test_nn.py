@@ -101,9 +101,8 @@ def test_what_cannot_be_served_is_left_and_named():
 
 
 def test_parts_of_a_transformers_model_are_left_and_named():
-    model = transformers.T5Model(transformers.T5Config(d_model=16, d_ff=16, d_kv=8, num_layers=1)).bfloat16()
-    with pytest.warns(UserWarning, match=r"position_bias: .*encoder\.block\.0\.layer\.0\.SelfAttention"):
-        assert tw.nn.convert(model).config._attn_implementation != "tilewright"
+    with pytest.warns(UserWarning, match=r"interface for it: transformer\.h\.0\.self_attention$"):
+        assert tw.nn.convert(tiny("bloom")).config._attn_implementation != "tilewright"
     with pytest.warns(UserWarning, match=r"activation of Qwen3MoeExperts: model\.layers\.0\.mlp\.experts$"):
         model = tw.nn.convert(tiny("qwen3_moe", hidden_act="relu"))
     assert model(torch.ones(1, 3, dtype=torch.long)).logits.isfinite().all()

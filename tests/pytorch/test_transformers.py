@@ -202,6 +202,14 @@ def test_a_mask_that_the_caller_changed(additive):
     assert_as_accurate(tiny("llama"), run, on_kernels=False)
 
 
+def test_a_mask_that_adds_to_the_scores():
+    tokens = batch("none")[0]
+    mask = (2 * torch.randn(2, 1, 13, 13)).bfloat16().masked_fill(torch.ones(13, 13).triu(1) > 0, -torch.inf)
+    assert_as_accurate(
+        tiny("llama"), lambda model: model(tokens, attention_mask=mask.to(model.dtype)).logits, on_kernels=False
+    )
+
+
 def test_what_is_not_offered_raises():
     def run(model, **options):
         model.config._attn_implementation = "tilewright"
@@ -209,8 +217,6 @@ def test_what_is_not_offered_raises():
 
     with pytest.raises(NotImplementedError, match="float32"):
         run(tiny("llama").float())
-    with pytest.raises(NotImplementedError, match="additive"):
-        run(tiny("llama"), attention_mask=torch.randn(2, 1, PROMPT + STEPS, PROMPT + STEPS))
     with pytest.raises(NotImplementedError, match="attention interface"):
         run(tiny("bloom"))
 
@@ -233,7 +239,7 @@ SAMPLE = {
     "BridgeTowerModel": model_sweep.AGREES,
     "BartModel": model_sweep.AGREES,
     "CLIPModel": model_sweep.AGREES,
-    "T5Model": model_sweep.REFUSED,  # a position bias
+    "T5Model": model_sweep.AGREES,  # a position bias
     "MPNetModel": model_sweep.REFUSED,  # it never calls the attention that was chosen
 }
 

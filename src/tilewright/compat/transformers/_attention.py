@@ -1,16 +1,17 @@
 """The function that Transformers calls in each attention layer."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from tilewright._ops.attention.call import LONG_QUERIES, UNBOUNDED, Call
 from tilewright._ops.attention.dropout import draw_rng_state
+from tilewright._ops.attention.mods.description import describe
 from tilewright._ops.attention.torch_ops import attention_op
 from tilewright._ops.errors import ArgumentError
 from tilewright.compat._hooks.drop_in import NotOffered
-from tilewright.compat.transformers._masks import Visible, as_booleans, visible_keys
+from tilewright.compat.transformers._masks import Visible, by_element, visible_keys
 from tilewright.compat.transformers._models import labels_causal_layers, refused_options, takes_sdpa_masks
 
 
@@ -25,6 +26,7 @@ def attention(
     is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, size] and gives [batch, length, heads, size]."""
@@ -37,12 +39,16 @@ def attention(
         q = q.expand(k.shape[0], -1, -1, -1)
     if attention_mask is not None:
         seen = visible_keys(attention_mask, k)
+        if position_bias is not None and seen.starts is not None:
+            seen = by_element(attention_mask)
     elif queries > 1 and (_is_causal(module) if is_causal is None else is_causal):
         seen = _causal_from_the_start(q, k)
     else:
         seen = _ALL
     q_starts, k_starts = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")
     if q_starts is not None and k_starts is not None:
+        if position_bias is not None:
+            raise NotOffered("a position bias on sequences that are packed by `cu_seq_lens_q`")
         if attention_mask is None:
             seen = _window(_is_causal(module) if is_causal is None else is_causal, options.get("sliding_window"))
         seen = _within_sequences(seen, attention_mask, (q_starts.int(), k_starts.int()), q, k)
@@ -53,6 +59,9 @@ def attention(
         mask=seen.mask, sink=s_aux, k_lengths=seen.lengths, k_padding=seen.padding,
         dropout=float(dropout), rng_state=draw_rng_state(q) if dropout else None,
     )  # fmt: skip
+    if terms := [x[..., : k.shape[1]] for x in (seen.bias, position_bias) if x is not None]:
+        mods, captured = describe(q, None, None, None, sum(terms[1:], terms[0]))
+        call = call._replace(mods=mods, captured=captured)
     if options.get("block_table") is not None:
         call = _decoding_on_pages(call, options)
     elif seen.starts is not None:
@@ -86,7 +95,8 @@ def _within_sequences(
         torch.bucketize(torch.arange(x.shape[0] * x.shape[1], device=x.device), cuts, right=True).view(x.shape[:2])
         for x, cuts in zip((q, k), starts, strict=True)
     )
-    return Visible(mask=as_booleans(mask) & (of_q[:, None, :, None] == of_k[:, None, None]))
+    seen = by_element(mask)
+    return seen._replace(mask=(of_q[:, None, :, None] == of_k[:, None, None]) & cast(Tensor, seen.mask))
 
 
 def _packed(call: Call, starts: tuple[Tensor, Tensor], longest: Any) -> Call:

@@ -27,6 +27,7 @@ class Visible(NamedTuple):
     lengths: Tensor | None = None  # the same, where only the device knows the number
     padding: Tensor | None = None
     mask: Tensor | None = None
+    bias: Tensor | None = None
     starts: tuple[Tensor, Tensor] | None = None  # of packed sequences' queries and keys, through the whole batch
 
 
@@ -51,12 +52,12 @@ def make_mask(*, config: Any = None, **description: Any) -> Tensor | None:
 
 def visible_keys(mask: Tensor, k: Tensor) -> Visible:
     if torch.compiler.is_compiling():
-        mask = as_booleans(mask)
-        return Visible(mask=mask, lengths=_last_visible(mask, k) if mask.dim() == 4 and mask.shape[2] == 1 else None)
+        is_decoding = mask.dim() == 4 and mask.shape[2] == 1
+        return by_element(mask)._replace(lengths=_last_visible(_unhidden(mask), k) if is_decoding else None)
     version, seen = getattr(mask, "_tilewright", (None, None))
     if seen is not None and version == mask._version and mask.shape[-1] == k.shape[1] and not _is_capturing(mask):
         return seen
-    return Visible(mask=as_booleans(mask))
+    return by_element(mask)
 
 
 def _is_capturing(mask: Tensor) -> bool:
@@ -70,17 +71,17 @@ def _last_visible(mask: Tensor, k: Tensor) -> Tensor:
     return (mask * counts).amax((1, 2, 3)).expand(k.shape[0]).contiguous()
 
 
-def as_booleans(mask: Tensor) -> Tensor:
+def _unhidden(mask: Tensor) -> Tensor:
+    return ~(mask <= torch.finfo(torch.float16).min) if mask.is_floating_point() else mask
+
+
+def by_element(mask: Tensor) -> Visible:
+    """A mask of floats is a bias too, unless it is known only to hide keys."""
+    kept = _unhidden(mask)
     if not mask.is_floating_point():
-        return mask
-    kept = mask == 0
-    only_hides = (kept | (mask <= torch.finfo(torch.float16).min)).all()
-    feature = "an additive attention mask with values other than 0 and -inf"
-    if torch.compiler.is_compiling() or _is_capturing(mask):
-        torch._assert_async(only_hides, f"{feature} is not offered by Tilewright")
-    elif not only_hides:
-        raise NotOffered(feature)
-    return kept
+        return Visible(mask=kept)
+    is_unknown = torch.compiler.is_compiling() or _is_capturing(mask) or mask.requires_grad
+    return Visible(mask=kept, bias=mask if is_unknown or (kept & (mask != 0)).any() else None)
 
 
 def _describe(

@@ -23,8 +23,8 @@ _ASKS_FOR_FLASH = re.compile(rf"{_COMPARED_WITH}flash_attention|is_flash_attenti
 _MISLABELLED = "bridgetower_text_model", "phi4_multimodal_vision"
 
 # The mask holds the window too.
-_KNOWN_OPTIONS = frozenset({"dropout", "scaling", "is_causal", "softcap", "s_aux", "sliding_window"})
-_REFUSED_OPTIONS = frozenset({"position_bias", "head_mask", "indices", "block_indices", "sinks"})
+_KNOWN_OPTIONS = frozenset({"dropout", "scaling", "is_causal", "softcap", "s_aux", "sliding_window", "position_bias"})
+_REFUSED_OPTIONS = frozenset({"head_mask", "indices", "block_indices", "sinks"})
 
 
 def labels_causal_layers(config: Any) -> bool:
