@@ -46,7 +46,7 @@ def spread(scale, matrices):
 
 def _through_fp8(x):
     blocks = functional.pad(x, (0, -x.shape[1] % 128)).unflatten(1, (-1, 128)).float()
-    scales = blocks.abs().amax(2, keepdim=True).clamp_min(1e-30) / 448
+    scales = blocks.abs().amax(2, keepdim=True).clamp_min(1e-30) / blocks.new_full((), 448)  # a true division
     return ((blocks * (1 / scales)).to(FP8).double() * scales).flatten(1)[:, : x.shape[1]]
 
 
@@ -89,8 +89,8 @@ def with_gradients(function, tensors, upstream, wide=False, **options):
     return {"out": out.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
-def error(found, expected):
-    """The worst row's, relative to that row or to a typical one, whichever is larger."""
+def error(found, expected, quantile=1.0):
+    """The worst row's by default, relative to that row or to a typical one, whichever is larger."""
     norms = expected.norm(dim=-1)
     floor = norms.square().mean().sqrt().clamp_min(1e-30)
-    return ((found.double() - expected).norm(dim=-1) / norms.maximum(floor)).max().item()
+    return ((found.double() - expected).norm(dim=-1) / norms.maximum(floor)).flatten().quantile(quantile).item()

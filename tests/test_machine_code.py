@@ -68,13 +68,13 @@ def fp8_products():
 
 
 def gated_layers():
-    for tokens in 1, 64, 256, 1024, 8192:
+    """A wide tile has a main loop for each width, and takes seconds to compile. So options are tried on narrow ones."""
+    for tokens in 1, 64, 256, 8192:
         warmup.moe(tokens, dtype=E4M3)
         warmup.moe(tokens, train=tokens > 256)
-    warmup.moe(8192, experts=32, gpt_oss=True, train=True)
-    warmup.moe(8192, experts=2048, dtype=FP16, gelu_tanh=True)
-    for tokens, dtype in product((1, 8192), (BF16, E4M3)):
-        warmup.gated_linear(tokens, dtype=dtype, gelu_tanh=True)
+    warmup.moe(16, experts=32, gpt_oss=True, train=True)
+    warmup.moe(16, experts=2048, dtype=FP16, gelu_tanh=True)
+    warmup.gated_linear(1, dtype=E4M3)
 
 
 def attentions():

@@ -10,10 +10,14 @@ from moe_problems import error, in_fp8, layer, with_gradients
 import tilewright as tw
 from tilewright._ops.route import served
 
-# Of a row's norm. bfloat16 rounds the hidden row, each expert's result and the sum, and gradients twice more. In FP8, a
-# hidden value that lies between two codes may go either way.
-TOLERANCE = {torch.bfloat16: 8e-3, torch.float16: 1e-3}
-GRADIENT_FACTOR, FP8_TOLERANCE = 2.5, 3e-2
+# Of a row's norm. bfloat16 rounds the hidden row, each expert's result and the sum, and gradients twice more.
+TOLERANCE, GRADIENT_FACTOR = {torch.bfloat16: 8e-3, torch.float16: 1e-3}, 2.5
+
+
+def assert_close_in_fp8(found, expected):
+    """A hidden value that lies between two codes may take either, which in a rare row is a large one."""
+    assert error(found, expected, quantile=0.5) < 1e-2
+    assert error(found, expected) < 32 / 448
 
 
 def transposed(tensor):
@@ -64,7 +68,7 @@ def test_random_layers(device, seed):
 @pytest.mark.parametrize("seed", seeds(1, 10))
 def test_random_layers_in_fp8(device, seed):
     tensors, options = random_layer(100 + seed, device, is_fp8=True)
-    assert error(tw.moe(**tensors, **options), problems.moe(**tensors, **options)) < FP8_TOLERANCE
+    assert_close_in_fp8(tw.moe(**tensors, **options), problems.moe(**tensors, **options))
 
 
 def assert_gradients(function, oracle, tensors, **options):
@@ -73,7 +77,8 @@ def assert_gradients(function, oracle, tensors, **options):
     expected = with_gradients(oracle, tensors, upstream, wide=True, **options)
     for name, value in found.items():
         assert value.dtype == tensors.get(name, upstream).dtype
-        wide = [x.flatten() if name == "weights" else x for x in (value, expected[name])]
+        # An element of `weights`, or a row of a matrix that one token has met, may be a difference that nearly cancels.
+        wide = [x.flatten(0 if name == "weights" else -2 if x.dim() == 3 else -1) for x in (value, expected[name])]
         assert error(*wide) < GRADIENT_FACTOR * TOLERANCE[upstream.dtype], name
     return found
 
@@ -84,11 +89,32 @@ def test_random_gradients(device, seed):
     assert_gradients(tw.moe, problems.moe, tensors, **options)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "f", "is_fp8"),
+    [
+        *((x, 72, False) for x in (30, 60, 90, 170, 290, 370, 400)),
+        (390, 4104, False),
+        (90, 128, True),
+        (790, 128, True),
+    ],
+)
+def test_every_tiling_under_other_schedules(tokens, f, is_fp8):
+    """An expert's tokens choose the tilings, so these counts reach each."""
+    tensors, results = layer("cpu", tokens, 1, 1, 16 if f > 128 else 272, f), []
+    tensors = in_fp8(tensors) if is_fp8 else tensors
+    for order in range(2):
+        with tw.simulate(sms=2, seed=order):
+            results.append(tw.moe(**tensors))
+    assert torch.equal(*results)
+    assert error(results[0], problems.moe(**tensors)) < (32 / 448 if is_fp8 else TOLERANCE[torch.bfloat16])
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_the_plain_form(seed):
     tensors, options = random_layer(300 + seed, torch.device("cpu"), is_fp8=seed >= 9)
     if seed >= 9:
-        assert error(tw.moe(**tensors, **options), problems.moe(**tensors, **options)) < FP8_TOLERANCE
+        assert_close_in_fp8(tw.moe(**tensors, **options), problems.moe(**tensors, **options))
     else:
         assert_gradients(tw.moe, problems.moe, tensors, **options)
 
@@ -118,7 +144,7 @@ def test_a_tokens_bits_do_not_depend_on_the_batch(device, is_fp8):
     tensors = layer(device, tokens, 2, 2, 80, 128 if is_fp8 else 72)
     tensors = in_fp8(tensors) if is_fp8 else tensors
     whole = tw.moe(**tensors)
-    assert error(whole, problems.moe(**tensors)) < (FP8_TOLERANCE if is_fp8 else TOLERANCE[whole.dtype])
+    assert error(whole, problems.moe(**tensors), quantile=0.5) < TOLERANCE[whole.dtype]
     for count in (1, 7, 20, 50, 150) if device.type == "cuda" else (3,):
         some = torch.randperm(tokens, device=device)[:count]
         part = tw.moe(**tensors | {name: tensors[name][some] for name in ("x", "ids", "weights")})

@@ -34,6 +34,7 @@ class Tiling(NamedTuple):
     tiny_m: bool = False  # m is at most TINY_M: a stage holds only those rows of a, and so there are more stages
     cluster_split_k: bool = False  # the splits of k go to the blocks of a cluster, and not one after the other
     out_panels: int = 2  # of the epilogue's staging, for each consumer
+    panel_rows: int = 64  # with swapped operands, the tokens in such a panel
 
     @property
     def block_m(self) -> int:
@@ -147,7 +148,7 @@ class Config(NamedTuple):
         if tiling.cluster_split_k:
             epilogue_bytes = 4 * math.prod(self.partials_shape)
         else:
-            epilogue_bytes = tiling.consumers * tiling.out_panels * 64 * PANEL_BYTES
+            epilogue_bytes = tiling.consumers * tiling.out_panels * tiling.panel_rows * PANEL_BYTES
         stage_bytes = (self.a_matrices * tiling.loaded_m + self.loaded_n) * tiling.block_k * self.operand_bytes
         a_scales = 4 if self.swap_ab else tiling.loaded_m
         stage_bytes += 4 * self.scale_blocks * (a_scales + self.b_scales_per_tile)

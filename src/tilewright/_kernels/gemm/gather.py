@@ -18,32 +18,36 @@ def row_list() -> Any:
 
 
 class GatheredRows:
-    """Where a tile's rows start, in the registers of the threads that copy them.
+    """The numbers of a tile's rows, in the registers of the threads that copy them.
 
-    A start counts chunks of 16 bytes, so it takes one register, and the stack's first matrix may span `LARGEST` bytes.
+    A row's start is counted in chunks of 16 bytes and in 32 bits, so the stack's one matrix may span `LARGEST` bytes.
     """
 
     def __init__(self, matrices: T.GlobalTensor, count: int) -> None:
-        self.matrices, self.chunk = matrices, 16 // matrices.dtype.bytes
+        self.matrices = matrices
         self.parts = [T.alloc_fragment(ROWS_AT_ONCE, "int32") for _ in range(count // ROWS_AT_ONCE)]
 
     @T.macro
     def read(self, listed: T.GlobalTensor, begin: T.Int, end: T.Int) -> None:
-        """Rows from `end` on arrive as zeros. The list is our own, so its rows exist."""
-        pitch = T.int32(self.matrices.strides[1] // self.chunk)
-        for number, starts in enumerate(self.parts):
+        """Nothing here waits for the loads. Rows from `end` on will arrive as zeros."""
+        for number, rows in enumerate(self.parts):
             for i in T.Parallel(ROWS_AT_ONCE):
                 place = begin + number * ROWS_AT_ONCE + i
-                starts[i] = listed[place] * pitch if place < end else -1
+                rows[i] = listed[place] if place < end else -1
 
     @T.macro
     def copy(self, left: T.Int, tiles: T.SharedTile, stage: T.Int, count: T.Int) -> None:
-        """The first `count` rows, rounded up to a part, from the column `left` on."""
-        dtype, panel = self.matrices.dtype, PANEL_BYTES // self.matrices.dtype.bytes
-        chunks = T.make_tensor(self.matrices.address, (LARGEST // 16, self.matrices.shape[2]), dtype, (self.chunk, 1))
-        for number, starts in enumerate(self.parts):
+        """The first `count` rows, rounded up to a part, from the column `left` on. Our own list names no other rows."""
+        matrices, dtype = self.matrices, self.matrices.dtype
+        chunk, panel = 16 // dtype.bytes, PANEL_BYTES // dtype.bytes
+        chunks = T.make_tensor(matrices.address, (LARGEST // 16, matrices.shape[2]), dtype, (chunk, 1))
+        pitch = T.max(T.int32(matrices.strides[1] // chunk), 1)  # a single row may have none
+        for number, rows in enumerate(self.parts):
             top = number * ROWS_AT_ONCE
             if top < count:
+                starts = T.alloc_fragment(ROWS_AT_ONCE, "int32")
+                for i in T.Parallel(ROWS_AT_ONCE):
+                    starts[i] = rows[i] * pitch
                 for first in T.static_range(0, tiles.shape[2], panel):
                     gathered = T.gather(chunks[:, left + first : left + first + panel], starts)
                     T.async_copy(gathered, tiles[stage, top : top + ROWS_AT_ONCE, first : first + panel], commit=False)

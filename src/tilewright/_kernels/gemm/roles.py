@@ -53,7 +53,7 @@ def _registers(config: Config) -> Registers | None:
     if consumers == 3:
         return Registers.split(consumers, 152 if config.is_scaled else 160)  # the scales' loader needs some
     if config.has_many_loaders:
-        return Registers.split(consumers, 224)
+        return Registers.split(consumers, 224 if config.swap_ab else 216)
     return Registers.split(consumers, 240 if config.accumulator_registers > 192 and not config.is_scaled else 232)
 
 

@@ -8,6 +8,9 @@ from tilewright._kernels.gemm.config import Config
 from tilewright._kernels.gemm.epilogue import make_epilogue
 from tilewright._kernels.gemm.scheduler import KGrouped, Problem, WorkTile
 
+# Loads return in order, so a stage's row numbers arrive only after all copies that were started before their load.
+_LOOKAHEAD = 2
+
 
 def gathering_gemm(config: Config) -> T.Program:
     width = T.dynamic("m" if config.gathers == "a" else "n", multiple=8)
@@ -27,7 +30,7 @@ def gathering_gemm(config: Config) -> T.Program:
 
 
 class MainLoop(sm90.MainLoop):
-    """Each stage has other rows. Their numbers are read while the loaders wait for it to be empty."""
+    """Each stage has other rows. Their numbers are read some stages ahead, into sets of registers that take turns."""
 
     @T.macro
     def __init__(self, config: Config, arguments: Arguments, listed: T.GlobalTensor) -> None:
@@ -41,14 +44,19 @@ class MainLoop(sm90.MainLoop):
     def load(self, state: PipelineState, tile: WorkTile) -> None:
         sides = [(self.a, self.tensors[0], tile.row), (self.b, self.tensors[1], tile.column)]
         (gathered, source, left), (boxed, tensor, first) = sides if self.config.gathers == "a" else sides[::-1]
-        block_k, rows = self.tiling.block_k, gather.GatheredRows(source, self.tiling.block_k)
-        for iteration in T.serial(self.iterations(tile.k_begin, tile.k_end), unroll=False):
-            k = tile.k_begin + iteration * block_k
-            rows.read(self.listed, k, tile.k_end)
-            with gather.filling(state) as slot:
-                if T.thread_in_role() < 32 and T.elect_lane():
-                    T.mbarrier_arrive_expect_tx(slot.full, boxed.stage_bytes)
-                    boxed.load(T.bounded(tensor, 1, tile.k_end), 0, first, k, slot)
-                    T.prefetch(self.listed[k + 4 * block_k])
-                T.sync_warp()
-                rows.copy(left, gathered.tiles, slot.stage, block_k)
+        block_k = self.tiling.block_k
+        rows = [gather.GatheredRows(source, block_k) for _ in T.static_range(_LOOKAHEAD + 1)]
+        for ahead in T.static_range(_LOOKAHEAD):
+            rows[ahead].read(self.listed, tile.k_begin + ahead * block_k, tile.k_end)
+        iterations = self.iterations(tile.k_begin, tile.k_end)
+        for first_iteration in T.serial(0, iterations, len(rows), unroll=False):
+            for turn in T.static_range(len(rows)):
+                k = tile.k_begin + (first_iteration + turn) * block_k
+                if first_iteration + turn < iterations:
+                    rows[turn - 1].read(self.listed, k + _LOOKAHEAD * block_k, tile.k_end)
+                    with gather.filling(state) as slot:
+                        rows[turn].copy(left, gathered.tiles, slot.stage, block_k)
+                        if T.thread_in_role() < 32 and T.elect_lane():
+                            T.mbarrier_arrive_expect_tx(slot.full, boxed.stage_bytes)
+                            boxed.load(T.bounded(tensor, 1, tile.k_end), 0, first, k, slot)
+                        T.sync_warp()

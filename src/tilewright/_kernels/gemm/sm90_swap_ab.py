@@ -17,6 +17,8 @@ from tilewright._kernels.gemm.operand import Operand
 from tilewright._kernels.gemm.scheduler import TILE_FIELDS, EvenWidths, NGrouped, Problem, WorkTile
 from tilewright._kernels.gemm.transposing_epilogue import Outputs, make_epilogue
 
+_KEPT_ADDRESSES = 6  # the producer's registers hold so many copies' addresses from stage to stage
+
 
 class Arguments(NamedTuple):
     """With an activation, `a` is the gate's matrices. `listed` names the row of `b` that each column of a tile is."""
@@ -102,9 +104,10 @@ class MainLoop(sm90.MainLoop):
         if config.gathers:
             rows.read(self.arguments.listed, tile.column, tile.column_end)
         for iteration in T.serial(self.iterations(0, tile.k_end), unroll=False):
-            T.anew()  # the producer has too few registers to keep each copy's addresses
+            if len(rows.parts) > _KEPT_ADDRESSES:
+                T.anew()
             with gather.filling(state) as slot:
-                if T.thread_in_role() < 32 and T.elect_lane():
+                if T.thread_in_role() >= 96 and T.elect_lane():  # the other warps may have scales to copy
                     self._load_boxes(tile, iteration * block_k, slot)
                 T.sync_warp()
                 if config.gathers:

@@ -3,20 +3,20 @@
 Promotion is that of `sm90_fp8.py`, and gives its bits.
 """
 
-from itertools import product
 from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.common.integers import natural
-from tilewright._kernels.common.pipeline import PipelineState, Slot
+from tilewright._kernels.common.pipeline import PipelineState, SchedulingBarrier, Slot
 from tilewright._kernels.gemm import gather, roles, sm90_swap_ab
-from tilewright._kernels.gemm.config import SCALE_BLOCK, Config
+from tilewright._kernels.gemm.config import SCALE_BLOCK, WIDTH_STEP, Config
 from tilewright._kernels.gemm.scales import ScaleArguments
 from tilewright._kernels.gemm.scheduler import WorkTile
 from tilewright._kernels.gemm.sm90_swap_ab import Arguments, Sums
 from tilewright._kernels.gemm.transposing_epilogue import Outputs, make_epilogue
 
-_PARTIAL_COLUMNS = 128  # that a consumer's partial accumulators may have together
+_NARROW = 48  # up to this width, a stage takes less time to promote than to wait for
+_WIDEST_OVERLAPPED = 96  # beyond this, the registers hold only one partial accumulator
 
 
 def swapped_fp8_gemm(config: Config) -> T.Program:
@@ -41,6 +41,7 @@ class MainLoop(sm90_swap_ab.MainLoop):
     def __init__(self, config: Config, arguments: Arguments, scales: ScaleArguments) -> None:
         sm90_swap_ab.MainLoop.__init__(self, config, arguments)
         self.scales, self.a_blocks = scales, config.a_matrices * T.ceildiv(config.tiling.block_m, SCALE_BLOCK)
+        self.fence = SchedulingBarrier()
         self.a_scales = T.alloc_shared((config.stages * self.a_blocks, 1), "float32", swizzle=0)
         self.b_scales = T.alloc_shared((config.stages * config.tiling.block_n, 1), "float32", swizzle=0)
 
@@ -75,34 +76,107 @@ class MainLoop(sm90_swap_ab.MainLoop):
     def _accumulate(
         self, state: PipelineState, iterations: T.Int, consumer: T.Int, first_row: T.Int, acc: Sums
     ) -> None:
-        """Narrow products start together, so that a stage waits for their latency once."""
+        """A consumer's 128 rows are two halves: the gate's and those of `up`, or the upper and the lower."""
         width, tops = acc.width, T.static_range(0, self.tiling.warpgroup_m, 64)
-        corners = list(product(T.static_range(len(acc.accs)), tops))
-        at_once = len(corners) if len(corners) * width <= _PARTIAL_COLUMNS else 1
-        partials = [T.alloc_fragment((64, width), "float32") for _ in T.static_range(at_once)]
+        halves = [
+            _Half(self, matrix, first_row, sums, top, width) for matrix, sums in enumerate(acc.accs) for top in tops
+        ]
         for sums in acc.accs:
             T.clear(sums[:, :width])
-        for _ in T.serial(iterations, unroll=False):
-            stage = state.consumer_wait()
-            for first in T.static_range(0, len(corners), at_once):
-                turn = list(zip(corners[first:], partials, strict=False))
-                for (matrix, top), partial in turn:
-                    a = self.weights[matrix][0].part(stage, first_row + top, 64)
-                    T.wgmma_gemm(a, self.b.part(stage, 0, width), partial, transpose_B=True, clear_accum=True)
-                scales = [self._scales(stage, matrix, first_row, width) for (matrix, _), _ in turn]
-                T.wait_wgmma(0)
-                if first + at_once == len(corners):
-                    self.release(stage)
-                for ((matrix, top), partial), scale in zip(turn, scales, strict=True):
-                    sums = acc.accs[matrix]
-                    for i, j in T.Parallel(64, width):
-                        sums[top + i, j] = T.fma(partial[i, j], scale[j], sums[top + i, j])
+        if width <= _NARROW:
+            self._together(state, iterations, halves)
+        elif self.tiling.block_n <= _WIDEST_OVERLAPPED:
+            self._overlapped(state, iterations, *halves)
+        else:
+            self._in_turn(state, iterations, halves)
 
     @T.macro
-    def _scales(self, stage: T.Int, matrix: int, first_row: T.Int, width: int) -> T.RegisterTile:
-        """Each token's times the weights'. They are worked out while the tensor cores sum."""
-        scales, of_b = T.alloc_fragment(width, "float32"), T.view(self.b_scales, (self.b_scales.shape[0],))
-        of_a = self.a_scales[stage * self.a_blocks + matrix + first_row // SCALE_BLOCK, 0]
-        for j in T.Parallel(width):
-            scales[j] = T.rounded_mul(of_b[stage * self.tiling.block_n + j], of_a)
+    def _together(self, state: PipelineState, iterations: T.Int, halves: list["_Half"]) -> None:
+        for _ in T.serial(iterations, unroll=False):
+            stage = state.consumer_wait()
+            for half in halves:
+                half.multiply(stage)
+            scales = [half.scales(stage) for half in halves]
+            T.wait_wgmma(0)
+            self.release(stage)
+            for half, held in zip(halves, scales, strict=True):
+                half.promote(held)
+
+    @T.macro
+    def _in_turn(self, state: PipelineState, iterations: T.Int, halves: list["_Half"]) -> None:
+        for _ in T.serial(iterations, unroll=False):
+            stage = state.consumer_wait()
+            for half in halves:
+                scales = half.scales(stage)
+                half.multiply(stage)
+                T.wait_wgmma(0)
+                if half is halves[-1]:
+                    self.release(stage)
+                half.promote(scales)
+
+    @T.macro
+    def _overlapped(self, state: PipelineState, iterations: T.Int, first: "_Half", second: "_Half") -> None:
+        """Each half is promoted while the tensor cores sum the other."""
+        previous = T.alloc_var("int32")
+
+        @T.macro
+        def sum_stage(is_first: bool) -> T.Expr:
+            stage = state.consumer_wait()
+            first.multiply(stage)
+            if not is_first:
+                second.promote_from(previous)
+                self.release(previous)
+            second.multiply(stage)
+            T.wait_wgmma(1)
+            first.promote_from(stage)
+            self.fence.cross()
+            T.wait_wgmma(0)
+            return stage
+
+        previous = sum_stage(is_first=True)
+        for _ in T.serial(iterations - 1, unroll=False):
+            previous = sum_stage(is_first=False)
+        second.promote_from(previous)
+        self.release(previous)
+
+
+class _Half:
+    """64 rows of a consumer's sums, from `top` on, and their partial accumulator."""
+
+    def __init__(
+        self, loop: MainLoop, matrix: int, first_row: T.Int, sums: T.RegisterTile, top: int, width: int
+    ) -> None:
+        self.loop, self.matrix, self.first_row, self.sums, self.top, self.width = (
+            loop,
+            matrix,
+            first_row,
+            sums,
+            top,
+            width,
+        )
+        self.partial = T.alloc_fragment((64, width), "float32")
+
+    def multiply(self, stage: T.Int) -> None:
+        a = self.loop.weights[self.matrix][0].part(stage, self.first_row + self.top, 64)
+        T.wgmma_gemm(a, self.loop.b.part(stage, 0, self.width), self.partial, transpose_B=True, clear_accum=True)
+
+    @T.macro
+    def scales(self, stage: T.Int, left: int = 0, width: int = 0) -> T.RegisterTile:
+        """Each token's times the weights', for all columns or for some."""
+        loop, scales = self.loop, T.alloc_fragment(width or self.width, "float32")
+        of_a = loop.a_scales[stage * loop.a_blocks + self.matrix + self.first_row // SCALE_BLOCK, 0]
+        of_b = T.view(loop.b_scales, (loop.b_scales.shape[0],))
+        for j in T.Parallel(scales.shape[0]):
+            scales[j] = T.rounded_mul(of_b[stage * loop.tiling.block_n + left + j], of_a)
         return scales
+
+    @T.macro
+    def promote(self, scales: T.RegisterTile, left: int = 0) -> None:
+        sums, top = self.sums, self.top
+        for i, j in T.Parallel(64, scales.shape[0]):
+            sums[top + i, left + j] = T.fma(self.partial[i, left + j], scales[j], sums[top + i, left + j])
+
+    def promote_from(self, stage: T.Int) -> None:
+        """The scales are read as they are needed, since no registers are left to hold them all."""
+        for left in range(0, self.width, WIDTH_STEP):
+            self.promote(self.scales(stage, left, WIDTH_STEP), left)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.common.epilogue import Epilogue
 from tilewright._kernels.common.parameters import table
 from tilewright._kernels.gemm.arguments import matrices
 from tilewright._kernels.gemm.config import SCALE_BLOCK, WIDTH_STEP, Config
@@ -12,7 +11,6 @@ from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
 from tilewright._kernels.quantize.blockwise import LEAST_AMAX, scale_for
 
 FP8 = "float8_e4m3fn"
-PANEL = 64  # tokens that are staged at a time
 
 Element = Callable[[T.Int, T.Int], T.Expr]  # of a row of the weights and a token, within 64 rows of a tile
 
@@ -41,11 +39,13 @@ class TransposingEpilogue:
 
     def __init__(self, config: Config, outputs: Outputs) -> None:
         self.config, self.outputs = config, outputs
-        self.height = min(PANEL, config.tiling.block_n)
+        self.height = min(config.tiling.panel_rows, config.tiling.block_n)
         self._allocate()
 
+    @T.macro
     def _allocate(self) -> None:
-        self.staging = Epilogue(self.config.tiling.consumers, self.config.tiling.out_panels, self.config.out_dtype)
+        count = self.config.tiling.consumers * self.config.tiling.out_panels
+        self.panels, self.turn = T.alloc_shared((count, self.height, 64), self.config.out_dtype), T.alloc_var("int32")
 
     @T.macro
     def store(self, consumer: T.Int, tile: WorkTile, first_row: T.Int, acc: list[T.RegisterTile]) -> None:
@@ -54,7 +54,7 @@ class TransposingEpilogue:
         for top in T.static_range(0, self.config.tiling.warpgroup_m, 64):
             row = tile.row + first_row + top
             sums = [self._biased(sums, top, tile.group, matrix, row) for matrix, sums in enumerate(acc)]
-            for left in T.static_range(0, self.config.tiling.block_n, PANEL):
+            for left in T.static_range(0, self.config.tiling.block_n, self.height):
                 if left < width:
                     if outputs.preactivation is not None:
                         for matrix, element in enumerate(sums):
@@ -78,7 +78,7 @@ class TransposingEpilogue:
     @T.macro
     def _transpose(self, tile: WorkTile, left: int, element: Element, panel: T.SharedTile, first: T.Int) -> None:
         """Into the panel's columns from `first` on. Past the tile's width, the accumulators hold nothing."""
-        for step in T.static_range(0, min(PANEL, self.config.tiling.block_n - left), WIDTH_STEP):
+        for step in T.static_range(0, min(self.height, self.config.tiling.block_n - left), WIDTH_STEP):
             if step == 0 or left + step < T.uniform(tile.column_end - tile.column):
                 for i, j in T.Parallel(64, WIDTH_STEP):
                     panel[step + j, first + i] = element(i, left + step + j)
@@ -87,11 +87,11 @@ class TransposingEpilogue:
     def _send(
         self, consumer: T.Int, tile: WorkTile, row: T.Int, left: int, element: Element, out: T.GlobalTensor, matrix: int
     ) -> None:
-        staging = self.staging
-        panel = T.overlay(staging.staging[consumer * staging.depth + staging.turn], (self.height, 64), staging.dtype)
-        staging.turn = 0 if staging.turn == staging.depth - 1 else staging.turn + 1
+        depth = self.config.tiling.out_panels
+        panel = T.overlay(self.panels[consumer * depth + self.turn], self.panels.shape[1:], self.panels.dtype)
+        self.turn = 0 if self.turn == depth - 1 else self.turn + 1
         if T.elect():
-            T.tma_store_wait(staging.depth - 1)
+            T.tma_store_wait(depth - 1)
         T.sync_threads()
         self._transpose(tile, left, element, panel, 0)
         T.fence_proxy_async()
@@ -100,8 +100,11 @@ class TransposingEpilogue:
             token = tile.column + left
             T.tma_store(panel, T.bounded(out, 1, tile.column_end)[matrix, token : token + self.height, row : row + 64])
 
+    @T.macro
     def consumer_tail(self) -> None:
-        self.staging.finish()
+        """Shared memory must outlive the stores that read it."""
+        if T.elect():
+            T.tma_store_wait(0)
 
     def block_tail(self, scheduler: Scheduler) -> None:
         """The consumers have stored everything."""

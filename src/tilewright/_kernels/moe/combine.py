@@ -26,8 +26,6 @@ def combine(config: Config) -> T.Program:
     ) -> None:
         parts = T.ceildiv(d, columns)
         with T.Kernel(tokens * parts, threads=THREADS) as block:
-            T.wait_for_prior_grid()
-            T.allow_next_grid()
             token, left = block // parts, block % parts * columns
             total = T.alloc_fragment(columns, "float32")
             T.clear(total)

@@ -30,17 +30,17 @@ class Tables(NamedTuple):
     rows: Any  # of each pair, or -1
     tokens: Any  # of each row
     ends: Any  # of each expert's rows
-    tiles: Any  # as `NGrouped` reads them
+    tiles: Any  # two tables as `NGrouped` reads them: one for each product
 
     @staticmethod
     def annotations() -> "Tables":
         pairs = T.Tensor(T.dynamic("pairs"), "int32")
-        tiles = T.Tensor((T.dynamic("tile_count"), TILE_FIELDS), "int32")
+        tiles = T.Tensor((2, T.dynamic("tile_count"), TILE_FIELDS), "int32")
         return Tables(pairs, pairs, T.Tensor(T.dynamic("experts"), "int32"), tiles)
 
 
 def sort_by_expert(config: Config) -> T.Program:
-    """A warp places a `span` of pairs, which is a multiple of 32. A tile holds `tile_rows`."""
+    """A warp places a `span` of pairs, which is a multiple of 32. The tables' tiles hold at most so many `..._rows`."""
 
     @T.prim_func
     def program(
@@ -48,15 +48,14 @@ def sort_by_expert(config: Config) -> T.Program:
         tables: Tables.annotations(),
         topk: T.int32,
         span: T.int32,
-        tile_rows: T.int32,
+        first_rows: T.int32,
+        second_rows: T.int32,
     ) -> None:
         with T.Kernel(T.ceildiv(ids.shape[0], span * config.warps), threads=config.threads) as block:
             sort = _Sort(config, ids, tables, block * span * config.warps, positive(span))
-            T.wait_for_prior_grid()
-            T.allow_next_grid()
             with T.ws(*range(config.threads // 128), auto_sync=False):
                 sort.count()
-                sort.scan(positive(tile_rows))
+                sort.scan((positive(first_rows), positive(second_rows)))
                 sort.place(positive(topk))
 
     program.name = "moe_sort"
@@ -100,34 +99,38 @@ class _Sort:
             T.atomic_add(self.counts[line, expert], 1)
 
     @T.macro
-    def scan(self, tile_rows: T.Int) -> None:
+    def scan(self, tile_rows: tuple[T.Int, T.Int]) -> None:
         """Turns each warp's counts into its first rows. The first block writes the experts' ends and their tiles."""
         config, tables, lines = self.config, self.tables, T.static_range(self.config.warps + 2)
-        rows, tiles = T.alloc_var("int32"), T.alloc_var("int32")
+        rows, tiles = T.alloc_var("int32"), [T.alloc_var("int32") for _ in tile_rows]
         for first in T.serial(0, config.capacity, config.threads, unroll=False):
             expert = first + self.thread
             counts = [self.counts[line, expert] for line in lines]
             count = natural(sum(counts))
-            own_tiles = T.ceildiv(count, tile_rows)
-            rows_before, all_rows = self.block_scan.over_threads(count)
-            tiles_before, all_tiles = self.block_scan.over_threads(own_tiles)
-            begin, first_tile = rows + rows_before, tiles + tiles_before
-            row = T.alloc_var("int32", begin)
+            before, total = self.block_scan.over_threads(count)
+            begin, row = rows + before, T.alloc_var("int32", rows + before)
+            rows += total
             for line in lines[1:-1]:
                 row += counts[line - 1]
                 self.counts[line, expert] = row
             if self.first == 0:
                 tables.ends[expert] = begin + count
-                for tile in T.serial(first_tile, first_tile + own_tiles, unroll=False):
-                    for field, value in enumerate((expert, begin, begin + count, first_tile)):
-                        tables.tiles[tile, field] = value
-            rows += all_rows
-            tiles += all_tiles
+                for table, height in enumerate(tile_rows):
+                    own = T.ceildiv(count, height)
+                    before, total = self.block_scan.over_threads(own)
+                    first_tile = tiles[table] + before
+                    tiles[table] += total
+                    for tile in T.serial(first_tile, first_tile + own, unroll=False):
+                        self._list(table, tile, (expert, begin, begin + count, first_tile))
         if self.first == 0:
-            for tile in T.serial(tiles + self.thread, tables.tiles.shape[0], config.threads, unroll=False):
-                for field in T.static_range(TILE_FIELDS):
-                    tables.tiles[tile, field] = 0
+            for table, listed in enumerate(tiles):
+                for tile in T.serial(listed + self.thread, tables.tiles.shape[1], config.threads, unroll=False):
+                    self._list(table, tile, (0,) * TILE_FIELDS)
         self.block_scan.sync()
+
+    def _list(self, table: int, tile: T.Int, entry: tuple[T.Int, ...]) -> None:
+        for field, value in enumerate(entry):
+            self.tables.tiles[table, tile, field] = value
 
     @T.macro
     def place(self, topk: T.Int) -> None:

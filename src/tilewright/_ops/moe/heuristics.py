@@ -1,10 +1,16 @@
-"""Chooses the tilings of gated layers' products from their sizes. Nothing here runs a kernel."""
+"""Chooses the tilings of gated layers' products from their sizes. Nothing here runs a kernel.
 
-from typing import NamedTuple
+The choices won on an H200, on the layers of Qwen3-30B-A3B, OLMoE and Mixtral, with even and with skewed routing.
+"""
+
+from typing import Any, NamedTuple
 
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.gemm.config import Tiling
 from tilewright._ops.route import STREAM_BYTES
+
+_NARROW = 16, 32, 64  # the widths at which reading the weights is all that takes time
+_WIDE, _WIDE_FP8 = 176, 96  # the most that leaves four stages, and registers for two partial accumulators
 
 
 class Load(NamedTuple):
@@ -20,35 +26,54 @@ class Load(NamedTuple):
     def busy_groups(self) -> int:
         return min(self.groups, self.pairs)
 
-
-class Width(NamedTuple):
-    """What the products of one layer share, since one table lists their tiles."""
-
-    block_n: int
-    in_pairs: bool  # two blocks share a tile of the weights by multicast
-
     @property
-    def tile_rows(self) -> int:
-        return self.block_n * (2 if self.in_pairs else 1)
+    def mean_rows(self) -> float:
+        return self.pairs / self.busy_groups
 
 
-def width(load: Load) -> Width:
-    """A tile costs only what its own width does, so a wide limit is cheap, and a busy expert is then read once."""
-    mean = load.pairs / load.busy_groups
-    widest, likely = 112 if load.is_fp8 else 192, min(load.tokens, 3 * mean + 8)
-    block_n = next((size for size in (16, 32, 64) if likely <= size), widest)
-    return Width(block_n, mean > widest and load.sms > 1)
+def tile_rows(tiling: Tiling) -> int:
+    """The most tokens in a cluster's tile."""
+    return tiling.block_n * tiling.cluster_n
 
 
-def swapped_tiling(load: Load, features: int, is_gated: bool, quantizes: bool = False) -> Tiling:
-    """For a result with `features` columns."""
-    block_n, in_pairs = width(load)
-    warpgroup_m, block_k = 64 if is_gated else 128, 128 if load.is_fp8 else 64
-    is_few = load.busy_groups * cdiv(features, 2 * warpgroup_m) < load.sms and block_n <= 64
-    consumers = 1 if is_few and not quantizes else 2
-    return Tiling(
-        consumers, warpgroup_m, block_n, block_k, "a" if in_pairs else "", out_panels=3 if block_n == 192 else 2
-    )
+def _narrow_width(load: Load) -> int | None:
+    """Routers are uneven, and a busy expert should be read once too."""
+    likely = min(load.tokens, 3 * load.mean_rows + 8)
+    return next((width for width in _NARROW if likely <= width), None)
+
+
+def _shared(operand: str, load: Load, beyond: float = 0) -> Any:
+    """The operand that a pair of blocks loads once for both, if a group has more rows than `beyond`."""
+    return operand if load.sms > 1 and load.mean_rows > beyond else ""
+
+
+def first_tiling(load: Load, features: int, is_gated: bool, quantizes: bool = False) -> Tiling:
+    """For a product that gathers its tokens, or a dense gated one. Its result has `features` columns."""
+    warpgroup_m, width = 64 if is_gated else 128, _narrow_width(load)
+    if load.is_fp8:
+        consumers = (
+            1 if width and not quantizes and load.busy_groups * cdiv(features, 2 * warpgroup_m) < load.sms else 2
+        )
+        multicast = _shared("a", load, beyond=8 * _WIDE_FP8)
+        return Tiling(consumers, warpgroup_m, width or _WIDE_FP8, 128, multicast)
+    if width:
+        return Tiling(1, warpgroup_m, width, 128) if width < _NARROW[-1] else Tiling(2, warpgroup_m, width)
+    multicast = _shared("a", load, beyond=_WIDE)
+    return Tiling(2, warpgroup_m, _WIDE, 64, multicast, out_panels=1, panel_rows=32)
+
+
+def second_tiling(load: Load, features: int, k: int) -> Tiling:
+    """For a product whose rows lie sorted. TMA fills a tile's spare rows with zeros, so here a wide one has a cost."""
+    if load.is_fp8 or _narrow_width(load):
+        return first_tiling(load, features, is_gated=False)
+    if load.mean_rows <= 96:
+        return Tiling(2, 128, 64)
+    if load.mean_rows < 384:
+        block_n, operand, panels = (160, "a", 2) if _WIDE < load.mean_rows <= 300 else (_WIDE, "b", 1)
+        return Tiling(2, 128, block_n, 64, _shared(operand, load), out_panels=panels, panel_rows=32)
+    if k > 4096:
+        return Tiling(2, 64, 256, 64, _shared("b", load))
+    return Tiling(2, 128, 192, 64, _shared("b", load), ping_pong=True, out_panels=1)  # storing would else take a fifth
 
 
 def gradient_tiling(gathers: str, sms: int) -> Tiling:
@@ -58,6 +83,6 @@ def gradient_tiling(gathers: str, sms: int) -> Tiling:
     return Tiling(2, 128, 128, multicast="a" if sms > 1 else "")
 
 
-def streams(load: Load, weight_bytes: int) -> bool:
+def streams(load: Load, tiling: Tiling, weight_bytes: int) -> bool:
     """Whether the weights should pass through L2 without staying."""
-    return load.pairs <= load.busy_groups * width(load).tile_rows and weight_bytes < STREAM_BYTES
+    return load.mean_rows <= tile_rows(tiling) and weight_bytes < STREAM_BYTES

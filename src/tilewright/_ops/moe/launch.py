@@ -8,7 +8,7 @@ from tilewright._kernels.gemm.grouping import K_GROUPED
 from tilewright._ops.gemm.call import Call as Product
 from tilewright._ops.gemm.checks import FP8
 from tilewright._ops.gemm.launch import plan_gemm, stacked
-from tilewright._ops.moe import products
+from tilewright._ops.moe import heuristics, products
 from tilewright._ops.moe.call import Gated, GatedBackward, Layer, LayerBackward, activation_of, halves
 from tilewright._ops.moe.heuristics import Load
 from tilewright._ops.moe.products import Rows, Weights, input_rows, packed, plan_product, whole_scale
@@ -31,24 +31,29 @@ def plan_layer(plan: Plan, call: Layer, out: Tensor, preactivation: Tensor | Non
         plan.apply(Tensor.zero_, out)
         return
     load, (_, d, f) = _load(plan, call), call.down.shape
-    tables, x = products.plan_sort(plan, call.ids, load), input_rows(plan, call.x, load.is_fp8)
-    shapes = (load.pairs, d), (load.pairs, f), (load.pairs if load.is_fp8 else 1, max(f // SCALE_BLOCK, 1))
+    first, second = (
+        heuristics.first_tiling(load, f, is_gated=True, quantizes=load.is_fp8),
+        heuristics.second_tiling(load, d, f),
+    )
+    tables, x = products.plan_sort(plan, call.ids, load, (first, second)), input_rows(plan, call.x, load.is_fp8)
+    shapes = (load.pairs, d), (load.pairs, f), (f // SCALE_BLOCK, load.pairs) if load.is_fp8 else (1,)
     results, values, scales = plan.scratches(shapes, [out.dtype, call.down.dtype, torch.float32])
-    hidden = Rows(values, scales if load.is_fp8 else None)
+    hidden = Rows(values, scales.T if load.is_fp8 else None)
     plan_product(
         plan,
         x,
         _gate_and_up(call, call.gate_up_bias),
         hidden,
         load,
-        tiles=tables.tiles,
+        first,
+        tiles=tables.tiles[0],
         listed=tables.tokens,
         activation=activation_of(call),
         preactivation=preactivation,
     )
     bias = None if call.down_bias is None else call.down_bias[:, None]
     down = Weights((call.down,), whole_scale(call.down_scale, call.down), bias)
-    plan_product(plan, hidden, down, Rows(results), load, tiles=tables.tiles)
+    plan_product(plan, hidden, down, Rows(results), load, second, tiles=tables.tiles[1])
     products.plan_combine(plan, results, tables.rows.view(call.ids.shape), call.weights, out)
 
 
@@ -68,9 +73,12 @@ def plan_layer_backward(
                 plan.apply(Tensor.zero_, result)
         return
     load, (_, d, f), dtype = _load(plan, call), call.down.shape, call.x.dtype
-    tables, gradient = products.plan_sort(plan, call.ids, load), input_rows(plan, call.gradient)
+    first, second = heuristics.first_tiling(load, f, is_gated=False), heuristics.second_tiling(load, d, 2 * f)
+    tables, gradient = products.plan_sort(plan, call.ids, load, (first, second)), input_rows(plan, call.gradient)
     hidden, of_pre = plan.scratch((load.pairs, f), dtype), plan.scratch((load.pairs, 2, f), dtype)
-    plan_product(plan, gradient, Weights((call.down.mT,)), Rows(hidden), load, tiles=tables.tiles, listed=tables.tokens)
+    plan_product(
+        plan, gradient, Weights((call.down.mT,)), Rows(hidden), load, first, tiles=tables.tiles[0], listed=tables.tokens
+    )
     products.plan_activation_backward(
         plan,
         activation_of(call),
@@ -92,7 +100,9 @@ def plan_layer_backward(
         plan_gemm(plan, Product(ones[:, :1].T, of_pre, K_GROUPED.name, tables.ends), of_bias[:, None])
     if of_x is not None:
         by_pair = plan.scratch((load.pairs, d), dtype)
-        plan_product(plan, Rows(of_pre), Weights((call.gate_up.mT,)), Rows(by_pair), load, tiles=tables.tiles)
+        plan_product(
+            plan, Rows(of_pre), Weights((call.gate_up.mT,)), Rows(by_pair), load, second, tiles=tables.tiles[1]
+        )
         products.plan_combine(plan, by_pair, tables.rows.view(call.ids.shape), None, of_x)
 
 
@@ -102,7 +112,10 @@ def plan_gated(plan: Plan, call: Gated, out: Tensor, preactivation: Tensor | Non
     load = Load(len(out), len(out), 1, call.gate_up.dtype == FP8, plan.sms)
     x, weights = input_rows(plan, call.x, load.is_fp8), _gate_and_up(call, call.bias)
     target = out if has_aligned_rows(out) else plan.scratch(out.shape, out.dtype)
-    plan_product(plan, x, weights, Rows(target), load, activation=activation_of(call), preactivation=preactivation)
+    tiling = heuristics.first_tiling(load, out.shape[1], is_gated=True)
+    plan_product(
+        plan, x, weights, Rows(target), load, tiling, activation=activation_of(call), preactivation=preactivation
+    )
     if target is not out:
         plan.copy(target, out)
 

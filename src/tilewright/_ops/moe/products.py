@@ -8,7 +8,7 @@ from torch import Tensor
 from tilewright._ir.integers import cdiv, round_up
 from tilewright._kernels.common.activation import Activation
 from tilewright._kernels.gemm import gather
-from tilewright._kernels.gemm.config import SCALE_BLOCK, Config
+from tilewright._kernels.gemm.config import SCALE_BLOCK, Config, Tiling
 from tilewright._kernels.gemm.grouping import DENSE, K_GROUPED, N_GROUPED
 from tilewright._kernels.gemm.scheduler import TILE_FIELDS
 from tilewright._kernels.moe import activation_backward, combine, sort
@@ -51,23 +51,27 @@ def packed(plan: Plan, tensor: Tensor) -> Tensor:
 
 def input_rows(plan: Plan, x: Tensor, is_fp8: bool = False) -> Rows:
     if not is_fp8:
-        return Rows(x if has_aligned_rows(x) and reach(x) <= gather.LARGEST else plan.aligned_copy(x))
+        return Rows(
+            x if has_aligned_rows(x) and x.stride(0) > 0 and reach(x) <= gather.LARGEST else plan.aligned_copy(x)
+        )
     values, scales = plan.scratches([x.shape, (len(x), cdiv(x.shape[1], SCALE_BLOCK))], [FP8, torch.float32])
     plan_quantize(plan, Quantize(x), values, scales)
     return Rows(values, scales)
 
 
-def plan_sort(plan: Plan, ids: Tensor, load: heuristics.Load) -> sort.Tables:
-    tile_rows, pairs, experts = heuristics.width(load).tile_rows, load.pairs, load.groups
-    most_tiles = min(pairs // tile_rows + experts, pairs)
-    shapes = (pairs,), (pairs,), (experts,), (most_tiles, TILE_FIELDS)
+def plan_sort(plan: Plan, ids: Tensor, load: heuristics.Load, tilings: tuple[Tiling, Tiling]) -> sort.Tables:
+    """The tables of tiles are for these two products."""
+    pairs, experts = load.pairs, load.groups
+    heights = dict(zip(("first_rows", "second_rows"), map(heuristics.tile_rows, tilings), strict=True))
+    most_tiles = min(pairs // min(heights.values()) + experts, pairs)
+    shapes = (pairs,), (pairs,), (experts,), (2, most_tiles, TILE_FIELDS)
     tables = sort.Tables(*plan.scratches(shapes, [torch.int32] * 4))
     threads = 1024 if pairs > 4096 and experts <= 1024 else 256
     config = sort.Config(dtype_name(ids.dtype), max(1 << (experts - 1).bit_length(), threads), threads)
     span = round_up(cdiv(pairs, plan.sms * config.warps), 32)
     flat = (ids if ids.is_contiguous() else packed(plan, ids)).view(-1)
     kernel = kernel_for(sort.sort_by_expert, config)
-    plan.launch(kernel, ids=flat, topk=ids.shape[1], span=span, tile_rows=tile_rows, **tables._asdict())
+    plan.launch(kernel, ids=flat, topk=ids.shape[1], span=span, **heights, **tables._asdict())
     return tables
 
 
@@ -77,6 +81,7 @@ def plan_product(
     weights: Weights,
     out: Rows,
     load: heuristics.Load,
+    tiling: Tiling,
     *,
     tiles: Tensor | None = None,
     listed: Tensor | None = None,
@@ -87,7 +92,6 @@ def plan_product(
     first, a_k_major = operand(plan, weights.matrices[0], (True,) if load.is_fp8 else (True, False))
     others = [operand(plan, matrices, (a_k_major,))[0] for matrices in weights.matrices[1:]]
     features, k = weights.matrices[0].shape[1:]
-    tiling = heuristics.swapped_tiling(load, features, activation is not None, out.scales is not None)
     config = Config(
         grouping=DENSE if tiles is None else N_GROUPED,
         dtype=dtype_name(first.dtype),
@@ -114,8 +118,7 @@ def plan_product(
         "out_scale": out.scales,
         "preactivation": None if preactivation is None else preactivation.transpose(0, 1),
     }
-    tile_rows = heuristics.width(load).tile_rows
-    tiles_n = cdiv(load.pairs, tile_rows) if tiles is None else len(tiles)
+    tiles_n = cdiv(load.pairs, heuristics.tile_rows(tiling)) if tiles is None else len(tiles)
     weight_bytes = load.busy_groups * config.a_matrices * features * k * config.operand_bytes
     plan.launch(
         gemm_kernel(config),
@@ -124,7 +127,7 @@ def plan_product(
         out=out.values[None],
         blocks=persistent_blocks(plan, config, tiles_n * cdiv(features, tiling.block_m * tiling.cluster_m)),
         raster_n=RASTER_M,
-        evict_a_first=heuristics.streams(load, weight_bytes),
+        evict_a_first=heuristics.streams(load, tiling, weight_bytes),
         **{name: tensor for name, tensor in optional.items() if tensor is not None},
     )
 
