@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all sanitize lint format
+.PHONY: demo test test-all test-vllm test-sglang sanitize lint format
 
 demo: $(READY)
 	$(BIN)/tilewright demo
@@ -13,6 +13,14 @@ test: lint
 
 test-all: lint
 	$(BIN)/python -m pytest -n auto
+
+# Each engine pins a PyTorch of its own, so each has its own environment. Most of these tests need a Hopper GPU.
+test-vllm: ENGINE := vllm==0.35.0
+test-sglang: ENGINE := sglang==1.0.1
+test-vllm test-sglang: test-%:
+	test -x build/$*/bin/pip || $(PYTHON) -m venv build/$*
+	build/$*/bin/python -m pip install $(ENGINE) pytest hypothesis --editable .
+	build/$*/bin/python -m pytest tests/engines
 
 # Needs a Hopper GPU and the CUDA toolkit. Without its caching allocator, PyTorch gives each tensor exact bounds.
 sanitize: $(READY)

@@ -203,3 +203,14 @@ def test_report_counts_the_kernels_of_a_tilelang_program(tmp_path):
     """
     (program := tmp_path / "program.py").write_text(textwrap.dedent(source))
     assert "calls on our kernels: 2, on PyTorch: 0" in run("--report", sys.executable, program).stderr
+
+
+@pytest.mark.parametrize("first", ["torch", pytest.param("flash_attn", marks=pytest.mark.slow), "tilewright._api"])
+def test_pytorchs_attention_becomes_ours_whoever_imports_pytorch(first):
+    source = f"""
+        import sys
+        assert "torch" not in sys.modules
+        import {first}, torch
+        assert torch.nn.attention.current_flash_attention_impl() == "tilewright"
+    """
+    python(source)

@@ -8,6 +8,7 @@ import pickle
 import sys
 import textwrap
 from collections import Counter
+from dataclasses import replace
 
 import public_calls
 import pytest
@@ -65,7 +66,7 @@ def metadata(name, version, module):
 @pytest.fixture(autouse=True)
 def provide(tmp_path, monkeypatch):
     """A process in which nothing is installed yet, and a function that puts files on its path."""
-    tops = {*LIBRARIES, "flash_attn_3", "vllm"}
+    tops = {*LIBRARIES, "flash_attn_3", "server"}
 
     def forget_libraries():
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
@@ -86,6 +87,8 @@ def provide(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "meta_path", [finder for finder in sys.meta_path if finder is not overlay._finder])
     monkeypatch.setattr(overlay, "_finder", overlay._Finder())
     yield write
+    if torch.nn.attention.current_flash_attention_impl():
+        torch.nn.attention.restore_flash_attention_impl()
     forget_libraries()
     sys.modules.update(hidden)
 
@@ -330,35 +333,42 @@ def test_a_broken_installation_is_replaced_with_a_warning(provide):
         assert importlib.import_module("flash_mla").__name__ == "tilewright.compat.flash_mla"
 
 
-def test_vllm_gets_our_sparse_prefill_and_decoding(provide):
-    source = """
-        def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512, attn_sink=None): return "real"
-        def flash_mla_with_kvcache(q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata,
-                                   attn_sink=None, out=None): return "real decoding"
-    """
-    provide({"vllm/__init__.py": "", "vllm/third_party/flashmla/flash_mla_interface.py": source})
-    tw.compat.install("flash_mla")
-    from vllm.third_party.flashmla.flash_mla_interface import flash_mla_sparse_fwd, flash_mla_with_kvcache
-
-    q, kv = torch.randn(2, 8, 512).bfloat16(), torch.randn(3, 1, 512).bfloat16()
-    out, _, _ = flash_mla_sparse_fwd(q, kv, torch.ones(2, 1, 1, dtype=torch.int32), 0.5)
-    assert torch.equal(out, kv[1].expand_as(q))
-    paged = q[:1, None], kv[None], torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
-    assert flash_mla_with_kvcache(*paged, 512, object(), None, target := out[:1, None])[0] is target
-    assert torch.equal(out[0], kv[0].expand(8, 512))
-    assert flash_mla_with_kvcache(*paged, 256, object()) == "real decoding"
-
-
-def test_vllm_keeps_the_rest_of_its_own_deep_gemm(provide):
-    provide({"vllm/__init__.py": ""}, {f"vllm/third_party/{name}": text for name, text in REAL_DEEP_GEMM.items()})
+def test_a_program_keeps_the_rest_of_its_own_copy_of_a_library(provide, monkeypatch):
+    monkeypatch.setitem(LIBRARIES, "deep_gemm", replace(LIBRARIES["deep_gemm"], vendored="server.copies.deep_gemm"))
+    provide({"server/__init__.py": ""}, {f"server/copies/{name}": text for name, text in REAL_DEEP_GEMM.items()})
     tw.compat.install()
-    importlib.import_module("vllm")
+    importlib.import_module("server")
     import deep_gemm
 
     a, d = torch.ones(2, 8, dtype=torch.bfloat16), torch.zeros(2, 2)
     deep_gemm.bf16_gemm_nt(a, a, d)
     assert (d == 8).all()
     assert deep_gemm.tf32_hc_prenorm_gemm() == "really theirs"
+
+
+@pytest.mark.parametrize("named", [(), ("deep_gemm",)])
+def test_under_a_plug_in_only_a_named_drop_in_lies_over_the_real_library(provide, named):
+    provide({"server/__init__.py": ""}, REAL_DEEP_GEMM)
+    overlay.spare("server")
+    tw.compat.install(*named)
+    importlib.import_module("server")
+    a, d = torch.ones(2, 8, dtype=torch.bfloat16), torch.zeros(2, 2)
+    assert importlib.import_module("deep_gemm").bf16_gemm_nt(a, a, d) == (None if named else "real bf16")
+
+
+@pytest.mark.parametrize(
+    ("named", "has_engine", "calls"), [((), False, 1), ((), True, 0), (("sdpa",), True, 1), (("flash_attn",), False, 0)]
+)
+def test_pytorchs_attention_is_switched_like_a_module(provide, named, has_engine, calls):
+    provide({"server/__init__.py": ""})
+    overlay.spare("server")
+    tw.compat.install(*named)
+    if has_engine:
+        importlib.import_module("server")
+    q, before = torch.randn(1, 1, 8, 16).bfloat16(), served["kernel"]
+    with tw.simulate():
+        torch.nn.functional.scaled_dot_product_attention(q, q, q)
+    assert served["kernel"] - before == calls
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tilewright.compat.tilelang"), reason="no TileLang drop-in")

@@ -11,17 +11,18 @@ import typer
 
 from tilewright.compat import _launcher
 from tilewright.compat._hooks.drop_in import LIBRARIES
-from tilewright.compat._hooks.overlay import check_names
-from tilewright.compat._launcher import OPTIONS_VARIABLE
+from tilewright.compat._hooks.overlay import SDPA, check_names
+from tilewright.compat._launcher import ENGINES, OPTIONS_VARIABLE
 
 _SITE = Path(_launcher.__file__).parent / "site"
+_NAMES = ", ".join([*LIBRARIES, SDPA, *ENGINES])
 
 
 def run(
     command: Annotated[list[str], typer.Argument(help="The program and its arguments.", metavar="COMMAND...")],
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAMES", help=f"Replace only these modules, separated by commas: {', '.join(LIBRARIES)}."),
+        typer.Option(metavar="NAMES", help=f"Only these drop-ins and plug-ins, separated by commas: {_NAMES}."),
     ] = None,
     report: Annotated[bool, typer.Option("--report", help="At each process's exit, say who served its calls.")] = False,
     simulate: Annotated[
@@ -31,10 +32,10 @@ def run(
         bool, typer.Option("--npu", help="For programs written for Ascend: device 'npu' means the GPU, else the CPU.")
     ] = False,
 ) -> None:
-    """Run a program, and the processes that it starts, with our drop-in modules behind the real libraries' names."""
+    """Run a program, and the processes that it starts, with our drop-in modules and the engines' plug-ins."""
     names = [name.strip() for option in only or [] for name in option.split(",")]
     try:
-        check_names(names)
+        check_names(names, ENGINES)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--only") from None
 

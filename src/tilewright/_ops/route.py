@@ -1,6 +1,7 @@
 """Where a library call runs: on our kernels or on plain PyTorch."""
 
 import warnings
+from contextvars import ContextVar
 from functools import cache
 
 import torch
@@ -12,6 +13,8 @@ from tilewright._runtime.simulation import active_simulation
 
 H100_SMS = 132  # what meta tensors stand on, while kernels are collected to fill the cache
 STREAM_BYTES = 144_000_000  # up to here, an H100 reads a tensor faster if it is told not to keep it in L2
+
+meta_sms: ContextVar[int] = ContextVar("meta_sms", default=H100_SMS)  # of the GPU that meta tensors stand on
 
 
 def _suits_our_kernels(target: Target) -> bool:
@@ -52,7 +55,7 @@ def sm_count(device: torch.device) -> int:
     simulation = active_simulation()
     if device.type == "cpu" and simulation is not None:
         return simulation.sms
-    return H100_SMS if device.type == "meta" else _gpu_sms(device.index)
+    return meta_sms.get() if device.type == "meta" else _gpu_sms(device.index)
 
 
 @cache

@@ -11,7 +11,7 @@ from torch import Tensor
 from tilewright.compat import _flash, _flash3
 from tilewright.compat._hooks.drop_in import NotOffered, not_offered, replaces
 
-__all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache", "get_scheduler_metadata"]
 __getattr__ = not_offered(__name__)
 
 _NOTHING_APPENDED = (*[None] * 6, False)
@@ -108,6 +108,11 @@ def flash_attn_varlen_func(
         sink=sinks, max_q_length=_flash.length_hint(max_seqlen_q), batch_invariant=num_splits == 1,
     )  # fmt: skip
     return _flash3.run_on_cache(call, _flash3.NAMES, _NOTHING_APPENDED, out)
+
+
+# It has no mark, so an installed fork keeps its own: a call that we hand over needs the real plan.
+def get_scheduler_metadata(*sizes: Any, **options: Any) -> None:
+    """None, which SGLang takes for no plan. Our kernel plans its own step."""
 
 
 def _refuse_only_qv(only_qv: bool) -> None:

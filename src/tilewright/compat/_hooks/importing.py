@@ -77,6 +77,35 @@ def after_import(name: str, action: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Watcher(name, action))
 
 
+class _PatientWatcher:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action, self._depth = name, action, 0
+
+    def find_spec(self, name: str, path: SearchPath, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = spec_behind(self, name, path) if name == self._name or name.startswith("tilewright.") else None
+        if spec and spec.loader:
+            Intercept(spec, self._load)
+        return spec
+
+    def _load(self, module: ModuleType, execute: Callable[[], None]) -> None:
+        self._depth += 1
+        try:
+            execute()
+        finally:
+            self._depth -= 1
+        if not self._depth and self._name in sys.modules and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._action()
+
+
+def after_our_imports(name: str, action: Callable[[], None]) -> None:
+    """`after_import`, for an action that imports our modules: it also waits until none of them is half imported."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _PatientWatcher(name, action))
+
+
 def loaded_modules(package: str) -> dict[str, ModuleType]:
     """A package and its submodules, as far as they have been imported."""
     return {

@@ -15,9 +15,18 @@ from types import ModuleType
 from typing import Any
 
 from tilewright.compat._hooks.drop_in import LIBRARIES
-from tilewright.compat._hooks.importing import Intercept, SearchPath, loaded_modules, spec_behind, spec_of_alias
+from tilewright.compat._hooks.importing import (
+    Intercept,
+    SearchPath,
+    after_import,
+    after_our_imports,
+    loaded_modules,
+    spec_behind,
+    spec_of_alias,
+)
 
 _OURS = "tilewright.compat."
+SDPA = "sdpa"  # PyTorch's own attention, which is no module but is switched with the others
 
 # Modules whose drop-in has another name: real name -> (library, drop-in).
 _RENAMED = {
@@ -33,6 +42,7 @@ class _Finder:
     def __init__(self) -> None:
         self.libraries: set[str] = set()
         self.named: set[str] = set()
+        self.spared: set[str] = set()
 
     def find_spec(self, name: str, path: SearchPath, target: ModuleType | None = None) -> ModuleSpec | None:
         # `from library import missing` ends as a search for a submodule under the drop-in's own name.
@@ -130,8 +140,15 @@ def _stand_in(name: str, drop_in: str) -> ModuleType:
     return importlib.import_module(drop_in)
 
 
+def _library_of(drop_in: str) -> str:
+    name = drop_in.removeprefix(_OURS)
+    return next((library for library, renamed in _RENAMED.values() if renamed == name), name.partition(".")[0])
+
+
 def _lay_over(name: str, drop_in: str) -> None:
     if name in LIBRARIES and LIBRARIES[name].language:
+        return
+    if _finder.spared & sys.modules.keys() and _library_of(drop_in) not in _finder.named:
         return
     from tilewright.compat._hooks.handover import lay_over
 
@@ -142,10 +159,31 @@ def _lay_over(name: str, drop_in: str) -> None:
 _finder = _Finder()
 
 
-def check_names(names: Iterable[str]) -> None:
+def check_names(names: Iterable[str], others: Iterable[str] = ()) -> None:
+    known = [*LIBRARIES, SDPA, *others]
     for name in names:
-        if not isinstance(name, str) or name not in LIBRARIES:
-            raise ValueError(f"there is no drop-in named {name!r}; choose from {', '.join(LIBRARIES)}")
+        if name not in known:
+            raise ValueError(f"there is no drop-in named {name!r}; choose from {', '.join(known)}")
+
+
+def spare(package: str) -> None:
+    """Once a process has imported `package`, only the drop-ins that were named lie over its real libraries."""
+    _finder.spared.add(package)
+    after_import(package, _switch_sdpa)
+
+
+def _switch_sdpa() -> None:
+    if "torch" not in sys.modules:
+        return
+    from torch.nn import attention
+
+    is_spared = _finder.spared & sys.modules.keys() and SDPA not in _finder.named
+    is_ours = attention.current_flash_attention_impl() == "tilewright"
+    if is_spared and is_ours:
+        attention.restore_flash_attention_impl()
+    elif SDPA in _finder.libraries and not is_spared and not is_ours:
+        importlib.import_module(_OURS + SDPA)
+        attention.activate_flash_attention_impl("tilewright")
 
 
 def install(*names: str) -> None:
@@ -153,13 +191,13 @@ def install(*names: str) -> None:
 
     Where a real library is installed, ours lies over it: the calls that we offer become ours, and all else stays
     real. An installed TileLang is replaced only when it is named. Call this before the program takes functions
-    out of these modules with `from ... import`.
+    out of these modules with `from ... import`. The name "sdpa" stands for PyTorch's `scaled_dot_product_attention`.
     """
     check_names(names)
     for name in names:
-        if LIBRARIES[name].language and name in sys.modules and not _stands_alone(name):
+        if name != SDPA and LIBRARIES[name].language and name in sys.modules and not _stands_alone(name):
             raise RuntimeError(f"the real {name} is already imported; call install({name!r}) before importing it")
-    _finder.libraries.update(names or LIBRARIES)
+    _finder.libraries.update(names or [*LIBRARIES, SDPA])
     _finder.named.update(names)
     if _finder in sys.meta_path:
         sys.meta_path.remove(_finder)
@@ -168,3 +206,5 @@ def install(*names: str) -> None:
         real = isinstance(module, ModuleType) and not _stands_alone(name.partition(".")[0])
         if real and (drop_in := _finder.drop_in_for(name)):
             _lay_over(name, drop_in)
+    if SDPA in _finder.libraries:
+        after_our_imports("torch", _switch_sdpa)

@@ -1,6 +1,7 @@
 """`torch_npu` under `tilewright run --npu`. Programs use its attention to check another, so it is never ours."""
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewright.compat._hooks.drop_in import NotOffered, not_offered
 
@@ -41,7 +42,10 @@ def npu_fusion_attention(
     if pre_tockens < q.size(2) - 1 or next_tockens < k.size(2) - 1:
         raise NotOffered("npu_fusion_attention with a band narrower than the sequence")
     keep = None if atten_mask is None else atten_mask == 0
-    out = torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, keep, scale=scale, enable_gqa=k.size(1) != head_num
-    ).permute([order.index(axis) for axis in range(4)])
+    # Without the flash back end, the call is PyTorch's own even under `tilewright run`.
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, keep, scale=scale, enable_gqa=k.size(1) != head_num
+        )
+    out = out.permute([order.index(axis) for axis in range(4)])
     return (out.flatten(-2) if merged_heads else out), *[None] * 6
