@@ -67,13 +67,13 @@ def moe(
     x, gate_up, down, ids, weights, *, gate_up_scale=None, down_scale=None, gate_up_bias=None, down_bias=None, **how
 ):
     total = x.new_zeros(x.shape, dtype=torch.float64)
-    for expert in range(len(gate_up)):
+    for expert, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
         tokens, choices = (ids == expert).nonzero().unbind(1)
         scales_and_biases = gate_up_scale, gate_up_bias, down_scale, down_bias
         scale, bias, *of_down = (None if x is None else x[expert] for x in scales_and_biases)
-        hidden = gated(x[tokens], gate_up[expert], gate_up_scale=scale, bias=bias, **how)
+        hidden = gated(x[tokens], first, gate_up_scale=scale, bias=bias, **how)
         hidden = hidden if scale is None else hidden.bfloat16()
-        total = total.index_add(0, tokens, _linear(hidden, down[expert], *of_down) * weights[tokens, choices, None])
+        total = total.index_add(0, tokens, _linear(hidden, second, *of_down) * weights[tokens, choices, None])
     return total
 
 

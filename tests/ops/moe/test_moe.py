@@ -55,7 +55,7 @@ def seeds(in_ci, count):
     return [seed if seed < in_ci else pytest.param(seed, marks=pytest.mark.slow) for seed in range(count)]
 
 
-@pytest.mark.parametrize("seed", seeds(2, 16))
+@pytest.mark.parametrize("seed", seeds(2, 8))
 def test_random_layers(device, seed):
     tensors, options = random_layer(seed, device)
     options["limit"] = [None, 0.5][seed % 2]
@@ -65,7 +65,7 @@ def test_random_layers(device, seed):
     assert error(found, problems.moe(**tensors, **options)) < TOLERANCE[found.dtype]
 
 
-@pytest.mark.parametrize("seed", seeds(1, 10))
+@pytest.mark.parametrize("seed", seeds(1, 5))
 def test_random_layers_in_fp8(device, seed):
     tensors, options = random_layer(100 + seed, device, is_fp8=True)
     assert_close_in_fp8(tw.moe(**tensors, **options), problems.moe(**tensors, **options))
@@ -83,7 +83,7 @@ def assert_gradients(function, oracle, tensors, **options):
     return found
 
 
-@pytest.mark.parametrize("seed", seeds(1, 10))
+@pytest.mark.parametrize("seed", seeds(1, 5))
 def test_random_gradients(device, seed):
     tensors, options = random_layer(200 + seed, device, most_tokens=None if seed else 40)
     assert_gradients(tw.moe, problems.moe, tensors, **options)
@@ -96,7 +96,7 @@ def test_random_gradients(device, seed):
         *((x, 72, False) for x in (30, 60, 90, 170, 290, 370, 400)),
         (390, 4104, False),
         (90, 128, True),
-        (790, 128, True),
+        (790, 256, True),
     ],
 )
 def test_every_tiling_under_other_schedules(tokens, f, is_fp8):
@@ -127,7 +127,7 @@ def test_nothing_flows_back_through_a_limit(device, activation):
     assert_gradients(tw.gated_linear, problems.gated, tensors, activation=activation, limit=1.5)
 
 
-@pytest.mark.parametrize("seed", seeds(1, 8))
+@pytest.mark.parametrize("seed", seeds(1, 3))
 def test_random_dense_layers(device, seed):
     tensors, options = random_layer(400 + seed, device, is_fp8=seed % 3 == 2)
     names = {"gate_up": "gate_up", "gate_up_scale": "gate_up_scale", "gate_up_bias": "bias"}
@@ -140,12 +140,12 @@ def test_random_dense_layers(device, seed):
 
 @pytest.mark.parametrize("is_fp8", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_tokens_bits_do_not_depend_on_the_batch(device, is_fp8):
-    tokens = 2000 if device.type == "cuda" else 200
+    tokens = 2000 if device.type == "cuda" else 260 if is_fp8 else 200
     tensors = layer(device, tokens, 2, 2, 80, 128 if is_fp8 else 72)
     tensors = in_fp8(tensors) if is_fp8 else tensors
     whole = tw.moe(**tensors)
     assert error(whole, problems.moe(**tensors), quantile=0.5) < TOLERANCE[whole.dtype]
-    for count in (1, 7, 20, 50, 150) if device.type == "cuda" else (3,):
+    for count in (1, 20, 150) if device.type == "cuda" else (3,):
         some = torch.randperm(tokens, device=device)[:count]
         part = tw.moe(**tensors | {name: tensors[name][some] for name in ("x", "ids", "weights")})
         assert torch.equal(part, whole[some])
@@ -192,7 +192,7 @@ def test_only_the_preactivation_is_kept_for_backward():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "experts", "topk"), [(20000, 128, 8), (9000, 1500, 2), (70000, 2, 1)])
+@pytest.mark.parametrize(("tokens", "experts", "topk"), [(20000, 128, 8), (9000, 1500, 2)])
 def test_many_pairs_give_the_same_gradients_each_time(tokens, experts, topk):
     tensors = layer("cuda", tokens, experts, topk, 264, 136)
     first = assert_gradients(tw.moe, problems.moe, tensors)

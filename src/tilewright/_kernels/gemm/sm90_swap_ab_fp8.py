@@ -7,16 +7,15 @@ from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.common.integers import natural
-from tilewright._kernels.common.pipeline import PipelineState, SchedulingBarrier, Slot
+from tilewright._kernels.common.pipeline import PipelineState, Slot
 from tilewright._kernels.gemm import gather, roles, sm90_swap_ab
-from tilewright._kernels.gemm.config import SCALE_BLOCK, WIDTH_STEP, Config
+from tilewright._kernels.gemm.config import SCALE_BLOCK, Config
 from tilewright._kernels.gemm.scales import ScaleArguments
 from tilewright._kernels.gemm.scheduler import WorkTile
 from tilewright._kernels.gemm.sm90_swap_ab import Arguments, Sums
 from tilewright._kernels.gemm.transposing_epilogue import Outputs, make_epilogue
 
 _NARROW = 48  # up to this width, a stage takes less time to promote than to wait for
-_WIDEST_OVERLAPPED = 96  # beyond this, the registers hold only one partial accumulator
 
 
 def swapped_fp8_gemm(config: Config) -> T.Program:
@@ -41,7 +40,6 @@ class MainLoop(sm90_swap_ab.MainLoop):
     def __init__(self, config: Config, arguments: Arguments, scales: ScaleArguments) -> None:
         sm90_swap_ab.MainLoop.__init__(self, config, arguments)
         self.scales, self.a_blocks = scales, config.a_matrices * T.ceildiv(config.tiling.block_m, SCALE_BLOCK)
-        self.fence = SchedulingBarrier()
         self.a_scales = T.alloc_shared((config.stages * self.a_blocks, 1), "float32", swizzle=0)
         self.b_scales = T.alloc_shared((config.stages * config.tiling.block_n, 1), "float32", swizzle=0)
 
@@ -85,8 +83,6 @@ class MainLoop(sm90_swap_ab.MainLoop):
             T.clear(sums[:, :width])
         if width <= _NARROW:
             self._together(state, iterations, halves)
-        elif self.tiling.block_n <= _WIDEST_OVERLAPPED:
-            self._overlapped(state, iterations, *halves)
         else:
             self._in_turn(state, iterations, halves)
 
@@ -104,6 +100,7 @@ class MainLoop(sm90_swap_ab.MainLoop):
 
     @T.macro
     def _in_turn(self, state: PipelineState, iterations: T.Int, halves: list["_Half"]) -> None:
+        """The registers hold one partial accumulator. With two, a tile is narrower, and on an H200 8% slower."""
         for _ in T.serial(iterations, unroll=False):
             stage = state.consumer_wait()
             for half in halves:
@@ -113,31 +110,6 @@ class MainLoop(sm90_swap_ab.MainLoop):
                 if half is halves[-1]:
                     self.release(stage)
                 half.promote(scales)
-
-    @T.macro
-    def _overlapped(self, state: PipelineState, iterations: T.Int, first: "_Half", second: "_Half") -> None:
-        """Each half is promoted while the tensor cores sum the other."""
-        previous = T.alloc_var("int32")
-
-        @T.macro
-        def sum_stage(is_first: bool) -> T.Expr:
-            stage = state.consumer_wait()
-            first.multiply(stage)
-            if not is_first:
-                second.promote_from(previous)
-                self.release(previous)
-            second.multiply(stage)
-            T.wait_wgmma(1)
-            first.promote_from(stage)
-            self.fence.cross()
-            T.wait_wgmma(0)
-            return stage
-
-        previous = sum_stage(is_first=True)
-        for _ in T.serial(iterations - 1, unroll=False):
-            previous = sum_stage(is_first=False)
-        second.promote_from(previous)
-        self.release(previous)
 
 
 class _Half:
@@ -161,22 +133,17 @@ class _Half:
         T.wgmma_gemm(a, self.loop.b.part(stage, 0, self.width), self.partial, transpose_B=True, clear_accum=True)
 
     @T.macro
-    def scales(self, stage: T.Int, left: int = 0, width: int = 0) -> T.RegisterTile:
-        """Each token's times the weights', for all columns or for some."""
-        loop, scales = self.loop, T.alloc_fragment(width or self.width, "float32")
+    def scales(self, stage: T.Int) -> T.RegisterTile:
+        """Each token's times the weights'."""
+        loop, scales = self.loop, T.alloc_fragment(self.width, "float32")
         of_a = loop.a_scales[stage * loop.a_blocks + self.matrix + self.first_row // SCALE_BLOCK, 0]
         of_b = T.view(loop.b_scales, (loop.b_scales.shape[0],))
         for j in T.Parallel(scales.shape[0]):
-            scales[j] = T.rounded_mul(of_b[stage * loop.tiling.block_n + left + j], of_a)
+            scales[j] = T.rounded_mul(of_b[stage * loop.tiling.block_n + j], of_a)
         return scales
 
     @T.macro
-    def promote(self, scales: T.RegisterTile, left: int = 0) -> None:
+    def promote(self, scales: T.RegisterTile) -> None:
         sums, top = self.sums, self.top
         for i, j in T.Parallel(64, scales.shape[0]):
-            sums[top + i, left + j] = T.fma(self.partial[i, left + j], scales[j], sums[top + i, left + j])
-
-    def promote_from(self, stage: T.Int) -> None:
-        """The scales are read as they are needed, since no registers are left to hold them all."""
-        for left in range(0, self.width, WIDTH_STEP):
-            self.promote(self.scales(stage, left, WIDTH_STEP), left)
+            sums[top + i, j] = T.fma(self.partial[i, j], scales[j], sums[top + i, j])

@@ -10,7 +10,7 @@ from tilewright._kernels.gemm.config import Tiling
 from tilewright._ops.route import STREAM_BYTES
 
 _NARROW = 16, 32, 64  # the widths at which reading the weights is all that takes time
-_WIDE, _WIDE_FP8 = 176, 96  # the most that leaves four stages, and registers for two partial accumulators
+_WIDE, _WIDE_FP8 = 176, 112  # the most that leaves four stages; and registers for a partial accumulator
 
 
 class Load(NamedTuple):
@@ -74,6 +74,11 @@ def second_tiling(load: Load, features: int, k: int) -> Tiling:
     if k > 4096:
         return Tiling(2, 64, 256, 64, _shared("b", load))
     return Tiling(2, 128, 192, 64, _shared("b", load), ping_pong=True, out_panels=1)  # storing would else take a fifth
+
+
+def prefers_unswapped(load: Load) -> bool:
+    """For FP8 rows that lie sorted. Swapped tiles are too narrow to hide promotion, which costs more than padding."""
+    return load.is_fp8 and load.mean_rows >= 256
 
 
 def gradient_tiling(gathers: str, sms: int) -> Tiling:

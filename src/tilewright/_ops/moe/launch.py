@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.gemm.config import SCALE_BLOCK
-from tilewright._kernels.gemm.grouping import K_GROUPED
+from tilewright._kernels.gemm.grouping import K_GROUPED, M_GROUPED
 from tilewright._ops.gemm.call import Call as Product
 from tilewright._ops.gemm.checks import FP8
 from tilewright._ops.gemm.launch import plan_gemm, stacked
@@ -53,7 +53,11 @@ def plan_layer(plan: Plan, call: Layer, out: Tensor, preactivation: Tensor | Non
     )
     bias = None if call.down_bias is None else call.down_bias[:, None]
     down = Weights((call.down,), whole_scale(call.down_scale, call.down), bias)
-    plan_product(plan, hidden, down, Rows(results), load, second, tiles=tables.tiles[1])
+    if bias is None and down.scale is not None and heuristics.prefers_unswapped(load):  # the bits are the same
+        product = Product(values, call.down.mT, M_GROUPED.name, tables.ends, a_scale=scales.T, b_scale=down.scale.mT)
+        plan_gemm(plan, product, results)
+    else:
+        plan_product(plan, hidden, down, Rows(results), load, second, tiles=tables.tiles[1])
     products.plan_combine(plan, results, tables.rows.view(call.ids.shape), call.weights, out)
 
 
