@@ -210,3 +210,20 @@ def test_a_graph_is_replayed_on_other_choices():
         tensors["ids"].random_(low, high)
         graph.replay()
         assert error(found, problems.moe(**tensors)) < TOLERANCE[found.dtype]
+
+
+def test_gradients_under_torch_compile():
+    torch.compiler.reset()
+    compiled = torch.compile(tw.moe, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_gradients(compiled, problems.moe, layer("cpu", 21, 3, 2, 32, 24, biased=True), activation="gelu")
+
+
+def test_float32_parameters_train_under_autocast():
+    tensors = {
+        name: x if name == "ids" else x.float() for name, x in layer("cpu", 21, 3, 2, 32, 24, biased=True).items()
+    }
+    upstream = torch.randn_like(tensors["x"]).bfloat16()
+    found = with_gradients(torch.autocast("cpu")(tw.moe), tensors, upstream)
+    for name, expected in with_gradients(problems.moe, tensors, upstream, wide=True).items():
+        assert found[name].dtype == (torch.bfloat16 if name == "out" else torch.float32)
+        assert error(found[name].flatten(), expected.flatten()) < TOLERANCE[torch.bfloat16], name
