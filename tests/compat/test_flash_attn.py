@@ -26,13 +26,13 @@ SIGNATURES = {
     fa2.flash_attn_varlen_qkvpacked_func: f"qkv cu_seqlens max_seqlen {TAIL}",
     fa2.flash_attn_with_kvcache: f"q k_cache v_cache k v {CACHE} block_table softmax_scale causal window_size softcap "
     "rotary_interleaved alibi_slopes num_splits return_softmax_lse",
-    fa3.flash_attn_func: f"q k v {TAIL_3}",
-    fa3.flash_attn_varlen_func: f"q k v {CU} seqused_q seqused_k {TAIL_3}",
+    fa3.flash_attn_func: f"q k v {TAIL_3} s_aux forks",
+    fa3.flash_attn_varlen_func: f"q k v {CU} seqused_q seqused_k {TAIL_3} s_aux forks",
     fa3.flash_attn_qkvpacked_func: f"qkv softmax_scale causal {DESCALES} {WINDOW} deterministic num_heads_q sm_margin "
     "return_attn_probs",
     fa3.flash_attn_with_kvcache: f"q k_cache v_cache k v qv {CACHE} page_table cu_seqlens_q cu_seqlens_k_new "
     f"max_seqlen_q rotary_seqlens {DESCALES} softmax_scale causal {WINDOW} rotary_interleaved scheduler_metadata "
-    "num_splits pack_gqa sm_margin return_softmax_lse",
+    "num_splits pack_gqa sm_margin return_softmax_lse forks",
 }
 
 
@@ -122,11 +122,6 @@ def test_combine(device, dtype):
 
 
 def test_what_is_not_built_is_refused_by_name():
-    q = randn(1, 4, 2, 64)
-    with pytest.raises(NotImplementedError, match="dropout"):
-        fa2.flash_attn_func(q, q, q, 0.1)
-    with pytest.raises(NotImplementedError, match="backward"):
-        fa2_interface._wrapped_flash_attn_backward()
     with pytest.raises(AttributeError, match=r"flash_attn\.modules is not offered"):
         _ = fa2.modules
 

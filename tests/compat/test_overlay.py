@@ -210,9 +210,7 @@ def test_our_calls_lie_over_the_real_library(provide, q, imported_before):
 @pytest.mark.parametrize(
     ("change", "options"),
     [
-        pytest.param(lambda q: q, {"dropout_p": 0.1}, id="dropout"),
         pytest.param(lambda q: q, {"newer_option": 1}, id="an unknown keyword"),
-        pytest.param(lambda q: q.requires_grad_(), {}, id="gradients"),
         pytest.param(lambda q: q.to("meta"), {}, id="another device"),
         pytest.param(lambda q: q.int(), {}, id="a dtype that we refuse"),
     ],
@@ -271,17 +269,18 @@ def test_arguments_by_position_mean_what_the_real_release_says(provide, q):
     assert flash_attn_func(*arguments, 1) == "real"
 
 
-def test_weights_under_no_grad_are_ours(provide, q):
+def test_both_passes_of_a_training_call_are_ours(provide, q):
     provide(REAL_FLASH_ATTN)
     tw.compat.install()
-    with torch.no_grad():
-        assert importlib.import_module("flash_attn").flash_attn_func(q.requires_grad_(), q, q).shape == q.shape
+    before = served.copy()
+    importlib.import_module("flash_attn").flash_attn_func(q.requires_grad_(), q, q, 0.1).sum().backward()
+    assert (served - before).total() == 2 and served["real"] == before["real"]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32], ids=["not offered", "refused"])
-def test_a_handed_over_call_compiles_once(provide, q, dtype):
-    q, dropout = q.to(dtype), 0.5 * dtype.is_floating_point
-    provide({"flash_attn/__init__.py": "def flash_attn_func(q, k, v, dropout_p=0.0): return q + dropout_p"})
+@pytest.mark.parametrize(("dtype", "options"), [(torch.bfloat16, {"newer": 1}), (torch.int32, {})])
+def test_a_handed_over_call_compiles_once(provide, q, dtype, options):
+    q = q.to(dtype)
+    provide({"flash_attn/__init__.py": "def flash_attn_func(q, k, v, dropout_p=0.0, newer=None): return q + 1"})
     tw.compat.install()
     from flash_attn import flash_attn_func
 
@@ -289,9 +288,9 @@ def test_a_handed_over_call_compiles_once(provide, q, dtype):
 
     @torch.compile(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
     def model(x):
-        return flash_attn_func(x, x, x, dropout_p=dropout)
+        return flash_attn_func(x, x, x, **options)
 
-    assert all(torch.equal(model(q), q + dropout) for _ in range(3))
+    assert all(torch.equal(model(q), q + 1) for _ in range(3))
     assert len(graphs) == 1
 
 

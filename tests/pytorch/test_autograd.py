@@ -1,4 +1,4 @@
-"""The products' gradients, and the error that stands in for attention's."""
+"""The products' gradients, attention's under PyTorch's transforms, and the error where there are none."""
 
 import re
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 from public_calls import CALLS, dense, halves, integers
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 from tilewright._ops.route import served
@@ -101,12 +102,32 @@ def test_overwriting_a_saved_tensor_is_noticed():
         loss.backward()
 
 
-ATTENTIONS = [name for name in CALLS if not re.search("matmul|gemm|top_indices|store_latent", name)]
+TRAINED = ["attention", "attention by length", "sparse_attention", "mindiesd", "flash_attn", "flash_attn stacked"]
+TRAINED += ["flash_attn packed", "flash_attn_3", "flash_attn_3 packed"]
+OTHER_KINDS = "matmul|gemm|moe|gated_linear|top_indices|store_latent"
+FORWARD_ONLY = [name for name in CALLS if name not in TRAINED and not re.search(OTHER_KINDS, name)]
 
 
-@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize("name", TRAINED)
+def test_attention_s_gradients_are_the_same_under_transforms(name):
+    function, make = CALLS[name]
+    first, *others = make("cpu", 24)
+
+    def loss(first):
+        return tree_leaves(function(first, *others))[0].float().square().sum()
+
+    transformed = torch.func.grad(loss)(first)
+    (expected,) = torch.autograd.grad(loss(first.requires_grad_()), first)
+    torch.compiler.reset()
+    (compiled,) = torch.autograd.grad(torch.compile(loss, fullgraph=True, backend="aot_eager")(first), first)
+    with FlopCounterMode(display=False):
+        (counted,) = torch.autograd.grad(loss(first), first)
+    assert expected.any() and all(torch.equal(found, expected) for found in (transformed, compiled, counted))
+
+
+@pytest.mark.parametrize("name", FORWARD_ONLY)
 @pytest.mark.parametrize("compiled", [False, True])
-def test_backward_through_attention_raises(name, compiled):
+def test_a_missing_backward_pass_raises(name, compiled):
     function, make = CALLS[name]
     first, *others = make("cpu", 24)
     expected = tree_leaves(function(first, *[x.clone() for x in others]))[0]
@@ -119,9 +140,10 @@ def test_backward_through_attention_raises(name, compiled):
 
 
 def test_a_sink_alone_may_want_gradients():
-    q, sink = halves("cpu", (1, 4, 2, 16), (2,))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        tw.attention(q, q, q, sink=sink.requires_grad_()).sum().backward()
+    """With one key and a score of 0, the result is v / (1 + exp(sink)), whose slope at 0 is -v / 4."""
+    v, sink = torch.ones(1, 1, 2, 16, dtype=torch.bfloat16), torch.zeros(2, requires_grad=True)
+    tw.attention(0 * v, v, v, sink=sink).sum().backward()
+    assert sink.grad.tolist() == [-4, -4]
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
@@ -142,7 +164,7 @@ def test_a_gradient_for_each_sample():
 
 
 def test_torch_func_names_a_missing_backward_pass():
-    function, make = CALLS["sparse_attention"]
+    function, make = CALLS["latent_attention"]
     q, *others = make("cpu", 24)
     with pytest.raises(NotImplementedError, match="has no backward pass"):
         torch.func.grad(lambda q: function(q, *others)[0].sum())(q)

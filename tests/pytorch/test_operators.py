@@ -81,7 +81,9 @@ def test_opcheck(name, place):
     torch.library.opcheck(operator, arguments, test_utils=checks[1:] if in_fp8 else checks)
 
 
-@pytest.mark.parametrize("name", ["matmul", "grouped_matmul", "grouped_matmul along k"])
+@pytest.mark.parametrize(
+    "name", ["matmul", "grouped_matmul", "grouped_matmul along k", "attention", "sparse_attention"]
+)
 @either_place
 def test_opcheck_with_gradients(name, place):
     function, make = CALLS[name]

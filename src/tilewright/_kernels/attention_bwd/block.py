@@ -10,6 +10,8 @@ from tilewright._kernels.common.epilogue import Epilogue
 from tilewright._kernels.common.pipeline import Pipeline, PipelineState, SchedulingBarrier
 from tilewright._kernels.common.tma import StagedTiles
 
+_DRAW_AHEAD = 6  # steps before a tile's end. A tile that is drawn sooner may wait while other blocks are idle.
+
 
 class Block:
     """A launch that finds only dV has no values, no dS and no dQ."""
@@ -27,6 +29,7 @@ class Block:
             self.values = self._staged("v_tiles", config.kv_stages, config.block_n, config.head_dim_v)
             self.ds = T.alloc_shared(config.ds_shape, config.dtype)
             self.ds_pipeline = Pipeline(1, consumers=warps, producers=warps)
+            self.ds_barrier = T.alloc_named_barrier(128 * config.consumers)
             self.dq = DqSums(config, arguments.dq_sums, arguments.dq_turns, self.first_column)
         borrowed = None if config.out_stages else self.values.tiles
         self.epilogue = Epilogue(config.consumers, config.out_stages or 2, config.dkv_dtype, True, over=borrowed)
@@ -66,14 +69,12 @@ class Producer:
         self._draw(scheduler)
         for _, tile in queue.follow():
             is_first, has_drawn = T.alloc_var(T.bool, True), T.alloc_var(T.bool)
-            for step in steps(tile, arguments.schedule.heads_per_tile, arguments.scoring.lists):
+            for step in steps(tile, arguments.schedule, arguments.scoring.lists):
                 T.anew()
                 self._load_step(tile, step)
                 if is_first:  # their stage is the last to come free
                     self._load_keys(tile)
-                elif (
-                    not has_drawn and (step.place - tile.first_m) * arguments.schedule.heads_per_tile < self.config.lead
-                ):
+                elif not has_drawn and (step.place - tile.first_m) * arguments.schedule.heads_per_tile < _DRAW_AHEAD:
                     self._draw(scheduler)
                     has_drawn = True
                 is_first = False

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 import tilewright.language as T
 from tilewright._kernels.attention.score_mod import Functions
@@ -13,6 +14,10 @@ from tilewright._kernels.common.pipeline import Registers
 SLAB = 64  # columns of a head: a panel of a shared tile, and the height of a wgmma for dQ transposed
 STRIP = 8  # queries that lie side by side in dQ's sums, so that a warp stores whole lines of its registers
 LINE = 256  # floats in a row of those sums, which is the widest that TMA moves
+
+# Where dQ's GEMM stands. It needs every consumer's dS. Before dK, its way to shared memory is hidden. After dK, the
+# wait for the other consumer is. A step late, both are, but the queries' stage is held longer.
+DqPlace = Literal["before_dk", "after_dk", "next_step"]
 
 _SMALL_THINGS = 1024  # barriers and the work queue
 
@@ -37,11 +42,7 @@ class Config:
     splits_heads: bool = False  # several blocks add to one tile of dK and dV, in float32
     tables: Tables = "none"
     functions: Functions = field(default_factory=Functions)
-    early_dv: bool = True
-    regs: int = 240
-    order: int = 0
-    ablate: int = 0
-    lead: int = 3
+    dq_place: DqPlace = "before_dk"
 
     @property
     def block_n(self) -> int:
@@ -59,7 +60,23 @@ class Config:
 
     @property
     def registers(self) -> Registers:
-        return Registers.split(2, self.regs)
+        """The producer spills in what 240 for each consumer leave it."""
+        return Registers.split(2, 232 if self._tile_registers <= 208 and self.functions == Functions() else 240)
+
+    @property
+    def _tile_registers(self) -> int:
+        """dK, dV, S, dP and P"""
+        return (self.dk_columns + self.dv_columns) // 2 + self.block_m * 5 // 4
+
+    @property
+    def starts_dv_early(self) -> bool:
+        """Under dS's arithmetic, where the registers allow it."""
+        return self.dv_columns > 0 and (self.dk_columns + self.dv_columns < 320 or self.block_m < 48)
+
+    @property
+    def reads_lse_early(self) -> bool:
+        """Under the GEMM of S, where the registers allow it."""
+        return self.block_m <= 80
 
     @property
     def dkv_dtype(self) -> str:

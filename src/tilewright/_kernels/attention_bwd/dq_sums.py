@@ -46,7 +46,7 @@ class DqSums:
         self.config, self.sums, self.turns = config, sums, turns
         self.first_line = first_column * config.block_m // LINE
         self.staging = T.alloc_shared((config.dq_lines, LINE), T.float32, swizzle=0)
-        self.full, self.empty = T.alloc_barrier([4 * config.consumers] * WRITERS), T.alloc_barrier(1)
+        self.full, self.empty = T.alloc_named_barrier(128 * config.consumers + 32, WRITERS), T.alloc_barrier(1)
         self.writer, self.phase = T.alloc_var(T.int32), T.alloc_var(T.int32)
 
     @T.macro
@@ -63,10 +63,7 @@ class DqSums:
     @T.macro
     def publish(self) -> None:
         T.fence_proxy_async()
-        T.sync_warp()
-        if T.shuffle_elect(32):
-            T.mbarrier_arrive(self.full[self.writer])
-        T.sync_warp()
+        T.named_barrier_arrive(self.full[self.writer])
         self._next_writer()
 
     @T.macro
@@ -77,28 +74,27 @@ class DqSums:
     def write(self, own: int, queue: WorkQueue, schedule: Schedule, lists: BlockLists | None, waits: T.Bool) -> None:
         """Run by a writer's warp. In order, a block's first term is stored, so nobody need clear the sums."""
         for _, tile in queue.follow():
-            for step in steps(tile, schedule.heads_per_tile, lists):
+            for step in steps(tile, schedule, lists):
                 if self.writer == own:
-                    if T.shuffle_elect(32):
-                        place, turn = (step.head, tile.q_block + step.m), tile.first_key // self.config.block_n
-                        prior = prior_turn(tile, step, lists, self.config.block_n) if schedule.is_ordered else 1
-                        if waits and prior > 0:
+                    place, turn = (step.head, tile.q_block + step.m), tile.first_key // self.config.block_n
+                    prior = prior_turn(tile, step, lists, self.config.block_n) if schedule.is_ordered else 1
+                    if waits and prior > 0:
+                        if T.shuffle_elect(32):
                             wait_for_turn(self.turns, place, prior)
-                        self._add(own, place, is_first=prior == 0)
+                        T.sync_warp()
+                    T.sync_threads(self.full[own])
+                    if T.shuffle_elect(32):
+                        self._add(place, is_first=prior == 0)
                         if schedule.is_ordered:
                             T.tma_store_wait(read=False)
                             pass_turn(self.turns, place, turn)
                     T.sync_warp()
-                    self.phase ^= 1
                 self._next_writer()
 
     @T.macro
-    def _add(self, own: int, place: tuple[T.Int, T.Int], is_first: T.Bool) -> None:
+    def _add(self, place: tuple[T.Int, T.Int], is_first: T.Bool) -> None:
         target = self.sums[(*place, slice(self.first_line, self.first_line + self.config.dq_lines), slice(None))]
-        T.mbarrier_wait_parity(self.full[own], self.phase)
-        if self.config.ablate:
-            pass
-        elif is_first:
+        if is_first:
             T.tma_store(self.staging, target)
         else:
             T.tma_store(self.staging, target, add=True)

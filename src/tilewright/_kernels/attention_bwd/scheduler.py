@@ -48,10 +48,11 @@ class Schedule(NamedTuple):
     heads_per_tile: T.Int  # query heads; it divides the group
     heads_at_once: T.Int  # in tiles' shares of them
     is_ordered: T.Bool  # sums in global memory are made in the order of the keys, and of the heads
+    is_ascending: T.Bool  # see `steps`
 
     @staticmethod
     def parameters() -> "Schedule":
-        return Schedule(INT, INT, INT, INT, BOOL)
+        return Schedule(INT, INT, INT, INT, BOOL, BOOL)
 
 
 class Step(NamedTuple):
@@ -59,18 +60,22 @@ class Step(NamedTuple):
     m: T.Expr  # the block of queries, within the sequence
     is_partial: T.Bool  # whether a list says that its mask must run
     is_last: T.Expr
-    place: T.Expr  # in the tile's list, if there is one
+    place: T.Expr  # it counts down to the tile's `first_m`, and is the place in its list if there is one
 
 
 @T.macro
-def steps(tile: KeyTile, heads: T.Int, lists: BlockLists | None) -> Iterator[Step]:
-    """From the last queries down: all tiles of a sequence then walk side by side, and share their loads in L2."""
-    first_head, first_m = T.uniform(tile.head), T.uniform(tile.first_m)
-    head, m = T.alloc_var(T.int32, first_head), T.alloc_var(T.int32, T.uniform(tile.end_m) - 1)
+def steps(tile: KeyTile, schedule: Schedule, lists: BlockLists | None) -> Iterator[Step]:
+    """From the last queries down, the tiles of a causal sequence walk side by side, and share their loads in L2.
+
+    A sliding window's tiles ascend: each then starts where those before it have got to.
+    """
+    first_head, first_m, last_m = T.uniform(tile.head), T.uniform(tile.first_m), T.uniform(tile.end_m) - 1
+    head, m = T.alloc_var(T.int32, first_head), T.alloc_var(T.int32, last_m)
     ahead = None if lists is None else T.alloc_var(T.int32, lists.entry(tile.line, T.max(m, 0)))
     while m >= first_m:
-        ends_block = head == first_head + heads - 1
-        step = Step(natural(head), natural(m), False, ends_block & (m == first_m), natural(m))
+        ends_block = head == first_head + schedule.heads_per_tile - 1
+        block = first_m + last_m - m if schedule.is_ascending else m
+        step = Step(natural(head), natural(block), False, ends_block & (m == first_m), natural(m))
         head = first_head if ends_block else head + 1
         m -= T.int32(ends_block)
         if lists is None:

@@ -49,15 +49,17 @@ class KeyScores:
 
     @T.macro
     def weigh(self, step: Step, stage: T.Expr, acc_s: T.RegisterTile, acc_dp: T.RegisterTile | None) -> Weights:
-        """Dropout also clears elements of `acc_dp`, which must then be finished."""
+        """Waits for `acc_s`. Dropout also waits for `acc_dp`, and clears elements of it."""
+        lse = self.stat(stage, 0) if self.config.reads_lse_early else None
+        T.wait_wgmma(0 if acc_dp is None or self.config.functions.dropout else 1)
         dtypes, lists = (self.config.dtype, T.float32), self.scoring.lists
         weights = Weights(*[T.alloc_fragment(acc_s.shape, dtype) for dtype in dtypes])
         if lists is not None and step.is_partial:
-            self._weigh(step, stage, acc_s, acc_dp, weights, self._seen_columns(step), lists.mask)
+            self._weigh(step, stage, lse, acc_s, acc_dp, weights, self._seen_columns(step), lists.mask)
         elif (step.m < self.first_open) | (step.m >= self.end_open):
-            self._weigh(step, stage, acc_s, acc_dp, weights, self._seen_columns(step))
+            self._weigh(step, stage, lse, acc_s, acc_dp, weights, self._seen_columns(step))
         else:
-            self._weigh(step, stage, acc_s, acc_dp, weights, None)
+            self._weigh(step, stage, lse, acc_s, acc_dp, weights, None)
         return weights
 
     @T.macro
@@ -75,13 +77,15 @@ class KeyScores:
         self,
         step: Step,
         stage: T.Expr,
+        early_lse: T.RegisterTile | None,
         acc_s: T.RegisterTile,
         acc_dp: T.RegisterTile | None,
         weights: Weights,
         seen: tuple[T.RegisterTile, T.RegisterTile] | None,
         listed_masks: tuple[MaskMod, ...] = (),
     ) -> None:
-        scoring, lse, corner = self.scoring, self.stat(stage, 0), self._corner(step)
+        scoring, corner = self.scoring, self._corner(step)
+        lse = self.stat(stage, 0) if early_lse is None else early_lse
         stream = scoring.dropout and scoring.dropout.stream(corner.sequence, corner.head)
         for i, j in T.Parallel(*acc_s.shape):
             at = corner.moved(j, i)

@@ -9,9 +9,10 @@ import tilewright.language as T
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
 from tilewright._kernels.attention_bwd.arguments import Arguments
 from tilewright._kernels.attention_bwd.block import Block, Producer
-from tilewright._kernels.attention_bwd.config import SLAB, Config, whole_slabs
+from tilewright._kernels.attention_bwd.config import Config, whole_slabs
 from tilewright._kernels.attention_bwd.dq_sums import pass_turn, wait_for_turn
-from tilewright._kernels.attention_bwd.scheduler import KeyTile, Step, keeps_order, steps
+from tilewright._kernels.attention_bwd.dq_terms import DqTerms
+from tilewright._kernels.attention_bwd.scheduler import KeyTile, keeps_order, steps
 from tilewright._kernels.attention_bwd.scores import KeyScores
 
 
@@ -36,7 +37,8 @@ class Consumer:
         self.block, self.config, self.arguments, self.index = block, block.config, block.arguments, index
         self.kv_state, self.q_state, self.do_state = block.keys.state(), block.queries.state(), block.douts.state()
         self.own = slice(index * WARPGROUP_M, (index + 1) * WARPGROUP_M)
-        self.ds_phase = T.alloc_var(T.int32)
+        if self.config.dk_columns:
+            self.dq = DqTerms(block, index)
 
     @T.macro
     def run(self) -> None:
@@ -47,17 +49,10 @@ class Consumer:
             acc_dk, acc_dv = self._zeros(config.dk_columns), self._zeros(config.dv_columns)
             has_steps, kv_stage = T.uniform(tile.end_m - tile.first_m) > 0, self.kv_state.stage
             if has_steps:
-                scores = KeyScores(block, tile, self.index)
-                if config.dk_columns:
-                    T.mbarrier_wait_parity(block.values.pipeline.full[kv_stage], self.kv_state.phase)
-                self.kv_state.consumer_wait()
-                if config.dk_columns:
-                    self._make_parts()
-                for step in steps(tile, self.arguments.schedule.heads_per_tile, self.arguments.scoring.lists):
-                    if config.dk_columns:
-                        self.step(scores, step, kv_stage, acc_dk, acc_dv)
-                    else:
-                        self.dv_step(scores, step, kv_stage, acc_dv)
+                if acc_dk is not None:
+                    self._walk(tile, kv_stage, acc_dk, acc_dv)
+                elif acc_dv is not None:
+                    self._walk_for_dv(tile, kv_stage, acc_dv)
                 block.keys.pipeline.release_by_warp(kv_stage)
             self._store(tile, acc_dk, acc_dv, waits)
             if not config.out_stages:
@@ -67,65 +62,97 @@ class Consumer:
         block.epilogue.finish()
 
     @T.macro
-    def step(
-        self, scores: KeyScores, step: Step, kv_stage: T.Expr, acc_dk: T.RegisterTile, acc_dv: T.RegisterTile | None
-    ) -> None:
-        block, config = self.block, self.config
-        q_stage = self.q_state.consumer_wait()
-        acc_s = self._start_scores(block.keys.tiles[kv_stage], block.queries.tiles[q_stage], config.head_dim)  # K Q'
-        do_stage = self.do_state.consumer_wait()
-        acc_dp = self._start_scores(block.values.tiles[kv_stage], block.douts.tiles[do_stage], config.head_dim_v)
-        T.wait_wgmma(0 if config.functions.dropout else 1)
-        p, weights = scores.weigh(step, q_stage, acc_s, acc_dp)  # P = exp(S - lse)
-        starts_dv_early = acc_dv is not None and config.early_dv
-        if starts_dv_early:
-            self._start_sum(p, block.douts.tiles[do_stage], acc_dv)  # dV += P dO
-        T.wait_wgmma(int(starts_dv_early))
-        if acc_dv is None:
-            block.douts.pipeline.release_by_warp(do_stage)
-        ds = scores.differentiate(step, q_stage, acc_s, weights, acc_dp)  # dS = P (dP - D)
-        if acc_dv is not None and not starts_dv_early:
-            self._start_sum(p, block.douts.tiles[do_stage], acc_dv)
-        self._share(ds)
-        if config.out_stages and step.is_last:
-            block.values.pipeline.release_by_warp(kv_stage)
-        if config.order:
-            self._start_sum(ds, block.queries.tiles[q_stage], acc_dk)  # dK += dS Q
-            T.wait_wgmma(1)
-            if acc_dv is not None:
+    def _walk(self, tile: KeyTile, kv_stage: T.Expr, acc_dk: T.RegisterTile, acc_dv: T.RegisterTile | None) -> None:
+        block, config, scores = self.block, self.config, KeyScores(self.block, tile, self.index)
+        keys, values, is_first = block.keys.tiles[kv_stage], block.values.tiles[kv_stage], T.alloc_var(T.int32, 1)
+        T.mbarrier_wait_parity(block.values.pipeline.full[kv_stage], self.kv_state.phase)
+        self.kv_state.consumer_wait()
+        self.dq.begin_tile()
+        for step in steps(tile, self.arguments.schedule, self.arguments.scoring.lists):
+            q_stage = self.q_state.consumer_wait()
+            acc_s = self._start_scores(keys, block.queries.tiles[q_stage], config.head_dim)  # S' = K Q'
+            do_stage = self.do_state.consumer_wait()
+            acc_dp = self._start_scores(values, block.douts.tiles[do_stage], config.head_dim_v)  # dP' = V dO'
+            p, weights = scores.weigh(step, q_stage, acc_s, acc_dp)  # P = exp(S - lse)
+            if acc_dv is not None and config.starts_dv_early:
+                self._start_sum(p, block.douts.tiles[do_stage], acc_dv)  # dV += P' dO
+            T.wait_wgmma(int(config.starts_dv_early))
+            if acc_dv is None:
                 block.douts.pipeline.release_by_warp(do_stage)
-        T.mbarrier_wait_parity(block.ds_pipeline.full[0], self.ds_phase)
-        self.ds_phase ^= 1
-        if not config.early_dv and not config.order:
+            ds = scores.differentiate(step, q_stage, acc_s, weights, acc_dp)  # dS = P (dP - D)
+            if acc_dv is not None and not config.starts_dv_early:
+                self._start_sum(p, block.douts.tiles[do_stage], acc_dv)
+            if config.dq_place != "next_step":
+                self.dq.share(ds)
+            if config.out_stages and step.is_last:
+                block.values.pipeline.release_by_warp(kv_stage)
+            if config.dq_place == "after_dk":
+                self._dk_then_dq(ds, keys, q_stage, do_stage, acc_dk)
+            elif config.dq_place == "next_step" and T.uniform(is_first) > 0:
+                self._dk_alone(ds, q_stage, do_stage, acc_dk)
+            else:
+                self._dq_then_dk(ds, keys, q_stage, do_stage, acc_dk)
+            is_first = 0
+        if config.dq_place == "next_step":
+            self.dq.start(keys)
             T.wait_wgmma(0)
-        self._start_dq(block.keys.tiles[kv_stage])  # dQ' = K' dS
-        if not config.order:
-            self._start_sum(ds, block.queries.tiles[q_stage], acc_dk)  # dK += dS Q
-            T.wait_wgmma(1)
-            if acc_dv is not None:
-                block.douts.pipeline.release_by_warp(do_stage)
-            self._stage_dq()
-            T.wait_wgmma(0)
-            block.queries.pipeline.release_by_warp(q_stage)
-        else:
-            T.wait_wgmma(len(self.parts))
-            block.queries.pipeline.release_by_warp(q_stage)
-            T.wait_wgmma(0)
-            self._stage_dq()
+            self.dq.stage()
 
     @T.macro
-    def dv_step(self, scores: KeyScores, step: Step, kv_stage: T.Expr, acc_dv: T.RegisterTile) -> None:
+    def _dq_then_dk(
+        self, ds: T.RegisterTile, keys: T.Region, q_stage: T.Expr, do_stage: T.Expr, acc_dk: T.RegisterTile
+    ) -> None:
+        if self.config.dv_columns and not self.config.starts_dv_early:
+            T.wait_wgmma(0)  # dQ takes the registers of P
+        self.dq.start(keys)
+        self._start_dk(ds, q_stage, do_stage, acc_dk)
+        self.dq.stage()
+        if self.config.dq_place == "next_step":
+            self.dq.share(ds)
+        T.wait_wgmma(0)
+        self.block.queries.pipeline.release_by_warp(q_stage)
+
+    @T.macro
+    def _dk_then_dq(
+        self, ds: T.RegisterTile, keys: T.Region, q_stage: T.Expr, do_stage: T.Expr, acc_dk: T.RegisterTile
+    ) -> None:
+        self._start_dk(ds, q_stage, do_stage, acc_dk)
+        self.dq.start(keys)
+        T.wait_wgmma(len(self.dq.parts))
+        self.block.queries.pipeline.release_by_warp(q_stage)
+        T.wait_wgmma(0)
+        self.dq.stage()
+
+    @T.macro
+    def _dk_alone(self, ds: T.RegisterTile, q_stage: T.Expr, do_stage: T.Expr, acc_dk: T.RegisterTile) -> None:
+        self._start_dk(ds, q_stage, do_stage, acc_dk)
+        self.dq.share(ds)
+        T.wait_wgmma(0)
+        self.block.queries.pipeline.release_by_warp(q_stage)
+
+    @T.macro
+    def _start_dk(self, ds: T.RegisterTile, q_stage: T.Expr, do_stage: T.Expr, acc_dk: T.RegisterTile) -> None:
+        """dK += dS' Q. Waits for all earlier GEMMs."""
+        self._start_sum(ds, self.block.queries.tiles[q_stage], acc_dk)
+        T.wait_wgmma(1)
+        if self.config.dv_columns:
+            self.block.douts.pipeline.release_by_warp(do_stage)
+
+    @T.macro
+    def _walk_for_dv(self, tile: KeyTile, kv_stage: T.Expr, acc_dv: T.RegisterTile) -> None:
         """Nothing keeps the consumers in step, so one's GEMMs hide the other's arithmetic."""
-        block, q_stage = self.block, self.q_state.consumer_wait()
-        acc_s = self._start_scores(block.keys.tiles[kv_stage], block.queries.tiles[q_stage], self.config.head_dim)
-        T.wait_wgmma(0)
-        p, _ = scores.weigh(step, q_stage, acc_s, None)
-        T.fence_proxy_async()  # TMA refills the statistics
-        block.queries.pipeline.release_by_warp(q_stage)
-        do_stage = self.do_state.consumer_wait()
-        self._start_sum(p, block.douts.tiles[do_stage], acc_dv)
-        T.wait_wgmma(0)
-        block.douts.pipeline.release_by_warp(do_stage)
+        block, scores = self.block, KeyScores(self.block, tile, self.index)
+        self.kv_state.consumer_wait()
+        for step in steps(tile, self.arguments.schedule, self.arguments.scoring.lists):
+            q_stage = self.q_state.consumer_wait()
+            acc_s = self._start_scores(block.keys.tiles[kv_stage], block.queries.tiles[q_stage], self.config.head_dim)
+            p, _ = scores.weigh(step, q_stage, acc_s, None)
+            T.fence_proxy_async()  # TMA refills the statistics
+            block.queries.pipeline.release_by_warp(q_stage)
+            do_stage = self.do_state.consumer_wait()
+            self._start_sum(p, block.douts.tiles[do_stage], acc_dv)
+            T.wait_wgmma(0)
+            block.douts.pipeline.release_by_warp(do_stage)
 
     @T.macro
     def _zeros(self, columns: int) -> T.RegisterTile | None:
@@ -144,49 +171,6 @@ class Consumer:
     def _start_sum(self, weights: T.RegisterTile, rows: T.Region, acc: T.RegisterTile) -> None:
         first = self.block.first_column
         T.wgmma_gemm(weights, rows[:, first : first + acc.shape[1]], acc)
-
-    @T.macro
-    def _share(self, ds: T.RegisterTile) -> None:
-        pipeline = self.block.ds_pipeline
-        T.mbarrier_wait_parity(pipeline.empty[0], self.ds_phase ^ 1)
-        width = self.config.block_m // self.block.ds.shape[0]
-        for share in T.static_range(self.block.ds.shape[0]):
-            T.copy(ds[:, share * width : (share + 1) * width], self.block.ds[share, self.own, :width])
-        T.fence_proxy_async()
-        T.sync_warp()
-        if T.shuffle_elect(32):
-            T.mbarrier_arrive(pipeline.full[0])
-        T.sync_warp()
-
-    @T.macro
-    def _make_parts(self) -> None:
-        """This consumer's parts of dQ, each with its slab and its first query."""
-        config, slabs = self.config, whole_slabs(self.config.dk_columns) // SLAB
-        by_slabs = self.block.ds.shape[0] == 1
-        count = slabs // config.consumers if by_slabs else slabs
-        width = config.block_m if by_slabs else config.block_m // config.consumers
-        corners = [
-            (self.index * count + part, 0) if by_slabs else (part, self.index * width) for part in T.static_range(count)
-        ]
-        self.parts = [(T.alloc_fragment((SLAB, width), T.float32), *corner) for corner in corners]
-
-    @T.macro
-    def _start_dq(self, keys: T.Region) -> None:
-        ds = self.block.ds[0 if self.block.ds.shape[0] == 1 else self.index]
-        for acc_dq, slab, _ in self.parts:
-            column = self.block.first_column + slab * SLAB
-            T.wgmma_gemm(
-                keys[:, column : column + SLAB], ds[:, : acc_dq.shape[1]], acc_dq, transpose_A=True, clear_accum=True
-            )
-
-    @T.macro
-    def _stage_dq(self) -> None:
-        self.block.ds_pipeline.release_by_warp(0)
-        self.block.dq.acquire()
-        if self.config.ablate < 2:
-            for part in self.parts:
-                self.block.dq.stage(*part)
-        self.block.dq.publish()
 
     @T.macro
     def _store(

@@ -37,9 +37,9 @@ def describe(
     return Call(*operands, return_lse=bool(return_lse), empty_lse=torch.inf, alibi_slopes=alibi_slopes, **fields)
 
 
-def weights(call: Call, longest: tuple[int, int] | None) -> Tensor:
+def weights(call: Call, out: Tensor, longest: tuple[int, int] | None) -> Tensor:
     if not call.dropout:
-        return call.q.new_empty(0)
+        return out.new_empty(0)
     return signed_weights(call, *map(int, longest or (call.q.shape[1], call.k.shape[1])))
 
 
@@ -57,7 +57,7 @@ def attend(
         operands, dropout_p, alibi_slopes, return_probs, deterministic=_flash.determinism(deterministic), **fields
     )
     out, lse = _flash.run(call, names)
-    return (out, lse, weights(call, longest)) if return_probs else out
+    return (out, lse, weights(call, out, longest)) if return_probs else out
 
 
 def packed(

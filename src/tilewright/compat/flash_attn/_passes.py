@@ -19,7 +19,7 @@ from tilewright.compat.flash_attn._calls import NAMES, describe, packed, weights
 def _forward(call: Call, return_softmax: bool, longest: tuple[int, int] | None) -> tuple[Tensor, ...]:
     out, lse = _flash.run(call, NAMES)
     rng_state = out.new_empty(2, dtype=torch.int64) if call.rng_state is None else call.rng_state
-    return out, lse, weights(call, longest) if return_softmax else out.new_empty(0), rng_state
+    return out, lse, weights(call, out, longest) if return_softmax else out.new_empty(0), rng_state
 
 
 def _backward(

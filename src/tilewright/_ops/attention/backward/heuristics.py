@@ -19,8 +19,10 @@ HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512)  # those that are compiled; others 
 
 _MOST_COLUMNS = 320  # of dK and dV together, that a consumer's registers hold beside a step's scores
 _MOST_OF_ONE = 256
-_TILE_STEPS, _SPLIT_STEPS = 1, 5  # what it costs to end a tile: by storing dK and dV, and by adding to them
-_HEADS_AT_ONCE = 8  # even if they do not fit in L2: enough tiles of each still walk side by side
+_TILE_STEPS, _SPLIT_STEPS = 1, 3  # what it costs to end a tile: by storing dK and dV, and by adding to them
+_SCRATCH_STEPS = 7  # and to clear and convert their sums, which a group's tiles share
+_SPLIT_SLOWDOWN = 1.05  # as those sums take room in L2
+_ORDERED_HEADS = 8  # that run at once even if they do not fit in L2, so that few tiles queue for each sum
 
 
 class Launch(NamedTuple):
@@ -33,7 +35,7 @@ def _compiled_dims(shape: Shape) -> tuple[int, int]:
     return head_dim, head_dim_v
 
 
-def _block_m(shape: Shape) -> int:
+def _block_m(shape: Shape, is_deterministic: bool) -> int:
     """As many queries as the registers hold scores for."""
     head_dim, head_dim_v = _compiled_dims(shape)
     is_lean = shape.functions == Functions() and not shape.is_listed
@@ -47,12 +49,17 @@ def _block_m(shape: Shape) -> int:
     if max(head_dim, head_dim_v) > 64 and learns:
         return 32
     if max(head_dim, head_dim_v) > 64:
-        return 80 if is_lean and not shape.is_uneven and shape.q_length >= 1024 else 64
-    return 128 if is_lean and shape.q_length > 64 else 64
+        if shape.is_uneven:  # 80 wastes more along a mask's edge, and ordered sums wait for the late dQ
+            is_long = min(shape.q_length, shape.seen_keys) >= 4096 and not (shape.k_is_packed or is_deterministic)
+        else:
+            is_long = shape.q_length >= 1024
+        return 80 if is_lean and is_long else 64
+    only_drops = shape.functions == Functions(dropout=True) and not shape.is_listed
+    return 128 if (is_lean or only_drops) and shape.q_length > 64 else 64
 
 
-def base_config(shape: Shape) -> Config:
-    head_dim, head_dim_v = _compiled_dims(shape)
+def base_config(shape: Shape, is_deterministic: bool) -> Config:
+    (head_dim, head_dim_v), block_m = _compiled_dims(shape), _block_m(shape, is_deterministic)
     return Config(
         dtype=shape.dtype,
         head_dim=head_dim,
@@ -60,8 +67,8 @@ def base_config(shape: Shape) -> Config:
         dk_columns=head_dim,
         dv_columns=head_dim_v,
         consumers=1 if max(head_dim, head_dim_v) > _MOST_OF_ONE else 2,
-        block_m=_block_m(shape),
-        early_dv=head_dim + head_dim_v < _MOST_COLUMNS or _block_m(shape) < 48,
+        block_m=block_m,
+        dq_place="next_step" if block_m == 80 else "after_dk" if max(head_dim, head_dim_v) <= SLAB else "before_dk",
         tables="none" if shape.tables == "none" else "all",
         functions=shape.functions,
     )
@@ -92,16 +99,15 @@ def divide(shape: Shape, config: Config, sms: int, is_deterministic: bool, needs
     """A tile that takes a group's heads together writes dK and dV once, and needs no scratch for them."""
     n_blocks = Blocks.total(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
     seen_queries = min(shape.q_length, shape.seen_keys * cdiv(shape.q_length, max(shape.k_length, 1)))
-    steps = cdiv(seen_queries, config.block_m)
+    steps, is_triangular = cdiv(seen_queries, config.block_m), shape.is_uneven and seen_queries == shape.q_length
 
     def time(heads: int) -> float:
         """In steps. Tiles of many lengths go longest first, and end together if each worker has a few."""
-        tiles, each = (
-            n_blocks * shape.heads / heads,
-            heads * steps + (_TILE_STEPS if heads == shape.group else _SPLIT_STEPS),
-        )
-        if shape.is_uneven and seen_queries == shape.q_length:
-            return each * max(tiles / sms + (3 if shape.k_is_packed else 0), 3.6) / 2
+        ending = _TILE_STEPS if heads == shape.group else _SPLIT_STEPS + _SCRATCH_STEPS * heads / shape.group
+        tiles, each = n_blocks * shape.heads / heads, heads * steps / (2 if is_triangular else 1) + ending
+        each *= 1 if heads == shape.group else _SPLIT_SLOWDOWN
+        if is_triangular:
+            return each * max(tiles / sms + (1 if shape.k_is_packed else 0), 2 if heads == shape.group else 3.6)
         return each * math.ceil(tiles / sms)
 
     divisors = [heads for heads in range(1, 2 if needs_one_head else shape.group + 1) if shape.group % heads == 0]
@@ -112,5 +118,9 @@ def divide(shape: Shape, config: Config, sms: int, is_deterministic: bool, needs
     is_ordered = is_deterministic or (has_short_queues and heads_per_tile == shape.group)
     query_bytes = 6 * shape.head_dim + 2 * shape.head_dim_v  # q, dO and dQ's sums
     fit_l2 = L2_BYTES // max(heads_per_tile * seen_queries * query_bytes, 1)
-    heads_at_once = max(fit_l2, _HEADS_AT_ONCE) if shape.is_uneven or is_ordered else 1
-    return Schedule(min(sms, tiles), tiles, heads_per_tile, heads_at_once, is_ordered)
+    # The last heads' longest tiles must start early enough. Without a split, that matters more than L2.
+    two_rounds = cdiv(2 * sms, cdiv(max(shape.k_length, 1), config.block_n))
+    least = _ORDERED_HEADS if is_ordered or heads_per_tile == shape.group > 1 else min(two_rounds, _ORDERED_HEADS)
+    heads_at_once = max(fit_l2, least) if is_triangular or is_ordered else 1
+    is_ascending = shape.is_uneven and not (is_triangular or is_ordered or shape.is_listed)
+    return Schedule(min(sms, tiles), tiles, heads_per_tile, heads_at_once, is_ordered, is_ascending)

@@ -43,7 +43,7 @@ def plan_backward(
         return
     mods = Bindings(plan, forward, dict(zip(learned_slots(call), of_learned, strict=True)))
     shape = shape_of(forward, mods)
-    config = heuristics.base_config(shape)
+    config = heuristics.base_config(shape, call.deterministic)
     schedule = heuristics.divide(
         shape, config, max(plan.sms - call.spare_sms, 1), call.deterministic, mods.differs_by_head
     )

@@ -1,5 +1,7 @@
 """Attention's backward pass in plain PyTorch, in float32 and in chunks."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -11,6 +13,15 @@ from tilewright._ops.attention.call import Call
 from tilewright._ops.attention.dropout import kept_scale
 
 
+@contextmanager
+def _allowing_transforms() -> Iterator[None]:
+    """Below a dispatch mode or a tensor subclass, PyTorch has turned `torch.func` off."""
+    with ExitStack() as stack:
+        for name in "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper":
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(torch._C._parse_dispatch_key(name), False))  # type: ignore[attr-defined]
+        yield
+
+
 def _scores(
     call: Call, part: reference.Sequences, rows: slice, q: Tensor, k: Tensor, learned: dict[int, Tensor]
 ) -> Tensor:
@@ -18,6 +29,7 @@ def _scores(
     return reference.scores(call._replace(captured=captured), part, rows, q, k)
 
 
+@_allowing_transforms()
 def differentiate(
     call: Backward, dq: Tensor, dk: Tensor, dv: Tensor, dsink: Tensor | None, delta: Tensor | None, *of_learned: Tensor
 ) -> None:
