@@ -11,9 +11,11 @@ from itertools import combinations, product
 import pytest
 import torch
 from programs import ROOT
+from torch.nn.attention.flex_attention import BlockMask
 
 import tilewright as tw
 import tilewright.language as T
+from tilewright._kernels.attention_bwd.sm90_bwd import backward_kernel
 from tilewright._ops import warmup
 from tilewright._ops.attention_int8 import Int8Attention
 from tilewright._runtime.kernel import collecting
@@ -121,6 +123,22 @@ def attentions():
         warmup.sparse_attention(queries, heads, size)
 
 
+def backward_passes():
+    warmup.attention(d=128, train=True)
+    warmup.attention(d=128, h_kv=1, b=1, causal=True, varlen=True, sink=True, train=True)
+    warmup.attention(d=64, dtype=FP16, dropout=True, train=True)
+    warmup.attention(d=256, train=True)
+    warmup.sparse_attention(train=True)
+
+    def causal(sequence, head, query, key):
+        return key <= query
+
+    q, lists = empty(1, 3072, 4, 128, requires_grad=True), (ints(1, 1, 32), ints(1, 1, 32, 32))
+    mask = BlockMask((3072, 3072), *lists, *[None] * 6, (96, 96), causal)
+    warmup._differentiate(tw.attention(q, q, q, block_mask=mask), q)
+    tw.attention(q, q, q, mask_mod=causal)
+
+
 def indexers():
     for queries, heads, page in product((1, 2, 4, 4096), (32, 64), (0, 64)):
         warmup.index_scores(queries, heads, page=page)
@@ -179,6 +197,7 @@ def kernels():
         fp8_products()
         gated_layers()
         attentions()
+        backward_passes()
         indexers()
         latent_attentions()
     single = {kernel: features(kernel) for kernel in found}
@@ -189,12 +208,13 @@ def kernels():
 def faults(kernel):
     """Attention may spill a few words on heads beyond 128, and with three consumers and tables of sequences.
 
-    Without that, it would need smaller blocks of keys.
+    Without that, it would need smaller blocks of keys. The backward kernel's producer spills where it has 24 registers.
     """
     resources, spilled = kernel.get_resources(), kernel.get_resources()["spilled_bytes"]
     is_wide = re.search(r"head_dim_v=(160|192|256), consumers", repr(kernel))
     is_tight = re.search(r"consumers=3.*pack_gqa=False.*tables='all'", repr(kernel))
-    is_excused = spilled <= (40 if is_wide else 8 if is_tight else 0)
+    is_backward = recipe(kernel)[0] is backward_kernel and recipe(kernel)[1][0].registers.consumer == 240
+    is_excused = spilled <= (256 if is_backward else 40 if is_wide else 8 if is_tight else 0)
     return resources["slowdowns"] + [f"spills {spilled} bytes"] * (spilled > 0 and not is_excused)
 
 

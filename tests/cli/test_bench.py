@@ -8,7 +8,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tilewright._tools.bench import attention, engine, fp8, gemm, host, mla_decode, results, sparse, timing, tutorials
+from tilewright._tools.bench import (
+    attention,
+    engine,
+    fp8,
+    gemm,
+    host,
+    mla_decode,
+    results,
+    sparse,
+    timing,
+    training,
+    tutorials,
+)
 from tilewright._tools.bench.families import FAMILIES, choose_families, workloads
 from tilewright._tools.bench.rig import OURS, Rig
 from tilewright._tools.bench.session import Session
@@ -37,6 +49,8 @@ TINY = [
     Workload("fp8", attention.batched, SELF | {"dtype": torch.float8_e4m3fn}),
     Workload("varlen", attention.varlen, {"b": 5, "h": 2, "longest": 20, "d": 16, "causal": True}),
     Workload("decode", attention.decode, {"b": 2, "h": 8, "h_kv": 2, "s_kv": 20, "d": 16}),
+    Workload("backward", training.backward, {"b": 2, "h": 4, "h_kv": 2, "s": 20, "d": 16, "causal": False}),
+    Workload("documents", training.documents, {"h": 2, "s": 40, "longest": 20, "d": 16}),
     Workload("sparse", sparse.sparse, {"s_q": 3, "s_kv": 20, "topk": 8, "h": 16, "d": 576}),
     Workload("tutorial_gemm", tutorials.gemm, {"m": 40, "n": 24, "k": 32}),
     Workload("tutorial_attention", tutorials.flash_attention, {"b": 1, "h": 1, "s": 40, "d": 16, "causal": True}),

@@ -94,7 +94,7 @@ def test_report_counts_each_process_apart(tmp_path):
         from flash_attn import flash_attn_func
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork, and the child would wait for them
         q = torch.randn(1, 4, 1, 64).half()
-        flash_attn_func(q, q, q), flash_attn_func(q, q, q), flash_attn_func(q, q, q, dropout_p=0.5)
+        flash_attn_func(q, q, q), flash_attn_func(q, q, q), flash_attn_func(q, q, q, newer_option=1)
         with tw.simulate():
             tw.matmul(q[0, :, 0], q[0, :, 0].T)
         worker = multiprocessing.get_context("fork").Process(target=flash_attn_func, args=(q, q, q))

@@ -179,6 +179,9 @@ def attention(
     page: int = 0,
     window: int = 0,
     sink: bool = False,
+    train: bool = False,
+    dropout: bool = False,
+    deterministic: bool = False,
 ) -> None:
     k_length = s_kv or s_q
     q, kv = _empty(b, s_q, h, d, dtype=dtype), _empty(b, page or k_length, h_kv or h, d, dtype=dtype)
@@ -189,7 +192,15 @@ def attention(
         options |= {"page_table": _ints(b, cdiv(k_length, page)), "k_lengths": _ints(b)}
     elif varlen:
         kv, options["k_starts"] = kv.flatten(0, 1), _ints(b + 1)
-    attention_api.attention(q, kv, kv, causal=causal, return_lse=lse, **options)
+    options |= {"causal": causal, "dropout": 0.5 * dropout, "deterministic": deterministic}
+    out = attention_api.attention(q.requires_grad_(train), kv, kv, return_lse=lse and not train, **options)
+    if train:
+        _differentiate(out, q)
+
+
+def _differentiate(out: torch.Tensor, q: torch.Tensor) -> None:
+    with torch.autograd.set_multithreading_enabled(False):  # kernels are collected for one thread
+        torch.autograd.grad(out, q, torch.empty_like(out))
 
 
 def serving(
@@ -241,9 +252,11 @@ def top_indices(rows: int = 4096, width: int = 163840, dtype: torch.dtype = torc
     indexer_api.top_indices(_empty(rows, width, dtype=dtype), 1)
 
 
-def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 2048) -> None:
-    q, kv = _empty(s_q, h, d, dtype=BF16), _empty(topk, 1, d, dtype=BF16)
-    mla_api.sparse_attention(q, kv, _ints(s_q, 1, topk), scale=1.0)
+def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 2048, train: bool = False) -> None:
+    q, kv = _empty(s_q, h, d, dtype=BF16, requires_grad=train), _empty(topk, 1, d, dtype=BF16)
+    out = mla_api.sparse_attention(q, kv, _ints(s_q, 1, topk), scale=1.0)[0]
+    if train:
+        _differentiate(out, q)
 
 
 def latent_attention(

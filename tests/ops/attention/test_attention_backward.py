@@ -1,6 +1,7 @@
 """Attention's gradients, and dropout."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from attention_oracle import E4M3, ints, prefix_sums, randn
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
+from tilewright._ops import op
+from tilewright._ops.attention.backward import heuristics
 
 COMMON = [(64, 64), (128, 128), (40, 72)]
 WIDE = [(192, 128), (256, 256), (128, 256), (320, 512), (512, 64)]
@@ -51,6 +54,19 @@ def test_random_problems_on_the_gpu(seed):
 def test_tiles_add_in_order_under_a_window_that_hides_the_first_keys(device):
     """Five tiles of keys for each of two heads, on the simulator's four multiprocessors."""
     check_gradients(*operands(device, queries=330, keys=600), window=(150, 20), deterministic=True)
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, pytest.param({"deterministic": True}, marks=slow)], ids=str)
+def test_dq_a_step_late(device, options):
+    """The schedule of long sequences, on a short one."""
+    with mock.patch.object(heuristics, "_block_m", return_value=80), mock.patch.object(op, "_plans", {}):
+        check_gradients(*operands(device, queries=250, keys=250, heads=1, size=128), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (4200, 0)}, {"deterministic": True}], ids=str)
+def test_long_sequences(options):
+    check_gradients(*operands("cuda", queries=5003, keys=5101, heads=4, kv_heads=2, size=128), **options)
 
 
 @pytest.mark.gpu

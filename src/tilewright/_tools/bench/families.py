@@ -11,6 +11,7 @@ _FILES = [  # beside this one, each with its own `FAMILIES`
     "fp8",
     "moe",
     "attention",
+    "training",
     "engine",
     "indexer",
     "sparse",

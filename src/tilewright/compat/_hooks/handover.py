@@ -78,11 +78,15 @@ def _either(ours: Call, real: Call, role: Role) -> Call:
     real_has_backward = role is Role.FORWARD_CALL
     is_our_release = since_of(ours) is None or since_of(ours) in _parameters(real)
     shared, renamed = _positions(ours, real)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in _parameters(ours).values())
+    # Told apart beforehand, since `torch.compile` cannot catch the error of arguments that do not bind.
+    foreign = () if takes_any else tuple(name for name in _parameters(real) if name not in _parameters(ours))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if _handover.active:
             return real(*args, **kwargs)
-        if is_our_release and _suits_us((*args, *kwargs.values()), real_has_backward):
+        is_known = is_our_release and not (foreign and any(name in kwargs for name in foreign))
+        if is_known and _suits_us((*args, *kwargs.values()), real_has_backward):
             try:
                 if not renamed or len(args) <= shared:
                     return ours(*args, **kwargs)
