@@ -136,7 +136,7 @@ def backward_passes():
     q, lists = empty(1, 3072, 4, 128, requires_grad=True), (ints(1, 1, 32), ints(1, 1, 32, 32))
     mask = BlockMask((3072, 3072), *lists, *[None] * 6, (96, 96), causal)
     warmup._differentiate(tw.attention(q, q, q, block_mask=mask), q)
-    tw.attention(q, q, q, mask_mod=causal)
+    tw.attention(*[q.detach()] * 3, mask_mod=causal)
 
 
 def indexers():

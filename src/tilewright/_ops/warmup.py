@@ -193,12 +193,13 @@ def attention(
     elif varlen:
         kv, options["k_starts"] = kv.flatten(0, 1), _ints(b + 1)
     options |= {"causal": causal, "dropout": 0.5 * dropout, "deterministic": deterministic}
-    out = attention_api.attention(q.requires_grad_(train), kv, kv, return_lse=lse and not train, **options)
+    attention_api.attention(q, kv, kv, return_lse=lse or train, **options)
     if train:
-        _differentiate(out, q)
+        _differentiate(attention_api.attention(q.requires_grad_(), kv, kv, **options), q)
 
 
 def _differentiate(out: torch.Tensor, q: torch.Tensor) -> None:
+    """The forward pass of `out` went through its operator, which collects no kernels on meta tensors."""
     with torch.autograd.set_multithreading_enabled(False):  # kernels are collected for one thread
         torch.autograd.grad(out, q, torch.empty_like(out))
 
@@ -253,10 +254,11 @@ def top_indices(rows: int = 4096, width: int = 163840, dtype: torch.dtype = torc
 
 
 def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 2048, train: bool = False) -> None:
-    q, kv = _empty(s_q, h, d, dtype=BF16, requires_grad=train), _empty(topk, 1, d, dtype=BF16)
-    out = mla_api.sparse_attention(q, kv, _ints(s_q, 1, topk), scale=1.0)[0]
+    q, kv = _empty(s_q, h, d, dtype=BF16), _empty(topk, 1, d, dtype=BF16)
+    attend = partial(mla_api.sparse_attention, kv=kv, indices=_ints(s_q, 1, topk), scale=1.0)
+    attend(q)
     if train:
-        _differentiate(out, q)
+        _differentiate(attend(q.requires_grad_())[0], q)
 
 
 def latent_attention(

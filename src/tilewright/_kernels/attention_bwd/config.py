@@ -61,7 +61,8 @@ class Config:
     @property
     def registers(self) -> Registers:
         """The producer spills in what 240 for each consumer leave it."""
-        return Registers.split(2, 232 if self._tile_registers <= 208 and self.functions == Functions() else 240)
+        has_room = self._tile_registers <= 208 and self.functions == Functions() and not self.splits_heads
+        return Registers.split(2, 232 if has_room else 240)
 
     @property
     def _tile_registers(self) -> int:

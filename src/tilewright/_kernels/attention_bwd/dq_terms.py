@@ -23,11 +23,11 @@ class DqTerms:
         by_slabs = self.block.ds.shape[0] == 1
         count = slabs // config.consumers if by_slabs else slabs
         width = config.block_m if by_slabs else config.block_m // config.consumers
-        corners = [
+        corners: list[tuple[T.Int, T.Int]] = [
             (self.consumer * count + part, 0) if by_slabs else (part, self.consumer * width)
             for part in T.static_range(count)
         ]
-        self.parts = [(T.alloc_fragment((SLAB, width), T.float32), *corner) for corner in corners]
+        self.parts = [(T.alloc_fragment((SLAB, width), T.float32), slab, first) for slab, first in corners]
 
     @T.macro
     def share(self, ds: T.RegisterTile) -> None:

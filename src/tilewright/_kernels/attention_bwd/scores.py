@@ -23,7 +23,7 @@ class KeyScores:
     """Of one consumer's keys."""
 
     @T.macro
-    def __init__(self, block: Block, tile: KeyTile, consumer: T.Int) -> None:
+    def __init__(self, block: Block, tile: KeyTile, consumer: T.Expr) -> None:
         self.config, self.tile, self.stats = block.config, tile, block.stats
         self.scoring, self.window = block.arguments.scoring, block.arguments.sequences.window
         self.consumer, self.first_column, self.learns = consumer, block.first_column, block.config.learns
@@ -36,7 +36,7 @@ class KeyScores:
         self.first_open = T.uniform(T.ceildiv(first, self.config.block_m))
         self.end_open = T.uniform(T.assume_within(end, 0) // self.config.block_m)
 
-    def _first_key(self) -> T.Int:
+    def _first_key(self) -> T.Expr:
         return (self.tile.first_key // WARPGROUP_M + self.consumer) * WARPGROUP_M
 
     @T.macro

@@ -59,7 +59,7 @@ def documents(rig: Rig, h: int, s: int, longest: int, d: int) -> Contest:
     calls: Calls = {OURS: partial(attention, q, k, v, block_mask=mask)}
     if rig.device.type == "cuda":
         torch.compiler.reset()  # or it would stop compiling after a few shapes
-        compiled = torch.compile(flex_attention, dynamic=False)
+        compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
         calls["torch_flex"] = partial(compiled, *(x.transpose(1, 2) for x in (q, k, v)), block_mask=mask)
     return contest(calls, q[0].split(lengths[1:]), k[0].split(lengths[1:]), v[0].split(lengths[1:]), causal=True)
 

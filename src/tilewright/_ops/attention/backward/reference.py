@@ -18,7 +18,9 @@ def _allowing_transforms() -> Iterator[None]:
     """Below a dispatch mode or a tensor subclass, PyTorch has turned `torch.func` off."""
     with ExitStack() as stack:
         for name in "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper":
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(torch._C._parse_dispatch_key(name), False))  # type: ignore[attr-defined]
+            key = torch._C._parse_dispatch_key(name)
+            assert key is not None
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
 
 
