@@ -7,18 +7,29 @@ that runs up to `stages` iterations ahead with TMA, and multiplies with wgmma. O
 mma.sync. `matmul.get_kernel_source(a, b)` shows the result.
 """
 
+from math import ceil
+
 import torch
 
 import tilewright as tw
 import tilewright.language as T
 
 
+def best_tile(m, n, multiprocessors=132):
+    """Blocks run in waves, and a last wave that is half empty takes as long as a full one."""
+    times = {(128, 256): 1, (192, 192): 1.14, (128, 192): 0.77, (128, 128): 0.54}  # of one block, on an H200
+    return min(times, key=lambda tile: times[tile] * ceil(ceil(m / tile[0]) * ceil(n / tile[1]) / multiprocessors))
+
+
 @tw.jit
-def matmul(A, B, block_m=128, block_n=256, block_k=64, stages=4, threads=256):
+def matmul(A, B, block_m=None, block_n=None, block_k=64, stages=4, threads=None):
     M, N, K = T.const("M, N, K")
     A: T.Tensor((M, K), T.float16)
     B: T.Tensor((K, N), T.float16)
     C = T.empty((M, N), T.float16)
+    if not (block_m and block_n):
+        block_m, block_n = best_tile(M, N)
+    threads = threads or 2 * block_m  # a warpgroup for each 64 rows
 
     with T.Kernel(T.ceildiv(N, block_n), T.ceildiv(M, block_m), threads=threads) as (bx, by):
         a = T.alloc_shared((block_m, block_k), T.float16)

@@ -13,15 +13,22 @@ import tilewright.language as T
 
 
 @tw.jit
-def attention(Q, K, V, causal=False, block_m=128, block_n=128, stages=2, threads=256):
+def attention(Q, K, V, causal=False, block_m=None, block_n=128, stages=2, threads=None):
     batch, seqlen, heads, head_dim = T.const("batch, seqlen, heads, head_dim")
     Q: T.Tensor((batch, seqlen, heads, head_dim), T.bfloat16)
     K: T.Tensor((batch, seqlen, heads, head_dim), T.bfloat16)
     V: T.Tensor((batch, seqlen, heads, head_dim), T.bfloat16)
     Out = T.empty((batch, seqlen, heads, head_dim), T.bfloat16)
     scale = head_dim**-0.5 * 1.442695041  # exp(x) is exp2(x * log2(e))
+    block_m = block_m or (192 if head_dim <= 64 else 128)  # as many queries as the registers hold
+    threads = threads or 2 * block_m
+    blocks = T.ceildiv(seqlen, block_m)
+    # Under a causal mask the last queries take longest, so in a long sequence they start first, in all heads.
+    backwards = causal and seqlen > 4096
+    grid = (heads, blocks) if backwards else (blocks, heads)
 
-    with T.Kernel(T.ceildiv(seqlen, block_m), heads, batch, threads=threads) as (bx, head, sequence):
+    with T.Kernel(*grid, batch, threads=threads) as (x, y, sequence):
+        bx, head = (blocks - 1 - y, x) if backwards else (x, y)
         q = T.alloc_shared((block_m, head_dim), T.bfloat16)
         k = T.alloc_shared((block_n, head_dim), T.bfloat16)
         v = T.alloc_shared((block_n, head_dim), T.bfloat16)

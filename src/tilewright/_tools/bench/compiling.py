@@ -22,7 +22,7 @@ import {library}.language as T
 
 {kernel}
 start = time.perf_counter()
-kernel = matmul.compile(M=4096, N=4096, K=4096)
+kernel = matmul.compile(M=4096, N=4096, K=4096, block_m=128, block_n=256)
 {finish}
 print(time.perf_counter() - start)
 """
