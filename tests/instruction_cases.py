@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 import tilewright.language as T
+from tilewright.compat.tilelang import language as TL
 
 CASES = {}
 
@@ -347,3 +348,64 @@ def mma(dtype):
 
     a, b = (whole(*shape, dtype=dtype, low=0 if dtype == "uint8" else -3) for shape in ((32, 64), (64, 16)))
     return kernel, [a, b], [(a.float() @ b.float()).to(getattr(torch, total))]
+
+
+@case()
+def shuffles_in_groups_and_matches():
+    @T.prim_func
+    def kernel(x: T.Tensor(64, "int32"), out: T.Tensor((5, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            thread = T.get_thread_binding()
+            out[0, thread], out[1, thread] = T.shfl_sync(x[thread], 11, width=8), T.shfl_xor(x[thread], 9, width=8)
+            out[2, thread], out[3, thread] = T.shfl_up(x[thread], 3, width=8), T.shfl_down(x[thread], 3, width=8)
+            out[4, thread] = TL.match_any_sync(x[thread])
+
+    x, thread = whole(64, dtype="int32", low=-9, high=9), torch.arange(64)
+    sources = [thread // 8 * 8 + 3, torch.where(thread & 8 > 0, thread ^ 9, thread)]
+    sources += [torch.where(thread % 8 >= 3, thread - 3, thread), torch.where(thread % 8 < 5, thread + 3, thread)]
+    matches = ((x.view(2, 32, 1) == x.view(2, 1, 32)).long() << torch.arange(32)).sum(-1).flatten().int()
+    return kernel, [x], [torch.stack([*(x[lanes] for lanes in sources), matches])]
+
+
+@case()
+def copies_and_stores_behind_one_arrival():
+    @T.prim_func
+    def kernel(x: T.Tensor((100, 8), "float32"), out: T.Tensor((128, 8), "float32")):
+        with T.Kernel(1, threads=256):
+            tile, scales = T.alloc_shared((128, 8), "float32"), T.alloc_shared(128, "float32")
+            landed, row = T.alloc_barrier(128), T.get_thread_binding() % 128
+            with T.ws(0):
+                scales[row] = row
+                TL.ptx_cp_async(TL.access_ptr(tile[row, 0], "w", 4), TL.access_ptr(x[row, 0], "r", 4), 4, row > 0)
+                with TL.attr("default", "async_scope", 1):
+                    for column in T.vectorized(4):
+                        tile[row, 4 + column] = x[row, 4 + column]
+                TL.cp_async_barrier_noinc(landed)
+            with T.ws(1):
+                T.mbarrier_wait_parity(landed, 0)
+                for i, j in T.Parallel(128, 8):
+                    out[i, j] = tile[i, j] + scales[i]
+
+    x = whole(100, 8, low=1)
+    copied = torch.cat([x, torch.zeros(28, 8)])
+    copied[0, :4] = 0
+    return kernel, [x], [copied + torch.arange(128.0)[:, None]]
+
+
+@case((64,), (32,))
+def wgmma_from_within_a_panel(n):
+    """Each warpgroup takes half of the columns of a row-major b."""
+
+    @T.prim_func
+    def kernel(a: T.Tensor((64, 32), "float16"), b: T.Tensor((32, n), "float16"), out: T.Tensor((64, n), "float32")):
+        with T.Kernel(1, threads=256):
+            left, right = T.alloc_shared(a.shape, "float16"), T.alloc_shared(b.shape, "float16")
+            sums = T.alloc_fragment((64, n), "float32")
+            T.copy(a, left)
+            T.copy(b, right)
+            T.wgmma_gemm(left, right, sums, clear_accum=True)
+            T.wait_wgmma(0)
+            T.copy(sums, out)
+
+    a, b = whole(64, 32, dtype="float16"), whole(32, n, dtype="float16")
+    return kernel, [a, b], [a.float() @ b.float()]

@@ -69,8 +69,8 @@ def test_helpers():
 
 
 def test_what_is_not_offered_says_so():
-    assert not hasattr(tilelang, "lower") and not hasattr(tilelang.language, "evaluate")
-    with pytest.raises(AttributeError, match=r"tvm\.tirx is not offered"):
-        _ = tilelang.tvm.tirx
+    assert not hasattr(tilelang, "lower") and not hasattr(tilelang.language, "import_source")
+    with pytest.raises(AttributeError, match=r"tvm\.te is not offered"):
+        _ = tilelang.tvm.te
     with pytest.raises(tw.KernelError, match="for other hardware"):
         _ = tilelang.language.alloc_tmem

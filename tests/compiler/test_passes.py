@@ -49,7 +49,7 @@ def test_each_pass_shows_what_it_did():
         assert next(name for name, text in texts.items() if words in text) == first
     assert "acc: float32[64, 64], threads(4:2@1 8:1@0 4:16@0) registers(2:1@1 2:8@0 8:8@1)" in texts["infer_layouts"]
     assert "MmaSync(" in kernel.get_ir("select_mma", "sm_80")
-    with pytest.raises(ValueError, match="trace, rasterize"):
+    with pytest.raises(ValueError, match=r"trace, .*rasterize"):
         kernel.get_ir("optimize")
 
 

@@ -15,8 +15,9 @@ NARROW = "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"
 TESTS = {"lt": 2, "le": 2, "eq": 2, "ne": 2}
 SHARED = {"add": 2, "sub": 2, "mul": 2, "neg": 1, "max": 2, "min": 2, "abs": 1, **TESTS}
 FUNCTIONS = ["floor", "ceil", "rint", "sqrt", "rsqrt", "exp", "exp2", "log", "log2", "tanh", "sin", "cos", "erf"]
+FUNCTIONS += ["trunc", "log1p", "expm1", "tan", "atan"]
 FLOATS = SHARED | dict.fromkeys(FUNCTIONS, 1) | {"div": 2, "pow": 2, "fma": 3}
-FLOATS |= {"float_floordiv": 2, "float_floormod": 2}
+FLOATS |= {"float_floordiv": 2, "float_floormod": 2, "copysign": 2}
 DIVISIONS = dict.fromkeys(["floordiv", "floormod", "ceildiv", "truncdiv", "truncmod"], 2)
 INTEGERS = SHARED | DIVISIONS | dict.fromkeys(["bitand", "bitor", "bitxor", "shl", "shr"], 2) | {"invert": 1}
 
@@ -26,8 +27,9 @@ ARITIES = {
     | dict.fromkeys(
         ["fast_exp2", "fast_log2", "fast_rcp", "fast_tanh", "float_bits", *(f"to_{name}" for name in NARROW)], 1
     )
-    | dict.fromkeys(["rounded_mul", *(f"pack_{name}" for name in NARROW)], 2),
-    "float64": FLOATS | {"rounded_mul64": 2},
+    | dict.fromkeys(["rounded_mul", "rounded_add", *(f"pack_{name}" for name in NARROW)], 2)
+    | {"truncate_to_float16": 1},
+    "float64": FLOATS | {"rounded_mul64": 2, "rounded_add64": 2},
     "int32": INTEGERS | {"uniform": 1, "within": 3},
     "int64": INTEGERS | {"opaque": 1},
     "uint32": {"pick_bytes": 3, "popcount": 1, "mul_bfloat16x2": 2, "widen_e4m3x2_0": 1, "widen_e4m3x2_2": 1},
@@ -46,7 +48,7 @@ def arguments(name, dtype, rng):
         values = rng.integers(1, 40, (3, COUNT)) * rng.choice([-1, 1], (3, COUNT))
         values[1] = values[1] % 20 if name in ("shl", "shr") else values[1]
         return (values[:, :1].repeat(COUNT, 1) if name == "uniform" else values).astype(kind)
-    if name.startswith(("to_", "pack_")):
+    if name.startswith(("to_", "pack_", "truncate_")):
         return (rng.standard_normal((3, COUNT)) * 10.0 ** rng.integers(-9, 7, (3, COUNT))).astype(kind)
     values = rng.uniform(-2, 2, (3, COUNT)).astype(kind)
     values[1, :8], values[0, 8:12] = values[0, :8], [0.5, 1.5, -0.5, np.nan]

@@ -13,6 +13,8 @@ INTEGERS = [dtype for dtype in ALL_TYPES if not dtype.is_float and dtype is not 
 FLOATS = [dtype for dtype in ALL_TYPES if dtype.is_float and dtype.bits > 8]
 _COMPARISONS = "<", "<=", ">", ">=", "==", "!="
 _ONE_OPERAND = [name for name in APPROXIMATE if name != "pow"] + ["sqrt", "floor", "ceil", "rint"] * 2
+_ONE_OPERAND += ["trunc", "nearbyint"]
+_TWO_OPERANDS = ["pow", "rounded_mul", "copysign", "ieee_add", "ieee_sub", "ieee_mul"]
 
 
 class Term(NamedTuple):
@@ -60,7 +62,7 @@ class Expressions:
         forms = {self.sum: 6, self.division: 3, self.extreme: 2, self.selection: 2, self.sign: 1, self.comparison: 1}
         forms |= {self.conversion: 3 if self.is_wild else 1, self.bits: 2 if self.is_wild else 1}
         if self.is_wild:
-            forms |= {self.shift: 2, self.function: 3, self.reinterpretation: 1, self.folded: 1}
+            forms |= {self.shift: 2, self.function: 3, self.reinterpretation: 1, self.folded: 1, self.float4: 1}
         return self.choices.weighted(forms)(depth - self.choices.pick((1, 1, 2)))
 
     def integer(self, depth):
@@ -69,6 +71,8 @@ class Expressions:
 
     def constant(self):
         dtype = self.choices.pick([*INTEGERS, *FLOATS, BOOL])
+        if dtype is not BOOL and self.choices.chance(15):
+            return Term(f'T.{self.choices.pick(("max", "min"))}_value("{dtype.name}")', dtype)
         return cast(spelled(self.choices.pick(extremes(dtype))), dtype)
 
     def literal(self, may_be_float=True):
@@ -121,7 +125,12 @@ class Expressions:
         return Term(f"({a} {self.choices.pick(_COMPARISONS)} {b})", BOOL)
 
     def condition(self, depth):
-        form = self.choices.between(0, 11)
+        form = self.choices.between(0, 13)
+        if form == 12:
+            name, a, b = self.choices.pick(("And", "Or")), self.comparison(depth), self.comparison(depth)
+            return Term(self.choices.pick(("T.{}({}, {})", "T.Not(T.{}({}, {}))")).format(name, a, b), BOOL)
+        if form == 13:
+            return Term(f"T.{self.choices.pick(('isnan', 'isinf', 'isfinite'))}({self.value(depth)})", BOOL)
         if form < 7:
             return self.comparison(depth)
         if form == 7:
@@ -135,7 +144,7 @@ class Expressions:
         if self.choices.chance(6):
             a = self.value(depth)
             return Term(f"({a} {self.choices.pick(('or', 'and'))} {b})", _result_type(a, b))
-        form = self.choices.pick(("T.if_then_else({0}, {1}, {2})", "({1} if {0} else {2})"))
+        form = self.choices.pick(("T.if_then_else({0}, {1}, {2})", "({1} if {0} else {2})", "T.Select({0}, {1}, {2})"))
         return Term(form.format(self.condition(depth - 1), a, b), _result_type(a, b))
 
     def sign(self, depth):
@@ -154,9 +163,10 @@ class Expressions:
     def bits(self, depth):
         if self.choices.chance(20):
             x = self.integer(depth)
-            return Term(f"(~{x})", x.dtype)
+            return Term(self.choices.pick(("(~{})", "T.bitwise_not({})")).format(x), x.dtype)
         a, b = self.pair(depth, only_integers=True)
-        return Term(f"({a} {self.choices.pick('&|^')} {b})", _result_type(a, b))
+        forms = [f"({a} {sign} {b})" for sign in "&|^"] + [f"T.bitwise_{x}({a}, {b})" for x in ("and", "or", "xor")]
+        return Term(self.choices.pick(forms), _result_type(a, b))
 
     def shift(self, depth):
         x = self.integer(depth)
@@ -170,12 +180,15 @@ class Expressions:
         return _arithmetic(f"({x} {self.choices.pick(('>>', '<<'))} {count})", x, count)
 
     def function(self, depth):
-        name = self.choices.pick(_ONE_OPERAND + ["fma", "pow", "rounded_mul"] * 2)
-        operands = [self.value(depth) for _ in range({"fma": 3, "pow": 2, "rounded_mul": 2}.get(name, 1))]
+        name = self.choices.pick(_ONE_OPERAND + _TWO_OPERANDS + ["fma", "fma", "pow"])
+        operands = [self.value(depth) for _ in range(3 if name == "fma" else 2 if name in _TWO_OPERANDS else 1)]
         if name.startswith("fast_"):
             operands = [cast(operands[0], FLOAT32)]
         dtype = _result_type(*operands)
         return Term(f"T.{name}({', '.join(map(str, operands))})", dtype if dtype.is_float else FLOAT32)
+
+    def float4(self, depth):
+        return cast(f"T.float4_e2m1fn({self.value(depth)})", FLOAT32)
 
     def reinterpretation(self, depth):
         x = self.value(depth)

@@ -6,7 +6,7 @@ from functools import partial
 
 from reference.dtypes import DTYPES, FLOAT32, INT32
 
-from random_programs import region_steps
+from random_programs import library_steps, region_steps
 from random_programs.expressions import FLOATS, INTEGERS, Term
 from random_programs.scalar_code import ScalarCode
 from random_programs.writer import Tile
@@ -29,13 +29,13 @@ class Steps:
             return weights | {self.hash: 1} | self.bound(region_steps.WILD)
         whole_block = {self.thread_code: 5, self.partial_sums: 2, self.one_thread_stores: 2, self.all_threads_store: 2}
         whole_block |= {self.thread_atomic: 1, self.team: 1, self.swap_tiles: 1}
-        whole_block |= self.bound(region_steps.FOR_ALL_THREADS)
+        whole_block |= self.bound(region_steps.FOR_ALL_THREADS | library_steps.FOR_ALL_THREADS)
         weights = {self.map: 5, self.parallel_code: 5, self.reduce: 5, self.scan: 2, self.copy: 3, self.fill: 1}
         weights |= {self.copy_parts: 3, self.run_time_slice: 2, self.histogram: 2, self.atomic_tile: 1, self.reshape: 1}
         weights |= {self.load: 2, self.gemm: 1, self.in_place: 1, self.leave: 4 * self.is_in_loop}
-        weights |= self.bound(region_steps.TAME)
+        weights |= self.bound(region_steps.TAME | library_steps.TAME)
         if self.writer.nesting < 2:
-            weights |= {self.branch: 3, self.loop: 4}
+            weights |= {self.branch: 3, self.loop: 4} | self.bound(library_steps.NESTING)
         return weights if self.is_in_team else weights | whole_block
 
     def bound(self, weights):
@@ -440,4 +440,4 @@ class Steps:
 
     def leave(self):
         with self.writer.under(f"if {self.writer.uniform_test()}"):
-            self.line(self.choices.pick(("break", "continue")))
+            self.line(self.choices.pick(("break", "continue", "T.loop_break()")))

@@ -73,6 +73,7 @@ class Writer:
         self.is_eager, self.has_awkward_names = choices.chance(8), choices.chance(6)
         self.lines, self.depth, self.numbers, self.taken_names = [], 0, itertools.count(), set()
         self.annotated = []  # these hold for the whole kernel, so they come first
+        self.workspaces = []  # their allocations stand before the launch
         self.annotations, self.arguments, self.declarations, self.macros = {}, {}, [], {}
         self.tiles, self.inputs, self.flags = [], [], None
         self.counters = ["block"]  # run-time integers from 0 to 9 or so, which all threads agree on
@@ -151,11 +152,11 @@ class Writer:
         self.annotations[name], self.arguments[name] = f"T.{dtype.name}", number
         return Term(name, dtype)
 
-    def allocate(self, shape, dtype, scope=None):
+    def allocate(self, shape, dtype, scope=None, more=""):
         """The caller writes all of it, and then adds it to `tiles`."""
         scope = scope or self.choices.pick(("fragment", "shared"))
         tile = Tile(self.name(scope[0]), tuple(shape), dtype, scope)
-        self.line(f'{tile} = T.alloc_{scope}({tile.shape}, "{dtype.name}")')
+        self.line(f'{tile} = T.alloc_{scope}({tile.shape}, "{dtype.name}"{more})')
         return tile
 
     def flag(self):
@@ -254,6 +255,7 @@ class Writer:
         if self.is_repeated:
             extents, names = [*extents, "COPIES"], [*names, "copy"]
         targets = names[0] if len(names) == 1 else f"({', '.join(names)})"
+        body += self.workspaces
         body.append(f"with T.Kernel({', '.join(extents)}, threads={self.threads}) as {targets}:")
         body += ["    " + line for line in preamble + self.annotated + self.lines]
         table = [
@@ -263,7 +265,7 @@ class Writer:
             [
                 "from types import SimpleNamespace",
                 "import tilewright as tw",
-                "import tilewright.language as T",
+                "import tilewright.compat.tilelang.language as T",
                 *["COPIES = 1"] * self.is_repeated,
                 f"SEED = {self.choices.between(0, 9999)}",
                 f"OPTIONS = {options}",

@@ -30,6 +30,10 @@ APPROXIMATE = {
     "exp2": (np.exp2, 8, TINY),
     "log": (np.log, 8, 0),
     "log2": (np.log2, 8, 0),
+    "log1p": (np.log1p, 8, 0),
+    "expm1": (np.expm1, 8, 0),
+    "tan": (np.tan, 8, 0),
+    "atan": (np.arctan, 8, 0),
     "rsqrt": (lambda x: 1 / np.sqrt(x), 8, 0),
     "pow": (np.power, 8, 0),
     "tanh": (np.tanh, 8, 0),
@@ -118,6 +122,28 @@ def values_of(array):
     return [Value(number, dtype) for number in plain.ravel().tolist()]
 
 
+def _copysign(a, b):
+    if math.isnan(b):
+        raise Undefined("the sign of a NaN")
+    return math.copysign(a, b)
+
+
+def _test(function):
+    return lambda x: apply(lambda dtype, value: Value(int(function(value.exact())), dtype), BOOL, x)
+
+
+def _limit(sign, name):
+    dtype = DTYPES[name]
+    return Value(sign * dtype.max if dtype.is_float else dtype.max if sign > 0 else dtype.min, dtype)
+
+
+def _nearest_float4(x):
+    """As a float32. A tie goes to the even place among the magnitudes."""
+    magnitudes = 0, 0.5, 1, 1.5, 2, 3, 4, 6
+    place = min(range(8), key=lambda at: (abs(magnitudes[at] - min(abs(x), 6)), at % 2))
+    return 6.0 if math.isnan(x) else math.copysign(magnitudes[place], x)
+
+
 FUNCTIONS = {
     **{name: _on_floats(partial(_approximate, name)) for name in APPROXIMATE},
     **{name: partial(_integer_function, name) for name in ("ceildiv", "truncdiv", "truncmod")},
@@ -125,7 +151,24 @@ FUNCTIONS = {
     "floor": _correctly_rounded(np.floor),
     "ceil": _correctly_rounded(np.ceil),
     "rint": _correctly_rounded(np.rint),
+    "nearbyint": _correctly_rounded(np.rint),
+    "trunc": _correctly_rounded(np.trunc),
+    "copysign": _correctly_rounded(_copysign),
     "rounded_mul": _correctly_rounded(operator.mul),
+    "ieee_mul": _correctly_rounded(operator.mul),
+    "ieee_add": _correctly_rounded(operator.add),
+    "ieee_sub": _correctly_rounded(operator.sub),
+    "float4_e2m1fn": lambda x: _correctly_rounded(_nearest_float4)(convert(x, FLOAT32)),
+    **{name: _test(getattr(math, name)) for name in ("isnan", "isinf", "isfinite")},
+    "max_value": partial(_limit, 1),
+    "min_value": partial(_limit, -1),
+    "And": lambda a, b: convert(a, BOOL) & convert(b, BOOL),
+    "Or": lambda a, b: convert(a, BOOL) | convert(b, BOOL),
+    "Not": lambda a: convert(a, BOOL) == 0,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_not": operator.invert,
     "fma": _on_floats(_fma),
     "infinity": lambda dtype: Value(math.inf, DTYPES[dtype]),
     "floordiv": operator.floordiv,

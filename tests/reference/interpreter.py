@@ -16,6 +16,7 @@ from reference.memory import Accesses, Buffer, Machine, region
 from reference.namespace import Parallel, language
 from reference.scalars import EitherZero, Value, convert, skipping
 from reference.syntax import name_in_T, parse
+from reference.warps import COLLECTIVE
 
 _MOST_ITERATIONS = 10_000  # of a `while`, before it counts as endless
 _SPELLED_OUT = {
@@ -97,6 +98,16 @@ class Interpreter:
             if machine.was_collective:
                 break
         machine.commit()
+
+    def run_Assign(self, statement, frames):
+        if (function := COLLECTIVE.get(name_in_T(statement.value))) is None:
+            self.run_simple(statement, frames)
+            return
+        calls = {frame.thread: [self.value(x, frame) for x in statement.value.args] for frame in frames}
+        for frame in frames:
+            first = frame.thread // 32 * 32
+            warp = [calls[thread] for thread in range(first, first + 32)]
+            self.bind(statement.targets[0], function(warp, frame.thread - first), frame)
 
     def run_Expr(self, statement, frames):
         call = statement.value
@@ -188,15 +199,23 @@ class Interpreter:
     def run_With(self, statement, frames):
         (host,), (item,), machine = frames, statement.items, self.machine
         grid = self.value(item.context_expr, host)
-        machine.grid, machine.among_blocks = [int(extent) for extent in grid.extents], Accesses("blocks")
+        machine.grid, blocks = [int(extent) for extent in grid.extents], {}
         for block in list(itertools.product(*map(range, machine.grid)))[self.order]:
-            machine.block = machine.among_blocks.actor = block
             launch = Frame(0, dict(host.names))
             indices = [Value(index, INT32) for index in block]
             if item.optional_vars:
                 is_bare = len(block) == 1 and isinstance(item.optional_vars, ast.Name)
                 self.bind(item.optional_vars, indices[0] if is_bare else indices, launch)
-            self.run(statement.body, [Frame(thread, dict(launch.names)) for thread in range(grid.threads)][self.order])
+            blocks[block] = [Frame(thread, dict(launch.names)) for thread in range(grid.threads)][self.order]
+        for is_barrier, group in itertools.groupby(statement.body, _is_grid_barrier):
+            phase, machine.among_blocks = [] if is_barrier else list(group), Accesses("blocks")
+            for block, threads in blocks.items():
+                machine.block = machine.among_blocks.actor = block
+                self.run(phase, threads)
+
+
+def _is_grid_barrier(statement):
+    return isinstance(statement, ast.Expr) and name_in_T(statement.value) == "sync_grid"
 
 
 def _compile(node):

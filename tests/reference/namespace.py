@@ -40,6 +40,16 @@ def _nest(*extents):
     return [index[0] if len(index) == 1 else index for index in indices]
 
 
+def _persistent(domain, wave_size, index, group_size=8):
+    """Panels of the last axis in turn, each in row-major order. A last panel that is not full still counts as one."""
+    *outer, last = map(int, domain)
+    width = max(1, min(group_size, last))
+    panels = itertools.product(range(0, last, width), *map(range, outer), range(width))
+    tiles = [(*rows, first + column) for first, *rows, column in panels][int(index) :: int(wave_size)]
+    own = [[Value(at, INT32) for at in tile] for tile in tiles if tile[-1] < last]
+    return [tile if outer else tile[0] for tile in own]
+
+
 def _allocate_tile(machine, scope, shape, dtype):
     """Every thread runs the statement, and all get the tile that the first one made."""
     if machine.tiles_taken == len(machine.tiles):
@@ -74,6 +84,12 @@ def language(machine, sizes):
         **OPERATIONS,
         **dict.fromkeys(("serial", "Serial", "unroll", "Unroll", "vectorized", "Vectorized", "Pipelined"), serial),
         **dict.fromkeys(("sync_threads", "use_swizzle", "assume", "annotate_min_blocks_per_sm"), _nothing),
+        **dict.fromkeys(("finalize_reducer", "annotate_layout", "Fragment", "pdl_sync", "pdl_trigger"), _nothing),
+        Persistent=_persistent,
+        get_lane_idx=lambda: Value(machine.thread % 32, INT32),
+        get_warp_idx=lambda: Value(machine.thread // 32, INT32),
+        alloc_reducer=lambda shape, dtype, op: _allocate_tile(machine, "fragment", shape, dtype),
+        alloc_global=lambda shape, dtype: Buffer(machine, "global", shape, DTYPES[dtype]),
         GemmWarpPolicy=SimpleNamespace(Square=None, FullRow=None, FullCol=None),
         static_range=range,
         grid=_nest,

@@ -48,7 +48,10 @@ def _pair(source, target):
 
 def copy(src, dst):
     source, target = _operands(src, dst)
-    if source.run_time_axes and source.buffer.scope == "global" and target.buffer.scope != "global":
+    loads = source.buffer.scope == "global" and target.buffer.scope != "global"
+    if loads and 1 < source.extents[-1] == source.buffer.shape[-1] < target.extents[-1]:
+        source.extents[-1] = target.extents[-1]
+    if loads and source.run_time_axes:
         fill(target, source.buffer.read(None))  # what lies beyond the slice is out of bounds
     _pair(source, target)
     target.write(source.read())

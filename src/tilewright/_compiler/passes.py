@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from tilewright._compiler.analysis.rewriter import cloned
 from tilewright._compiler.layout.convert_layout import convert_layouts
 from tilewright._compiler.layout.inference import Layouts, infer_layouts
 from tilewright._compiler.lowering.kernel import lower_to_threads
@@ -15,10 +16,15 @@ from tilewright._compiler.mma.select import select_mma
 from tilewright._compiler.mma.wgmma import mark_finished_wgmmas
 from tilewright._compiler.normalize.aliases import merge_aliases
 from tilewright._compiler.normalize.copies import expand_copies
+from tilewright._compiler.normalize.fast_math import approximate_math
+from tilewright._compiler.normalize.float4 import unpack_float4
 from tilewright._compiler.normalize.hazards import split_updates
+from tilewright._compiler.normalize.joined_barriers import join_barriers
 from tilewright._compiler.normalize.ownership import serialize_private_operations, share_fragments
 from tilewright._compiler.normalize.parallel_loops import fix_fragment_indices, normalize_parallel_loops
 from tilewright._compiler.normalize.rasterize import rasterize
+from tilewright._compiler.normalize.reducers import expand_reducers
+from tilewright._compiler.normalize.table_alignment import branch_on_alignment
 from tilewright._compiler.normalize.thread_sets import assign_thread_sets
 from tilewright._compiler.pipelining.candidates import find_refills
 from tilewright._compiler.pipelining.cp_async import pipeline_with_cp_async
@@ -32,7 +38,7 @@ from tilewright._ir.buffers import Buffer
 from tilewright._ir.expr import Expr
 from tilewright._ir.printer import print_ir
 from tilewright._ir.program import Lowered, Program
-from tilewright._ir.statements import Compound, Copy, Fill, For, Gemm, If, Stmt, ThreadSet, walk
+from tilewright._ir.statements import Copy, Fill, Finalize, For, Gemm, Stmt, ThreadSet, walk
 from tilewright._ir.target import HOPPER, Feature, Target
 from tilewright._ir.verifier import verify
 
@@ -60,9 +66,19 @@ class Pass(NamedTuple):
     removes: tuple[type[Stmt], ...] = ()  # the kinds of statement that no later pass may see
 
 
+def _unpack_float4(c: Compilation) -> None:
+    unpack_float4(c.program)
+    c.authors_tiles = tiles_of_the_author(c.program)
+
+
 def _fix_fragment_indices(c: Compilation) -> None:
     if c.is_inferred:
         c.program.body = fix_fragment_indices(c.program.body)
+
+
+def _branch_on_alignment(c: Compilation) -> None:
+    if c.is_inferred and c.program.follows_pointers:
+        branch_on_alignment(c.program)
 
 
 def _merge_aliases(c: Compilation) -> None:
@@ -72,6 +88,12 @@ def _merge_aliases(c: Compilation) -> None:
 
 def _assign_thread_sets(c: Compilation) -> None:
     c.varies = assign_thread_sets(c.program.body, c.everyone)
+
+
+def _join_barriers(c: Compilation) -> None:
+    if c.program.joins_barriers:
+        join_barriers(c.program)
+        _assign_thread_sets(c)
 
 
 def _split_updates(c: Compilation) -> None:
@@ -85,7 +107,9 @@ def _pipeline_loops(c: Compilation) -> None:
         return
     refills = find_refills(c.program, c.authors_tiles)
     # Later GPUs have TMA too, but the producer's registers and stages are tuned for consumers that run wgmma.
-    if c.program.may_specialize and c.target.has(Feature.TMA) and c.target.has(Feature.WGMMA):
+    # A producer would run ahead of a barrier among the grid.
+    may_specialize = c.program.may_specialize and not c.program.is_cooperative
+    if may_specialize and c.target.has(Feature.TMA) and c.target.has(Feature.WGMMA):
         c.specialization = warp_specialize(c.program, refills, c.most_stages)
     if c.specialization is None:
         pipeline_with_cp_async(c.program, refills, c.most_stages)
@@ -128,12 +152,17 @@ def _lower_to_threads(c: Compilation) -> None:
 
 PASSES = (
     Pass("trace", lambda c: None),
+    Pass("unpack_float4", _unpack_float4),
+    Pass("expand_reducers", lambda c: expand_reducers(c.program), removes=(Finalize,)),
+    Pass("approximate_math", lambda c: approximate_math(c.program)),
     Pass("rasterize", lambda c: rasterize(c.program)),
+    Pass("branch_on_alignment", _branch_on_alignment),
     Pass("merge_aliases", _merge_aliases),
     Pass("serialize_private_operations", lambda c: serialize_private_operations(c.program)),
     Pass("share_fragments", lambda c: share_fragments(c.program)),
     Pass("fix_fragment_indices", _fix_fragment_indices),
     Pass("assign_thread_sets", _assign_thread_sets),
+    Pass("join_barriers", _join_barriers),
     Pass("split_updates", _split_updates),
     Pass("select_mma", lambda c: select_mma(c.program, c.target.has(Feature.WGMMA)), removes=(Gemm,)),
     Pass("pipeline_loops", _pipeline_loops),
@@ -178,7 +207,7 @@ def _with_most_stages(traced: Program, target: Target) -> Compilation:
 
 
 def _run(passes: tuple[Pass, ...], traced: Program, target: Target, most_stages: int) -> Compilation:
-    program = replace(traced, body=_cloned(traced.body), tiles=list(traced.tiles), barriers=list(traced.barriers))
+    program = replace(traced, body=cloned(traced.body), tiles=list(traced.tiles), barriers=list(traced.barriers))
     c = Compilation(
         program, traced.target or target, most_stages, not traced.is_scheduled, tiles_of_the_author(program)
     )
@@ -191,13 +220,3 @@ def _run(passes: tuple[Pass, ...], traced: Program, target: Target, most_stages:
         if verifies:
             verify(c.lowered or c.program, removed, f"after {step.name}")
     return c
-
-
-def _cloned(block: list[Stmt]) -> list[Stmt]:
-    clones = [replace(stmt) for stmt in block]
-    for stmt in clones:
-        if isinstance(stmt, Compound):
-            stmt.body = _cloned(stmt.body)
-        if isinstance(stmt, If):
-            stmt.otherwise = _cloned(stmt.otherwise)
-    return clones

@@ -45,7 +45,7 @@ def lift(value: Any) -> Expr:
 
 
 def _apply(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
-    if all(isinstance(arg, Const) for arg in args) and not dtype.is_narrow_float:
+    if all(isinstance(arg, Const) for arg in args) and not dtype.is_narrow_float and not dtype.is_pair:
         with np.errstate(all="ignore"):
             return Const(meaning(op, dtype)(*(evaluate(arg, {}) for arg in args)), dtype)
     node = Op(op, args, dtype)
@@ -59,6 +59,10 @@ def cast(value: Any, dtype: DType) -> Expr:
     source = lift(value)
     if source.dtype is dtype:
         return Const(source.value, dtype) if isinstance(source, NegativeLiteral) else source
+    if dtype.is_pair and isinstance(source, Const) and source.value == 0:
+        return Op("reinterpret", (Const(0, UNSIGNED[dtype.bits]),), dtype)
+    if dtype.is_pair or source.dtype.is_pair:
+        raise KernelError(f"{source.dtype} cannot be converted to {dtype}; use T.reinterpret")
     if source.dtype.is_narrow_float:
         return cast(Op(f"from_{source.dtype}", (source,), float32), dtype)
     if dtype.is_narrow_float:
@@ -95,6 +99,14 @@ def bits_of(value: Expr) -> Expr:
     return reinterpret(value, UNSIGNED[value.dtype.bits])
 
 
+@overloads.provide
+def pair(lower: Any, upper: Any, dtype: DType) -> Expr:
+    if not dtype.is_pair or dtype.bits != 32:
+        raise KernelError(f"{dtype} takes one value")
+    packed = call(f"pack_{dtype.removesuffix('x2')}", cast(lower, float32), cast(upper, float32))
+    return reinterpret(packed, dtype)
+
+
 def common_type(a: DType, b: DType) -> DType:
     if a is b or b is boolean:
         return a
@@ -119,6 +131,14 @@ def accumulator_type(source: DType, target: DType, takes_target_in: bool = False
     return next(fitting, uint64 if source is uint64 and not takes_target_in else int64)
 
 
+def identity(op: str, dtype: DType) -> Expr:
+    """What changes nothing in a reduction by "add", "max" or "min"."""
+    if dtype.is_float:
+        return cast(-0.0 if op == "add" else math.nan, dtype)  # a maximum or a minimum skips NaN
+    low, high = dtype.limits
+    return cast({"add": 0, "max": low, "min": high}[op], dtype)
+
+
 def _promoted(*values: Any) -> tuple[tuple[Expr, ...], DType]:
     dtype = reduce(common_type, (lift(value).dtype for value in values))
     return tuple(cast(value, dtype) for value in values), dtype
@@ -134,9 +154,15 @@ def call(op: str, *values: Any) -> Expr:
     return result if OPERATORS[op].result else cast(result, dtype)
 
 
+def _refuse_pairs(dtype: DType) -> None:
+    if dtype.is_pair:
+        raise KernelError(f"Python's operators do not work on {dtype}; use T.add2, T.mul2, T.max2 and their like")
+
+
 @overloads.provide
 def unary(op: str, value: Any) -> Expr:
     arg = lift(value)
+    _refuse_pairs(arg.dtype)
     if op == "not" or (op == "invert" and arg.dtype is boolean):
         return _apply("not", (cast(arg, boolean),), boolean)
     if arg.dtype.is_float:
@@ -153,6 +179,7 @@ def binary(op: str, left: Any, right: Any) -> Expr:
     if op in ("and", "or"):
         return _logical(op, cast(left, boolean), cast(right, boolean))
     (a, b), dtype = _promoted(left, right)
+    _refuse_pairs(dtype)
     if dtype.is_float:
         return _on_floats(op, a, b)
     if dtype is boolean:

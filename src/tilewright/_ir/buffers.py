@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
 from tilewright._ir import arith, linear
-from tilewright._ir.dtypes import DType, int32, int64
+from tilewright._ir.dtypes import DType, float4_e2m1fn_x2, int32, int64
 from tilewright._ir.expr import Expr, NegativeLiteral, Op, Sum, constant, expand
 from tilewright._ir.layouts import Layout, SharedLayout
 from tilewright._ir.overloads import overloads
@@ -55,12 +55,14 @@ class Buffer(_Indexable):
     strides: tuple[Any, ...] = ()
     shared_layout: SharedLayout | None = None
     layout: Layout | None = None
+    hinted_layout: Layout | None = None  # a fragment takes this one where nothing demands another
     parent: Buffer | None = None
     bounded_axis: int | None = None  # on this axis the view ends before its parent does
     barrier: Expr | None = None  # stores to this view of another block's tile count their bytes there
     placement: Callable[[Sequence[Expr]], Expr] | None = None  # in place of strides: where each element lies
     safe_value: Expr | None = None  # what a read out of bounds gives, in place of zero
     is_temporary: bool = False  # a tile of the compiler's, which holds nothing between its neighbouring uses
+    reduces: str | None = None  # of a reducer, and of a thread's share of one: the operator that combines updates
     site: Site | None = None
 
     def __repr__(self) -> str:
@@ -69,6 +71,11 @@ class Buffer(_Indexable):
     @property
     def root(self) -> Buffer:
         return self.parent.root if self.parent else self
+
+    @property
+    def data(self) -> Buffer:
+        """TVM's name for a buffer's memory, from which another view is made."""
+        return self
 
     @property
     def bytes(self) -> int:
@@ -102,6 +109,18 @@ class Buffer(_Indexable):
         if self.scope is not Scope.GLOBAL:
             return arith.lift(True)
         return arith.all_of(_within(index, arith.lift(size)) for index, size in zip(indices, self.shape, strict=True))
+
+
+def in_pairs(tensor: Buffer) -> Buffer:
+    """A global tensor of FP4, as the bytes that hold it."""
+    (*rows, columns), (*steps, last) = tensor.shape, tensor.strides
+    if constant(arith.lift(last)) != 1 or any(arith.lift(size).multiple % 2 for size in (columns, *steps)):
+        raise KernelError(
+            f"the rows of the FP4 tensor `{tensor.name}` must be contiguous, and known to hold whole bytes; "
+            "declare a run-time length with T.dynamic(multiple=2)"
+        )
+    shape, strides = (*rows, columns // 2), (*(step // 2 for step in steps), 1)
+    return replace(tensor, dtype=float4_e2m1fn_x2, shape=shape, strides=strides)
 
 
 def flattened(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
@@ -160,6 +179,12 @@ class Load(Expr):
         return f"{self.buffer.name}{list(self.args)}"
 
 
+@dataclass(frozen=True)
+class Range:
+    min: Expr
+    extent: Any
+
+
 @dataclass(frozen=True, eq=False)
 class Region(_Indexable):
     """A box in a buffer. `axes` are the buffer's axes that were sliced, and not fixed by an integer."""
@@ -172,6 +197,10 @@ class Region(_Indexable):
     @property
     def region(self) -> Region:
         return self
+
+    def __iter__(self) -> Iterator[Range]:
+        """As TVM describes a region."""
+        return map(Range, self.starts, self.extents)
 
     @property
     def dtype(self) -> DType:

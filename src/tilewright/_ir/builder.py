@@ -88,6 +88,11 @@ def open_block() -> list[Stmt]:
     return _state.blocks[-1]
 
 
+def open_blocks() -> list[list[Stmt]]:
+    """From the outermost one."""
+    return list(_state.blocks)
+
+
 def emit(stmt: S) -> S:
     if not _state.blocks:
         raise KernelError("this works only while a kernel is traced, inside a @T.prim_func")

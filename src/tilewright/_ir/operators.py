@@ -74,6 +74,11 @@ def _narrowed(dtype: DType, x: Any) -> Any:
     return x.astype(dtype.numpy)
 
 
+def _truncated_to_float16(x: Any) -> Any:
+    nearest = np.asarray(x).astype(np.float16)
+    return np.where(np.abs(nearest) > np.abs(x), np.nextafter(nearest, np.float16(0)), nearest)[()]
+
+
 def _packed(dtype: DType, low: Any, high: Any) -> Any:
     bits, pair = dtypes.UNSIGNED[dtype.bits].numpy, dtypes.UNSIGNED[2 * dtype.bits].numpy
     low, high = (np.asarray(_narrowed(dtype, x)).view(bits).astype(pair) for x in (low, high))
@@ -188,12 +193,18 @@ OPERATORS: dict[str, Operator] = {
     "floor": Operator(np.floor, "floor{f}({0})"),
     "ceil": Operator(np.ceil, "ceil{f}({0})"),
     "rint": Operator(np.rint, "rint{f}({0})"),
+    "trunc": Operator(np.trunc, "trunc{f}({0})"),
+    "copysign": Operator(np.copysign, "copysign{f}({0}, {1})"),
     "sqrt": Operator(np.sqrt, "sqrt{f}({0})"),
     "rsqrt": Operator(lambda x: 1 / np.sqrt(x), "rsqrt{f}({0})", error=_ROUNDING),
     "exp": Operator(np.exp, "exp{f}({0})", error=_ROUNDING),
     "exp2": Operator(np.exp2, "exp2{f}({0})", error=_ROUNDING),
     "log": Operator(np.log, "log{f}({0})", error=_ROUNDING),
     "log2": Operator(np.log2, "log2{f}({0})", error=_ROUNDING),
+    "log1p": Operator(np.log1p, "log1p{f}({0})", error=_ROUNDING),
+    "expm1": Operator(np.expm1, "expm1{f}({0})", error=_ROUNDING),
+    "tan": Operator(np.tan, "tan{f}({0})", error=2 * _ROUNDING),
+    "atan": Operator(np.arctan, "atan{f}({0})", error=_ROUNDING),
     "tanh": Operator(np.tanh, "tanh{f}({0})", error=_ROUNDING),
     "sin": Operator(np.sin, "sin{f}({0})", error=_ROUNDING),
     "cos": Operator(np.cos, "cos{f}({0})", error=_ROUNDING),
@@ -207,6 +218,9 @@ OPERATORS: dict[str, Operator] = {
     # The compiler never fuses this product with a following sum.
     "rounded_mul": Operator(np.multiply, ptx="mul.rn.f32 $2, $0, $1;"),
     "rounded_mul64": Operator(np.multiply, "__dmul_rn({0}, {1})"),
+    "rounded_add": Operator(np.add, ptx="add.rn.f32 $2, $0, $1;"),
+    "rounded_add64": Operator(np.add, "__dadd_rn({0}, {1})"),
+    "truncate_to_float16": Operator(_truncated_to_float16, ptx="cvt.rz.f16.f32 $1, $0;", result=dtypes.float16),
     # The same value, which ptxas now knows to be uniform over the warp and may keep in a uniform register.
     "uniform": Operator(lambda x: x, "__shfl_sync(~0u, {0}, 0)"),
     # The same 64-bit integer, but NVRTC cannot regroup the arithmetic before it with the arithmetic after it.

@@ -16,6 +16,7 @@ class _Overloads:
     lift: Callable[..., Any]
     cast: Callable[..., Any]
     convert: Callable[..., Any]
+    pair: Callable[..., Any]
     unary: Callable[..., Any]
     binary: Callable[..., Any]
     rebuild: Callable[..., Any]

@@ -45,6 +45,15 @@ class Barriers:
 
 
 @dataclass(eq=False)
+class Workspace:
+    """A global tensor that each call allocates for itself."""
+
+    pointer: Pointer
+    tensor: Buffer
+    is_zeroed: bool
+
+
+@dataclass(eq=False)
 class Program:
     """A traced kernel, in tile IR."""
 
@@ -64,12 +73,24 @@ class Program:
     raster: tuple[int, int] | None = None  # blocks start in panels: across which axis of the grid, and how wide
     later: list[Program] = field(default_factory=list)  # the further launches of the same function
     outputs: tuple[int, ...] = ()  # the parameters that a call allocates and returns
+    workspaces: list[Workspace] = field(default_factory=list)
+    is_cooperative: bool = False  # its blocks wait for each other, so all must run at once
     target: Target | None = None  # the architecture whose instructions it keeps to, if not the GPU's own
     may_specialize: bool = True  # the compiler may add a producer role
+    fast_math: bool = False
+    joins_barriers: bool = False  # the plain barriers of different branches meet each other
+    regroups_accesses: bool = False  # loads may start together, and accesses under an `if` may become wide
     overlapping: frozenset[str] = frozenset()  # the parameters that share memory in the calls that it serves
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(repr(self.buffer_map.get(var, var)) for var in self.params)})>"
+
+    ret_type = None
+
+    @property
+    def attrs(self) -> dict[str, Program]:
+        """TVM's name for all that a function has beside its parameters and its body."""
+        return {"program": self}
 
     def scratch(self, name: str, dtype: DType, layout: SharedLayout, user: Stmt) -> Buffer:
         """A tile of the compiler's own."""

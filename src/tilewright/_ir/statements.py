@@ -150,6 +150,7 @@ class For(Compound):
     step: Expr
     unroll: bool | None = None
     stages: int = 0
+    vectorized: bool = False  # its author expects wide accesses
 
     @staticmethod
     def counting(name: str, count: int, unroll: bool | None) -> For:
@@ -233,6 +234,7 @@ class Parallel(Compound):
     asynchronous: bool = False
     layout: Layout | None = None
     is_one_operation: bool = False
+    takes_turns: bool = False  # some iterations of a thread update the same element
 
 
 @dataclass(eq=False)
@@ -328,8 +330,25 @@ class MergePartials(Stmt):
 
 
 @dataclass(eq=False)
+class Refused(Stmt):
+    """What cannot be compiled, but may be taken out of a traced program first. `value` describes it to its author."""
+
+    value: Any
+    message: str = ""
+
+
+@dataclass(eq=False)
+class Finalize(Stmt):
+    """Combines the updates that the threads have made to a reducer."""
+
+    target: Buffer
+
+
+@dataclass(eq=False)
 class Sync(Stmt):
-    """A barrier among the thread set."""
+    """A barrier among the thread set, which for a barrier among the grid must be the `whole_block`."""
+
+    whole_block: bool = False
 
 
 # Thread IR

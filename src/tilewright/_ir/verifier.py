@@ -11,7 +11,7 @@ from tilewright._ir.program import Lowered, Program, Size
 from tilewright._ir.source import Site
 
 _TILE_OPERATIONS = ir.Copy, ir.Fill, ir.TmaCopy, ir.Gemm, ir.Wgmma, ir.MmaSync, ir.Reduce, ir.MergePartials
-_TILE_IR = (*_TILE_OPERATIONS, ir.Store, ir.Role, ir.Parallel, ir.WaitWgmma, ir.Sync)
+_TILE_IR = (*_TILE_OPERATIONS, ir.Store, ir.Role, ir.Parallel, ir.WaitWgmma, ir.Finalize, ir.Sync)
 _THREAD_IR = ir.Write, ir.Each, ir.Fold
 _BOTH = ir.Let, ir.Assign, ir.If, ir.For, ir.Loop, ir.Break, ir.Continue, ir.Assert, ir.Print, ir.Call
 

@@ -102,6 +102,8 @@ class GpuPlan:
         self._binding, self._function, self._device = binding, function, device
         self._shape = (function, *binding.grid, interface.threads, 1, 1, interface.shared_bytes)
         self._launch = self._launch_overlapping if overlap else driver.library().cuLaunchKernel
+        if interface.is_cooperative:
+            self._launch = self._launch_cooperatively
         self._alignments = [parameter.alignment for parameter in binding.pointers]
         self._idle: list[_Arguments] = []  # one, unless threads have launched at the same time
         self._seen: Recent[tuple[int, ...], bytes] = Recent(_REMEMBERED)
@@ -140,3 +142,10 @@ class GpuPlan:
         settings = driver.launch_settings(self._binding.grid, interface.threads, interface.shared_bytes, overlap=True)
         settings.hStream = stream
         return driver.library().cuLaunchKernelEx(settings, self._function, arguments, extra)
+
+    def _launch_cooperatively(self, *args: Any) -> Any:
+        result = driver.library().cuLaunchCooperativeKernel(*args[:-1])
+        if result[0] == driver.library().CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
+            name, grid = self._binding.interface.name, self._binding.grid
+            raise ValueError(f"`{name}` synchronises its grid, but the GPU cannot run {grid} of its blocks at once")
+        return result

@@ -51,6 +51,7 @@ class Interface(NamedTuple):
     threads: int
     cluster: int
     shared_bytes: int
+    is_cooperative: bool = False
 
     @staticmethod
     def from_json(fields: list[Any]) -> Interface:
@@ -172,6 +173,5 @@ def describe(kernel: Lowered) -> Interface:
     shown |= {affine[0] for p in parameters for x in p.shape if (affine := affine_parts(x))}
     if unread := set(sizes) - shown:
         raise KernelError(f"no parameter has the run-time size `{min(unread)[1:]}` as a size or a stride", program.site)
-    return Interface(
-        program.name, parameters, sizes, maps, arguments, grid, program.threads, program.cluster, kernel.shared_bytes
-    )
+    launch = grid, program.threads, program.cluster, kernel.shared_bytes, program.is_cooperative
+    return Interface(program.name, parameters, sizes, maps, arguments, *launch)

@@ -62,7 +62,8 @@ class _Run:
         program = simulator.kernel.program
         self.steps, self.launch, self.size = simulator.code.steps, launch, program.cluster
         self.slots = max(launch.sms * program.blocks_per_sm // self.size, 1)
-        self.slots = min(self.slots, int(np.prod(launch.grid)) // self.size)
+        clusters = int(np.prod(launch.grid)) // self.size
+        self.slots = clusters if program.is_cooperative else min(self.slots, clusters)
         sites = simulator.code.sites
         self.gpu = Gpu(simulator.kernel, launch.spans, launch.find_span, sites, self.slots * self.size, filler)
         self.gpu.prints = filler == _FILLERS[0]

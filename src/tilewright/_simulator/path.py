@@ -266,13 +266,13 @@ class DivergentPath:
             self._release(threads, barrier.gathered_in_cluster)
         self._release(threads, barrier.gathered, _ORDER_ALONE, FENCED)
 
-    def arrive_after_copies(self, address: Any) -> None:
+    def arrive_after_copies(self, address: Any, arrivals: int = 1) -> None:
         for where, _, threads in self._by_barrier(address, 0):
             barrier, agents = self._mbarrier(where), np.unique(self.group.thread_agents[threads]) + COPIES
             barrier.gathered[:FENCED_GLOBAL, agents] = self.gpu.now[agents]  # so published, they need no proxy fence
             self.gpu.now[agents] += 1
             self._release(threads, barrier.gathered, _ORDER_ALONE, FENCED)
-            barrier.update(threads.size, 0)
+            barrier.update(threads.size * arrivals, 0)
 
     def phase_obstacle(self, address: Any, parity: Any) -> Any:
         pairs = self._by_barrier(address, parity) if address.ndim or parity.ndim else [(int(address), int(parity))]

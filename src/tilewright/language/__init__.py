@@ -8,6 +8,7 @@ from tilewright._ir.buffers import Region
 from tilewright._ir.dtypes import (
     DType,
     bfloat16,
+    float4_e2m1fn,
     float8_e4m3fn,
     float8_e5m2,
     float16,
@@ -69,7 +70,7 @@ from tilewright.language._barriers import (
 from tilewright.language._eager import const, empty
 from tilewright.language._hints import GemmWarpPolicy, Layout, annotate_layout, use_swizzle
 from tilewright.language._hints import no_effect as _no_effect
-from tilewright.language._loops import Parallel, Pipelined, grid, serial, static_range, unroll
+from tilewright.language._loops import Parallel, Pipelined, grid, serial, static_range, unroll, vectorized
 from tilewright.language._math import (
     Cast,
     abs,
@@ -119,7 +120,9 @@ from tilewright.language._math import (
 from tilewright.language._printing import print
 from tilewright.language._program import Ref, StridedTensor, Tensor, dynamic, macro, prim_func, ptr
 from tilewright.language._reductions import (
+    alloc_reducer,
     cumsum,
+    finalize_reducer,
     merge_partials,
     reduce_absmax,
     reduce_abssum,
@@ -178,12 +181,13 @@ from tilewright.language._tiles import (
 )
 from tilewright.language._types import Bool, Float, GlobalTensor, Int, RegisterTile, SharedTile, Tile
 from tilewright.language._views import annotate_safe_value, reshape, view
+from tilewright.language._workspaces import alloc_global, sync_grid
 
 # TileLang's other spellings.
 half, float, double, int, float8_e4m3 = float16, float32, float64, int32, float8_e4m3fn
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 Serial, symbolic, Fragment = serial, dynamic, Layout
-Unroll = Vectorized = vectorized = unroll
+Unroll, Vectorized = unroll, vectorized
 alloc_cluster_barrier, barrier_arrive, barrier_wait = alloc_barrier, mbarrier_arrive, mbarrier_wait_parity
 
 # TileLang's hints that change nothing here.

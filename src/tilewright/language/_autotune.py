@@ -116,7 +116,7 @@ class TunedFunction:
         self._latencies: dict[Hashable, tuple[float | None, float | None]] = {}
 
     def _build(self, given: Mapping[str, Any], config: Config) -> JITKernel:
-        function, values = self.jit_impl, {**config, **given}
+        function, values = self.jit_impl, {**given, **config}
         if "pass_configs" in values and "pass_configs" not in function.signature.parameters:
             function = self._with_passes(frozen(passes := values.pop("pass_configs")), passes)
         return function.compile(**values)
@@ -127,7 +127,7 @@ class TunedFunction:
         return vars(self).setdefault(f"with {key}", JITFunction(self.jit_impl.func, merged))
 
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
-        """The fastest kernel for these arguments. Tuned values that the call gives stay as they are."""
+        """The fastest kernel for these arguments. Tuned values that the call gives stay, unless `unspecialised`."""
         function = self.jit_impl
         given = dict(zip(function.signature.parameters, args, strict=False)) | kwargs
         described = {
@@ -137,7 +137,7 @@ class TunedFunction:
         }
         if (key := frozen(described)) not in self._winners:
             configs = list(self.configs(*args, **kwargs) if callable(self.configs) else self.configs)
-            open_choices = {frozen(x): x for x in ({k: v for k, v in c.items() if k not in given} for c in configs)}
+            open_choices = {frozen(x): x for x in ({k: v for k, v in c.items() if k not in described} for c in configs)}
             if list(open_choices.values()) == [{}]:
                 self._winners[key] = {}
             else:

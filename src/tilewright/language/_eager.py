@@ -212,7 +212,7 @@ class EagerFunction:
         returned = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
         if sorted(map(id, returned)) != sorted(map(id, eager.outputs)):
             raise KernelError("the function must return each T.empty once, and nothing else", self.site)
-        outputs = [var for tensor in returned for var, other in program.buffer_map.items() if other is tensor]
+        outputs = [var for tensor in returned for var, other in program.buffer_map.items() if other is tensor.root]
         inputs = {var.name: var for var in program.params if var not in set(outputs)}
         program.params[:] = [inputs[name] for name in self.parameters if name in inputs] + outputs
         for number, (var, tensor) in enumerate(zip(outputs, returned, strict=True)):

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any
 
-from tilewright._ir import arith
+import numpy as np
+
+from tilewright._ir import arith, layouts
 from tilewright._ir.buffers import Buffer, Scope, flattened
 from tilewright._ir.dtypes import int32, int64
-from tilewright._ir.expr import Expr, Var
+from tilewright._ir.expr import Expr, Var, evaluate
+from tilewright._ir.layout_fitting import layout_of_holders
 from tilewright._ir.source import KernelError
 from tilewright.language._scopes import current
 
@@ -44,7 +48,19 @@ class Layout:
     """`forward_fn` maps an element's indices to those of its place, in a row-major array that holds just as many."""
 
     def __init__(self, shape: Any, forward_fn: Callable[..., Any] | None = None, **details: Any) -> None:
-        self.shape, self.forward_fn = shape, forward_fn
+        self.shape, self.forward_fn, self._details = shape, forward_fn, details
+
+
+def _fragment_layout(fragment: Buffer, hint: Layout) -> layouts.Layout | None:
+    """A `T.Fragment` maps an element to its thread and its register. Any that we cannot express is ignored."""
+    parts = [hint._details.get(name) for name in ("forward_thread_fn", "forward_index_fn")]
+    indices = [Var("index", int32, (0, size - 1)) for size in fragment.shape]
+    every = dict(zip(indices, np.indices(fragment.shape, np.int32).reshape(len(indices), -1), strict=True))
+    with suppress(Exception):
+        places = hint.forward_fn(*indices) if hint.forward_fn else [part(*indices) for part in parts if part]
+        thread, register = (evaluate(arith.lift(x), every) + np.zeros(math.prod(fragment.shape), int) for x in places)
+        return layout_of_holders(fragment.shape, thread, register)
+    return None
 
 
 def _placement(tensor: Buffer, layout: Any) -> Callable[[Sequence[Expr]], Expr]:
@@ -68,6 +84,8 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
     for buffer, layout in layout_map.items():
         if isinstance(buffer, Buffer) and buffer.scope is Scope.GLOBAL:
             buffer.placement = _placement(buffer, layout)
+        elif isinstance(buffer, Buffer) and buffer.scope is Scope.FRAGMENT and isinstance(layout, Layout):
+            buffer.hinted_layout = _fragment_layout(buffer, layout)
 
 
 def no_effect(*arguments: Any, **keywords: Any) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
+from tilewright._ir.statements import Refused, walk
 from tilewright._ir.target import Target
 from tilewright.language._eager import EagerFunction, Reading
 from tilewright.language._jit_kernel import JITKernel
@@ -47,12 +48,16 @@ def compile(
     """A kernel that runs on the GPU for CUDA tensors, and in the simulator for CPU tensors.
 
     The parameters at `out_idx` are allocated and returned by each call. A `target` such as "sm_80" keeps to that
-    architecture's instructions. The other keywords are TileLang's, and never change a result.
+    architecture's instructions. The other keywords are TileLang's. Of those, only the pass configuration
+    "tl.enable_fast_math" changes a result.
     """
     if not isinstance(func, Program):
         raise TypeError(f"compile takes a @T.prim_func, not {func!r}")
     if not func.grid:
         raise KernelError(f"`{func.name}` has no `with T.Kernel(...)`", func.site)
+    for stmt in walk(stmt for launch in (func, *func.later) for stmt in launch.body):
+        if isinstance(stmt, Refused):
+            raise KernelError(stmt.message, stmt.site)
     if execution_backend not in _BACKENDS:
         raise ValueError(f"an execution backend is one of {', '.join(_BACKENDS[1:])}, not {execution_backend!r}")
     if func.outputs and out_idx is not None:
@@ -61,8 +66,16 @@ def compile(
     for index in outputs:
         if not -len(func.params) <= index < len(func.params) or func.params[index] not in func.buffer_map:
             raise ValueError(f"out_idx {index} names no tensor among the {len(func.params)} parameters")
-    specialize = not any((pass_configs or {}).get(key) for key in _WITHOUT_PRODUCER)
-    settings: dict[str, Any] = {"may_specialize": specialize, "target": _target(target)}
+    chosen = {key for key, value in (pass_configs or {}).items() if value}
+    settings: dict[str, Any] = {
+        "target": _target(target),
+        "may_specialize": chosen.isdisjoint(_WITHOUT_PRODUCER),
+        "fast_math": "tl.enable_fast_math" in chosen,
+        "joins_barriers": "tl.disable_thread_storage_sync" in chosen,
+        "regroups_accesses": True,
+    }
+    settings["params"] = [*func.params, *(space.pointer for space in func.workspaces)]
+    settings["buffer_map"] = func.buffer_map | {space.pointer: space.tensor for space in func.workspaces}
     programs = [replace(program, **settings) for program in (func, *func.later)]
     return JITKernel(programs, [index % len(func.params) for index in outputs])
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from tilewright._compiler.normalize.specialize_alignment import wanted_multiples, with_multiples
+from tilewright._compiler.normalize.specialize_alignment import wanted_multiples, with_multiples, without_parameters
+from tilewright._ir.dtypes import float4_e2m1fn_x2
 from tilewright._ir.program import Program
 from tilewright._ir.target import HOPPER
 from tilewright._runtime.binding import read_arguments
@@ -30,6 +31,12 @@ def _address(argument: Any) -> int:
     return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument if type(argument) is int else 0
 
 
+def _as_float4(argument: Any, parameter: Parameter) -> Any:
+    """Many programs keep pairs of FP4 in tensors of plain bytes."""
+    holds_bytes = isinstance(argument, torch.Tensor) and argument.dtype in (torch.int8, torch.uint8)
+    return argument.view(torch.float4_e2m1fn_x2) if holds_bytes and parameter.dtype == float4_e2m1fn_x2 else argument
+
+
 class JITKernel(Kernel):
     """Call it with the parameters in order, less its outputs, which it returns."""
 
@@ -45,7 +52,12 @@ class JITKernel(Kernel):
         self._has_aligned_form = any(self._multiples)
         written = {p.name for launch in self._launches for p in launch._interface.parameters if p.written}
         self.parameters = [p._replace(written=p.name in written) for p in self._interface.parameters]
-        self.input_parameters = [p for index, p in enumerate(self.parameters) if index not in out_idx]
+        spaces = programs[0].workspaces  # they are the last parameters
+        self._zeroed = [at for at, space in enumerate(spaces, len(self.parameters) - len(spaces)) if space.is_zeroed]
+        self._allocated = sorted({*out_idx, *range(len(self.parameters) - len(spaces), len(self.parameters))})
+        self.input_parameters = [p for index, p in enumerate(self.parameters) if index not in self._allocated]
+        self._takes_float4 = any(parameter.dtype == float4_e2m1fn_x2 for parameter in self.input_parameters)
+        self._without_some: dict[frozenset[str], JITKernel] = {}
         self.input_names = [parameter.name for parameter in self.input_parameters]
         self._addressed = [index for index, p in enumerate(self.parameters) if p.kind != "scalar"]
         self._calls: Recent[tuple[Any, ...], tuple[list[_Output], list[Plan], list[Pair]]] = Recent(_REMEMBERED)
@@ -89,7 +101,7 @@ class JITKernel(Kernel):
                 message = f"the output `{parameter.name}` has the size {error.args[0][1:]}, which no input shows"
                 raise ValueError(message) from None
 
-        outputs = [self.parameters[index] for index in sorted(self.out_idx)]
+        outputs = [self.parameters[index] for index in self._allocated]
         return [(sizes(p, p.shape), sizes(p, p.strides), getattr(torch, p.dtype), device_of(inputs)) for p in outputs]
 
     def _plans_in_place(self, key: Any, names: frozenset[str], args: Sequence[Any], aligned: bool) -> list[Plan]:
@@ -104,7 +116,25 @@ class JITKernel(Kernel):
                 self._in_place_plans[key, names] = plans
         return plans
 
+    def _without(self, absent: frozenset[str]) -> JITKernel:
+        """For a call that gives None for these parameters."""
+        if absent not in self._without_some:
+            interfaces = [launch._interface for launch in self._launches]
+            used = {name for interface in interfaces for name, _ in interface.arguments}
+            used |= {recipe.pointer for interface in interfaces for recipe in interface.maps}
+            if needed := sorted(absent & used):
+                raise TypeError(f"`{needed[0]}` cannot be None, since `{self._interface.name}` uses it")
+            kept = [parameter.name for parameter in self.parameters if parameter.name not in absent]
+            outputs = [kept.index(self.parameters[index].name) for index in self.out_idx]
+            self._without_some[absent] = JITKernel([without_parameters(x, absent) for x in self._programs], outputs)
+        return self._without_some[absent]
+
     def __call__(self, *inputs: Any) -> Any:
+        if any(x is None for x in inputs) and len(inputs) == len(self.input_names):
+            absent = frozenset(name for name, x in zip(self.input_names, inputs, strict=True) if x is None)
+            return self._without(absent)(*(x for x in inputs if x is not None))
+        if self._takes_float4:
+            inputs = (*map(_as_float4, inputs, self.input_parameters), *inputs[len(self.input_names) :])
         key: tuple[Any, ...] = tuple(
             [
                 (x.shape, x.stride(), x.dtype, x.device, x.is_neg())
@@ -119,11 +149,13 @@ class JITKernel(Kernel):
         key += aligned, active_simulation() is None
         outputs, plans, pairs = self._calls.get(key) or (self._outputs(inputs), [], [])
         args = list(inputs)
-        for index, (shape, strides, dtype, device) in zip(sorted(self.out_idx), outputs, strict=True):
+        for index, (shape, strides, dtype, device) in zip(self._allocated, outputs, strict=True):
             args.insert(index, torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        for index in self._zeroed:
+            args[index].zero_()
         if not plans:
             plans = [plan(launch, *args) for launch in (self._launches_for(args) if aligned else self._launches)]
-            pairs = pairs_to_watch(self.parameters, args, self.out_idx)
+            pairs = pairs_to_watch(self.parameters, args, self._allocated)
             if any(isinstance(x, torch.Tensor) and not x.is_meta for x in inputs) and not active_simulation():
                 self._calls[key] = outputs, plans, pairs
         addresses = [x.data_ptr() if isinstance(x := args[at], torch.Tensor) else int(x) for at in self._addressed]

@@ -23,6 +23,10 @@ class RunTimeLoop:
     def traced(self) -> AbstractContextManager[Any]:
         raise NotImplementedError
 
+    def unrolled(self) -> range | None:
+        """Its indices, if they are known at build time."""
+        return None
+
     def __iter__(self) -> Iterator[Any]:
         raise KernelError("a run-time loop needs a `for` statement in a @T.prim_func or a @T.macro")
 
@@ -32,6 +36,11 @@ class _Serial(RunTimeLoop):
     bounds: tuple[Any, ...]
     unroll: bool | None = None
     stages: int = 0
+    vectorized: bool = False
+
+    def unrolled(self) -> range | None:
+        known = [constant(arith.lift(bound)) for bound in self.bounds]
+        return None if None in known else range(*known)  # type: ignore[arg-type]
 
     @contextmanager
     def traced(self) -> Iterator[Expr]:
@@ -46,9 +55,8 @@ class _Serial(RunTimeLoop):
         low = start.lo if step.lo >= 0 else min(start.lo, stop.lo + 1)
         high = start.hi if step.hi <= 0 else max(start.hi if step.lo < 0 else 0, stop.hi - 1, low)
         var = Var(UNNAMED, dtype, (low, max(low, high)), (start + step * Var("iteration", dtype)).multiple)
-        loop, trace = builder.emit(For(var, start, stop, step, self.unroll, self.stages)), current()
-        known = [constant(bound) for bound in bounds]
-        runs_once = None not in known and len(range(*known)[:2]) == 1  # type: ignore[arg-type]
+        loop, trace = builder.emit(For(var, start, stop, step, self.unroll, self.stages, self.vectorized)), current()
+        runs_once = len((self.unrolled() or ())[:2]) == 1
         with (trace.scope if runs_once else trace.run_time_block)(loop.body, repeats=True):
             trace.declare(var)
             yield var
@@ -131,6 +139,11 @@ def serial(
 def unroll(start: Any = 0, stop: Any = None, step: Any = None, **hints: Any) -> RunTimeLoop:
     """A run-time loop that NVRTC is asked to unroll."""
     return _Serial(_bounds(start, stop, step, hints), True)
+
+
+def vectorized(start: Any = 0, stop: Any = None, step: Any = None, **hints: Any) -> RunTimeLoop:
+    """Like `unroll`, with wide loads and stores where those give the same result."""
+    return _Serial(_bounds(start, stop, step, hints), True, vectorized=True)
 
 
 def Pipelined(start: Any = 0, stop: Any = None, num_stages: int = 0, **hints: Any) -> RunTimeLoop:

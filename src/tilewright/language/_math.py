@@ -20,7 +20,7 @@ def _run_time(*values: Any) -> bool:
     return any(isinstance(value, Expr) for value in values)
 
 
-def _function(op: str) -> Callable[..., Expr]:
+def float_function(op: str) -> Callable[..., Expr]:
     return lambda *values: active.tracer.computed(arith.call(op, *values))
 
 
@@ -28,21 +28,21 @@ def _binary(op: str, a: Any, b: Any) -> Expr:
     return active.tracer.computed(arith.binary(op, a, b))
 
 
-exp, log, log2, sqrt, rsqrt = map(_function, ("exp", "log", "log2", "sqrt", "rsqrt"))
-tanh, sin, cos, erf, pow, fma = map(_function, ("tanh", "sin", "cos", "erf", "pow", "fma"))
-floor, ceil, rint = map(_function, ("floor", "ceil", "rint"))
-fast_log2, fast_rcp, fast_tanh = map(_function, ("fast_log2", "fast_rcp", "fast_tanh"))
+exp, log, log2, sqrt, rsqrt = map(float_function, ("exp", "log", "log2", "sqrt", "rsqrt"))
+tanh, sin, cos, erf, pow, fma = map(float_function, ("tanh", "sin", "cos", "erf", "pow", "fma"))
+floor, ceil, rint = map(float_function, ("floor", "ceil", "rint"))
+fast_log2, fast_rcp, fast_tanh = map(float_function, ("fast_log2", "fast_rcp", "fast_tanh"))
 
 
 def rounded_mul(*values: Any) -> Expr:
     """A product that never fuses with a sum."""
     is_double = any(arith.lift(value).dtype is float64 for value in values)
-    return _function("rounded_mul64" if is_double else "rounded_mul")(*values)
+    return float_function("rounded_mul64" if is_double else "rounded_mul")(*values)
 
 
 def exp2(x: Any) -> Expr:
     """One instruction in float32, which flushes results below 2**-126 to zero."""
-    return _function("exp2" if arith.lift(x).dtype is float64 else "fast_exp2")(x)
+    return float_function("exp2" if arith.lift(x).dtype is float64 else "fast_exp2")(x)
 
 
 def sigmoid(x: Any) -> Expr:

@@ -9,7 +9,7 @@ from tilewright._ir.dtypes import DType, float32, int32, uint32, uint64
 from tilewright._ir.expr import Expr
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Assign, MergePartials, Reduce, Stmt
+from tilewright._ir.statements import Assign, Finalize, MergePartials, Reduce, Stmt
 from tilewright.language._allocation import alloc_fragment, alloc_local
 from tilewright.language._hints import ignore
 from tilewright.language._loops import every_index, grid, serial
@@ -166,6 +166,23 @@ def merge_partials(buffer: Buffer, op: str = "sum") -> None:
     if op not in ("sum", "max", "min"):
         raise KernelError(f'partial results merge by "sum", "max" or "min", not {op!r}')
     builder.emit(MergePartials("add" if op == "sum" else op, buffer))
+
+
+def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | None = None) -> Buffer:
+    """A fragment whose elements any threads and iterations may update, from its `T.fill` to `T.finalize_reducer`."""
+    if op not in ("sum", "max", "min"):
+        raise KernelError(f'a reducer combines by "sum", "max" or "min", not {op!r}')
+    reducer = alloc_fragment(shape, dtype)
+    reducer.reduces = "add" if op == "sum" else op
+    return reducer
+
+
+def finalize_reducer(reducer: Buffer, **hints: Any) -> None:
+    """Combines the updates so far. The reducer can then be read like any fragment."""
+    ignore(hints)
+    if not isinstance(reducer, Buffer) or not reducer.reduces:
+        raise KernelError(f"T.finalize_reducer takes what T.alloc_reducer has returned, not {reducer!r}")
+    builder.emit(Finalize(reducer))
 
 
 def scratch_like(tile: Tile, purpose: str) -> Buffer:

@@ -7,9 +7,13 @@ from collections.abc import Iterable
 from tilewright._ir.source import KernelError
 
 _REASONS = {
-    r"attr|evaluate|comm_reducer|thread_binding|alloc_buffer|match_buffer|sblock|tvm_.*|ptx_.*": "is a part of TVM",
-    r"call_extern|call_pure_extern|import_source|access_ptr|address_of": "needs raw C, which cannot be simulated",
-    r"tcgen05_.*|alloc_tmem|clc_.*|float4_.*|.*mfma.*|.*fnuz": "is for other hardware",
+    r"call_(pure_)?extern|import_source|address_of|create_tma_descriptor|CUDASourceCodeKernel": (
+        "needs raw C, which cannot be simulated; write the function in the tile language, as a @T.macro"
+    ),
+    r"tcgen05_.*|alloc_tmem|clc_.*|float[46]_.*|.*mfma.*|.*fnuz": "is for other hardware; on Hopper, use T.gemm",
+    r"gemm_sp.*": "multiplies a 2:4 sparse operand; expand that, and use T.gemm",
+    r"ptx_(mma|wgmma|ldmatrix).*": "names registers and lanes; use T.gemm or T.wgmma_gemm on tiles",
+    r"match_buffer|sblock.*|tvm_.*|ptx_.*": "is a part of TVM; write it with T.Tensor, T.copy and T.Parallel",
 }
 
 

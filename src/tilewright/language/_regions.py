@@ -88,6 +88,15 @@ def _facing(side: Region, other: Region) -> Region:
     return replace(side, extents=tuple(extents))
 
 
+def _with_rows_padded(source: Region, length: Any) -> Region:
+    """A tensor's whole rows may be loaded into longer ones: what follows them is out of bounds."""
+    own = source.extents[-1]
+    is_whole = constant(source.starts[-1]) == 0 and constant(arith.lift(source.buffer.shape[-1] - own)) == 0
+    if isinstance(own, int) and isinstance(length, int) and is_whole and 1 < own < length:
+        return replace(source, extents=(*source.extents[:-1], length))
+    return source
+
+
 def matched(source: Region, target: Region, fills_target: bool) -> tuple[Region, Region]:
     """Both sides with the same extents, so that neither is touched past an end that comes at run time.
 
@@ -95,9 +104,11 @@ def matched(source: Region, target: Region, fills_target: bool) -> tuple[Region,
     """
     if len(source.long_axes) != len(target.long_axes) and len(source.axes) == len(target.axes):
         source, target = _facing(source, target), _facing(target, source)
+    loads = source.buffer.scope is Scope.GLOBAL and target.buffer.scope is not Scope.GLOBAL
+    if loads and fills_target:
+        source = _with_rows_padded(source, target.extents[-1])
     paired_extents(source, target)
     sides = [[side.extents[axis] for axis in side.long_axes] for side in (source, target)]
-    loads = source.buffer.scope is Scope.GLOBAL and target.buffer.scope is not Scope.GLOBAL
     if loads and fills_target:
         return _clipped(source, sides[1]), target
     if target.buffer.scope is Scope.GLOBAL and source.buffer.scope is not Scope.GLOBAL:

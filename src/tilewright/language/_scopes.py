@@ -22,7 +22,8 @@ from tilewright.language._reads import ReadMarker
 
 UNNAMED = "unnamed"  # until an assignment gives a new buffer or variable its name
 _PACKAGE = Path(__file__).parents[1]
-_OWN_CODE = *(str(_PACKAGE / layer) for layer in ("language", "_compiler", "_ir")), contextmanager.__code__.co_filename
+_LAYERS = "language", "_compiler", "_ir", "compat/tilelang/language"
+_OWN_CODE = *(str(_PACKAGE / layer) for layer in _LAYERS), contextmanager.__code__.co_filename
 
 
 @dataclass(eq=False)
@@ -63,6 +64,7 @@ class Trace:
     homes: dict[tuple[int, object], tuple[object, Scope]] = field(default_factory=dict)  # of attributes and items
     containers: Containers = field(default_factory=Containers)
     frames: list[Any] = field(default_factory=list)  # the calls of rewritten functions that have inner functions
+    extras: dict[str, Any] = field(default_factory=dict)  # what operations keep between their calls in one T.Kernel
 
     def site(self) -> Site | None:
         frames, frame = [], sys._getframe(1)

@@ -143,7 +143,8 @@ class Frame:
             if not declares and earlier.is_reference:
                 builder.store(earlier.value, value)
                 return earlier.value
-            if any(loop.is_open for loop in earlier.read_in):
+            hides_a_buffer = isinstance(earlier.value, Buffer) and isinstance(value, Expr)  # no loop could carry that
+            if any(loop.is_open for loop in earlier.read_in) and not hides_a_buffer:
                 raise _carried(name, "in a run-time loop that has already read it")
         value = capture(value, name)
         self.trace.containers.meet(value, name)
@@ -310,6 +311,8 @@ class Frame:
 
     @contextmanager
     def loop(self, items: Any) -> Iterator[Iterable[Any]]:
+        if isinstance(items, RunTimeLoop) and self.trace.threads is None and (items := items.unrolled()) is None:
+            raise KernelError("a loop outside `with T.Kernel(...)` needs bounds that are known at build time")
         with ExitStack() as stack:
             run_time = isinstance(items, RunTimeLoop)
             iterations = [stack.enter_context(items.traced())] if run_time else items

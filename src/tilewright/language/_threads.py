@@ -14,6 +14,7 @@ from tilewright._ir.instructions.warp import Ballot, ElectLane, Shuffle, Vote, W
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Role, ThreadSet
+from tilewright.language._exits import without_returns
 from tilewright.language._reads import resolve_reads
 from tilewright.language._scopes import current, current_threads
 
@@ -53,7 +54,8 @@ def ClusterKernel(*grid: Any, cluster_dims: Any = 1, threads: Any = 128) -> Iter
     program.body, visible = list(trace.opening), set(trace.visible)
     with builder.into(program.body):
         yield indices if len(indices) > 1 else indices[0]
-    program.body = resolve_reads(program.body)
+    program.body = without_returns(resolve_reads(program.body))
+    trace.extras.clear()
     trace.threads, trace.visible = None, visible
 
 
@@ -168,30 +170,33 @@ def allow_next_grid() -> None:
     builder.call(GridDependency(wait=False))
 
 
-def _shuffle(mode: Any, value: Any, lane: Any) -> Expr:
+def _shuffle(mode: Any, value: Any, lane: Any, width: int) -> Expr:
+    if int(width) not in (1, 2, 4, 8, 16, 32):
+        raise KernelError(f"the width of a shuffle is a power of two up to 32, not {width}")
     source = arith.lift(value)
     if source.dtype.bits == 64:
         bits = arith.reinterpret(source, uint64)
-        low, high = (_shuffle(mode, arith.cast(bits >> shift, uint32), lane).astype("uint64") for shift in (0, 32))
+        low, high = (_shuffle(mode, arith.cast(bits >> at, uint32), lane, width).astype("uint64") for at in (0, 32))
         return arith.reinterpret(low | high << 32, source.dtype)
     wide = source if source.dtype.bits == 32 else source.astype("float32" if source.dtype.is_float else "int32")
-    return arith.cast(builder.compute(Shuffle(mode), wide.dtype, wide, arith.cast(lane, int32)), source.dtype)
+    moved = builder.compute(Shuffle(mode, int(width)), wide.dtype, wide, arith.cast(lane, int32))
+    return arith.cast(moved, source.dtype)
 
 
-def shfl_xor(value: Any, lane: Any) -> Expr:
-    return _shuffle("bfly", value, lane)
+def shfl_xor(value: Any, lane: Any, width: int = 32) -> Expr:
+    return _shuffle("bfly", value, lane, width)
 
 
-def shfl_sync(value: Any, lane: Any) -> Expr:
-    return _shuffle("idx", value, lane)
+def shfl_sync(value: Any, lane: Any, width: int = 32) -> Expr:
+    return _shuffle("idx", value, lane, width)
 
 
-def shfl_up(value: Any, lane: Any) -> Expr:
-    return _shuffle("up", value, lane)
+def shfl_up(value: Any, lane: Any, width: int = 32) -> Expr:
+    return _shuffle("up", value, lane, width)
 
 
-def shfl_down(value: Any, lane: Any) -> Expr:
-    return _shuffle("down", value, lane)
+def shfl_down(value: Any, lane: Any, width: int = 32) -> Expr:
+    return _shuffle("down", value, lane, width)
 
 
 def ballot(test: Any) -> Expr:

@@ -7,13 +7,14 @@ from typing import Any
 from tilewright._compiler.normalize.copies import paired_extents
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
-from tilewright._ir.dtypes import boolean, int32
-from tilewright._ir.expr import constant
+from tilewright._ir.dtypes import boolean, int32, int64
+from tilewright._ir.expr import Expr, Var, constant, expand
 from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, BulkPrefetch, LinePrefetch
 from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
+from tilewright._ir.program import Pointer
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import Assert, Copy, Gemm, TmaCopy, WaitWgmma, Wgmma
+from tilewright._ir.statements import Assert, Copy, Gemm, Let, TmaCopy, WaitWgmma, Wgmma
 from tilewright.language._barriers import mbarrier_address
 from tilewright.language._hints import GemmWarpPolicy, ignore
 from tilewright.language._reads import Variable, destination
@@ -43,11 +44,33 @@ def _with_whole_rows(source: Region, target: Region) -> Region:
     return replace(source, extents=(*source.extents[:last], extents[-1]))
 
 
+def _with_checked_alignment(source: Region) -> Region:
+    """No call can check an address that the kernel has read from a table, so the kernel does."""
+    tensor, length = source.buffer, source.extents[-1]
+    if any(isinstance(var, Pointer) for var in expand(tensor.address).free) or not isinstance(length, int):
+        return source
+    aligned = Var("aligned", int64, multiple=math.gcd(16, length * tensor.dtype.bytes))
+    message = f"an asynchronous copy needs `{tensor.name}` to start on a {aligned.multiple}-byte boundary"
+    builder.emit(Assert(tensor.address % aligned.multiple == 0, message))
+    builder.emit(Let(aligned, tensor.address))
+    return replace(source, buffer=replace(tensor, address=aligned, parent=tensor))
+
+
+def _only_element(side: Any) -> Any:
+    if isinstance(side, Expr):
+        return side
+    if (tile := region(side)).long_axes:
+        raise KernelError(f"a variable holds one element, but this part of `{tile.buffer.name}` has {list(tile.shape)}")
+    return tile.buffer[tile.starts]
+
+
 def copy(src: Any, dst: Any, **hints: Any) -> None:
     """Copies and converts. Global elements out of bounds read as zero and are not written."""
     ignore(hints)
-    if isinstance(src, Load) and isinstance(dst, Load):
-        builder.store(dst, src)
+    if isinstance(variable := destination(dst), Variable):
+        variable.set(_only_element(src))
+    elif isinstance(src, Expr) and (isinstance(dst, Load) or not isinstance(src, Load)):
+        builder.store(_only_element(dst), src)
     else:
         _copy(*_sides(src, dst), False)
 
@@ -60,7 +83,8 @@ def async_copy(src: Any, dst: Any, *, commit: bool = True, **hints: Any) -> None
     ignore(hints)
     if isinstance(src, Buffer | Region) and isinstance(dst, Buffer | Region):
         src = _with_whole_rows(src.region, dst.region)
-    _copy(*_sides(src, dst), True)
+    source, target = _sides(src, dst)
+    _copy(_with_checked_alignment(source) if isinstance(source, Region) else source, target, True)
     if commit:
         builder.call(AsyncCopyCommit())
 

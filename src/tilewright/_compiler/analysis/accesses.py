@@ -6,7 +6,8 @@ from typing import NamedTuple
 from tilewright._ir.buffers import Buffer, Gather, Load, Region
 from tilewright._ir.expr import Expr, Op
 from tilewright._ir.expr import walk as walk_expr
-from tilewright._ir.statements import Stmt, Store, loads, walk
+from tilewright._ir.instructions.memory import AsyncCopy
+from tilewright._ir.statements import Call, Copy, Parallel, Stmt, Store, loads, walk
 
 
 class Access(NamedTuple):
@@ -65,3 +66,10 @@ def has_conditional_reads(stmt: Stmt) -> bool:
     """Whether a test within the statement may keep some of its reads from happening."""
     nodes = (node for value in stmt.expressions() for node in walk_expr(value))
     return any(isinstance(node, Op) and node.op in ("select", "and", "or") for node in nodes)
+
+
+def is_async_copy(stmt: Stmt) -> bool:
+    """Whether it starts `cp.async`: for a tile, or for one chunk of each thread."""
+    if isinstance(stmt, Call):
+        return isinstance(stmt.instruction, AsyncCopy)
+    return isinstance(stmt, Copy | Parallel) and stmt.asynchronous

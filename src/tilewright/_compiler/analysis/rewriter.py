@@ -1,12 +1,12 @@
 """Copies tile IR, with some of its variables or buffers replaced."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.expr import Expr, Var, rewrite
-from tilewright._ir.statements import Let, Stmt, Store
+from tilewright._ir.statements import Compound, If, Let, Stmt, Store
 
 _PLACING = "parent", "address", "shape", "strides", "safe_value"
 
@@ -78,3 +78,14 @@ class Rewriter:
 
     def block(self, block: Iterable[Stmt]) -> list[Stmt]:
         return [new for stmt in block for new in self.statement(stmt)]
+
+
+def cloned(block: list[Stmt], keeps: Callable[[Stmt], bool] = lambda stmt: True) -> list[Stmt]:
+    """New statements in new lists, with the same expressions and buffers."""
+    clones = [replace(stmt) for stmt in block if keeps(stmt)]
+    for stmt in clones:
+        if isinstance(stmt, Compound):
+            stmt.body = cloned(stmt.body, keeps)
+        if isinstance(stmt, If):
+            stmt.otherwise = cloned(stmt.otherwise, keeps)
+    return clones

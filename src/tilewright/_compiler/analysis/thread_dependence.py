@@ -10,7 +10,7 @@ from tilewright._compiler.analysis.accesses import own_footprint
 from tilewright._ir.buffers import Buffer, Load, Scope
 from tilewright._ir.expr import Expr, Op, Var, evaluate, expand
 from tilewright._ir.instructions.memory import Atomic
-from tilewright._ir.instructions.warp import Shuffle
+from tilewright._ir.instructions.warp import MatchAny, Shuffle
 from tilewright._ir.statements import THREAD, Assign, Call, For, Let, Parallel, Stmt, ThreadSet
 
 
@@ -44,7 +44,9 @@ class ThreadDependence:
                     is_per_thread = not any(condition is THREAD for condition in conditions)
                     if op == "add" and is_per_thread and isinstance(addend := stmt.args[1], Expr):
                         self.addends.append(addend)
-                case Call(instruction=Shuffle(mode="bfly" | "up" | "down")):
+                case Call(instruction=Shuffle(mode="idx", width=32)):
+                    pass
+                case Call(instruction=Shuffle() | MatchAny()):
                     self.sources[stmt.results[0]] += operands
             arrays = [(buffer, changes) for buffer, changes in own_footprint(stmt) if buffer.scope is Scope.LOCAL]
             for changed in (buffer for buffer, changes in arrays if changes):

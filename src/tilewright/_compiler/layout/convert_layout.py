@@ -98,15 +98,21 @@ class _Exchanges:
         """The accesses, in it or beneath it, that leave their thread."""
         if stmt not in self.found:
             if isinstance(stmt, Parallel):
-                check_updates(stmt)
                 held = [access for access in accesses(stmt.body) if access.buffer.scope is Scope.FRAGMENT]
                 racing = _has_racing_copies(stmt, self.totals(stmt))
                 self.found[stmt] = [x for x in held if (racing and x.writes) or not self.stays(x, stmt)]
+                check_updates(stmt, lambda buffer: self.has_one_updater(buffer, stmt))
             else:
                 held = [access for access in own_accesses(stmt) if access.buffer.scope is Scope.FRAGMENT]
                 self.found[stmt] = [access for access in held if distributed_axes(self.layouts[access.buffer])]
                 self.found[stmt] += [x for block in stmt.blocks for inner in block for x in self.conflicts(inner)]
         return self.found[stmt]
+
+    def has_one_updater(self, buffer: Buffer, loop: Parallel) -> bool:
+        """Whether all the iterations that touch an element belong to one thread, which holds it."""
+        assert loop.layout
+        is_held = buffer.scope is Scope.FRAGMENT and self.layouts[buffer].copies == loop.layout.copies == 1
+        return is_held and not any(access.buffer is buffer for access in self.found[loop])
 
     def stays(self, access: Access, loop: Parallel) -> bool:
         assert loop.layout

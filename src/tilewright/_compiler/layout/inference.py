@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 
 from tilewright._compiler.analysis.accesses import Access, accesses, own_accesses
 from tilewright._compiler.layout.fragments import LayoutConflict
+from tilewright._compiler.layout.irregular import layout_of_fragment, layout_of_loop
 from tilewright._compiler.mma.wgmma import operand_layouts
 from tilewright._ir import builder
 from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.expr import Expr, constant, expand
-from tilewright._ir.layouts import MOST_REPLICATED, Layout, coalesced_layout, replicated_layout
+from tilewright._ir.layouts import MOST_REPLICATED, Digit, Layout, coalesced_layout, replicated_layout
 from tilewright._ir.statements import MmaSync, Parallel, Reduce, Stmt, Wgmma
 
 Layouts = dict[Buffer, Layout]
@@ -42,8 +43,9 @@ def infer_layouts(body: list[Stmt], varies: Callable[[Expr], bool]) -> Layouts:
                 if layouts.setdefault(buffer, layout) != layout:
                     raise LayoutConflict(buffer, "is needed in two layouts; copy it through shared memory")
     _replicate_scalars(statements, loops, layouts, varies)
+    _follow_hints(loops, layouts)
     while True:
-        while _spread(loops, reductions, layouts):
+        while _spread(loops, reductions, layouts) or _spread_irregularly(loops, reductions, layouts):
             pass
         if not _choose_one(loops, reductions, layouts):
             return layouts
@@ -83,6 +85,13 @@ def _replicate_scalars(
         if buffer not in widest or (math.prod(buffer.shape) <= MOST_REPLICATED and buffer not in by_thread):
             holders = max(access.stmt.threads.count, widest.get(buffer, 0))
             layouts.setdefault(buffer, replicated_layout(buffer.shape, holders))
+
+
+def _follow_hints(loops: dict[Parallel, list[Access]], layouts: Layouts) -> None:
+    users = [(access.buffer, loop.threads.count) for loop, touched in loops.items() for access in touched]
+    for buffer, _ in users:
+        if (hint := buffer.hinted_layout) and all(count == hint.threads for other, count in users if other is buffer):
+            layouts.setdefault(buffer, hint)
 
 
 def _pattern(loop: Parallel, access: Access) -> list[tuple[int | None, int]] | None:
@@ -142,6 +151,23 @@ def _spread(loops: dict[Parallel, list[Access]], reductions: list[Reduce], layou
     return len(layouts) > known
 
 
+def _spread_irregularly(loops: dict[Parallel, list[Access]], reductions: list[Reduce], layouts: Layouts) -> bool:
+    """Through one access such as `x[i, j // 32]`, or one to a fragment under another shape."""
+    reduced = {reduction.source for reduction in reductions}
+    for loop, touched in loops.items():
+        for access in (access for access in touched if _pattern(loop, access) is None):
+            buffer, held = access.buffer, layouts.get(access.buffer)
+            if loop.layout is None and held and held.threads == loop.threads.count:
+                loop.layout = layout_of_loop(loop, access, held)
+                if loop.layout:
+                    return True
+            is_spread = buffer in reduced or math.prod(buffer.shape) > MOST_REPLICATED
+            if loop.layout and held is None and is_spread and (layout := layout_of_fragment(loop, access)):
+                layouts[buffer] = layout
+                return True
+    return False
+
+
 def _choose_one(loops: dict[Parallel, list[Access]], reductions: list[Reduce], layouts: Layouts) -> bool:
     """Settle the largest thing that nothing else decides."""
     for loop, touched in loops.items():
@@ -149,8 +175,10 @@ def _choose_one(loops: dict[Parallel, list[Access]], reductions: list[Reduce], l
             if loop.layout and access.buffer not in layouts and math.prod(access.buffer.shape) <= MOST_REPLICATED:
                 layouts[access.buffer] = replicated_layout(access.buffer.shape, loop.threads.count)
                 return True
+    if _choose_by_rows(loops, layouts):
+        return True
     if open_loops := [loop for loop in loops if loop.layout is None]:
-        loop = max(open_loops, key=lambda loop: (bool(loops[loop]), *_weight(loop)))
+        loop = max(open_loops, key=lambda loop: (bool(loops[loop]), not _reshapes(loop, loops[loop]), *_weight(loop)))
         loop.layout = coalesced_for(loop)
         return True
     for reduction in reductions:
@@ -162,6 +190,36 @@ def _choose_one(loops: dict[Parallel, list[Access]], reductions: list[Reduce], l
             layouts[buffer] = coalesced_layout(buffer.shape, loop.threads.count, 1)
             return True
     return False
+
+
+def _choose_by_rows(loops: dict[Parallel, list[Access]], layouts: Layouts) -> bool:
+    """A fragment that some loop takes one row at a time gets all its rows in the same threads."""
+    for loop, touched in loops.items():
+        for access in (access for access in touched if access.buffer not in layouts):
+            pattern, shape = _pattern(loop, access) or [], access.buffer.shape
+            walkers = [walker for walker, _ in pattern]
+            rows = [axis for axis, walker in enumerate(walkers) if walker is None and shape[axis] > 1]
+            walked = [
+                (loop.extents[w], shift) == (n, 0)
+                for (w, shift), n in zip(pattern, shape, strict=False)
+                if w is not None
+            ]
+            if not rows or len(walked) < len(loop.vars) or not all(walked):
+                continue
+            one = (loop.layout or coalesced_for(loop)).rearranged(walkers)
+            registers = *one.register_digits, *(Digit(axis, 1, shape[axis]) for axis in reversed(rows))
+            whole = Layout(shape, one.thread_digits, registers, one.origin)
+            if whole.threads * whole.registers <= 2 * math.prod(shape):  # so few threads are left idle
+                layouts[access.buffer] = whole
+                return True
+    return False
+
+
+def _reshapes(loop: Parallel, touched: list[Access]) -> bool:
+    """Whether it only moves registers under another shape. The loops that move memory know better how to share it."""
+    in_registers = not any(access.buffer.in_memory for access in accesses(loop.body))
+    is_irregular = any(len(x.buffer.shape) < len(loop.vars) and _pattern(loop, x) is None for x in touched)
+    return in_registers and is_irregular
 
 
 def _weight(loop: Parallel) -> tuple[int, int, int]:

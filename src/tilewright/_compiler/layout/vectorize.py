@@ -39,7 +39,7 @@ class CopyAtom:
         return layout.coordinates(thread // 32 * 32 + thread % 8 // 2, register + thread % 2)
 
 
-def _contiguous(element: Load, var: Var, count: int) -> bool:
+def is_contiguous(element: Load, var: Var, count: int) -> bool:
     """Whether each aligned run of `count` values of `var` names consecutive, aligned bytes, all in or all out."""
     buffer, size = element.buffer, count * element.dtype.bytes
     run, step = Var("run", var.dtype, (0, var.hi // count)), Var("step", var.dtype, (0, count - 1))
@@ -78,7 +78,7 @@ def vector_atom(loop: Parallel, *elements: Load) -> CopyAtom | None:
     for words in 4, 2, 1:
         count = 4 * words // size
         fits = stride == 1 and run % count == 0 and _aligned_runs(layout, axis, count)
-        if count == 1 or (fits and all(_contiguous(element, loop.vars[axis], count) for element in elements)):
+        if count == 1 or (fits and all(is_contiguous(element, loop.vars[axis], count) for element in elements)):
             return CopyAtom("vector", words, 4 // size)
     return None
 
@@ -105,9 +105,9 @@ def _matrix_atom(loop: Parallel, element: Load, stores: bool) -> CopyAtom | None
     if not layout.holds(layout.coordinates(threads.rank, register)).lo:
         return None
     words = next(count for count in (4, 2, 1) if layout.registers // packing % count == 0)
-    if _aligned_runs(layout, across.axis, 4 * packing) and _contiguous(element, loop.vars[across.axis], 4 * packing):
+    if _aligned_runs(layout, across.axis, 4 * packing) and is_contiguous(element, loop.vars[across.axis], 4 * packing):
         return CopyAtom("matrices", words, packing)
-    if packing == 2 and _aligned_runs(layout, down.axis, 8) and _contiguous(element, loop.vars[down.axis], 8):
+    if packing == 2 and _aligned_runs(layout, down.axis, 8) and is_contiguous(element, loop.vars[down.axis], 8):
         return CopyAtom("transposed", words, packing)
     return None
 

@@ -6,11 +6,12 @@ from tilewright._compiler.analysis.accesses import accesses
 from tilewright._compiler.layout.fragments import LayoutConflict, distributed_axes
 from tilewright._compiler.layout.inference import Layouts
 from tilewright._compiler.lowering.gemm import lower_mma_sync, lower_wait, lower_wgmma
-from tilewright._compiler.lowering.parallel import lower_parallel
+from tilewright._compiler.lowering.predicated import lower_parallel
 from tilewright._compiler.lowering.reduce import lower_merge, lower_reduce
 from tilewright._compiler.lowering.resources import Resources
 from tilewright._compiler.lowering.scalars import Scalars
 from tilewright._compiler.lowering.tma import lower_tma
+from tilewright._compiler.lowering.vectorized import can_vectorize, lower_vectorized
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.dtypes import int32
@@ -21,10 +22,12 @@ from tilewright._ir.instructions.tma import TensorMapPrefetch
 from tilewright._ir.instructions.warp import Shuffle
 from tilewright._ir.integers import cdiv
 from tilewright._ir.program import Lowered, Program, Size
+from tilewright._ir.source import KernelError
 from tilewright._ir.statements import (
     SHARED_BASE,
     THREAD,
     WARPGROUP,
+    For,
     If,
     Let,
     MergePartials,
@@ -65,6 +68,8 @@ class _Tiles(Scalars):
             case Parallel():
                 self.claim(stmt.threads, *(access.buffer for access in accesses(stmt.body)))
                 lower_parallel(stmt, self)
+            case For() if can_vectorize(stmt):
+                lower_vectorized(stmt, self)
             case Wgmma():
                 self.claim(stmt.threads, stmt.a.buffer, stmt.c.buffer)
                 lower_wgmma(stmt, self)
@@ -80,6 +85,10 @@ class _Tiles(Scalars):
                 lower_reduce(stmt, self.resources)
             case MergePartials():
                 lower_merge(stmt, self.resources)
+            case Sync(whole_block=True) if (
+                stmt.threads.divergent or stmt.threads.count < self.resources.program.threads
+            ):
+                raise KernelError("T.sync_grid needs all the threads of a block, but here only some may run")
             case Sync():
                 self.resources.sync(stmt.threads)
             case If() if _parts_warps(stmt):

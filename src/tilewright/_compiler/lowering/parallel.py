@@ -34,11 +34,10 @@ from tilewright._ir.statements import (
 )
 from tilewright._ir.target import Feature
 
-_MOST_AT_ONCE = 64  # elements of a thread, in a loop that only streams through memory
 _LARGEST_INLINED = 64  # nodes of an index. Without a limit, a chain of names could double the source at each link.
 
 
-class _Deferred(NamedTuple):
+class Deferred(NamedTuple):
     """A store that happens after the body. `values` collects its elements, and `words` holds them packed."""
 
     store: Store
@@ -47,11 +46,11 @@ class _Deferred(NamedTuple):
     words: Registers
 
 
-def _key(load: Load) -> tuple[int, ...]:
+def element_key(load: Load) -> tuple[int, ...]:
     return id(load.buffer), *map(id, load.args)
 
 
-def _may_be_skipped(access: Access) -> bool:
+def may_be_skipped(access: Access) -> bool:
     """Whether a condition may be all that keeps a read within its tile."""
     sizes = zip(access.indices, access.buffer.shape, strict=True)
     if access.buffer.scope is Scope.GLOBAL or all(index.lo >= 0 and index.hi < size for index, size in sizes):
@@ -65,24 +64,7 @@ def _orders_memory(stmt: Stmt) -> bool:
     return isinstance(instruction, AcquireLoad) or (isinstance(instruction, Atomic) and instruction.order != "relaxed")
 
 
-def lower_parallel(loop: Parallel, outer: Scalars) -> None:
-    assert loop.layout
-    touched = list(accesses(loop.body))
-    memory_changes = any(access.writes and access.buffer.in_memory for access in touched)
-    if loop.threads.divergent and memory_changes and loop.threads.count > 1:
-        raise KernelError("this condition differs among the threads that share the loop, so some would skip their part")
-    if 0 in loop.extents:
-        return
-    total = loop.layout.registers
-    if all(access.buffer.in_memory for access in touched) and total > _MOST_AT_ONCE * (8 if loop.asynchronous else 1):
-        size = next(size for size in range(_MOST_AT_ONCE, 0, -1) if total % size == 0 and size & size - 1 == 0)
-        with builder.inside(For.counting("part", total // size, unroll=False)) as parts:
-            _LoopBody(loop, outer, parts.var * size, size).lower()
-    else:
-        _LoopBody(loop, outer, arith.lift(0), total).lower()
-
-
-class _LoopBody(Scalars):
+class LoopBody(Scalars):
     """Lowers `count` of each thread's iterations, from its iteration `first`."""
 
     def __init__(self, loop: Parallel, outer: Scalars, first: Expr, count: int) -> None:
@@ -98,10 +80,11 @@ class _LoopBody(Scalars):
         self.assigned: set[Var] = {stmt.var for stmt in statements if isinstance(stmt, Assign)}
         self.inner = set_in(loop.body, Let, For)
         private = {stmt.var for stmt in statements if isinstance(stmt, Assign) and stmt.declares}
-        self.independent = self.assigned <= private and not any(self._accumulates(access) for access in self.touched)
+        accumulates = loop.takes_turns or any(map(self._accumulates, self.touched))
+        self.independent = self.assigned <= private and not accumulates
         self.body = self._with_names_inlined(loop.body)
         self.staged: dict[tuple[int, ...], Registers] = {}
-        self.deferred: dict[Stmt, _Deferred] = {}
+        self.deferred: dict[Stmt, Deferred] = {}
         self.checked: set[tuple[object, ...]] = set()
         self.iteration = arith.lift(0)
 
@@ -109,7 +92,9 @@ class _LoopBody(Scalars):
         """Whether several iterations of one thread may write the same element."""
         named = frozenset().union(*(expand(index).free for index in access.indices))
         repeating = {self.loop.vars[digit.axis] for digit in self.layout.register_digits if digit.axis is not None}
-        return access.writes and (access.buffer.scope is Scope.LOCAL or not repeating <= named)
+        held = self.resources.layouts.get(access.buffer)
+        repeats = not repeating <= named or (held is not None and held.registers < self.layout.registers)
+        return access.writes and (access.buffer.scope is Scope.LOCAL or repeats)
 
     def _is_stable(self, expr: Expr) -> bool:
         """Whether a value is the same before, in and after the body."""
@@ -119,17 +104,18 @@ class _LoopBody(Scalars):
     def _with_names_inlined(self, body: list[Stmt]) -> list[Stmt]:
         """Indices spelled out in the loop's variables, so that they can be analysed and evaluated elsewhere."""
         names: dict[Var, Expr] = {}
-        result: list[Stmt] = []
-        for stmt in body:
-            if isinstance(stmt, Let | Assign):
-                stmt = replace(stmt, value=substitute(stmt.value, names))
-                if isinstance(stmt, Let) and stmt.value.dtype.is_integer and self._is_stable(stmt.value):
-                    names[stmt.var] = stmt.value if stmt.value.size <= _LARGEST_INLINED else stmt.var
-            elif isinstance(stmt, Store):
-                indices = tuple(substitute(index, names) for index in stmt.indices)
-                stmt = replace(stmt, indices=indices, value=substitute(stmt.value, names))
-            result.append(stmt)
-        return result
+        return [self._inlined(stmt, names) for stmt in body]
+
+    def _inlined(self, stmt: Stmt, names: dict[Var, Expr]) -> Stmt:
+        """A name that it gives joins the `names`."""
+        if isinstance(stmt, Let | Assign):
+            stmt = replace(stmt, value=substitute(stmt.value, names))
+            if isinstance(stmt, Let) and stmt.value.dtype.is_integer and self._is_stable(stmt.value):
+                names[stmt.var] = stmt.value if stmt.value.size <= _LARGEST_INLINED else stmt.var
+        elif isinstance(stmt, Store):
+            indices = tuple(substitute(index, names) for index in stmt.indices)
+            stmt = replace(stmt, indices=indices, value=substitute(stmt.value, names))
+        return stmt
 
     def _go_to(self, iteration: Expr, atom: CopyAtom | None = None) -> Expr:
         """Bind the loop's variables for one iteration, and return whether that iteration exists."""
@@ -143,7 +129,7 @@ class _LoopBody(Scalars):
         if access.buffer.scope is Scope.LOCAL:
             return super().register(access)
         held = self.resources.layouts[access.buffer]
-        if (key := (_key(access.element), access.writes)) not in self.checked:
+        if (key := (element_key(access.element), access.writes)) not in self.checked:
             check_access(access, held, self.layout, self.loop.vars)
             self.checked.add(key)
         first_thread = dict(zip(self.loop.vars, self.layout.coordinates(0, self.first + self.iteration), strict=True))
@@ -151,7 +137,7 @@ class _LoopBody(Scalars):
         return register_behind(held, own, [substitute(expand(index), first_thread) for index in access.indices])
 
     def load(self, load: Load) -> Expr:
-        staged = self.staged.get(_key(load))
+        staged = self.staged.get(element_key(load))
         return Read(staged, self.iteration, load.dtype) if staged else super().load(load)
 
     def store(self, store: Store) -> None:
@@ -164,11 +150,14 @@ class _LoopBody(Scalars):
                 value = value.args[0] if deferred.values.dtype is float32 else arith.cast(arith.bits_of(value), uint32)
             builder.emit(Write(deferred.values, self.iteration, value))
 
+    def may_reorder_memory(self) -> bool:
+        return self.independent and not any(map(_orders_memory, walk(self.body)))
+
     def lower(self) -> None:
         if self.loop.asynchronous:
             self._copy_asynchronously()
             return
-        if self.independent and not any(map(_orders_memory, walk(self.body))):
+        if self.may_reorder_memory():
             self._plan()
         iteration = Var("i", int32, (0, self.count - 1))
         exists = self._go_to(iteration)
@@ -181,8 +170,6 @@ class _LoopBody(Scalars):
             self._finish(deferred)
 
     def _atom(self, element: Load, stores: bool) -> CopyAtom | None:
-        if not all(map(self._is_stable, element.args)) or element.buffer.safe_value is not None:
-            return None
         indirect = any(isinstance(node, Load) for index in element.args for node in walk_expr(index))
         # Matrix instructions touch other lanes' elements, and nothing would order those lanes' loads before the stores.
         root = element.buffer.root
@@ -190,7 +177,11 @@ class _LoopBody(Scalars):
         atom = choose_atom(self.loop, element, stores, indirect or is_updated)
         if atom and stores and atom.kind != "vector" and not self.resources.target.has(Feature.STMATRIX):
             atom = choose_atom(self.loop, element, stores, True)
-        if atom is None or self.count % atom.elements:
+        return atom and self._usable(atom, element)
+
+    def _usable(self, atom: CopyAtom, element: Load) -> CopyAtom | None:
+        is_stable = all(map(self._is_stable, element.args))
+        if not is_stable or element.buffer.safe_value is not None or self.count % atom.elements:
             return None
         self.resources.rely_on_alignment(element.buffer, 4 * atom.words)
         return atom
@@ -206,7 +197,7 @@ class _LoopBody(Scalars):
             if isinstance(access.stmt, Store) and access.writes:
                 if not any(later.buffer.root is root for later in touched[position + 1 :]):
                     self._defer(access.stmt)
-            elif access.buffer.in_memory and not _may_be_skipped(access) and not self._is_read_again(access, touched):
+            elif access.buffer.in_memory and not may_be_skipped(access) and not self._is_read_again(access, touched):
                 self._stage(access.element)
 
     def _is_read_again(self, read: Access, touched: list[Access]) -> bool:
@@ -215,11 +206,15 @@ class _LoopBody(Scalars):
         if not stores:
             return False
         repeated = {inner for stmt in walk(self.body) if isinstance(stmt, For | Loop) for inner in walk(stmt.body)}
-        reads = ((at, x) for at, x in enumerate(touched) if not x.writes and _key(x.element) == _key(read.element))
+        reads = (
+            (at, x)
+            for at, x in enumerate(touched)
+            if not x.writes and element_key(x.element) == element_key(read.element)
+        )
         return any(at > stores[0] or x.stmt in repeated for at, x in reads)
 
     def _stage(self, element: Load) -> None:
-        if _key(element) in self.staged or (atom := self._atom(element, False)) is None:
+        if element_key(element) in self.staged or (atom := self._atom(element, False)) is None:
             return
         words = Registers(f"{element.buffer.name}_part", element.dtype, self.count)
         for run, address, exists in self._instructions(atom, element, words):
@@ -228,7 +223,7 @@ class _LoopBody(Scalars):
                     builder.emit(Write(words, run.start + word, arith.cast(0, words.word_type)))
             with builder.when(exists):
                 builder.call(atom.instruction(element.buffer.scope, False), run, address)
-        self.staged[_key(element)] = words
+        self.staged[element_key(element)] = words
 
     def _instructions(self, atom: CopyAtom, element: Load, words: Registers) -> Iterator[tuple[Run, Expr, Expr]]:
         with builder.each(self.count // atom.elements) as step:
@@ -245,12 +240,12 @@ class _LoopBody(Scalars):
             return
         words = Registers(f"{store.buffer.name}_part", dtype, self.count)
         values: Registers | None = words
-        if isinstance(store.value, Load) and _key(store.value) in self.staged:
-            values, words = None, self.staged[_key(store.value)]
+        if isinstance(store.value, Load) and element_key(store.value) in self.staged:
+            values, words = None, self.staged[element_key(store.value)]
         elif words.packing > 1:
             narrows = isinstance(store.value, Op) and store.value.op == f"to_{dtype}"
             values = Registers(f"{store.buffer.name}_wide", float32 if narrows else uint32, self.count)
-        self.deferred[store] = _Deferred(store, atom, values, words)
+        self.deferred[store] = Deferred(store, atom, values, words)
 
     def _fills_whole_words(self, store: Store) -> bool:
         if store.buffer.scope is not Scope.FRAGMENT or not all(map(self._is_stable, store.indices)):
@@ -264,7 +259,7 @@ class _LoopBody(Scalars):
         exists = self._go_to(word * packing + part)
         return bool(exists.lo) and first.multiple % packing == 0 and constant(self.register(access) - first - part) == 0
 
-    def _finish(self, deferred: _Deferred) -> None:
+    def _finish(self, deferred: Deferred) -> None:
         store, atom, values, words = deferred
         if atom is None:
             with builder.each(words.words) as word:

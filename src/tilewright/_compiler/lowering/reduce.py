@@ -7,19 +7,12 @@ from tilewright._compiler.layout.fragments import LayoutConflict
 from tilewright._compiler.layout.inference import reduced_layout
 from tilewright._compiler.lowering.resources import Resources
 from tilewright._ir import arith, builder
-from tilewright._ir.dtypes import DType, int32
+from tilewright._ir.dtypes import int32
 from tilewright._ir.expr import Expr, Var
 from tilewright._ir.instructions.warp import Shuffle
 from tilewright._ir.layouts import Digit, weighted
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Fold, MergePartials, Read, Reduce, Registers, Stmt, Write
-
-
-def _identity(op: str, dtype: DType) -> Expr:
-    if dtype.is_float:
-        return arith.cast(-0.0 if op == "add" else math.nan, dtype)  # a maximum or a minimum skips NaN
-    low, high = dtype.limits
-    return arith.cast({"add": 0, "max": low, "min": high}[op], dtype)
 
 
 def _fold(op: str, count: int, value: Callable[[Expr], Expr], initial: Expr | None) -> Expr:
@@ -100,7 +93,7 @@ def lower_reduce(stmt: Reduce, resources: Resources) -> None:
             register = _number(i, others) + _number(j, along)
             at = layout.coordinates(stmt.threads.rank, register)[axis]
             value = arith.cast(Read(source, register, source.dtype), dtype)
-            return arith.select((at >= 0) & (at < layout.shape[axis]), value, _identity(op, dtype))
+            return arith.select((at >= 0) & (at < layout.shape[axis]), value, arith.identity(op, dtype))
 
         old = arith.cast(Read(target, i, target.dtype), dtype) if old_first else None
         builder.emit(Write(values, i, _fold(op, math.prod(extent for extent, _ in along), element, old)))

@@ -1,5 +1,7 @@
 """The descriptors through which `wgmma` reads shared memory."""
 
+import math
+
 from tilewright._compiler.mma.wgmma import gemm_shape, instruction_width, warpgroup_split
 from tilewright._ir.buffers import Region, Scope
 from tilewright._ir.dtypes import int32
@@ -19,7 +21,8 @@ def matrix_descriptor(region: Region, k_major: bool, outer: Expr, extent: int, d
     *stage, row, column = region.starts
     row, column = (row + outer, column + depth) if k_major else (row + depth, column + outer)
     column_bytes, first = column.multiple * layout.itemsize, constant(column % layout.panel_columns)
-    in_one_panel = first is not None and first + extent <= layout.panel_columns and column_bytes % 16 == 0
+    last = layout.panel_columns - math.gcd(column.multiple, layout.panel_columns) if first is None else first
+    in_one_panel = last + extent <= layout.panel_columns and column_bytes % 16 == 0
     if row.multiple % 8 or (
         column_bytes % (STEP_BYTES if k_major else layout.swizzle) and (k_major or not in_one_panel)
     ):

@@ -1,6 +1,7 @@
 """Checks register budgets, so that an impossible one is reported at the author's line and not by ptxas."""
 
 from tilewright._compiler.mma.wgmma import gemm_shape, instruction_width, warpgroup_split
+from tilewright._ir import builder
 from tilewright._ir.buffers import Scope
 from tilewright._ir.instructions.sync import SetRegisters
 from tilewright._ir.integers import cdiv, round_up
@@ -9,6 +10,7 @@ from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Call, ThreadSet, Wgmma, walk
 
 REGISTER_FILE = 65536
+_MOST = 255
 RESERVED = 26  # ptxas keeps this many registers of a thread away from wgmma's operands
 
 
@@ -17,12 +19,27 @@ def _warpgroups(threads: ThreadSet) -> range:
 
 
 def registers_at_entry(threads: int, blocks_per_sm: int) -> int:
-    return min(REGISTER_FILE // (round_up(threads, 128) * blocks_per_sm) // 8 * 8, 255)
+    return min(REGISTER_FILE // (round_up(threads, 128) * blocks_per_sm) // 8 * 8, _MOST)
+
+
+def _drop_needless_budgets(program: Program, at_entry: int) -> None:
+    """In a block of up to 256 threads, each starts with all the registers that a thread can have."""
+    calls = [stmt.instruction for stmt in walk(program.body) if isinstance(stmt, Call)]
+    changes = [call for call in calls if isinstance(call, SetRegisters)]
+    if at_entry < _MOST or not any(change.increase and change.count < _MOST for change in changes):
+        return
+
+    def keep_others(call: Call) -> None:
+        if not isinstance(call.instruction, SetRegisters):
+            builder.emit(call)
+
+    program.body = builder.expanded(program.body, Call, keep_others)
 
 
 def check_register_budgets(program: Program) -> None:
     groups = cdiv(program.threads, 128)
     at_entry = registers_at_entry(program.threads, program.blocks_per_sm)
+    _drop_needless_budgets(program, at_entry)
     budgets = [at_entry] * groups
     last_change = None
     for stmt in walk(program.body):
@@ -51,5 +68,5 @@ def _check_wgmma(gemm: Wgmma, at_entry: int, budget: int) -> None:
         (instruction_width(gemm) // 2 + RESERVED, at_entry, "at the kernel's start; use fewer threads"),
         (operands + RESERVED, budget, "here; use a smaller tile or a larger budget"),
     ):
-        if needed > limit:
+        if needed > limit and limit < _MOST:  # past the most that a thread can have, ptxas spills
             raise KernelError(f"this GEMM needs {needed} registers, but a thread has {limit} {remedy}", gemm.site)

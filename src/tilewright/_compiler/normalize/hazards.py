@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright._compiler.analysis.accesses import Access, accesses, changed_by, own_accesses
 from tilewright._ir import builder
-from tilewright._ir.buffers import Scope
+from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.expr import Expr, Var, evaluate, expand
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, For, If, Let, Parallel, Stmt, Store, set_in, walk
@@ -61,12 +61,15 @@ def _iterations_meet(loop: Parallel, store: Store) -> bool:
     return np.unique([evaluate(index, iterations) for index in moving], axis=1).shape[1] < math.prod(loop.extents)
 
 
-def check_updates(loop: Parallel) -> None:
-    """Iterations run side by side, so several of them cannot update one element."""
+def check_updates(loop: Parallel, in_one_thread: Callable[[Buffer], bool]) -> None:
+    """Iterations run side by side, so several cannot update one element, unless one thread runs them in turn."""
     for place, store in enumerate(loop.body):
         if isinstance(store, Store) and store.buffer.scope is not Scope.LOCAL:
             updates = any(not x.writes and _same_element(x, store) for x in accesses(loop.body[: place + 1]))
-            if updates and _iterations_meet(loop, store):
+            if not updates or not _iterations_meet(loop, store):
+                continue
+            loop.takes_turns = True
+            if not in_one_thread(store.buffer):
                 message = f"several iterations of T.Parallel update one element of `{store.buffer.name}`"
                 raise KernelError(f"{message}; use a reduction, T.atomic_add or a serial loop", store.site)
 

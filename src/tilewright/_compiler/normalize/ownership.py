@@ -67,7 +67,7 @@ def serialize_private_operations(program: Program) -> None:
     def is_private(stmt: Copy | Fill | Parallel) -> bool:
         scopes = {buffer.scope for buffer in touched_by([stmt])}
         if not is_one_operation(stmt):
-            changes_only_locals = {buffer.scope for buffer in changed_by([stmt])} == {Scope.LOCAL}
+            changes_only_locals = {(x.scope, x.reduces) for x in changed_by([stmt])} == {(Scope.LOCAL, None)}
             if not changes_only_locals or Scope.FRAGMENT in scopes:
                 return False
             declared = {inner.var for inner in walk([stmt]) if isinstance(inner, Assign) and inner.declares}

@@ -10,16 +10,16 @@ from tilewright._compiler.normalize.copies import parallel_loop
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Scope, flattened, unflattened
 from tilewright._ir.dtypes import UNSIGNED
-from tilewright._ir.expr import Const, Expr, Op, Var, expand
+from tilewright._ir.expr import Const, Expr, Op, Var, constant, expand
 from tilewright._ir.source import KernelError
-from tilewright._ir.statements import For, If, Let, Parallel, Stmt, Store, walk
+from tilewright._ir.statements import For, If, Let, Parallel, Stmt, Store, named_in, walk
 
-_MOST_UNROLLED = 8
+_MOST_UNROLLED, _MOST_ROWS = 8, 16
 _LONGEST_GUARDED = 1024  # a run-time extent that cannot exceed this needs only a guard
 
 
 def normalize_parallel_loops(block: list[Stmt]) -> list[Stmt]:
-    return builder.expanded(_Views().block(block), Parallel, lambda loop: _bound(_merged(loop)))
+    return builder.expanded(_Views().block(block), Parallel, lambda loop: _bound(_with_vectors_merged(_merged(loop))))
 
 
 def fix_fragment_indices(block: list[Stmt]) -> list[Stmt]:
@@ -36,6 +36,9 @@ def fix_fragment_indices(block: list[Stmt]) -> list[Stmt]:
         ]
         slides = any(loop.var in (free := expand(at).free) and not free.isdisjoint(x.vars) for x, at in held)
         known = all(isinstance(bound, Const) for bound in (loop.start, loop.stop, loop.step))
+        picks_rows = known and any(loop.var in expand(at).free for _, at in held)
+        if picks_rows and loop.unroll is None and not loop.stages and loop.var.hi - loop.var.lo < _MOST_ROWS:
+            loop.unroll = True  # or the fragment would have to lie in local memory
         iterations = range(loop.start, loop.stop, loop.step) if known and slides and not loop.stages else ()
         if not 0 < len(iterations) <= _MOST_UNROLLED or any(leaves_its_loop(loop.body)):
             builder.emit(loop)
@@ -67,6 +70,27 @@ def _merged(loop: Parallel) -> Parallel:
         body = loop.body[:-1] + inner.body
         loop = replace(loop, vars=loop.vars + inner.vars, extents=loop.extents + inner.extents, body=body)
     return replace(loop, body=builder.expanded(loop.body, Parallel, serialize))
+
+
+def _with_vectors_merged(loop: Parallel) -> Parallel:
+    """A vectorised loop that splits a fragment's last axis, as in `x[i, j * 2 + v]`, joins the loop over `j`."""
+    match loop.body, loop.extents:
+        case [For(vectorized=True, start=Const(value=0), step=Const(value=1)) as inner], (*outer, int(vectors)):
+            length = constant(inner.stop)
+        case _:
+            return loop
+    if not length or length < 0 or len(inner.body) != 1 or not isinstance(inner.body[0], Store):
+        return loop
+    (column,), vector = parallel_loop([vectors * length]).vars, loop.vars[-1]
+    body = Rewriter({inner.var: column - vector * length}).block(inner.body)
+    touched = list(accesses(body))
+    (target,) = (access for access in touched if access.writes)
+    is_independent = any(at is column for at in target.indices) and not any(
+        access.buffer.root is target.buffer.root for access in touched if access is not target
+    )
+    if not is_independent or all(x.buffer.scope is not Scope.FRAGMENT for x in touched) or vector in named_in(body):
+        return loop
+    return replace(loop, vars=(*loop.vars[:-1], column), extents=(*outer, vectors * length), body=body)
 
 
 def serialize(loop: Parallel, unroll: bool | None = None) -> None:

@@ -1,8 +1,10 @@
 """Gives every statement the threads that run it."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -31,13 +33,14 @@ from tilewright._ir.statements import (
     ThreadSet,
 )
 
-# The sets of threads within which a value is the same.
-_BLOCK, _WARPGROUP, _THREAD = range(3)
+# A value's *spread* has bit t set if it may differ between the threads t - 1 and t.
+_BLOCK = 0
+_WARPGROUP, _WARP, _THREAD = (sum(1 << first for first in range(step, 1024, step)) for step in (128, 32, 1))
 
 
 def assign_thread_sets(body: list[Stmt], everyone: ThreadSet) -> Callable[[Expr], bool]:
     """Returns a test of whether a value may differ among the threads of a block."""
-    analysis = _ThreadSets()
+    analysis = _ThreadSets(everyone)
     while analysis.changed:  # a variable may turn out to vary only after its first use, in a loop
         analysis.changed = False
         analysis.visit(body, everyone, _BLOCK, None)
@@ -65,25 +68,34 @@ def _selected(threads: ThreadSet, test: Expr) -> ThreadSet:
 
 
 class _ThreadSets:
-    def __init__(self) -> None:
+    def __init__(self, everyone: ThreadSet) -> None:
         self.spread: dict[Var | Stmt | Buffer, int] = defaultdict(int, {THREAD: _THREAD, WARPGROUP: _WARPGROUP})
-        self.owners: dict[Var, ThreadSet] = {}  # the threads that declared a variable, and so can see it
-        self.changed = True
+        self.everyone, self.changed = everyone, True
+        self.of_tests: dict[Expr, int] = {}
 
     def spread_of(self, *values: Expr) -> int:
         nodes = (node for value in values if not value.pure for node in walk_expr(value))
         arrays = [node.buffer.root for node in nodes if isinstance(node, Load) and node.buffer.scope is Scope.LOCAL]
         subjects: list[Var | Buffer] = [*arrays, *(var for value in values for var in value.free)]
-        return max((self.spread[subject] for subject in subjects), default=_BLOCK)
+        return reduce(operator.or_, (self.spread[subject] for subject in subjects), _BLOCK)
+
+    def spread_of_test(self, test: Expr) -> int:
+        """Exact for a test on the thread's index alone."""
+        if (spread := self.spread_of(test)) != _THREAD or not (plain := expand(test)).pure or plain.free != {THREAD}:
+            return spread
+        if test not in self.of_tests:
+            changes = np.flatnonzero(np.diff(in_each_thread(plain, self.everyone)[0])) + 1
+            self.of_tests[test] = sum(1 << thread for thread in changes.tolist())
+        return self.of_tests[test]
 
     def widen(self, subject: Var | Stmt | Buffer, spread: int) -> None:
-        if spread > self.spread[subject]:
-            self.spread[subject], self.changed = spread, True
+        if spread & ~self.spread[subject]:
+            self.spread[subject], self.changed = self.spread[subject] | spread, True
 
     @staticmethod
     def under(threads: ThreadSet, spread: int) -> ThreadSet:
-        one_warpgroup = threads.first // 128 == (threads.first + threads.count - 1) // 128
-        same = spread == _BLOCK or threads.count == 1 or (spread == _WARPGROUP and one_warpgroup)
+        inside = (1 << threads.count) - 2 << threads.first
+        same = not any(spread & inside << 128 * copy for copy in range(threads.copies))
         return threads if same else replace(threads, divergent=True)
 
     def narrowed(self, threads: ThreadSet, test: Expr) -> ThreadSet:
@@ -102,34 +114,31 @@ class _ThreadSets:
             spread = self.spread_of(*stmt.expressions())
             match stmt:
                 case Let(value=Op(op="uniform")):
-                    self.widen(stmt.var, min(spread, _WARPGROUP))
-                case Let():
-                    self.widen(stmt.var, spread)
-                case Assign(declares=True):
-                    self.owners[stmt.var] = threads
+                    self.widen(stmt.var, _WARPGROUP if spread else _BLOCK)
+                case Let() | Assign(declares=True):
                     self.widen(stmt.var, spread)
                 case Assign():
-                    by_all_owners = threads == self.owners.get(stmt.var) and not threads.divergent
-                    self.widen(stmt.var, max(spread, min(control, _WARPGROUP) if by_all_owners else control))
+                    self.widen(stmt.var, spread | control)
                 case Store() if stmt.buffer.scope is Scope.LOCAL:
-                    self.widen(stmt.buffer.root, max(spread, control))
+                    self.widen(stmt.buffer.root, spread | control)
                 case Fill() if stmt.target.buffer.scope is Scope.LOCAL:
-                    self.widen(stmt.target.buffer.root, max(spread, control))
+                    self.widen(stmt.target.buffer.root, spread | control)
                 case Copy() if stmt.target.buffer.scope is Scope.LOCAL:
                     self.widen(stmt.target.buffer.root, _THREAD)
                 case Call():
                     for result in stmt.results:
-                        self.widen(result, _THREAD if stmt.instruction.touches_memory else spread)
+                        self.widen(result, _THREAD if stmt.instruction.touches_memory or spread & ~_WARP else spread)
                 case Break() | Continue() if loop is not None:
                     self.widen(loop, _THREAD if threads != loop.threads or threads.divergent else _BLOCK)
                 case If():
+                    spread = reduce(operator.or_, map(self.spread_of_test, conjuncts(stmt.condition)))
                     for inner, test in zip(stmt.blocks, (stmt.condition, ~stmt.condition), strict=True):
-                        self.visit(inner, self.narrowed(threads, test), max(control, spread), loop)
+                        self.visit(inner, self.narrowed(threads, test), control | spread, loop)
                 case For() | Loop():
-                    spread = max(spread, self.spread[stmt])
+                    spread |= self.spread[stmt]
                     if isinstance(stmt, For):
                         self.widen(stmt.var, spread)
-                    self.visit(stmt.body, self.under(threads, spread), max(control, spread), stmt)
+                    self.visit(stmt.body, self.under(threads, spread), control | spread, stmt)
                 case Parallel():
                     for var in stmt.vars:
                         self.widen(var, _THREAD)
@@ -139,4 +148,4 @@ class _ThreadSets:
                     if stmt.members.first < threads.first or end > threads.first + threads.count * threads.copies:
                         raise KernelError(f"this role needs threads that do not run here: only {threads} do", stmt.site)
                     members = replace(stmt.members, divergent=threads.divergent)
-                    self.visit(stmt.body, members, max(control, _WARPGROUP), loop)
+                    self.visit(stmt.body, members, control | _WARPGROUP, loop)

@@ -1,6 +1,7 @@
 """Pipelines loops without a producer: the author's threads start each iteration's copies early, by `cp.async`."""
 
 from dataclasses import replace
+from itertools import groupby
 
 from tilewright._compiler.analysis.accesses import changed_by, touched_by
 from tilewright._compiler.analysis.control_flow import leaves_its_loop
@@ -56,8 +57,29 @@ def pipeline_with_cp_async(program: Program, refills: list[Refill], most_stages:
                     block[position : position + 1] = pipelined
         return found
 
-    visit(program.body)
+    if not visit(program.body) and program.regroups_accesses:
+        _start_together(refills)
     drop_unused_tiles(program, {refill.tile for refill in refills})
+
+
+def _start_together(refills: list[Refill]) -> None:
+    """Neighbouring loads that no pipeline takes then wait for memory once, and not once each."""
+    suited = {refill.copy for refill in refills if _suits_cp_async(refill)}
+    sources = {refill.copy: refill.source for refill in refills}
+    for block in {id(refill.block): refill.block for refill in refills}.values():
+        with builder.into([]) as regrouped:
+            for is_suited, group in groupby(block, lambda stmt: stmt in suited):
+                run = list(group)
+                copies = [stmt for stmt in run if is_suited and isinstance(stmt, Copy)]
+                tiles = {copy.target.buffer for copy in copies}
+                if len(tiles) < max(len(run), 2) or any(touched_by([x]) & tiles != {x.target.buffer} for x in copies):
+                    regrouped.extend(run)
+                    continue
+                regrouped.extend(replace(copy, source=sources[copy], asynchronous=True) for copy in copies)
+                with builder.standing_for(run[-1]):
+                    builder.call(AsyncCopyCommit())
+                    builder.call(AsyncCopyWait(0))
+        block[:] = regrouped
 
 
 def _leading_names(refill: Refill) -> list[Let]:
@@ -81,6 +103,10 @@ def _can_prefetch(refill: Refill, loop: For) -> bool:
     for buffer in touched_by(leading) - {refill.tile}:
         if may_change(buffer, changed) if buffer.scope is Scope.GLOBAL else buffer in changed:
             return False
+    return _suits_cp_async(refill)
+
+
+def _suits_cp_async(refill: Refill) -> bool:
     (copy,) = expand_copies([replace(refill.copy, source=refill.source)])
     (store,) = copy.blocks[0]
     assert isinstance(copy, Parallel) and isinstance(store, Store) and isinstance(store.value, Load)

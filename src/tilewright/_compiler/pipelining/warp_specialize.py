@@ -79,8 +79,8 @@ class Specialization:
 
 def warp_specialize(program: Program, refills: list[Refill], most_stages: int) -> Specialization | None:
     """None if no copy can go to a producer."""
-    calls = (stmt.instruction for stmt in walk(program.body) if isinstance(stmt, Call))
-    if program.is_scheduled or any(x.needs() or isinstance(x, sync.NamedBarrier) for x in calls):
+    calls = (stmt for stmt in walk(program.body) if isinstance(stmt, Call))
+    if program.is_scheduled or not all(_suits_a_consumer(call, program) for call in calls):
         return None
     if program.threads % 32 or not _leaves_registers(program):
         return None
@@ -93,6 +93,13 @@ def warp_specialize(program: Program, refills: list[Refill], most_stages: int) -
     start = next(at for at, stmt in enumerate(program.body) if chosen[0].copy in set(walk([stmt])))
     chosen = [refill for refill in fitting if refill.copy in program.body[:start]] + chosen
     return _Specializer(program, chosen, most_stages).run(slicer)
+
+
+def _suits_a_consumer(call: Call, program: Program) -> bool:
+    """Barrier 0 would count the producer too, and one inside a loop could meet those of the ping-pong."""
+    if isinstance(call.instruction, sync.NamedBarrier):
+        return call in program.body and next(call.expressions()).lo > 0
+    return not call.instruction.needs()
 
 
 def _held_by_wgmmas(program: Program) -> int:

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tilewright._compiler.analysis.accesses import own_accesses
+from tilewright._compiler.analysis.accesses import is_async_copy, own_accesses
+from tilewright._compiler.analysis.disjoint import kept_apart
 from tilewright._ir.buffers import Buffer
 from tilewright._ir.instructions import sync
 from tilewright._ir.instructions.memory import AsyncCopyWait, Atomic
 from tilewright._ir.instructions.tma import TmaStoreWait
 from tilewright._ir.statements import (
+    BLOCK,
     Break,
     Call,
     Continue,
@@ -67,11 +69,9 @@ class _Effects:
             unfenced_reads=self.unfenced_reads - covered,
         )
 
-    def conflicts(self, later: _Effects) -> bool:
+    def conflicts(self, later: _Effects) -> Buffers:
         plain, later_plain = self.reads | self.writes, later.reads | later.writes
-        return bool(
-            self.writes & later_plain or plain & later.writes or self.atomics & later_plain or plain & later.atomics
-        )
+        return (self.writes | self.atomics) & later_plain | plain & (later.writes | later.atomics)
 
 
 def _roots(*buffers: Buffer) -> Buffers:
@@ -127,18 +127,20 @@ def insert_barriers(body: list[Stmt], threads: ThreadSet, inferred: bool) -> Non
     """In an `inferred` kernel one barrier before a loop stands for one in each iteration, and tensors may overlap."""
     loads = (stmt for stmt in walk(body) if isinstance(stmt, TmaCopy) and stmt.barrier is not None)
     refilled = _roots(*(load.target.buffer for load in loads))
-    _Ordering(body, threads, inferred, refilled).visit(body, _Effects())
+    apart = kept_apart(body, frozenset(BLOCK)) if inferred else frozenset()
+    _Ordering(body, threads, inferred, refilled, apart).visit(body, _Effects())
 
 
 class _Ordering:
-    def __init__(self, body: list[Stmt], threads: ThreadSet, inferred: bool, refilled: Buffers) -> None:
+    def __init__(self, body: list[Stmt], threads: ThreadSet, inferred: bool, refilled: Buffers, apart: Buffers) -> None:
+        self.apart = apart  # here each thread keeps to its own elements of these
         self.threads, self.inferred, self.refilled = threads, inferred, refilled
-        self.at_exits = _Effects()
+        self.at_exits, self.fixed = _Effects(), frozenset(BLOCK)
         statements = list(walk(body))
         # An asynchronous operation goes on touching its operands until its wait.
         self.wgmmas = _effects([stmt for stmt in statements if isinstance(stmt, Wgmma)]).reads
         self.stores = _effects([s for s in statements if isinstance(s, TmaCopy) and s.barrier is None]).reads
-        self.copies = _effects([s for s in statements if isinstance(s, Parallel) and s.asynchronous]).writes
+        self.copies = _effects([stmt for stmt in statements if is_async_copy(stmt)]).writes
 
     def is_ours(self, stmt: Stmt) -> bool:
         inner = [child.threads for block in stmt.blocks for child in block]
@@ -172,7 +174,7 @@ class _Ordering:
             crossing |= _in_global(touched)
         if crossing:
             return [Call(sync.ProxyFence(everywhere=bool(_in_global(crossing)))), Sync()]
-        if pending.conflicts(coming):
+        if pending.conflicts(coming) - self.apart:
             return [Sync()]
         # An arrival does not wait for `ld.shared`, so without a fence the next TMA load could overtake it.
         if touched & self.refilled and not self.is_ours(unit[0]) and any(map(_signals, walk(unit))):
@@ -190,7 +192,7 @@ class _Ordering:
         for inner in unit:
             self.order_inside(inner)
         loaded = _roots(*(s.target.buffer for s in walk(unit) if isinstance(s, TmaCopy)))
-        if isinstance(stmt, Parallel) and stmt.asynchronous:  # its wait brings its stores
+        if is_async_copy(stmt):  # its wait brings its stores
             effects = _Effects(effects.reads, unfenced_reads=effects.unfenced_reads)
         pending |= replace(effects, writes=effects.writes - (loaded - effects.unfenced))  # an mbarrier orders those
         for inner in walk(unit):
@@ -207,10 +209,13 @@ class _Ordering:
     def through(self, stmt: Stmt, pending: _Effects) -> _Effects:
         if isinstance(stmt, If):
             return self.visit(stmt.body, pending) | self.visit(stmt.otherwise, pending)
-        outer, self.at_exits = self.at_exits, _Effects()
+        outer, self.at_exits = (self.at_exits, self.apart, self.fixed), _Effects()
+        if self.inferred and isinstance(stmt, For | Loop) and not _opens_with_barrier(stmt):
+            self.apart |= kept_apart([stmt], self.fixed)  # a barrier before the loop orders all that came earlier
+        self.fixed |= {stmt.var} if isinstance(stmt, For) else set()
         while (grown := pending | self.visit(stmt.blocks[0], pending) | self.at_exits | _own_effects(stmt)) != pending:
             pending = grown
-        self.at_exits = outer
+        self.at_exits, self.apart, self.fixed = outer
         return pending
 
     def order_inside(self, stmt: Stmt) -> None:
@@ -219,4 +224,4 @@ class _Ordering:
         tested = _own_effects(stmt) if self.inferred else _Effects()
         for block in stmt.blocks:
             if block and not block[0].threads.divergent:
-                _Ordering(block, block[0].threads, self.inferred, self.refilled).visit(block, tested)
+                _Ordering(block, block[0].threads, self.inferred, self.refilled, self.apart).visit(block, tested)

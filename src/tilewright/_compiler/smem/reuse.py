@@ -3,14 +3,14 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from tilewright._compiler.analysis.accesses import own_footprint
+from tilewright._compiler.analysis.accesses import is_async_copy, own_footprint
 from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._ir.buffers import Buffer
 from tilewright._ir.dtypes import uint8
 from tilewright._ir.expr import Var
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.program import Program, shared_tile
-from tilewright._ir.statements import Copy, For, Let, Loop, Parallel, Role, Stmt, TmaCopy, Wgmma, walk
+from tilewright._ir.statements import For, Let, Loop, Parallel, Role, Stmt, TmaCopy, Wgmma, walk
 
 _PLENTY = 48 * 1024  # up to here shared memory hardly limits how many blocks run, and tiles keep their own bytes
 
@@ -19,11 +19,7 @@ def tiles_of_the_author(program: Program) -> set[Buffer]:
     """The tiles whose accesses the author orders, so that the compiler cannot tell when they are free."""
     if program.is_scheduled:
         return set(program.tiles)
-    asynchronous = (
-        stmt
-        for stmt in walk(program.body)
-        if isinstance(stmt, TmaCopy | Wgmma) or (isinstance(stmt, Copy) and stmt.asynchronous)
-    )
+    asynchronous = (stmt for stmt in walk(program.body) if isinstance(stmt, TmaCopy | Wgmma) or is_async_copy(stmt))
     return {buffer for stmt in asynchronous for buffer, _ in own_footprint(stmt)}
 
 

@@ -165,6 +165,17 @@ class AsyncCopyWait(Instruction):
 
 
 @dataclass(frozen=True)
+class AsyncCopyHold(Instruction):
+    """(mbarrier). Its phase does not end before this thread's earlier copies have landed. This is no arrival."""
+
+    def ptx(self) -> str:
+        return "cp.async.mbarrier.arrive.shared.b64 [$0];"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> None:
+        hardware.arrive_after_copies(args[0], arrivals=0)
+
+
+@dataclass(frozen=True)
 class LinePrefetch(Instruction):
     """(global address). A hint that brings a line into the L2 cache."""
 

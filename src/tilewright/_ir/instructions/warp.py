@@ -21,20 +21,27 @@ def require_whole_warps(hardware: Hardware, name: str) -> None:
 
 @dataclass(frozen=True)
 class Shuffle(Instruction):
-    """(value, lane or distance) -> another lane's value, or our own where that lane does not exist."""
+    """(value, lane or distance) -> another lane's value, or our own where that lane does not exist.
+
+    The lanes form groups of `width`. Only "bfly" reaches outside its own, and only into earlier ones.
+    """
 
     mode: Literal["bfly", "idx", "up", "down"]
+    width: int = 32
     together = 32
     touches_memory = False
 
     def ptx(self) -> str:
-        return f"shfl.sync.{self.mode}.b32 $2, $0, $1, {0 if self.mode == 'up' else 31}, 0xffffffff;"
+        limits = (32 - self.width) << 8 | (0 if self.mode == "up" else 31)
+        return f"shfl.sync.{self.mode}.b32 $2, $0, $1, {limits}, 0xffffffff;"
 
     def simulate(self, hardware: Hardware, *args: Any) -> Any:
         require_whole_warps(hardware, "a shuffle")
-        value, step = args[0], args[1] & 31
-        lane = {"bfly": _LANES ^ step, "idx": _LANES * 0 + step, "up": _LANES - step, "down": _LANES + step}[self.mode]
-        source = np.where((lane >= 0) & (lane < 32), _THREADS - _LANES + lane, _THREADS)
+        value, step, first = args[0], args[1] & 31, _LANES // self.width * self.width
+        lanes = {"bfly": _LANES ^ step, "idx": first + step % self.width, "up": _LANES - step, "down": _LANES + step}
+        lane = lanes[self.mode]
+        exists = lane >= first if self.mode == "up" else lane < first + self.width
+        source = np.where(exists, _THREADS - _LANES + lane, _THREADS)
         value, source = np.broadcast_arrays(value, source)
         return np.take_along_axis(value, source, axis=-1)
 
@@ -64,6 +71,24 @@ class Vote(Ballot):
 
     def simulate(self, hardware: Hardware, *args: Any) -> Any:
         return (super().simulate(hardware, *args) != 0).astype(np.uint32)
+
+
+@dataclass(frozen=True)
+class MatchAny(Instruction):
+    """(32 bits) -> one bit for each lane that has the same."""
+
+    together = 32
+    touches_memory = False
+
+    def ptx(self) -> str:
+        return "match.any.sync.b32 $1, $0, 0xffffffff;"
+
+    def simulate(self, hardware: Hardware, *args: Any) -> Any:
+        require_whole_warps(hardware, "a match")
+        values = args[0] + np.zeros(128, np.uint32)
+        warps = values.reshape(*values.shape[:-1], 4, 32)
+        bits = (warps[..., None] == warps[..., None, :]).astype(np.uint32) << np.arange(32, dtype=np.uint32)
+        return bits.sum(axis=-1, dtype=np.uint32).reshape(values.shape)
 
 
 @dataclass(frozen=True)

@@ -2,27 +2,23 @@
 
 # ruff: noqa: F401
 
+import sys as _sys
+
 from tilewright.compat._hooks.drop_in import LIBRARIES, not_offered
-from tilewright.compat.tilelang import autotuner, language, layout, math, profiler, tvm
+from tilewright.compat.tilelang import autotuner, contrib, language, layout, math, profiler, transform, tvm, utils
+from tilewright.compat.tilelang._tvm_finder import TvmFinder as _TvmFinder
+from tilewright.compat.tilelang.jit import compile, jit, par_compile
 from tilewright.compat.tilelang.math import cdiv, next_power_of_2
+from tilewright.compat.tilelang.transform import PassConfigKey
+from tilewright.compat.tilelang.tvm import DataType
 from tilewright.language._autotune import autotune
-from tilewright.language._jit import compile, jit, par_compile
 from tilewright.language._jit_kernel import JITKernel
 from tilewright.language._profiler import Profiler, TensorSupplyType
 
 __version__ = LIBRARIES["tilelang"].version
 __getattr__ = not_offered(__name__)
 
-
-class _AnyKey(type):
-    def __getattr__(cls, name: str) -> str:
-        if not name.isupper():
-            raise AttributeError(name)
-        return name.lower().replace("_", ".", 1)
-
-
-class PassConfigKey(metaclass=_AnyKey):
-    """Has every member, each equal to its key: `TL_ENABLE_FAST_MATH` is "tl.enable_fast_math"."""
+_sys.meta_path.append(_TvmFinder())
 
 
 def set_log_level(level: object) -> None:

@@ -40,7 +40,13 @@ class AutoTuner:
         self._trial = Trial(**trial)
         return self
 
+    def _compiled(self, config: Config) -> JITKernel:
+        values = dict(config)
+        passes = {**(self._options.get("pass_configs") or {}), **values.pop("pass_configs", {})}
+        options: dict[str, Any] = {**self._options, "pass_configs": passes}
+        return compile(self._function(**values), **options)
+
     def run(self, warmup: float = 25, rep: float = 100, **scheduling: Any) -> AutotuneResult:
         trial = replace(self._trial, warmup=warmup, rep=rep)
-        best = trial.fastest(self._configs, lambda config: compile(self._function(**config), **self._options))
+        best = trial.fastest(self._configs, self._compiled)
         return AutotuneResult(best, best.config, best.latency, best.ref_latency)

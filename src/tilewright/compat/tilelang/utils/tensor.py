@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from tilewright._ir.dtypes import as_dtype
 from tilewright._runtime.kernel import device_of
 from tilewright.compat._hooks.drop_in import not_offered
 from tilewright.language._profiler import KernelParam, TensorSupplyType, torch_assert_close
@@ -15,4 +16,4 @@ __getattr__ = not_offered(__name__)
 def get_tensor_supply(
     supply_type: TensorSupplyType = TensorSupplyType.Integer,
 ) -> Callable[[KernelParam], torch.Tensor]:
-    return lambda param: supply_type.tensor(param.shape, param.dtype, device_of(()))
+    return lambda param: supply_type.tensor(param.shape, as_dtype(param.dtype), device_of(()))

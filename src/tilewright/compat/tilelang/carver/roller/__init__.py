@@ -1,4 +1,4 @@
-"""Programs import this name without using it. There is no TVM beneath."""
+"""The roller is not offered. Give the tuner a list of configurations."""
 
 from tilewright.compat._hooks.drop_in import not_offered
 

@@ -1,0 +1,5 @@
+"""TileLang's compiler is not offered."""
+
+from tilewright.compat._hooks.drop_in import not_offered
+
+__getattr__ = not_offered(__name__)
