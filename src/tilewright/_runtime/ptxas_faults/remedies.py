@@ -3,12 +3,13 @@
 from tilewright._compiler.codegen.printer import print_cuda
 from tilewright._ir.program import Lowered
 from tilewright._runtime import nvrtc
-from tilewright._runtime.ptxas_faults import dropped_negation, stale_index, unwrapped_negation
+from tilewright._runtime.ptxas_faults import compared_clamp, dropped_negation, stale_index, unwrapped_negation
 
 FAULTS = {
     "dropped negation": dropped_negation.is_at_risk,
     "stale index": stale_index.is_at_risk,
     "unwrapped negation": unwrapped_negation.is_at_risk,
+    "compared clamp": compared_clamp.is_at_risk,
 }
 
 # ptxas sees through a move, but not through a permutation that leaves each byte in place.
@@ -30,7 +31,8 @@ def _source(lowered: Lowered, avoided: set[str]) -> str:
         read_through="hide" if "stale index" in avoided else None,
         narrow_through="hide" if "unwrapped negation" in avoided else None,
     )
-    return f"{_HIDE}{_HIDDEN_EXTREMA * ('dropped negation' in avoided)}#line 1\n{source}" if avoided else source
+    hides_extrema = not avoided.isdisjoint(("dropped negation", "compared clamp"))
+    return f"{_HIDE}{_HIDDEN_EXTREMA * hides_extrema}#line 1\n{source}" if avoided else source
 
 
 def compile_kernel(lowered: Lowered, architecture: str) -> nvrtc.Compiled:
