@@ -139,7 +139,8 @@ def test_dropout_follows_the_mode_and_the_seed():
 def test_continuous_batching(place, kind, uses_pages, calls, monkeypatch):
     """Each token that is made must be the best, or as good as that within rounding, for `eager` in float32."""
     batching = transformers.generation.continuous_batching
-    if not hasattr(batching.ContinuousBatchingManager, "switch_to_cb_friendly_attn"):
+    has_pages = hasattr(getattr(transformers, "ContinuousBatchingConfig", None), "page_size")
+    if not has_pages or not hasattr(batching.ContinuousBatchingManager, "switch_to_cb_friendly_attn"):
         pytest.skip("this release of Transformers has another kind of continuous batching")
     if place == "cpu":  # Transformers keeps block tables for GPUs
         monkeypatch.setattr(batching.initialization, "ensure_block_table_is_available", lambda *_: None)

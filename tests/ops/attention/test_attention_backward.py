@@ -84,6 +84,14 @@ def test_deterministic_gradients_have_the_same_bits(size, options):
         assert all(map(torch.equal, first, gradients(attend, tensors, dout)))
 
 
+@pytest.mark.parametrize("size", [256, *(pytest.param(size, marks=slow) for size in (64, 128, 192, 512))])
+def test_keys_that_no_query_sees_before_others_in_one_block(size):
+    """Wide heads send their gradients out through the values' tile, which the next keys' values come into."""
+    tensors, sequences = packed("cpu", [0, 20, 0, 20], [40, 30, 9, 30], heads=1, size=size)
+    with tw.simulate(sms=1):
+        check_gradients(*tensors, **sequences)
+
+
 def test_one_key_for_each_query_in_float16(device):
     """Past the end of the keys, exp(0 - lse) overflows."""
     (q, k, v), sequences = packed(device, [76, 34, 146], [1, 1, 1], size=32, dtype=torch.float16)

@@ -78,6 +78,8 @@ class Producer:
                     self._draw(scheduler)
                     has_drawn = True
                 is_first = False
+            if not self.config.out_stages and is_first:  # see `Consumer.run`
+                self._load_keys(tile)
             if not has_drawn:
                 self._draw(scheduler)
 

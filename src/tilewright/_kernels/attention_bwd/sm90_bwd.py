@@ -54,19 +54,25 @@ class Consumer:
                 elif acc_dv is not None:
                     self._walk_for_dv(tile, kv_stage, acc_dv)
                 block.keys.pipeline.release_by_warp(kv_stage)
+            elif not config.out_stages:  # the zeros go out through the values' tile, so it must be this tile's
+                self._wait_for_keys(kv_stage)
+                block.keys.pipeline.release_by_warp(kv_stage)
             self._store(tile, acc_dk, acc_dv, waits)
             if not config.out_stages:
                 block.epilogue.finish()
-                if has_steps:
-                    block.values.pipeline.release_by_warp(kv_stage)
+                block.values.pipeline.release_by_warp(kv_stage)
         block.epilogue.finish()
+
+    @T.macro
+    def _wait_for_keys(self, kv_stage: T.Expr) -> None:
+        T.mbarrier_wait_parity(self.block.values.pipeline.full[kv_stage], self.kv_state.phase)
+        self.kv_state.consumer_wait()
 
     @T.macro
     def _walk(self, tile: KeyTile, kv_stage: T.Expr, acc_dk: T.RegisterTile, acc_dv: T.RegisterTile | None) -> None:
         block, config, scores = self.block, self.config, KeyScores(self.block, tile, self.index)
         keys, values, is_first = block.keys.tiles[kv_stage], block.values.tiles[kv_stage], T.alloc_var(T.int32, 1)
-        T.mbarrier_wait_parity(block.values.pipeline.full[kv_stage], self.kv_state.phase)
-        self.kv_state.consumer_wait()
+        self._wait_for_keys(kv_stage)
         self.dq.begin_tile()
         for step in steps(tile, self.arguments.schedule, self.arguments.scoring.lists):
             q_stage = self.q_state.consumer_wait()
