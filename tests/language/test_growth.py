@@ -66,6 +66,20 @@ def test_a_chain_that_is_longer_than_the_stack(device, form):
     expect(device, X, right, threads=32)(form(step, 1200))
 
 
+def test_nested_conversions_to_fp4(device):
+    """Each step rounds to one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6: 6 goes to 4, 3, 2, 1.5 and 1."""
+
+    def step(value, table):
+        return T.float32(T.float4_e2m1fn(value * 0.7))
+
+    @expect(device, X, torch.ones(32), threads=32)
+    def kernel(X, Out):
+        for i in T.Parallel(32):
+            Out[i] = repeated(step, 5, T.float32(T.max(X[i] // 32, 6)), None)
+
+    assert len(kernel.get_kernel_source()) < 50_000
+
+
 def test_a_long_sum_and_a_high_power(device):
     @expect(device, X, torch.tensor([X.sum() * 20, pow(3, 5000, 2**32)]), threads=1)
     def _(X, Out):

@@ -17,6 +17,7 @@ from tilewright._compiler.analysis.accesses import own_footprint
 from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Load, Scope
+from tilewright._ir.dtypes import float4_e2m1fn
 from tilewright._ir.expr import Expr, Mutable, Var, rewrite
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.source import KernelError
@@ -141,7 +142,8 @@ class ReadMarker(Tracer):
         return value
 
     def computed(self, value: Any) -> Any:
-        if value.size <= _LARGEST and value.depth <= _DEEPEST:
+        # A conversion to FP4 becomes arithmetic that uses its operand ten times, so those must not nest.
+        if value.size <= _LARGEST and value.depth <= _DEEPEST and value.dtype is not float4_e2m1fn:
             return value
         return builder.let(value, "partial")
 
