@@ -9,7 +9,7 @@ demo: $(READY)
 	$(BIN)/tilewright demo
 
 test: lint
-	$(BIN)/python -m pytest -n 2 -m "not slow"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
 test-all: lint
 	$(BIN)/python -m pytest -n auto

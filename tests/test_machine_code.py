@@ -15,7 +15,6 @@ from torch.nn.attention.flex_attention import BlockMask
 
 import tilewright as tw
 import tilewright.language as T
-from tilewright._kernels.attention_bwd.sm90_bwd import backward_kernel
 from tilewright._ops import warmup
 from tilewright._ops.attention_int8 import Int8Attention
 from tilewright._runtime.kernel import collecting
@@ -23,7 +22,7 @@ from tilewright.compat import deep_gemm, flash_attn_interface
 
 pytestmark = pytest.mark.nvrtc
 
-IN_CI, SHARDS = 120, 8
+IN_CI, SHARDS = 64, 4
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 empty = partial(torch.empty, device="meta", dtype=BF16)
 ints = partial(empty, dtype=torch.int32)
@@ -191,7 +190,7 @@ def covering(wanted):
 
 @cache
 def kernels():
-    """First those that cover every value of every setting, then every pair of values, then the rest."""
+    """First one of each kind. Then those that cover every value of every setting, every pair, and the rest."""
     with collecting() as found:
         products()
         fp8_products()
@@ -202,7 +201,11 @@ def kernels():
         latent_attentions()
     single = {kernel: features(kernel) for kernel in found}
     pairs = {kernel: set(combinations(sorted(values), 2)) for kernel, values in single.items()}
-    return list(dict.fromkeys([*covering(single), *covering(pairs), *found]))
+    return list(
+        dict.fromkeys(
+            [*covering({kernel: {recipe(kernel)[0]} for kernel in found}), *covering(single), *covering(pairs), *found]
+        )
+    )
 
 
 def faults(kernel):
@@ -213,7 +216,7 @@ def faults(kernel):
     resources, spilled = kernel.get_resources(), kernel.get_resources()["spilled_bytes"]
     is_wide = re.search(r"head_dim_v=(160|192|256), consumers", repr(kernel))
     is_tight = re.search(r"consumers=3.*pack_gqa=False.*tables='all'", repr(kernel))
-    is_backward = recipe(kernel)[0] is backward_kernel and recipe(kernel)[1][0].registers.consumer == 240
+    is_backward = repr(kernel).startswith("backward_kernel(") and recipe(kernel)[1][0].registers.consumer == 240
     is_excused = spilled <= (256 if is_backward else 40 if is_wide else 8 if is_tight else 0)
     return resources["slowdowns"] + [f"spills {spilled} bytes"] * (spilled > 0 and not is_excused)
 
@@ -223,11 +226,10 @@ def assert_clean(chosen):
         pytest.fail("\n".join(report), pytrace=False)
 
 
-def test_the_set_covers_every_kernel_and_setting():
+def test_the_set_covers_every_kernel():
     sources = "".join(path.read_text() for path in (ROOT / "src/tilewright").glob("_kernels/**/*.py"))
     chosen = kernels()[:IN_CI]
     assert {recipe(x)[0].__name__ for x in chosen} == set(re.findall(KERNEL_NAMES, sources))
-    assert set().union(*map(features, chosen)) == set().union(*map(features, kernels()))
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))

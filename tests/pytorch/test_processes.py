@@ -44,6 +44,7 @@ def test_flash_attention_is_found_under_run(library):
     if not find_spec(library):
         pytest.skip(f"needs {library}")
     options = ["--report"] if torch.cuda.is_available() else ["--report", "--simulate"]
+    options += ["--only", "flash_attn,flash_attn_interface"]  # PyTorch's own attention is the reference
     ended = python("-m", "tilewright", "run", *options, sys.executable, HERE / "flash_program.py", library)
     assert f"calls on our kernels: {int(ended.stdout)}, on PyTorch: 0," in ended.stderr
 

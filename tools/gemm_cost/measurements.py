@@ -50,9 +50,10 @@ def _label(tiling: Tiling) -> str:
 
 
 def _tiling(label: str) -> Tiling:
-    consumers, rows, block_n, block_k, multicast, *switches, panels = label.split()
-    sizes = map(int, (consumers, rows, block_n, block_k))
-    return Tiling(*sizes, multicast.strip("-"), *(switch == "1" for switch in switches), int(panels))
+    """Fields that a file does not have yet take their defaults."""
+    kinds = Tiling.__annotations__.values()
+    words = zip(kinds, label.split(), strict=False)
+    return Tiling(*(kind(int(word)) if kind in (int, bool) else word.strip("-") for kind, word in words))
 
 
 def write(path: Path, gpu: str, sms: int, measured: dict[Problem, Times]) -> None:

@@ -33,13 +33,14 @@ def test_random_problems_in_plain_pytorch(seed):
     check_random_gradients(seed, "cpu", [(8, 8), (24, 40)], longest=100)
 
 
-@pytest.mark.parametrize("seed", [2, 5, *(pytest.param(seed, marks=slow) for seed in range(6, 30))])
+@pytest.mark.parametrize("seed", [2, *(pytest.param(seed, marks=slow) for seed in range(5, 30))])
 def test_random_problems_in_the_simulator(seed):
     with tw.simulate(seed=seed):
         check_random_gradients(seed, "cpu", COMMON)
 
 
-@pytest.mark.parametrize("seed", [12, *(pytest.param(seed, marks=slow) for seed in range(13, 24))])
+@slow
+@pytest.mark.parametrize("seed", range(12, 24))
 def test_wide_heads_in_the_simulator(seed):
     with tw.simulate(seed=seed):
         check_random_gradients(seed, "cpu", WIDE)

@@ -3,18 +3,19 @@
 from typing import Any, NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.common.parameters import BOOL, INT, Parameter
 from tilewright._kernels.gemm.config import Config
 from tilewright._kernels.gemm.epilogue import Fused, adding
 from tilewright._kernels.gemm.scheduler import SCHEDULERS, Problem, Scheduler
 
 
-def matrices(name: str, rows: T.Int, columns: T.Int, dtype: str) -> Any:
+def matrices(name: str, rows: T.Int, columns: T.Int, dtype: str) -> Parameter:
     """The annotation of a stack of row-major matrices that TMA can address."""
     strides = T.dynamic(f"{name}_matrix, {name}_pitch", "int64", multiple=16 // T.dtype(dtype).bytes)
     return T.StridedTensor((T.dynamic(f"{name}_count"), rows, columns), (*strides, 1), dtype)
 
 
-def _addend(config: Config, m: T.Int) -> Any:
+def _addend(config: Config, m: T.Int) -> Parameter:
     """The annotation of the tensor to add, which may broadcast."""
     pair = 2 if config.add_in_pairs else 1
     matrix, pitch, step = T.dynamic("add_matrix, add_pitch, add_step", "int64", multiple=pair)
@@ -28,16 +29,16 @@ def _addend(config: Config, m: T.Int) -> Any:
 class Arguments(NamedTuple):
     """Each field holds its annotation at first, and its value inside the kernel."""
 
-    a: Any
-    b: Any
-    out: Any
+    a: T.GlobalTensor
+    b: T.GlobalTensor
+    out: T.GlobalTensor
     add: Any
     groups: Any
-    alignment: Any = T.int32
-    blocks: Any = T.int32
-    raster_m: Any = T.int32
-    evict_a_first: Any = T.bool
-    evict_b_first: Any = T.bool
+    alignment: T.Expr = INT
+    blocks: T.Expr = INT
+    raster_m: T.Expr = INT
+    evict_a_first: T.Expr = BOOL
+    evict_b_first: T.Expr = BOOL
 
     @staticmethod
     def of(config: Config) -> "Arguments":

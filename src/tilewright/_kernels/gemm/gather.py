@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import tilewright.language as T
 from tilewright._kernels.common.epilogue import PANEL_BYTES
+from tilewright._kernels.common.parameters import Parameter
 from tilewright._kernels.common.pipeline import PipelineState, Slot
 
 LOADERS = 128
@@ -13,7 +13,7 @@ LARGEST = 16 * (2**31 - 1)
 ROWS_AT_ONCE = 16  # eight threads copy a panel of a row, so each thread needs one of these rows' numbers
 
 
-def row_list() -> Any:
+def row_list() -> Parameter:
     return T.Tensor(T.dynamic("listed"), "int32", aligned=False)
 
 

@@ -6,6 +6,7 @@ One warp of the producer copies them four bytes at a time, by `cp.async`. Unlike
 from typing import Any, NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.common.parameters import Parameter
 from tilewright._kernels.common.pipeline import Slot
 from tilewright._kernels.gemm.config import SCALE_BLOCK, Config
 from tilewright._kernels.gemm.epilogue import Fused
@@ -14,7 +15,7 @@ from tilewright._kernels.gemm.scheduler import WorkTile
 LOADERS = 32  # threads
 
 
-def _strided(name: str) -> Any:
+def _strided(name: str) -> Parameter:
     shape = T.dynamic(f"{name}_count, {name}_rows, {name}_blocks")
     strides = T.dynamic(f"{name}_matrix, {name}_pitch, {name}_step", "int64")
     return T.StridedTensor(shape, strides, "float32", aligned=False)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.common.parameters import BOOL, INT
 from tilewright._kernels.common.pipeline import PingPong, Pipeline, PipelineState, Slot
 from tilewright._kernels.gemm import gather, roles, sm90
 from tilewright._kernels.gemm.arguments import matrices
@@ -23,14 +24,14 @@ _KEPT_ADDRESSES = 6  # the producer's registers hold so many copies' addresses f
 class Arguments(NamedTuple):
     """With an activation, `a` is the gate's matrices. `listed` names the row of `b` that each column of a tile is."""
 
-    a: Any
+    a: T.GlobalTensor
     a_up: Any
-    b: Any
+    b: T.GlobalTensor
     listed: Any
     tiles: Any
-    blocks: Any = T.int32
-    raster_n: Any = T.int32
-    evict_a_first: Any = T.bool
+    blocks: T.Expr = INT
+    raster_n: T.Expr = INT
+    evict_a_first: T.Expr = BOOL
 
     @staticmethod
     def of(config: Config) -> "Arguments":
