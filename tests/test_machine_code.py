@@ -6,7 +6,7 @@ Calls on meta tensors choose the configurations, so these are the kernels that u
 import dataclasses
 import re
 from functools import cache, partial
-from itertools import combinations, product
+from itertools import product
 
 import pytest
 import torch
@@ -189,8 +189,7 @@ def covering(wanted):
 
 
 @cache
-def kernels():
-    """First one of each kind. Then those that cover every value of every setting, every pair, and the rest."""
+def all_kernels():
     with collecting() as found:
         products()
         fp8_products()
@@ -199,13 +198,15 @@ def kernels():
         backward_passes()
         indexers()
         latent_attentions()
-    single = {kernel: features(kernel) for kernel in found}
-    pairs = {kernel: set(combinations(sorted(values), 2)) for kernel, values in single.items()}
-    return list(
-        dict.fromkeys(
-            [*covering({kernel: {recipe(kernel)[0]} for kernel in found}), *covering(single), *covering(pairs), *found]
-        )
-    )
+    return list(dict.fromkeys(found))
+
+
+@cache
+def kernels_in_ci():
+    """One of each kind, and then those that cover the most values of the settings."""
+    kinds = covering({kernel: {recipe(kernel)[0]} for kernel in all_kernels()})
+    values = covering({kernel: features(kernel) for kernel in all_kernels()})
+    return list(dict.fromkeys([*kinds, *values]))[:IN_CI]
 
 
 def faults(kernel):
@@ -228,19 +229,19 @@ def assert_clean(chosen):
 
 def test_the_set_covers_every_kernel():
     sources = "".join(path.read_text() for path in (ROOT / "src/tilewright").glob("_kernels/**/*.py"))
-    chosen = kernels()[:IN_CI]
+    chosen = kernels_in_ci()
     assert {recipe(x)[0].__name__ for x in chosen} == set(re.findall(KERNEL_NAMES, sources))
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_the_covering_set(shard):
-    assert_clean(kernels()[shard:IN_CI:SHARDS])
+    assert_clean(kernels_in_ci()[shard::SHARDS])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_the_rest(shard):
-    assert_clean(kernels()[IN_CI + shard :: SHARDS])
+    assert_clean([x for x in all_kernels() if x not in kernels_in_ci()][shard::SHARDS])
 
 
 def test_a_spill_is_noticed():

@@ -135,7 +135,14 @@ def test_dropout_follows_the_mode_and_the_seed():
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("kind", "uses_pages"), [("llama", False), ("llama", True), ("gemma2", False)])
+@pytest.mark.parametrize(
+    ("kind", "uses_pages"),
+    [
+        ("llama", True),
+        pytest.param("llama", False, marks=pytest.mark.slow),
+        pytest.param("gemma2", False, marks=pytest.mark.slow),
+    ],
+)
 def test_continuous_batching(place, kind, uses_pages, calls, monkeypatch):
     """Each token that is made must be the best, or as good as that within rounding, for `eager` in float32."""
     batching = transformers.generation.continuous_batching

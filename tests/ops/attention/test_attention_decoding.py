@@ -21,7 +21,9 @@ def choices(monkeypatch):
 
 
 @pytest.mark.parametrize("splits", [1, 3])
-@pytest.mark.parametrize("size", [40, 128, 192])
+@pytest.mark.parametrize(
+    "size", [128, pytest.param(40, marks=pytest.mark.slow), pytest.param(192, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_masks_and_scores(device, choices, monkeypatch, layout, size, splits):
     monkeypatch.setattr(division, "_decode_splits", lambda *sizes: splits)

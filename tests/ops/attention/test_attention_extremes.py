@@ -34,7 +34,8 @@ def test_a_masked_key_has_no_weight_however_large_its_value(device):
 
 
 @pytest.mark.parametrize(
-    ("queries", "heads", "size"), [(1, 20, 64), (1, 6, 40), (2, 7, 256), (100, 1, 64), (100, 1, 512)]
+    ("queries", "heads", "size"),
+    [(1, 20, 64), (1, 6, 40), (2, 7, 256), (100, 1, 64), pytest.param(100, 1, 512, marks=pytest.mark.slow)],
 )
 def test_few_tiles_share_their_keys_and_repeat_their_bits(device, queries, heads, size):
     q, (k, v) = randn(1, queries, heads, size, device=device), randn(2, 1, 1500, 1, size, device=device)

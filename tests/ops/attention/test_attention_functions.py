@@ -101,7 +101,7 @@ def test_a_bias_has_a_gradient(shape):
     check_functions(q, k, v, score=(make, [torch.randn(shape)]), attend=attend)
 
 
-@pytest.mark.parametrize("name", ["slopes", "distances"])
+@pytest.mark.parametrize("name", ["distances", pytest.param("slopes", marks=pytest.mark.slow)])
 def test_captured_tensors_learn(device, name):
     check_functions(*operands(device, 1, 70, 130), score=score_mods(2, 70, 130, device)[name])
 

@@ -51,7 +51,7 @@ def check_random_step(seed, device, kind, decodes, prompts, context, chunk):
     check_step(new, lengths, device, hint, extras, **model, dtype=dtype, kv_dtype=kv_dtype)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(x, marks=pytest.mark.slow) for x in range(5, 12))])
 def test_any_mix(device, seed):
     check_random_step(seed, device, KINDS[seed % len(KINDS)], decodes=5, prompts=2, context=600, chunk=60)
 
