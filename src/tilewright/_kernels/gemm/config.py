@@ -66,12 +66,12 @@ class Config(NamedTuple):
     b_scales: BScales = ""  # "" for 16-bit operands
     gathers: Literal["", "a", "b"] = ""  # the operand whose rows in memory a table lists
     swap_ab: bool = False  # a holds the weights and b the tokens, and the result is stored transposed
-    activation: Activation | None = None  # with `swap_ab`: a is two matrices, whose products this joins
+    activation: Activation | None = None  # the weights are two matrices, whose products this joins
     keeps_preactivation: bool = False  # those two products are stored too
 
     @property
     def a_matrices(self) -> int:
-        return 2 if self.activation else 1
+        return 2 if self.activation and self.swap_ab else 1
 
     @property
     def is_scaled(self) -> bool:

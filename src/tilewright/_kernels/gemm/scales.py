@@ -80,16 +80,6 @@ class Scales:
             self.b_scales = T.alloc_shared((depth * config.b_scales_per_tile, 1), "float32", swizzle=0)
 
     @T.macro
-    def blocks_of_strips(self, tile: WorkTile) -> T.RegisterTile | None:
-        config = self.config
-        if config.b_scales != "block":
-            return None
-        blocks = T.alloc_fragment(config.b_scales_per_tile, "int32")
-        for strip in T.Parallel(config.b_scales_per_tile):
-            blocks[strip] = (T.assume_within(tile.column, 0) + strip * config.columns_per_scale) // SCALE_BLOCK
-        return blocks
-
-    @T.macro
     def load(self, tile: WorkTile, blocks_of_strips: T.RegisterTile | None, k: T.Int, slot: Slot) -> None:
         """Each loader arrives when its copies have landed. Scales past a tensor's end are zero."""
         config, (a_scale, b_scale), count = self.config, self.tensors, self.config.b_scales_per_tile

@@ -33,6 +33,8 @@ def gemm(config: Config) -> T.Program:
 class MainLoop:
     """TMA loads both operands, and `wgmma` sums them straight into the accumulator."""
 
+    operand_b = Operand
+
     @T.macro
     def __init__(self, config: Config, arguments: Arguments) -> None:
         tiling, stages, dtype = config.tiling, config.stages, config.dtype
@@ -40,7 +42,9 @@ class MainLoop:
         evict_a_first, evict_b_first = arguments.evict_a_first, arguments.evict_b_first
         block_k, multicast = tiling.block_k, tiling.multicast
         self.a = Operand(dtype, config.a_k_major, stages, tiling.loaded_m, block_k, multicast == "a", evict_a_first)
-        self.b = Operand(dtype, config.b_k_major, stages, config.loaded_n, block_k, multicast == "b", evict_b_first)
+        self.b = self.operand_b(
+            dtype, config.b_k_major, stages, config.loaded_n, block_k, multicast == "b", evict_b_first
+        )
         self.pipeline = Pipeline(stages, *self._arrivals(), cluster=2 if multicast else 1)
         self.ping_pong = PingPong(tiling.consumers if tiling.ping_pong else 1)
 

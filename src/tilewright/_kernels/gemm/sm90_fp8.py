@@ -14,7 +14,7 @@ from tilewright._kernels.gemm.arguments import Arguments
 from tilewright._kernels.gemm.config import SCALE_BLOCK, STRIP_N, Config
 from tilewright._kernels.gemm.epilogue import chained, make_epilogue
 from tilewright._kernels.gemm.scales import LOADERS, Partial, ScaleArguments, Scales
-from tilewright._kernels.gemm.scheduler import Scheduler
+from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
 
 
 def fp8_gemm(config: Config) -> T.Program:
@@ -51,11 +51,23 @@ class MainLoop(sm90.MainLoop):
         return T.ceildiv(T.max(k_end - k_begin, 0), self.tiling.block_k)
 
     @T.macro
+    def _blocks_of_strips(self, tile: WorkTile) -> T.RegisterTile | None:
+        if self.config.b_scales != "block":
+            return None
+        blocks = T.alloc_fragment(self.config.b_scales_per_tile, "int32")
+        for strip in T.Parallel(blocks.shape[0]):
+            blocks[strip] = self._block_of_strip(tile, strip)
+        return blocks
+
+    def _block_of_strip(self, tile: WorkTile, strip: T.Int) -> T.Int:
+        return (T.assume_within(tile.column, 0) + strip * self.config.columns_per_scale) // SCALE_BLOCK
+
+    @T.macro
     def load_beside(self, scheduler: Scheduler) -> None:
         if 32 <= T.thread_in_role() < 32 + LOADERS:
             state = PipelineState(self.pipeline)
             for tile in scheduler.tiles():
-                (k_begin, k_end), blocks = self._own_k(tile), self.scales.blocks_of_strips(tile)
+                (k_begin, k_end), blocks = self._own_k(tile), self._blocks_of_strips(tile)
                 for iteration in T.serial(self.iterations(k_begin, k_end), unroll=False):
                     self.scales.load(tile, blocks, k_begin + iteration * self.tiling.block_k, state.producer_acquire())
             for _ in T.serial(self.pipeline.stages, unroll=False):  # no thread may exit before its copies land

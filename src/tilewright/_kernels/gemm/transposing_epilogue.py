@@ -8,9 +8,7 @@ from tilewright._kernels.common.parameters import table
 from tilewright._kernels.gemm.arguments import matrices
 from tilewright._kernels.gemm.config import SCALE_BLOCK, WIDTH_STEP, Config
 from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
-from tilewright._kernels.quantize.blockwise import LEAST_AMAX, scale_for
-
-FP8 = "float8_e4m3fn"
+from tilewright._kernels.quantize.blockwise import FP8, alloc_tile, scale_rows
 
 Element = Callable[[T.Int, T.Int], T.Expr]  # of a row of the weights and a token, within 64 rows of a tile
 
@@ -130,22 +128,19 @@ class QuantizingEpilogue(TransposingEpilogue):
         panel = T.overlay(self.panels[self.turn], self.panels.shape[1:], "bfloat16")
         self._transpose(tile, left, element, panel, consumer * 64)
         T.sync_threads(self.filled)
-        shape, block = (WIDTH_STEP, SCALE_BLOCK), T.assume_within(tile.row, 0) // SCALE_BLOCK
+        block = T.assume_within(tile.row, 0) // SCALE_BLOCK
         out, scales = T.bounded(out, 1, tile.column_end), T.bounded(self.outputs.out_scale, 0, tile.column_end)
         for part in T.serial(consumer, self.height // WIDTH_STEP, 2, unroll=False):
             top = T.assume_within(part, 0, self.height // WIDTH_STEP - 1) * WIDTH_STEP
             token = tile.column + left + top
             if token < tile.column_end:
-                values = T.alloc_fragment(shape, "float32", layout=T.row_layout(shape, 8, 16))
-                factors = T.alloc_fragment(WIDTH_STEP, "float32")
+                values = alloc_tile(WIDTH_STEP)
                 T.copy(panel[top : top + WIDTH_STEP, :], values)
-                T.reduce_absmax(values, factors, dim=1)
+                row_scales = scale_rows(values)
                 for i in T.Parallel(WIDTH_STEP):
-                    scale = scale_for(factors[i], LEAST_AMAX, power_of_two=False)
-                    scales[token + i, block] = scale
-                    factors[i] = 1.0 / scale
-                for i, j in T.Parallel(*shape):
-                    out[0, token + i, block * SCALE_BLOCK + j] = values[i, j] * factors[i]
+                    scales[token + i, block] = row_scales[i]
+                for i, j in T.Parallel(*values.shape):
+                    out[0, token + i, block * SCALE_BLOCK + j] = values[i, j]
 
     def consumer_tail(self) -> None:
         """Nothing is in flight."""

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import tilewright.language as T
 
+FP8 = "float8_e4m3fn"
 E4M3_MAX = 448.0
 LEAST_AMAX = E4M3_MAX * 2.0**-126  # a scale stays a normal number, so that its reciprocal is finite
 TILE_COLUMNS = 128
@@ -30,16 +31,14 @@ def quantize(config: Config) -> T.Program:
     @T.prim_func
     def program(
         x: T.StridedTensor((count, m, k), (*x_strides, 1), config.dtype),
-        values: T.Tensor((count, m, k), "float8_e4m3fn"),
+        values: T.Tensor((count, m, k), FP8),
         scales: T.StridedTensor((count, *T.dynamic("scale_rows, scale_columns")), scale_strides, "float32"),
         least_amax: T.float32,
     ) -> None:
         tiles_m, tiles_k = T.ceildiv(m, shape[0]), T.ceildiv(k, shape[1])
         with T.Kernel(count * tiles_m * tiles_k, threads=128 if block_rows == 1 else 256) as index:
             matrix, tile_m, tile_k = index // (tiles_m * tiles_k), index // tiles_k % tiles_m, index % tiles_k
-            top, left = tile_m * shape[0], tile_k * shape[1]
-            # Eight threads to a row keep a row's maximum to three shuffles, and its division to few threads.
-            tile = T.alloc_fragment(shape, "float32", layout=T.row_layout(shape, 8, 16))
+            top, left, tile = tile_m * shape[0], tile_k * shape[1], alloc_tile(shape[0])
             T.copy(x[matrix, top, left], tile)
             amax = _block_maxima(tile, config.block)
             inverses = T.alloc_fragment(amax.shape, "float32")
@@ -56,6 +55,11 @@ def quantize(config: Config) -> T.Program:
     return program
 
 
+def alloc_tile(rows: int) -> T.RegisterTile:
+    """Eight threads to a row keep a row's maximum to three shuffles, and its division to few threads."""
+    return T.alloc_fragment((rows, TILE_COLUMNS), "float32", layout=T.row_layout((rows, TILE_COLUMNS), 8, 16))
+
+
 @T.macro
 def _block_maxima(tile: T.RegisterTile, block: tuple[int, int]) -> T.RegisterTile:
     """The largest magnitude of each row, of each column, or of the whole tile. NaN is skipped."""
@@ -67,6 +71,19 @@ def _block_maxima(tile: T.RegisterTile, block: tuple[int, int]) -> T.RegisterTil
     whole = T.alloc_fragment(1, "float32")
     T.reduce_max(lines, whole, dim=0)
     return whole
+
+
+@T.macro
+def scale_rows(values: T.RegisterTile) -> T.RegisterTile:
+    """Brings each row into E4M3's range, as `tw.quantize` does by default. Returns the rows' scales."""
+    scales, inverses = [T.alloc_fragment(values.shape[0], "float32") for _ in T.static_range(2)]
+    T.reduce_absmax(values, scales, dim=1)
+    for i in T.Parallel(values.shape[0]):
+        scales[i] = scale_for(scales[i], LEAST_AMAX, power_of_two=False)
+        inverses[i] = 1.0 / scales[i]
+    for i, j in T.Parallel(*values.shape):
+        values[i, j] *= inverses[i]
+    return scales
 
 
 def scale_for(amax: T.Expr, least_amax: T.Float, power_of_two: bool) -> T.Expr:

@@ -10,6 +10,7 @@ from tilewright._kernels.gemm.config import BScales, Config, Tiling
 from tilewright._kernels.gemm.grouping import BATCHED
 from tilewright._kernels.gemm.sm90 import gemm
 from tilewright._kernels.gemm.sm90_fp8 import fp8_gemm
+from tilewright._kernels.gemm.sm90_gated_fp8 import gated_fp8_gemm
 from tilewright._kernels.gemm.sm90_gather_k import gathering_gemm
 from tilewright._kernels.gemm.sm90_swap_ab import swapped_gemm
 from tilewright._kernels.gemm.sm90_swap_ab_fp8 import swapped_fp8_gemm
@@ -81,6 +82,8 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
 def gemm_kernel(config: Config) -> Kernel:
     if config.swap_ab:
         return kernel_for(swapped_fp8_gemm if config.is_scaled else swapped_gemm, config)
+    if config.activation:
+        return kernel_for(gated_fp8_gemm, config)
     return kernel_for(fp8_gemm if config.is_scaled else gathering_gemm if config.gathers else gemm, config)
 
 

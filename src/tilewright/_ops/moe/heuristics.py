@@ -6,7 +6,8 @@ The choices won on an H200, on the layers of Qwen3-30B-A3B, OLMoE and Mixtral, w
 from typing import Any, NamedTuple
 
 from tilewright._ir.integers import cdiv
-from tilewright._kernels.gemm.config import Tiling
+from tilewright._kernels.gemm.config import SCALE_BLOCK, Tiling
+from tilewright._kernels.gemm.sm90_gated_fp8 import BLOCK_N
 from tilewright._ops.route import STREAM_BYTES
 
 _NARROW = 16, 32, 64  # the widths at which reading the weights is all that takes time
@@ -76,9 +77,15 @@ def second_tiling(load: Load, features: int, k: int) -> Tiling:
     return Tiling(2, 128, 192, 64, _shared("b", load), ping_pong=True, out_panels=1)  # storing would else take a fifth
 
 
-def prefers_unswapped(load: Load) -> bool:
-    """For FP8 rows that lie sorted. Swapped tiles are too narrow to hide promotion, which costs more than padding."""
+def prefers_wide_fp8(load: Load) -> bool:
+    """Swapped FP8 tiles are too narrow to hide promotion, which on many rows costs more than padding does."""
     return load.is_fp8 and load.mean_rows >= 256
+
+
+def wide_fp8_tiling(columns: int, is_grouped: bool, sms: int) -> Tiling:
+    """A cluster along m would double the overhang of a group's last tile."""
+    multicast: Any = "b" if not is_grouped else "a" if columns % (2 * BLOCK_N) == 0 else ""
+    return Tiling(2, 64, BLOCK_N, SCALE_BLOCK, multicast if sms > 1 else "")
 
 
 def gradient_tiling(gathers: str, sms: int) -> Tiling:

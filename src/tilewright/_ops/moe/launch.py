@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.gemm.config import SCALE_BLOCK
-from tilewright._kernels.gemm.grouping import K_GROUPED, M_GROUPED
+from tilewright._kernels.gemm.grouping import K_GROUPED
 from tilewright._ops.gemm.call import Call as Product
 from tilewright._ops.gemm.checks import FP8
 from tilewright._ops.gemm.launch import plan_gemm, stacked
-from tilewright._ops.moe import heuristics, products
+from tilewright._ops.moe import heuristics, products, wide_fp8
 from tilewright._ops.moe.call import Gated, GatedBackward, Layer, LayerBackward, activation_of, halves
 from tilewright._ops.moe.heuristics import Load
 from tilewright._ops.moe.products import Rows, Weights, input_rows, packed, plan_product, whole_scale
@@ -35,28 +35,30 @@ def plan_layer(plan: Plan, call: Layer, out: Tensor, preactivation: Tensor | Non
         heuristics.first_tiling(load, f, is_gated=True, quantizes=load.is_fp8),
         heuristics.second_tiling(load, d, f),
     )
-    tables, x = products.plan_sort(plan, call.ids, load, (first, second)), input_rows(plan, call.x, load.is_fp8)
+    tables = products.plan_sort(plan, call.ids, load, (first, second))
     shapes = (load.pairs, d), (load.pairs, f), (f // SCALE_BLOCK, load.pairs) if load.is_fp8 else (1,)
     results, values, scales = plan.scratches(shapes, [out.dtype, call.down.dtype, torch.float32])
     hidden = Rows(values, scales.T if load.is_fp8 else None)
-    plan_product(
-        plan,
-        x,
-        _gate_and_up(call, call.gate_up_bias),
-        hidden,
-        load,
-        first,
-        tiles=tables.tiles[0],
-        listed=tables.tokens,
-        activation=activation_of(call),
-        preactivation=preactivation,
-    )
-    bias = None if call.down_bias is None else call.down_bias[:, None]
-    down = Weights((call.down,), whole_scale(call.down_scale, call.down), bias)
-    if bias is None and down.scale is not None and heuristics.prefers_unswapped(load):  # the bits are the same
-        product = Product(values, call.down.mT, M_GROUPED.name, tables.ends, a_scale=scales.T, b_scale=down.scale.mT)
-        plan_gemm(plan, product, results)
+    if call.gate_up_bias is None and heuristics.prefers_wide_fp8(load):
+        wide_fp8.plan_gate_and_up(plan, call, wide_fp8.plan_dispatch(plan, call, tables), hidden, tables.ends)
     else:
+        plan_product(
+            plan,
+            input_rows(plan, call.x, load.is_fp8),
+            _gate_and_up(call, call.gate_up_bias),
+            hidden,
+            load,
+            first,
+            tiles=tables.tiles[0],
+            listed=tables.tokens,
+            activation=activation_of(call),
+            preactivation=preactivation,
+        )
+    if call.down_bias is None and heuristics.prefers_wide_fp8(load):
+        wide_fp8.plan_down(plan, call, hidden, results, tables.ends)
+    else:
+        bias = None if call.down_bias is None else call.down_bias[:, None]
+        down = Weights((call.down,), whole_scale(call.down_scale, call.down), bias)
         plan_product(plan, hidden, down, Rows(results), load, second, tiles=tables.tiles[1])
     products.plan_combine(plan, results, tables.rows.view(call.ids.shape), call.weights, out)
 
@@ -114,12 +116,15 @@ def plan_gated(plan: Plan, call: Gated, out: Tensor, preactivation: Tensor | Non
     if out.numel() == 0:
         return
     load = Load(len(out), len(out), 1, call.gate_up.dtype == FP8, plan.sms)
-    x, weights = input_rows(plan, call.x, load.is_fp8), _gate_and_up(call, call.bias)
+    x = input_rows(plan, call.x, load.is_fp8)
     target = out if has_aligned_rows(out) else plan.scratch(out.shape, out.dtype)
-    tiling = heuristics.first_tiling(load, out.shape[1], is_gated=True)
-    plan_product(
-        plan, x, weights, Rows(target), load, tiling, activation=activation_of(call), preactivation=preactivation
-    )
+    if call.bias is None and heuristics.prefers_wide_fp8(load):
+        wide_fp8.plan_gate_and_up(plan, call, x, Rows(target))
+    else:
+        weights, tiling = _gate_and_up(call, call.bias), heuristics.first_tiling(load, out.shape[1], is_gated=True)
+        plan_product(
+            plan, x, weights, Rows(target), load, tiling, activation=activation_of(call), preactivation=preactivation
+        )
     if target is not out:
         plan.copy(target, out)
 

@@ -54,9 +54,9 @@ def input_rows(plan: Plan, x: Tensor, is_fp8: bool = False) -> Rows:
         return Rows(
             x if has_aligned_rows(x) and x.stride(0) > 0 and reach(x) <= gather.LARGEST else plan.aligned_copy(x)
         )
-    values, scales = plan.scratches([x.shape, (len(x), cdiv(x.shape[1], SCALE_BLOCK))], [FP8, torch.float32])
-    plan_quantize(plan, Quantize(x), values, scales)
-    return Rows(values, scales)
+    values, scales = plan.scratches([x.shape, (cdiv(x.shape[1], SCALE_BLOCK), len(x))], [FP8, torch.float32])
+    plan_quantize(plan, Quantize(x), values, scales.T)
+    return Rows(values, scales.T)
 
 
 def plan_sort(plan: Plan, ids: Tensor, load: heuristics.Load, tilings: tuple[Tiling, Tiling]) -> sort.Tables:
