@@ -52,6 +52,13 @@ def driver_version() -> tuple[int, int]:
     return number // 1000, number % 1000 // 10
 
 
+def capture_id(stream: int) -> int:
+    """Of the graph that the stream is capturing. No two captures of a process have the same."""
+    result = library().cuStreamGetCaptureInfo(stream)
+    checked(result)
+    return int(result[2])
+
+
 @cache
 def target(device: int) -> Target:
     major, minor = torch.cuda.get_device_capability(device)

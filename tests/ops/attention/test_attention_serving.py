@@ -10,6 +10,7 @@ from attention_problems import engine_step
 import tilewright as tw
 from tilewright._ops.attention.call import Call
 from tilewright._ops.attention.torch_ops import attention_op
+from tilewright._runtime.timing import profile_kernels
 
 BF16, FP16 = torch.bfloat16, torch.float16
 CUDA = torch.device("cuda")
@@ -183,3 +184,22 @@ def test_a_graph_replays_with_other_lengths_and_pages():
         options["page_table"][:, : whole.shape[1]] = new["page_table"]
         graph.replay()
         assert_accurate(out, new_q, new_k, new_v, **new | {"page_table": whole})
+
+
+@pytest.mark.gpu
+def test_graphs_replay_side_by_side_and_each_clears_its_counters_once():
+    model = {"heads": 14, "kv_heads": 2, "size": 128, "page": 16, "dtype": BF16}
+    steps = [engine_step([1] * 7 + [tokens], [5000] * 8, CUDA, **model) for tokens in (993, 500)]
+    graphs, streams, results = [torch.cuda.CUDAGraph() for _ in steps], [torch.cuda.Stream() for _ in steps], []
+    for graph, (operands, options, _) in zip(graphs, steps, strict=True):
+        tw.attention(*operands, **options)
+        with torch.cuda.graph(graph):
+            results.append([tw.attention(*operands, **options) for _ in range(4)])
+    assert sum("Fill" in name for name, _ in profile_kernels(graphs[0].replay)) == 1
+    for graph, stream in [*zip(graphs, streams, strict=True)] * 20:
+        with torch.cuda.stream(stream):
+            graph.replay()
+    torch.cuda.synchronize()
+    for found, (operands, options, whole) in zip(results, steps, strict=True):
+        assert_accurate(found[0], *operands, **options | {"page_table": whole})
+        assert all(torch.equal(out, found[0]) for out in found)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import tilewright.language as T
 from tilewright._kernels.attention.arguments import Arguments, Operands
+from tilewright._kernels.attention.combine import combine_tile
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.decode_plan import DecodePlan
 from tilewright._kernels.attention.epilogue import Output
@@ -15,8 +16,11 @@ from tilewright._kernels.attention.kv_tiles import KVTiles
 from tilewright._kernels.attention.paged_kv import Loader, RowLoader, TmaLoader, TmaPageLoader
 from tilewright._kernels.attention.score_mod import TileScores
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows
+from tilewright._kernels.attention.split_kv import is_last_split
 from tilewright._kernels.attention.work import Work
+from tilewright._kernels.common.combine import Share
 from tilewright._kernels.common.integers import natural, positive
+from tilewright._kernels.common.parameters import is_given
 from tilewright._kernels.common.pipeline import PipelineState
 from tilewright._kernels.common.softmax import OnlineSoftmax
 from tilewright._kernels.common.tables import prefetch_table
@@ -36,6 +40,7 @@ def decode_kernel(config: Config) -> T.Program:
             kv = KVTiles(config, operands.k, operands.v, 128 if config.gathers_kv else 1)
             output = Output(config, arguments.results, arguments.scratch)
             plan, planned = DecodePlan(config, sequences), T.alloc_named_barrier(256)
+            arrivals = T.alloc_shared(1, T.int32)
 
             with T.ws(0, auto_sync=False):
                 T.dec_max_nreg(_EVEN_REGISTERS - _LENT_REGISTERS)
@@ -59,6 +64,8 @@ def decode_kernel(config: Config) -> T.Program:
                     acc_o = _attend(config, work, q_tile, kv, states, scores, softmax)
                     rows = Rows(plan.from_row(work.first_row), sequences.by_group, 0)
                     output.write(0, rows, softmax, acc_o, scores.out_scale)
+                if is_given(arguments.scratch.counters) and T.uniform(plan.work.splits) > 1:
+                    _combine_if_last(arguments, Rows(plan.from_row(0), sequences.by_group, 0), arrivals)
 
     return attention
 
@@ -101,6 +108,15 @@ def _attend(
         kv.values.release(stage)
     softmax.finalize()
     return acc_o
+
+
+@T.macro
+def _combine_if_last(arguments: Arguments, rows: Rows, arrivals: T.SharedTile) -> None:
+    """Where the partial results are small, this is sooner done than a second kernel has started."""
+    counters, _, partials, _ = arguments.scratch
+    assert partials is not None
+    if is_last_split(counters, rows.work.first_partial, rows.work.splits, arrivals, 0):
+        combine_tile(arguments.results, partials, rows, Share(0, 1))
 
 
 @T.macro

@@ -33,8 +33,21 @@ class Scratch(NamedTuple):
         strips = T.Tensor((T.dynamic("strips_count"), *partial_shape(config)), T.float32) if config.split_kv else None
         partials = Partials.parameters(config.out_columns) if config.pack_gqa else None
         promoted = T.Tensor((T.dynamic("promoted_count"), *promoted_shape(config)), T.float32)
-        counters = table("counters", 1, T.int32, not config.decodes)
+        counters = table("counters", 1, T.int32, True)
         return Scratch._make((counters, strips, partials, promoted if config.promotion == "global" else None))
+
+
+@T.macro
+def is_last_split(counters: T.GlobalTensor, counter: T.Int, splits: T.Int, shared: T.SharedTile, word: T.Int) -> T.Expr:
+    """A warpgroup counts the partial result that it has stored. Its threads hear the count through a shared word."""
+    T.sync_threads()
+    if T.elect():
+        arrived = T.atomic_add(counters[counter], 1, "acq_rel", return_prev=True) + 1
+        if arrived == splits:
+            T.atomic_exchange(counters[counter], 0)
+        shared[word] = arrived
+    T.sync_threads()
+    return T.uniform(shared[word] - splits) == 0
 
 
 class SplitKV:
@@ -53,7 +66,8 @@ class SplitKV:
         is_whole = T.alloc_var(T.bool, True)
         if T.uniform(work.splits) > 1:
             self._store(consumer, work, softmax, acc_o)
-            is_whole = self._is_last(consumer, work)
+            counter = 1 + self._place(work.first_partial) * self.config.consumers + consumer
+            is_whole = is_last_split(self.counters, counter, work.splits, self.arrivals, consumer)
             if is_whole:
                 softmax.clear()
                 T.clear(acc_o)
@@ -71,19 +85,6 @@ class SplitKV:
         for i in T.Parallel(WARPGROUP_M):
             strips[place, last, start + i, 0] = softmax.row_max[i]
             strips[place, last, start + i, 1] = softmax.row_sum[i]
-
-    @T.macro
-    def _is_last(self, consumer: T.Int, work: Work) -> T.Expr:
-        """Counts a partial result that has been stored."""
-        T.sync_threads()
-        if T.elect():
-            counter = 1 + self._place(work.first_partial) * self.config.consumers + consumer
-            arrived = T.atomic_add(self.counters[counter], 1, "acq_rel", return_prev=True) + 1
-            if arrived == work.splits:
-                T.atomic_exchange(self.counters[counter], 0)
-            self.arrivals[consumer] = arrived
-        T.sync_threads()
-        return T.uniform(self.arrivals[consumer] - work.splits) == 0
 
     @T.macro
     def _combine(self, consumer: T.Int, partial: T.Expr, softmax: OnlineSoftmax, acc_o: T.RegisterTile) -> None:

@@ -32,6 +32,19 @@ class Statistics(NamedTuple):
     row_max: T.Expr | None = None
 
 
+class Share(NamedTuple):
+    """A warpgroup's part of a tile's output: one of so many `parts`."""
+
+    part: T.Int
+    parts: T.Int
+
+
+def block_share(splits: T.Int, rank: T.Int) -> Share:
+    """This block belongs to the split `rank`, and the grid's second axis counts such blocks."""
+    blocks = T.get_grid_extent(1)
+    return Share(rank * blocks + T.get_block_binding(1), T.max(splits, 1) * blocks)
+
+
 def thread_rows(width: int, dtype: T.DType | str) -> T.RegisterTile:
     """A fragment in which each thread holds the row of its own index. Unlike a local array, it moves in vectors."""
     return T.alloc_fragment((128, width), dtype, layout=T.row_layout((128, width), 1, width))
@@ -49,6 +62,12 @@ def _row_threads(columns: int) -> int:
 def combining_blocks(rows: int, columns: int) -> int:
     """For each partial result of this size: enough for one turn of their loop."""
     return int(T.ceildiv(rows * _row_threads(columns), 2 * THREADS))
+
+
+def combining_turns(rows: int, columns: int, splits: int) -> int:
+    """How often one warpgroup would wait for memory, if it combined a whole tile."""
+    ways = 1 << sum(splits > _AT_ONCE << n for n in range(_MOST_WAYS_LOG2))
+    return int(T.ceildiv(rows * _row_threads(columns) * ways, THREADS) * T.ceildiv(splits, _AT_ONCE * ways))
 
 
 def as_rows(scratch: T.GlobalTensor) -> T.GlobalTensor:
@@ -127,21 +146,20 @@ def combine(
     sums: T.GlobalTensor,
     rows: T.Int,
     splits: T.Int,
-    rank: T.Int,
+    share: Share,
     scale_log2: T.Expr,
     place_of: Callable[[T.Expr], T.Int],
     statistics_of: Callable[[T.Expr, T.Expr], Statistics],
 ) -> Iterator[tuple[T.Expr, T.Expr, Sum]]:
     """Yields a row, whether this thread is to store its columns of it, and their sums over all of the tile's splits.
 
-    This block belongs to the split `rank`, and the grid's second axis counts such blocks. A split lies in
-    `sums[place_of(split)]`. `statistics_of` takes a row of `as_rows`, and this thread's first column.
+    A split lies in `sums[place_of(split)]`. `statistics_of` takes a row of `as_rows`, and this thread's first column.
     """
-    blocks, row_threads, panels = T.get_grid_extent(1), _row_threads(sums.shape[2]), _panels(sums.shape[2])
+    row_threads, panels = _row_threads(sums.shape[2]), _panels(sums.shape[2])
     ways_log2 = sum(T.int32(splits > _AT_ONCE << n) for n in T.static_range(_MOST_WAYS_LOG2))
-    start, end = (rank * blocks + T.get_block_binding(1)) * THREADS, rows * row_threads << ways_log2
-    for first in T.serial(start, end, T.max(splits, 1) * blocks * THREADS, unroll=False):
-        index = first + T.get_thread_binding()
+    end = rows * row_threads << ways_log2
+    for first in T.serial(share.part * THREADS, end, share.parts * THREADS, unroll=False):
+        index = first + T.thread_in_role()
         own, way = natural(T.min(index, end - 1) >> ways_log2), index & (1 << ways_log2) - 1
         row, left = own // row_threads, own % row_threads // 8 * panels * _PANEL + own % 8 * VECTOR
         total = Sum([left + panel * _PANEL for panel in T.static_range(panels)], scale_log2)

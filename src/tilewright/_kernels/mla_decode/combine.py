@@ -1,7 +1,7 @@
 """Combines the partial results of split tiles."""
 
 import tilewright.language as T
-from tilewright._kernels.common.combine import THREADS, Statistics, as_rows, combine
+from tilewright._kernels.common.combine import THREADS, Statistics, as_rows, block_share, combine
 from tilewright._kernels.mla.sm90_sparse import HALF
 from tilewright._kernels.mla_decode.arguments import Grid, Results
 from tilewright._kernels.mla_decode.epilogue import finalize_row, scale_log2
@@ -40,7 +40,8 @@ def combine_kernel(dtype: str, descales: bool) -> T.Program:
                 return Statistics(*[as_rows(stats)[row, field] for field in fields])
 
             with T.ws(0, auto_sync=False):
-                totals = combine(sums, tile.rows, splits, rank, scale_log2(results), place_of, statistics_of)
+                share = block_share(splits, rank)
+                totals = combine(sums, tile.rows, splits, share, scale_log2(results), place_of, statistics_of)
                 for row, writes, total in totals:
                     query, statistics = (tile.batch, *tile.query(row, grid.by_group)), (total.offset, total.row_sum)
                     factor = finalize_row(results, query, total.row_max, *statistics, writes & (total.columns[0] == 0))

@@ -6,12 +6,15 @@ from tilewright._ir.integers import cdiv
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.decode_plan import MOST_SPLIT_SEQUENCES, SHORTEST_SPLIT
 from tilewright._kernels.attention.tile_scheduler import Division
+from tilewright._kernels.common.combine import combining_turns
+from tilewright._ops import counters
 from tilewright._ops.attention.heuristics import FEW_KEYS, Shape, decode_block_n
 
 L2_BYTES = 32 << 20  # of 50, for the keys and values in use
 
 _MOST_DECODE_BLOCKS = 8  # for each multiprocessor, since they take scratch
 _PARTIALS_PER_WORKER = 3
+_MOST_COMBINING_TURNS = 2  # more take longer than a second kernel
 
 
 def decode_places(shape: Shape, sms: int) -> int:
@@ -35,6 +38,13 @@ def _decode_splits(tiles: int, steps: int, most: int, is_uneven: bool, sms: int)
         return float(cdiv(steps, splits) * idle + 2.5 * (splits > 1) + (turns / 2 if turns <= 2 else turns + 3))
 
     return min(range(1, max(min(most, _MOST_DECODE_BLOCKS * sms // tiles), 1) + 1), key=delay)
+
+
+def last_split_combines(shape: Shape, config: Config, places: int) -> bool:
+    """In the decoding schedule. One long sequence may take all the spare places."""
+    rows, splits = shape.likely_max_seqlen_q * shape.group, places - shape.batch + 1
+    turns = combining_turns(rows, config.out_columns, splits if shape.is_uneven else places // shape.batch)
+    return turns <= _MOST_COMBINING_TURNS and places * shape.kv_heads <= counters.COUNT
 
 
 def most_partials(shape: Shape, config: Config, workers: int) -> int:

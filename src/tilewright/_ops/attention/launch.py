@@ -66,7 +66,7 @@ def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> N
     arguments |= _scratch(plan, shape, config, schedule, partials)
     build = decode_kernel if config.decodes else wide_head_kernel if config.cluster > 1 else forward_kernel
     plan.launch(kernel_for(build, config), **arguments, **schedule)
-    if config.pack_gqa and partials:
+    if config.pack_gqa and partials and not (config.decodes and arguments["counters"] is not None):
         shared = {name: arguments.get(name) for name in (*Results._fields, *Partials._fields)}
         blocks = combining_blocks(min(shape.likely_max_seqlen_q * shape.group, WARPGROUP_M), config.out_columns)
         kernel = kernel_for(combine_kernel, config.out_dtype, config.out_columns)
@@ -76,10 +76,11 @@ def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> N
 
 
 def _scratch(plan: Plan, shape: Shape, config: Config, schedule: dict[str, Any], partials: int) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
-    if not config.decodes:
-        draws_tiles = config.pack_gqa or schedule["look_ahead"]
-        arguments["counters"] = plan.counters() if partials or draws_tiles else None
+    if config.decodes:
+        counts = partials and division.last_split_combines(shape, config, schedule["places"])
+    else:
+        counts = partials or config.pack_gqa or schedule["look_ahead"]
+    arguments: dict[str, Any] = {"counters": plan.counters() if counts else None}
     if config.pack_gqa:
         rows = min(shape.max_seqlen_q * shape.group, config.block_m)
         shapes = Partials.shapes(partials, rows, config.out_columns)
