@@ -231,3 +231,21 @@ def test_jit_keeps_only_its_recent_kernels(monkeypatch):
         assert jitted(amount, 32) is not favourite is jitted(0.0, 32)
     gc.collect()
     assert forgotten() is None
+
+
+def test_a_named_size_in_a_parameters_shape_follows_into_the_aligned_form(device):
+    @tw.jit
+    def scaled_rows(x, factors):
+        count = T.dynamic("count")
+        shape = [count * 2, 8]
+        x: T.Tensor(shape, "float32")
+        factors: T.Tensor([count], "float32")
+        out = T.empty(shape, "float32")
+        with T.Kernel(T.ceildiv(shape[0], 3)) as block:
+            for i, j in T.Parallel(3, 8):
+                out[block * 3 + i, j] = x[block * 3 + i, j] * factors[(block * 3 + i) // 2]
+        return out
+
+    for count in 4, 5:
+        x, factors = torch.randn(2 * count, 8, device=device), torch.randn(count, device=device)
+        assert torch.equal(scaled_rows(x, factors), x * factors.repeat_interleave(2)[:, None])

@@ -52,10 +52,11 @@ def without_parameters(program: Program, names: Collection[str]) -> Program:
 
 def _with_values(program: Program, values: Mapping[Var, Expr], params: list[Var]) -> Program:
     rewriter = Rewriter(values)
+    body = rewriter.block(program.body)  # first, since the parameters' shapes and the grid may use its names
     return replace(
         program,
         params=params,
         buffer_map={var: rewriter.buffer(tensor) for var, tensor in program.buffer_map.items() if var in set(params)},
         grid=rewriter.part(program.grid),
-        body=rewriter.block(program.body),
+        body=body,
     )
