@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -241,8 +242,10 @@ def rewrite(expr: Expr, replace: Callable[[Expr], Expr | None]) -> Expr:
     """Replace the outermost nodes for which `replace` answers, and simplify what stands above them."""
     if (found := replace(expr)) is not None:
         return found
-    args = tuple(rewrite(arg, replace) for arg in expr.args)
-    return expr if all(new is old for new, old in zip(args, expr.args, strict=True)) else expr.with_args(args)
+    if not expr.args:
+        return expr
+    args = tuple([rewrite(arg, replace) for arg in expr.args])
+    return expr if all(map(operator.is_, args, expr.args)) else expr.with_args(args)
 
 
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:

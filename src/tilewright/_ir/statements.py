@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any
 
 from tilewright._ir.arith import within
@@ -57,25 +58,31 @@ class Stmt:
     def blocks(self) -> tuple[list[Stmt], ...]:
         return ()
 
-    def expressions(self) -> Iterator[Expr]:
+    def expressions(self) -> list[Expr]:
         """The expressions that this statement itself evaluates."""
-        for item in fields(self):
-            if item.name not in ("var", "vars", "results"):
-                yield from _expressions_in(getattr(self, item.name))
+        found: list[Expr] = []
+        for name in _operand_fields(type(self)):
+            _add_expressions(getattr(self, name), found)
+        return found
 
 
-def _expressions_in(value: Any) -> Iterator[Expr]:
+@cache
+def _operand_fields(kind: type[Stmt]) -> list[str]:
+    return [item.name for item in fields(kind) if item.name not in ("var", "vars", "results", "site", "threads")]
+
+
+def _add_expressions(value: Any, found: list[Expr]) -> None:
     if isinstance(value, Expr):
-        yield value
+        found.append(value)
     elif isinstance(value, tuple):
         for item in value:
-            yield from _expressions_in(item)
+            _add_expressions(item, found)
     elif isinstance(value, Region):
-        yield from _expressions_in(value.starts + value.extents)
+        _add_expressions(value.starts + value.extents, found)
     elif isinstance(value, Gather):
-        yield from _expressions_in((value.matrix, value.rows))
+        _add_expressions((value.matrix, value.rows), found)
     elif isinstance(value, Run):
-        yield value.start
+        found.append(value.start)
 
 
 @dataclass(eq=False)

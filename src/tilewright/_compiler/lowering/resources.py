@@ -36,7 +36,7 @@ class Resources:
         unnumbered = {var for var, _ in program.named_barriers}
         for stmt in walk(program.body):
             if isinstance(stmt, Call) and isinstance(stmt.instruction, NamedBarrier):
-                number = next(stmt.expressions())
+                number = stmt.expressions()[0]
                 if unnumbered.isdisjoint(expand(number).free):
                     self._free_barriers -= set(range(max(number.lo, 0), min(number.hi + 1, NAMED_BARRIERS)))
 

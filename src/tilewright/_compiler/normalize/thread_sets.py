@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -58,13 +58,20 @@ def conjuncts(test: Expr) -> Iterator[Expr]:
 def _selected(threads: ThreadSet, test: Expr) -> ThreadSet:
     """The members that pass a test on the thread's index alone."""
     passed = in_each_thread(test, threads)
-    patterns = np.unique(passed[passed.any(axis=1)], axis=0)
+    patterns = passed[passed.any(axis=1)]
     if len(patterns) == 0:
         return threads
     chosen = np.flatnonzero(patterns[0])
-    if len(patterns) > 1 or chosen[-1] - chosen[0] >= len(chosen):
+    if (patterns != patterns[0]).any() or chosen[-1] - chosen[0] >= len(chosen):
         return replace(threads, divergent=True)
     return replace(threads, first=threads.first + int(chosen[0]), count=len(chosen))
+
+
+def _subjects(values: Sequence[Expr]) -> list[Var | Buffer]:
+    """The variables and the local arrays that the values read."""
+    nodes = (node for value in values if not value.pure for node in walk_expr(value))
+    arrays = [node.buffer.root for node in nodes if isinstance(node, Load) and node.buffer.scope is Scope.LOCAL]
+    return [*arrays, *(var for value in values for var in value.free)]
 
 
 class _ThreadSets:
@@ -72,12 +79,14 @@ class _ThreadSets:
         self.spread: dict[Var | Stmt | Buffer, int] = defaultdict(int, {THREAD: _THREAD, WARPGROUP: _WARPGROUP})
         self.everyone, self.changed = everyone, True
         self.of_tests: dict[Expr, int] = {}
+        self.subjects: dict[Stmt, list[Var | Buffer]] = {}  # these two are the same in every round
+        self.selected: dict[tuple[ThreadSet, bool, Expr], ThreadSet] = {}
 
     def spread_of(self, *values: Expr) -> int:
-        nodes = (node for value in values if not value.pure for node in walk_expr(value))
-        arrays = [node.buffer.root for node in nodes if isinstance(node, Load) and node.buffer.scope is Scope.LOCAL]
-        subjects: list[Var | Buffer] = [*arrays, *(var for value in values for var in value.free)]
-        return reduce(operator.or_, (self.spread[subject] for subject in subjects), _BLOCK)
+        return self.joint_spread(_subjects(values))
+
+    def joint_spread(self, subjects: list[Var | Buffer]) -> int:
+        return reduce(operator.or_, map(self.spread.__getitem__, subjects), _BLOCK)
 
     def spread_of_test(self, test: Expr) -> int:
         """Exact for a test on the thread's index alone."""
@@ -102,7 +111,9 @@ class _ThreadSets:
         for part in conjuncts(test):
             spread, plain = self.spread_of(part), expand(part)
             if spread != _BLOCK and plain.pure and plain.free <= {THREAD}:
-                threads = _selected(threads, plain)
+                if (key := (threads, threads.divergent, plain)) not in self.selected:
+                    self.selected[key] = _selected(threads, plain)
+                threads = self.selected[key]
                 continue
             threads = self.under(threads, spread)
         return threads
@@ -111,7 +122,9 @@ class _ThreadSets:
         """`control` is the spread of the conditions that lead to this block."""
         for stmt in block:
             stmt.threads = threads
-            spread = self.spread_of(*stmt.expressions())
+            if stmt not in self.subjects:
+                self.subjects[stmt] = _subjects(stmt.expressions())
+            spread = self.joint_spread(self.subjects[stmt])
             match stmt:
                 case Let(value=Op(op="uniform")):
                     self.widen(stmt.var, _WARPGROUP if spread else _BLOCK)

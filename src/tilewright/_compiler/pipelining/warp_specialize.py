@@ -98,7 +98,7 @@ def warp_specialize(program: Program, refills: list[Refill], most_stages: int) -
 def _suits_a_consumer(call: Call, program: Program) -> bool:
     """Barrier 0 would count the producer too, and one inside a loop could meet those of the ping-pong."""
     if isinstance(call.instruction, sync.NamedBarrier):
-        return call in program.body and next(call.expressions()).lo > 0
+        return call in program.body and call.expressions()[0].lo > 0
     return not call.instruction.needs()
 
 
