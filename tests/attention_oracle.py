@@ -29,7 +29,7 @@ def _factor(value, batch, heads, b):
 
 
 def _one_sequence(
-    q, k, v, mask, factors, *, scale=None, causal=False, window=None, chunk=None, softcap=None, sink=None
+    q, k, v, mask, factors, mix, *, scale=None, causal=False, window=None, chunk=None, softcap=None, sink=None
 ):
     """q is [heads, queries, size], and k and v have as many heads. Every step rounds to their dtype."""
     q_scale, k_scale, v_scale, slopes = factors
@@ -55,10 +55,10 @@ def _one_sequence(
     scores = torch.cat((scores, extra[:, None, None].expand(*scores.shape[:2], 1)), -1)
     lse = scores.double().logsumexp(-1)
     weights = scores.softmax(-1).masked_fill((lse == -torch.inf)[..., None], 0)[..., :-1]
-    return (weights @ v * v_scale).to(q.dtype), lse
+    return (mix(weights, v) * v_scale).to(q.dtype), lse
 
 
-def oracle(q, k, v, dtype=torch.float64, **options):
+def oracle(q, k, v, dtype=torch.float64, mix=torch.matmul, **options):
     """What `tw.attention` should give for these options, as (out, lse), computed in `dtype`."""
     names = "q_starts", "k_starts", "q_lengths", "k_lengths", "k_padding", "cache_rows"
     tables = (options.pop(name, None) for name in names)
@@ -85,13 +85,27 @@ def oracle(q, k, v, dtype=torch.float64, **options):
         keys, values = (x[used_k].repeat_interleave(heads // k.shape[-2], 1).transpose(0, 1) for x in (keys, values))
         factors = [_factor(scale, batch, heads, b) for scale in scales]
         factors.append(None if slopes is None else _factor(slopes, batch, heads, b))
-        results = _one_sequence(q[rows][used_q].transpose(0, 1), keys, values, visible, factors, **options)
+        results = _one_sequence(q[rows][used_q].transpose(0, 1), keys, values, visible, factors, mix, **options)
         out[rows][used_q], lse[rows][used_q] = (x.transpose(0, 1) for x in results)
     return out, lse.transpose(-1, -2)
 
 
+def _assert_rows_in_fp8(out, exact, q, k, v, **options):
+    """Each weight is rounded to E4M3, by at most 2^-4 of itself.
+
+    Where a row's terms point one way, their errors may too. Otherwise they add in squares, and the fewer the columns,
+    the more that sum varies.
+    """
+    terms, _ = oracle(q, k, v, mix=lambda weights, v: (weights.square() @ v.square()).sqrt(), **options)
+    columns, kind, norms = exact.shape[-1], torch.finfo(out.dtype), exact.norm(dim=-1)
+    of_weights = 2**-4 * norms.maximum(terms.norm(dim=-1) * (1 + 3 / columns**0.5))
+    bound = of_weights + kind.eps / 2 * (norms + of_weights + kind.tiny * columns**0.5)
+    shares = (out.double() - exact).norm(dim=-1) / bound
+    assert (shares <= 1).all(), f"a row's error is {shares.max():.3g} times its bound"
+
+
 def assert_accurate(out, q, k, v, **options):
-    """At most twice the error of plain PyTorch in the same dtype. 8-bit inputs are held to a bound in the L2 norm."""
+    """At most twice the error of plain PyTorch in the same dtype. 8-bit inputs have bounds in the L2 norm."""
     exact, _ = oracle(q, k, v, **options)
     assert out.shape == exact.shape
     if not out.numel():
@@ -99,6 +113,7 @@ def assert_accurate(out, q, k, v, **options):
     error, rounding = out.double() - exact, exact.to(out.dtype).double() - exact
     if q.dtype == E4M3:
         assert error.norm() <= rounding.norm() + 2**-4 * exact.norm()
+        _assert_rows_in_fp8(out, exact, q, k, v, **options)
     else:
         plain, _ = oracle(q, k, v, q.dtype, **options)
         assert error.abs().max() <= 2 * max((plain.double() - exact).nan_to_num(0).abs().max(), rounding.abs().max())

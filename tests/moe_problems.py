@@ -4,6 +4,8 @@ import torch
 from torch.nn import functional
 
 FP8 = torch.float8_e4m3fn
+# Of a row's norm. bfloat16 rounds the hidden row, each expert's result and the sum, and gradients twice more.
+TOLERANCE, GRADIENT_FACTOR = {torch.bfloat16: 8e-3, torch.float16: 1e-3}, 2.5
 ACTIVATIONS = {
     "silu": lambda gate, up: functional.silu(gate) * up,
     "gelu": lambda gate, up: functional.gelu(gate) * up,
@@ -94,3 +96,48 @@ def error(found, expected, quantile=1.0):
     norms = expected.norm(dim=-1)
     floor = norms.square().mean().sqrt().clamp_min(1e-30)
     return ((found.double() - expected).norm(dim=-1) / norms.maximum(floor)).flatten().quantile(quantile).item()
+
+
+def _hidden_rows(layer_of, x, gate_up, ids, *, gate_up_scale, **how):
+    """Each pair's quantised activation, `[tokens, topk, f]`: the result of a layer whose `down` is an identity."""
+    experts, f, spare = len(gate_up), gate_up.shape[1] // 2, max(gate_up.shape[1] // 2 - x.shape[1], 0)
+    x, gate_up = functional.pad(x, (0, spare)), functional.pad(gate_up.view(torch.uint8), (0, spare)).view(FP8)
+    gate_up_scale = functional.pad(gate_up_scale, (0, -(-x.shape[1] // 128) - gate_up_scale.shape[2]), value=1.0)
+    identity, ones = torch.eye(x.shape[1], f, device=x.device).repeat(experts, 1, 1).to(FP8), gate_up_scale.new_ones
+    pairs = x.repeat_interleave(ids.shape[1], 0), gate_up, identity, ids.reshape(-1, 1), ones(ids.numel(), 1)
+    rows = layer_of(*pairs, gate_up_scale=gate_up_scale, down_scale=ones(experts, 1, 1), **how)
+    return rows[:, :f].double().unflatten(0, ids.shape)
+
+
+def _half_steps(hidden):
+    """Half the distance between the two codes around each value."""
+    blocks = hidden.abs().unflatten(1, (-1, 128))
+    scales = blocks.amax(2, keepdim=True).clamp_min(1e-30) / 448
+    binades = (blocks / scales * 1.01).log2().floor().clamp_min(-6)  # the kernel's scale is known only to a rounding
+    return (binades.exp2() * scales / 16).flatten(1)
+
+
+def _assert_rows(errors, expected, stage):
+    shares = errors.norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
+    assert (shares < TOLERANCE[torch.bfloat16]).all(), f"{stage}: a row is off by {shares.max():.3g} of its norm"
+
+
+def assert_right_in_fp8(found, layer_of, x, gate_up, down, ids, weights, *, down_scale, down_bias=None, **first):
+    """Holds every row of both products to the tolerance of bfloat16.
+
+    The tensor cores cut their sums to 14 bits, so an activation near the middle of two codes may take either. One such
+    step can move a row by several percent, and a bound from end to end would have to allow that to all rows. So this
+    reads the codes that were taken, requires each to be a rounding of the right value, and goes on from them.
+    """
+    taken = _hidden_rows(layer_of, x, gate_up, ids, **first)
+    scales, biases = first.pop("gate_up_scale"), first.pop("gate_up_bias", None)
+    total = x.new_zeros(x.shape, dtype=torch.float64)
+    for expert in range(len(down)):
+        tokens, choices = (ids == expert).nonzero().unbind(1)
+        bias, last_bias = (None if x is None else x[expert] for x in (biases, down_bias))
+        right = gated(x[tokens], gate_up[expert], gate_up_scale=scales[expert], bias=bias, **first)
+        hidden = taken[tokens, choices]
+        _assert_rows(((hidden - right).abs() - _half_steps(right)).clamp_min(0), right, "the first product")
+        rows = _linear(hidden, down[expert].double() * spread(down_scale[expert], down[expert]), None, last_bias)
+        total.index_add_(0, tokens, rows * weights[tokens, choices, None])
+    _assert_rows(found - total, total, "the second product")

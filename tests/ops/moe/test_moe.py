@@ -5,19 +5,15 @@ import random
 import moe_problems as problems
 import pytest
 import torch
-from moe_problems import error, in_fp8, layer, with_gradients
+from moe_problems import GRADIENT_FACTOR, TOLERANCE, assert_right_in_fp8, error, in_fp8, layer, with_gradients
 
 import tilewright as tw
 from tilewright._ops.route import served
 
-# Of a row's norm. bfloat16 rounds the hidden row, each expert's result and the sum, and gradients twice more.
-TOLERANCE, GRADIENT_FACTOR = {torch.bfloat16: 8e-3, torch.float16: 1e-3}, 2.5
 
-
-def assert_close_in_fp8(found, expected):
-    """A hidden value that lies between two codes may take either, which in a rare row is a large one."""
-    assert error(found, expected, quantile=0.5) < 1e-2
-    assert error(found, expected) < 32 / 448
+def check_in_fp8(found, tensors, **options):
+    assert error(found, problems.moe(**tensors, **options), quantile=0.5) < 1e-2
+    assert_right_in_fp8(found, tw.moe, **tensors, **options)
 
 
 def transposed(tensor):
@@ -68,7 +64,20 @@ def test_random_layers(device, seed):
 @pytest.mark.parametrize("seed", seeds(1, 5))
 def test_random_layers_in_fp8(device, seed):
     tensors, options = random_layer(100 + seed, device, is_fp8=True)
-    assert_close_in_fp8(tw.moe(**tensors, **options), problems.moe(**tensors, **options))
+    check_in_fp8(tw.moe(**tensors, **options), tensors, **options)
+
+
+@pytest.mark.parametrize("stage", ["first", "second"])
+def test_the_fp8_check_notices_one_token_that_is_off_by_three_percent(stage):
+    tensors = in_fp8(layer("cpu", 50, 3, 1, 160, 128))
+
+    def faulty(*arguments, **options):
+        out = tw.moe(*arguments, **options)
+        out[7] *= 1.03
+        return out
+
+    with pytest.raises(AssertionError, match=f"the {stage} product"):
+        assert_right_in_fp8(faulty(**tensors), faulty if stage == "first" else tw.moe, **tensors)
 
 
 def assert_gradients(function, oracle, tensors, **options):
@@ -107,14 +116,18 @@ def test_every_tiling_under_other_schedules(tokens, f, is_fp8):
         with tw.simulate(sms=2, seed=order):
             results.append(tw.moe(**tensors))
     assert torch.equal(*results)
-    assert error(results[0], problems.moe(**tensors)) < (32 / 448 if is_fp8 else TOLERANCE[torch.bfloat16])
+    if is_fp8:
+        with tw.simulate(sms=2):
+            check_in_fp8(results[0], tensors)
+    else:
+        assert error(results[0], problems.moe(**tensors)) < TOLERANCE[torch.bfloat16]
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_plain_form(seed):
     tensors, options = random_layer(300 + seed, torch.device("cpu"), is_fp8=seed >= 9)
     if seed >= 9:
-        assert_close_in_fp8(tw.moe(**tensors, **options), problems.moe(**tensors, **options))
+        check_in_fp8(tw.moe(**tensors, **options), tensors, **options)
     else:
         assert_gradients(tw.moe, problems.moe, tensors, **options)
 
