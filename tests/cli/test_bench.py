@@ -3,14 +3,19 @@
 import csv
 import sys
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from fp8_problems import dequantized
+from scripted_workloads import fake_clock, scripted
+from torch.nn.attention.flex_attention import create_block_mask
 
 from tilewright._tools.bench import (
     attention,
     engine,
+    flex,
     fp8,
     gemm,
     host,
@@ -22,9 +27,13 @@ from tilewright._tools.bench import (
     tutorials,
 )
 from tilewright._tools.bench.families import FAMILIES, choose_families, workloads
+from tilewright._tools.bench.measure import measure
+from tilewright._tools.bench.patterns import Pattern
 from tilewright._tools.bench.rig import OURS, Rig
 from tilewright._tools.bench.session import Session
+from tilewright._tools.bench.workers import Workers
 from tilewright._tools.bench.workload import Workload, WrongResult
+from tilewright.compat import deep_gemm, flash_attn_interface, flash_mla
 
 CPU = torch.device("cpu")
 DENSE = {"m": 40, "n": 24, "k": 32, "layout": "nt", "out": torch.bfloat16, "accumulate": False}
@@ -49,8 +58,6 @@ TINY = [
     Workload("fp8", attention.batched, SELF | {"dtype": torch.float8_e4m3fn}),
     Workload("varlen", attention.varlen, {"b": 5, "h": 2, "longest": 20, "d": 16, "causal": True}),
     Workload("decode", attention.decode, {"b": 2, "h": 8, "h_kv": 2, "s_kv": 20, "d": 16}),
-    Workload("backward", training.backward, {"b": 2, "h": 4, "h_kv": 2, "s": 20, "d": 16, "causal": False}),
-    Workload("documents", training.documents, {"h": 2, "s": 40, "longest": 20, "d": 16}),
     Workload("sparse", sparse.sparse, {"s_q": 3, "s_kv": 20, "topk": 8, "h": 16, "d": 576}),
     Workload("tutorial_gemm", tutorials.gemm, {"m": 40, "n": 24, "k": 32}),
     Workload("tutorial_attention", tutorials.flash_attention, {"b": 1, "h": 1, "s": 40, "d": 16, "causal": True}),
@@ -64,6 +71,17 @@ TINY = [
     Workload("mla_v32", mla_decode.sparse, {"b": 2, "s_q": 2, "h": 4, "d": 576, "topk": 9, "s_kv": 70}),
     Workload("mla_v4", mla_decode.sparse, {"b": 2, "s_q": 1, "h": 4, "d": 512, "topk": 9, "window": 5, "s_kv": 70}),
 ]
+BACKWARD = {"b": 2, "h": 4, "h_kv": 2, "s": 80, "d": 16, "causal": True}
+FLEX = {"b": 2, "h": 2, "h_kv": 1, "s": 256, "d": 16, "trains": True}
+TRAINING = [
+    Workload("backward", training.backward, BACKWARD | {"causal": False, "d_v": 8}),
+    Workload("options", training.backward, BACKWARD | {"window": 40, "sink": True, "softcap": 2.0}),
+    Workload("dropout", training.backward, BACKWARD | {"dropout": 0.2}),
+    Workload("packed", training.backward, BACKWARD | {"b": 1, "s": 200, "shortest": 20, "longest": 90}),
+    Workload("sparse_backward", training.sparse_backward, {"s_q": 3, "s_kv": 60, "topk": 40, "h": 4, "d": 576}),
+    *(Workload(kind, flex.flex, FLEX | {"kind": kind}) for kind in ("document", "prefix", "bias")),
+    Workload("tiles", flex.flex, FLEX | {"kind": "tiles", "s": 360, "tile": 2, "trains": False}),
+]
 NAMED = {workload.family: workload for workload in TINY}
 
 
@@ -74,15 +92,9 @@ def rig(monkeypatch):
     return Rig(CPU)
 
 
-def fake_clock(calls):
-    for call in calls.values():
-        call()
-    return {name: 2.0 if name == OURS else 3.0 for name in calls}
-
-
 def test_the_fixed_workloads():
     fixed = workloads(choose_families([]))
-    assert len(fixed) == len({(each.family, each.label) for each in fixed}) >= 192
+    assert len(fixed) == len({(each.family, each.label) for each in fixed}) >= 279
     assert {each.family for each in fixed} == set(FAMILIES)
     assert fixed[0].label == "m=1 n=2112 k=7168 layout=nt out=bfloat16 accumulate=False"
 
@@ -90,7 +102,7 @@ def test_the_fixed_workloads():
 def test_families_are_chosen_by_name_or_prefix():
     assert choose_families(["sparse", "gemm_m1"]) == ["gemm_m1", "sparse"]
     assert choose_families(["grouped", "grouped_k"]) == ["grouped_contiguous", "grouped_masked", "grouped_k"]
-    assert len(choose_families(["sparse*"])) == 3
+    assert len(choose_families(["sparse*"])) == 4
 
 
 def test_random_workloads_follow_the_seed_and_the_family():
@@ -98,7 +110,7 @@ def test_random_workloads_follow_the_seed_and_the_family():
     assert Counter(each.family for each in drawn) == dict.fromkeys(FAMILIES, 50)
     assert drawn[-50:] == workloads(list(FAMILIES)[-1:], 50, seed=1) != workloads(list(FAMILIES)[-1:], 50, seed=2)
     for each in drawn:
-        assert each.sizes.keys() == FAMILIES[each.family].fixed[0].keys()
+        assert each.sizes.keys() in [sizes.keys() for sizes in FAMILIES[each.family].fixed]
         counts = {name: size for name, size in each.sizes.items() if type(size) is int}
         may_be_zero = {
             "first_key",
@@ -128,6 +140,76 @@ def test_the_check_passes_our_result_and_catches_a_wrong_one(rig, workload):
     contest.calls[OURS] = with_one_wrong_row
     with pytest.raises(WrongResult, match="a row differs"):
         contest.check()
+
+
+@pytest.mark.parametrize("workload", TRAINING, ids=lambda workload: workload.family)
+def test_the_check_of_training_catches_any_wrong_gradient(rig, workload):
+    contest = workload.build(rig)
+    contest.check()
+    right = [x.detach() for x in contest.calls[OURS]()]
+    unjudged = {"options": (2, 3), "dropout": (2,), "sparse_backward": (1, 2)}.get(workload.family, ())
+    for spoiled in set(range(len(right))) - set(unjudged):
+        contest.calls[OURS] = partial(list, [x * 1.05 if index == spoiled else x for index, x in enumerate(right)])
+        with pytest.raises(WrongResult):
+            contest.check()
+
+
+def test_a_pattern_has_pytorchs_blocks_and_each_rows_intervals():
+    def keeps(b, h, i, j):
+        return (j < 130) | ((j > i - 300) & (j <= i))
+
+    pattern, theirs = Pattern(keeps, 1280, CPU), create_block_mask(keeps, None, None, 1280, 1280, "cpu")
+    ours = pattern.block_mask()
+    assert torch.equal(ours.to_dense(), theirs.to_dense())
+    assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)
+    assert torch.equal(pattern.lists(by_keys=True)[0], theirs.q_num_blocks)
+    assert pattern.intervals()[0, :, [0, 200, 1100]].T.tolist() == [
+        [130, 1280, 1280],
+        [201, 1280, 1280],
+        [130, 801, 1101],
+    ]
+    assert pattern.pairs == keeps(0, 0, torch.arange(1280)[:, None], torch.arange(1280)).sum()
+
+
+def scaled_mm(a, b, a_scale, b_scale, out_dtype):
+    """With cuBLASLt's demands on its operands."""
+    assert len(a) % 4 == 0 and a_scale.T.is_contiguous() and b.T.is_contiguous()
+    return (dequantized(a, a_scale) @ dequantized(b, b_scale)).to(out_dtype)
+
+
+@pytest.mark.parametrize("workload", TINY, ids=lambda workload: workload.family)
+def test_right_peers_pass_the_check_in_their_own_forms(rig, workload, monkeypatch):
+    """Our drop-ins stand in for the libraries. Those of PyTorch's kernels that need a GPU refuse."""
+    for name, module in {
+        "deep_gemm": deep_gemm,
+        "fa3_fwd_interface": flash_attn_interface,
+        "flash_mla": flash_mla,
+    }.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    timings, left_out = measure(workload, rig, fake_clock, {})
+    assert len(timings) > 1
+    assert {name for name, why in left_out.items() if "refuses" in why or "WRONG" in why} <= {"cudnn", "cublas"}
+    assert not any("WRONG" in why for why in left_out.values())
+
+
+def test_a_peer_that_is_wrong_or_refuses_is_named_and_not_timed(rig):
+    timings, left_out = measure(Workload("", scripted, {"fault": "none"}), rig, fake_clock, {})
+    assert [each.contender for each in timings] == [OURS, "torch"]
+    assert left_out.keys() == {"fa2", "fa3"}
+    assert "WRONG: a row differs" in left_out["fa2"] and "refuses (ValueError: not today)" in left_out["fa3"]
+
+
+@pytest.mark.slow
+def test_workers_time_what_they_prepared_and_outlive_faults(rig):
+    chosen = [Workload("", scripted, {"fault": fault}) for fault in ("death", "spoiled", "ours", "none")]
+    with Workers(2, rig, fake_clock) as workers:
+        assert len(list(workers.prepare(chosen))) == 4
+        assert [each.contender for each in workers.measure(chosen[3]).timings] == [OURS, "torch"]
+        assert workers.measure(chosen[1]).left_out["torch"].startswith("It faults")
+        for workload, message in (chosen[0], "has died"), (chosen[2], "a row differs"):
+            with pytest.raises(Exception, match=message):
+                workers.measure(workload)
 
 
 def test_a_result_that_a_peer_left_behind_does_not_pass_for_ours(rig):
@@ -206,14 +288,16 @@ def test_a_session_writes_each_row_at_once_and_goes_on_after_failures(rig, tmp_p
         return fake_clock(calls)
 
     with path.open("w") as file:
-        timings = session.time_workloads([TINY[0], NAMED["sparse"], NAMED["causal"]], clock, file, verbose=True)
+        each = partial(measure, rig=rig, timer=clock, failed={})
+        timings = session.time_workloads([TINY[0], NAMED["sparse"], NAMED["causal"]], each, file, verbose=True)
     assert lines_seen[1] == 3
     assert [each[:4] for each in results.read_timings(path)] == [each[:4] for each in timings]
     assert timings[0] == ("dense", TINY[0].label, OURS, 2.0, 2 * 40 * 24 * 32 / 2e6)
     assert session.failures == [f"sparse {NAMED['sparse'].label}"]
-    assert "pip install --no-deps sgl-deep-gemm" in rig.missing["deepgemm"]
-    printed = capsys.readouterr().out
-    assert "ratio 1.500" in printed and "cudnn refuses it" in printed
+    reasons = dict(list(session.left_out))
+    assert "pip install --no-deps sgl-deep-gemm" in reasons["deepgemm"] and "It refuses" in reasons["cudnn"]
+    assert session.left_out["cudnn", reasons["cudnn"]] == [("causal", NAMED["causal"].label)]
+    assert "ratio 1.500; without deepgemm" in capsys.readouterr().out
 
 
 def test_contenders_take_turns_and_a_turn_sums_its_kernels():
@@ -249,6 +333,15 @@ def test_a_saved_run_gives_ratios_against_the_fastest_peer(tilewright, tmp_path)
     assert ended.status == 0
     assert "attention 2 1 1.265 0.800 x=2 (fa3)" in " ".join(ended.out.split())
     assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_saved_runs_join_but_no_ratio_spans_two(tilewright, tmp_path):
+    runs = [("a", OURS, 10), ("a", "fa3", 20), ("b", OURS, 10), ("b", "fa3", 1)], [("b", OURS, 10), ("b", "fa4", 80)]
+    for name, rows in zip("12", runs, strict=True):
+        with (tmp_path / name).open("w") as file:
+            csv.writer(file).writerows([results.Timing._fields, *(("attention", *row, 1) for row in rows)])
+    ended = tilewright("bench", "--from", tmp_path / "1", "--from", tmp_path / "2")
+    assert "attention 2 1 4.000 2.000 a (fa3)" in " ".join(ended.out.split())
 
 
 SAVED = """family,case,contender,microseconds,tflops

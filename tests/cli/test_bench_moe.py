@@ -25,7 +25,7 @@ def test_the_check_passes_our_result_and_catches_a_wrong_one(build):
 
 def test_the_layer_on_deepgemm_passes_the_check(monkeypatch):
     monkeypatch.setitem(sys.modules, "deep_gemm", deep_gemm)
-    monkeypatch.setattr(moe, "_compiled", lambda function: function)
+    monkeypatch.setattr(moe, "compiled", lambda function: function)
     contest = moe.in_fp8(Rig(torch.device("cpu"), frozenset({"deepgemm"})), **TINY)
     contest.calls[OURS] = contest.calls["deepgemm"]
     contest.check()

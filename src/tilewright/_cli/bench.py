@@ -2,10 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import torch
 import typer
@@ -16,15 +19,16 @@ from tilewright._cli.terminal import check_plot, counted, fail, progress, say
 from tilewright._runtime.processes import cores
 from tilewright._tools.bench import compiling, host, results, timing
 from tilewright._tools.bench.families import FAMILIES, choose_families, workloads
-from tilewright._tools.bench.measure import compile_all
+from tilewright._tools.bench.measure import measure
 from tilewright._tools.bench.rig import OURS, PEERS, Rig
 from tilewright._tools.bench.session import Session
+from tilewright._tools.bench.workers import Workers
 from tilewright._tools.bench.workload import Workload
 from tilewright._tools.testbed import hopper
 from tilewright.compat._launcher import OPTIONS_VARIABLE
 
 _HOST, _COMPILE = "host", "compile"
-_COMPILING_PROCESSES = 8  # each holds a workload's tensors on the GPU
+_MOST_PROCESSES = 16  # each holds a workload's tensors on the GPU
 
 
 def _note(case: str, text: str) -> None:
@@ -78,17 +82,18 @@ def _report(timings: Sequence[results.Timing], plot: Path | None, title: str) ->
 
 
 def _report_saved(
-    path: Path, words: Sequence[str], case: re.Pattern[str], peers: str | None, plot: Path | None
+    paths: Sequence[Path], words: Sequence[str], case: re.Pattern[str], peers: str | None, plot: Path | None
 ) -> None:
-    """The file may name families and peers that this release does not have."""
-    timings = results.read_timings(path)
+    """The files may name families and peers that this release does not have."""
+    timings = results.read_runs(paths)
     families = choose_families(words, dict.fromkeys([*FAMILIES, *(each.family for each in timings)]))
     in_file = {each.contender.partition("_")[0] for each in timings} - {OURS}
     rig = Rig(torch.device("cpu"), _peers(peers, [*PEERS, *sorted(in_file - set(PEERS))]))
     timings = [x for x in timings if x.family in families and case.search(x.case) and rig.admits(x.contender)]
     if not results.comparisons(timings):
-        raise ValueError(f"{path} holds no timing of Tilewright for these workloads")
-    _report(timings, plot, "Tilewright beside the fastest peer")
+        raise ValueError(f"{' and '.join(map(str, paths))} holds no timing of Tilewright for these workloads")
+    order = {name: place for place, name in enumerate(families)}
+    _report(sorted(timings, key=lambda each: order[each.family]), plot, "Tilewright beside the fastest peer")
     timed = {each[:2] for each in timings if each.contender == OURS}
     if others := {each[:2] for each in timings} - timed:
         say(
@@ -117,12 +122,14 @@ def bench(
     case: Annotated[str, typer.Option(metavar="REGEX", help="Only workloads whose sizes match, as in 'k=7168'.")] = "",
     random: Annotated[int | None, typer.Option(min=1, max=10_000, help="Draw this many other shapes a family.")] = None,
     seed: Annotated[int, typer.Option(help="The seed of --random.")] = 0,
-    jobs: Annotated[int, typer.Option(min=1, help="Processes that compile ahead.")] = _COMPILING_PROCESSES,
+    jobs: Annotated[int, typer.Option(min=1, help="Processes that compile, up to one a core.")] = _MOST_PROCESSES,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Print a line for each workload.")] = False,
     list_only: Annotated[bool, typer.Option("--list", help="Print the workloads and stop.")] = False,
-    saved: Annotated[Path | None, typer.Option("--from", help="Report on an earlier --output, with no GPU.")] = None,
+    saved: Annotated[
+        list[Path] | None, typer.Option("--from", help="Report on an earlier --output, or on several, with no GPU.")
+    ] = None,
 ) -> None:
-    """Time our kernels beside every installed peer, after checking our result.
+    """Time our kernels beside every installed peer, after checking every result.
 
     A time is the device time of all the kernels in a call, with the L2 cache flushed first: the median of 9 rounds
     in which the contenders take turns. `host` reports the host time of small calls, and the time of a first call.
@@ -155,6 +162,27 @@ def bench(
         fail(str(error))
 
 
+def _time(session: Session, chosen: Sequence[Workload], jobs: int, file: TextIO, verbose: bool) -> list[results.Timing]:
+    if jobs == 1:
+        here = partial(measure, rig=session.rig, timer=timing.device_times, failed={})
+        return session.time_workloads(progress(chosen, "Timing"), here, file, verbose)
+    with Workers(jobs, session.rig, timing.device_times) as workers:
+        start = time.monotonic()
+        list(progress(workers.prepare(chosen), "Compiling", len(chosen)))
+        if verbose:
+            say(f"Compiled in {time.monotonic() - start:.0f} s")
+        return session.time_workloads(progress(chosen, "Timing"), workers.measure, file, verbose)
+
+
+def _left_out(session: Session) -> Iterator[str]:
+    if unwanted := [peer for peer in PEERS if peer not in session.rig.peers]:
+        yield f"Left out by --peers: {', '.join(unwanted)}."
+    for (peer, why), cases in sorted(session.left_out.items()):
+        counts = Counter(family for family, _ in cases)
+        where = " ".join(cases[0]) if len(cases) == 1 else ", ".join(f"{name} ({n})" for name, n in counts.items())
+        yield f"{peer} is left out of {where}. {why}"
+
+
 def _run(
     session: Session,
     chosen: Sequence[Workload],
@@ -166,9 +194,7 @@ def _run(
 ) -> None:
     if chosen:
         with open(output or os.devnull, "w", newline="") as file:
-            if (processes := min(jobs, cores(), len(chosen))) > 1:
-                list(progress(compile_all(chosen, session.rig, processes), "Compiling", len(chosen)))
-            timings = session.time_workloads(progress(chosen, "Timing"), timing.device_times, file, verbose)
+            timings = _time(session, chosen, min(jobs, cores(), len(chosen)), file, verbose)
         with session.attempt("the report"):
             _report(timings, plot, f"Tilewright beside the fastest peer, on {torch.cuda.get_device_name()}")
     if wants_host:
@@ -179,7 +205,7 @@ def _run(
         with session.attempt("the first call"):
             cold, warm = host.first_call_seconds()
             say(f"First tw.matmul: {cold:.2f} s with an empty cache, {warm:.3f} s with a filled one")
-    for advice in session.rig.missing.values():
-        say(advice)
+    for line in _left_out(session):
+        say(line)
     if session.failures:
         fail(f"{len(session.failures)} failed, and count in no ratio: {'; '.join(session.failures)}", status=1)

@@ -9,25 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from tilewright._tools.bench.rig import FLASH_ATTENTION, Calls, Rig
-from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
+from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, first, require_finite, spread
 
 FP16, FP8 = torch.float16, torch.float8_e4m3fn
 FAST_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
 _WIDE_BACKENDS = {"efficient": SDPBackend.EFFICIENT_ATTENTION}  # the only one for heads beyond 256
+_NOT_CALLED = "The benchmark does not call it on this family."
+
+
+def pytorch_attention(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """On one backend, and on the axes that `tw.attention` takes."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel(backend):
+        return scaled_dot_product_attention(q, k, v, enable_gqa=q.size(1) != k.size(1), **options).transpose(1, 2)
 
 
 def pytorch_calls(backends: dict[str, SDPBackend], q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Calls:
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-
-    def call(backend: SDPBackend) -> Tensor:
-        with sdpa_kernel(backend):
-            return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=causal, enable_gqa=q.size(1) != k.size(1)
-            )
-
-    return {name: partial(call, backend) for name, backend in backends.items()}
+    return {name: partial(pytorch_attention, backend, q, k, v, is_causal=causal) for name, backend in backends.items()}
 
 
 def sample_sequence(out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Samples:
@@ -48,7 +49,7 @@ def contest(calls: Calls, q: Sequence[Tensor], k: Sequence[Tensor], v: Sequence[
     lengths, (_, heads, head_dim) = [len(queries) for queries in q], q[0].shape
 
     def sample(call: Callable[[], Any]) -> Samples:
-        out = call()
+        out = first(call())
         require_finite([out])
         outs = out.reshape(-1, heads, head_dim).split(lengths)
         for i in spread(len(q), 3):
@@ -62,11 +63,19 @@ def batched(
     rig: Rig, b: int, h: int, s_q: int, s_kv: int, d: int, causal: bool = False, dtype: torch.dtype = torch.bfloat16
 ) -> Contest:
     q, k, v = (rig.randn(b, length, h, d).to(dtype) for length in (s_q, s_kv, s_kv))
-    calls = {} if dtype == FP8 else pytorch_calls(_WIDE_BACKENDS if d > 256 else FAST_BACKENDS, q, k, v, causal)
-    calls |= rig.each(FLASH_ATTENTION, "flash_attn_func", q, k, v, causal=causal)
-    if fa4 := dtype != FP8 and d <= 256 and rig.flash_attention_4():
-        calls["fa4"] = partial(fa4.flash_attn_func, q, k, v, causal=causal)
-    if d > 256 or dtype == FP16:  # the wheel of FlashAttention-3 was not built for these
+    calls = rig.each(FLASH_ATTENTION, "flash_attn_func", q, k, v, causal=causal)
+    if dtype == FP8:
+        rig.omit("It is called on 16-bit attention alone.", *FAST_BACKENDS, "fa4")
+    elif d > 256:
+        calls |= pytorch_calls(_WIDE_BACKENDS, q, k, v, causal)
+        rig.omit("It has no kernel for heads beyond 256.", *FAST_BACKENDS, "fa3", "fa4")
+    else:
+        calls |= pytorch_calls(FAST_BACKENDS, q, k, v, causal)
+        if fa4 := rig.flash_attention_4():
+            calls["fa4"] = partial(fa4.flash_attn_func, q, k, v, causal=causal)
+    if dtype == FP16:
+        rig.omit("Its wheel was built without float16.", "fa3")
+    if d > 256 or dtype == FP16:
         calls.pop("fa3", None)
     elif "fa3" in calls and b * h < 8:  # with so few tiles a careful user lets it split the keys; 0 is its own guess
         calls |= {f"fa3_split{splits}": partial(calls["fa3"], num_splits=splits) for splits in (0, 4)}  # type: ignore[call-arg]
@@ -81,6 +90,7 @@ def varlen(rig: Rig, b: int, h: int, longest: int, d: int, causal: bool) -> Cont
     calls = rig.each(
         FLASH_ATTENTION, "flash_attn_varlen_func", q, k, v, starts, starts, longest, longest, causal=causal
     )
+    rig.omit(_NOT_CALLED, *FAST_BACKENDS, "fa4")
     return contest(calls, q.split(lengths), k.split(lengths), v.split(lengths), causal)
 
 
@@ -89,6 +99,7 @@ def decode(rig: Rig, b: int, h: int, h_kv: int, s_kv: int, d: int) -> Contest:
     q, k, v = rig.randn(b, 1, h, d), rig.randn(b, s_kv, h_kv, d), rig.randn(b, s_kv, h_kv, d)
     calls = pytorch_calls(FAST_BACKENDS, q, k, v, causal=False)
     calls |= rig.each(FLASH_ATTENTION, "flash_attn_with_kvcache", q, k, v, cache_seqlens=rig.ints([s_kv] * b))
+    rig.omit(_NOT_CALLED, "fa4")
     return contest(calls, q.unbind(), k.unbind(), v.unbind(), causal=False)
 
 
@@ -105,6 +116,7 @@ def spread_scores(
         k[:, 0, :, 0] = first_key * d**0.5 / 8
     q, k, v = (x.to(dtype) for x in (q, k, v))
     calls = rig.each(FLASH_ATTENTION, "flash_attn_func", q, k, v, causal=causal)
+    rig.omit(_NOT_CALLED, *FAST_BACKENDS, "fa4")
     return contest(calls, q.unbind(), k.unbind(), v.unbind(), causal)
 
 

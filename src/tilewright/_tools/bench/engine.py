@@ -12,7 +12,17 @@ from torch import Tensor
 from tilewright._ir.integers import cdiv
 from tilewright._tools.bench.attention import FP8, sample_sequence
 from tilewright._tools.bench.rig import FLASH_ATTENTION, OURS, Calls, Rig
-from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread, uneven
+from tilewright._tools.bench.workload import (
+    Contest,
+    Family,
+    Samples,
+    Sizes,
+    between,
+    first,
+    require_finite,
+    spread,
+    uneven,
+)
 
 BF16 = torch.bfloat16
 _MOST_DRAWN_ELEMENTS = 1 << 29  # of the decoding sequences' keys
@@ -37,15 +47,17 @@ def _calls(rig: Rig, step: Step) -> Calls:
         calls[OURS] = partial(
             ours.flash_attn_with_kvcache, q, k, v, page_table=table, cache_seqlens=step.k_lengths, **queries
         )
-    if fa3 := rig.admits("fa3") and rig.real(FLASH_ATTENTION):  # its wheel has no pages, so it gets the easier cache
+    if fa3 := rig.real(FLASH_ATTENTION):  # its wheel has no pages, so it gets the easier cache
         unpaged = (pages[table.long()].flatten(1, 2) for pages in (k, v))
         calls["fa3_unpaged"] = partial(
             fa3.flash_attn_with_kvcache, q, *unpaged, cache_seqlens=step.k_lengths, **queries
         )
     sequences = queries | {"seqused_k": step.k_lengths, "max_seqlen_k": step.max_seqlen_k}
-    if fa4 := q.dtype == BF16 and rig.flash_attention_4():
+    if q.dtype != BF16:
+        rig.omit("It is called on 16-bit attention alone.", "fa4")
+    elif fa4 := rig.flash_attention_4():
         calls["fa4"] = partial(fa4.flash_attn_varlen_func, q, k, v, page_table=table, **sequences)
-    if vllm := rig.vllm():
+    if vllm := rig.vllm("vllm_flash_attn"):  # its build of FlashAttention-3, which takes pages
         paged = partial(vllm.flash_attn_varlen_func, q, k, v, block_table=table, fa_version=3, **sequences)
         plan = cache(partial(_vllm_plan, vllm, step))  # all layers share it, so the first, untimed call makes it
         calls |= {"vllm": paged, "vllm_planned": lambda: paged(scheduler_metadata=plan())}
@@ -89,7 +101,7 @@ def engine_step(
     step = Step(q, k, v, table, starts, rig.ints(k_lengths), max(q_lengths), max(k_lengths))
 
     def sample(call: Callable[[], Any]) -> Samples:
-        out = call()
+        out = first(call())
         require_finite([out])
         outs, queries = out.split(q_lengths), q.split(q_lengths)
         for i in spread(len(outs), 6):

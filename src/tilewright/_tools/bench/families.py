@@ -12,6 +12,7 @@ _FILES = [  # beside this one, each with its own `FAMILIES`
     "moe",
     "attention",
     "training",
+    "flex",
     "engine",
     "indexer",
     "sparse",

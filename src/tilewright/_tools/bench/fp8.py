@@ -1,16 +1,17 @@
 """FP8 GEMMs, casts and batched products: DeepSeek-V3's layers, as a server calls DeepGEMM on them."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tilewright._ops.quantize.api import quantize
 from tilewright._tools.bench.gemm import BF16, FP32, checked_gemms, uneven
-from tilewright._tools.bench.rig import DEEP_GEMM, OURS, Rig
+from tilewright._tools.bench.rig import DEEP_GEMM, OURS, Rig, compiled
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, spread
 
 Pair = tuple[Tensor, Tensor]  # values and scales
@@ -26,34 +27,49 @@ def _operand(rig: Rig, *shape: int, rows: int = 1) -> tuple[Pair, Tensor]:
     return (values, scales), values.to(BF16) * each
 
 
-def _checked(contest: Contest) -> Contest:
-    contest.precision = BF16  # the 8-bit tensor cores do not sum in full float32
-    return contest
+def _in_fours(values: Tensor, scales: Tensor) -> Pair:
+    """cuBLASLt takes rows in fours, and their scales column by column. Padding them is not timed."""
+    spare = 0, 0, 0, -len(values) % 4
+    scales = pad(scales, spare, value=1.0)
+    return pad(values.view(torch.uint8), spare).view(values.dtype), scales.new_empty(scales.T.shape).T.copy_(scales)
+
+
+def _scaled_mm(a: Pair, b: Pair, out_dtype: torch.dtype = BF16) -> Tensor:
+    return torch._scaled_mm(a[0], b[0].T, a[1], b[1].T, out_dtype=out_dtype)
+
+
+def _cublas_loop(rows: Iterable[Pair], matrices: Iterable[Pair]) -> Callable[[], list[Tensor]]:
+    """One call for each group, with sizes that the host knows."""
+    operands = [(_in_fours(*a), b) for a, b in zip(rows, matrices, strict=True)]
+    return lambda: [_scaled_mm(a, b) for a, b in operands]
+
+
+def _unstacked(pair: Pair) -> list[Pair]:
+    return list(zip(*pair, strict=True))
 
 
 def dense(rig: Rig, m: int, n: int, k: int) -> Contest:
     (a, left), (b, right), d = _operand(rig, m, k), _operand(rig, n, k, rows=128), rig.randn(m, n)
-    calls = rig.each(DEEP_GEMM, "fp8_gemm_nt", a, b, d)
-    if rig.device.type == "cuda":
-        padded, _ = _operand(rig, m + -m % 4, k)  # cuBLASLt takes rows in fours
-        calls["cublas"] = partial(torch._scaled_mm, padded[0], b[0].T, padded[1], b[1].T, out_dtype=BF16)
-    return checked_gemms(calls, [(left, right, d)])
+    calls = rig.each(DEEP_GEMM, "fp8_gemm_nt", a, b, d, compiled_dims="nk") | {"cublas": _cublas_loop([a], [b])}
+    return checked_gemms(calls, [(left, right, d)], returning=["cublas"])
 
 
 def weight_gradient(rig: Rig, groups: int, m: int, n: int, mean_k: int) -> Contest:
     ks, d = uneven(mean_k, groups, 128) if groups > 1 else [mean_k], rig.randn(groups, m, n, dtype=FP32)
-    a, b = ([_operand(rig, rows, k) for k in ks] for rows in (m, n))
+    (a, left), (b, right) = (zip(*(_operand(rig, rows, k) for k in ks), strict=True) for rows in (m, n))
     if groups == 1:
         out = d[0]
-        calls = rig.each(DEEP_GEMM, "fp8_gemm_nt", a[0][0], b[0][0], out, c=out, recipe=(1, 1, 128), compiled_dims="mn")
+        calls = rig.each(DEEP_GEMM, "fp8_gemm_nt", a[0], b[0], out, c=out, recipe=(1, 1, 128), compiled_dims="mn")
     else:
-        joined = (_joined([pair for pair, _ in parts]) for parts in (a, b))
-        calls = rig.each(DEEP_GEMM, "k_grouped_fp8_gemm_nt_contiguous", *joined, d, ks, rig.ints(ks), d)
-    gemms = [(left, right, out) for (_, left), (_, right), out in zip(a, b, d, strict=True)]
-    return _checked(checked_gemms(calls, gemms, accumulate=True))
+        calls = rig.each(DEEP_GEMM, "k_grouped_fp8_gemm_nt_contiguous", _joined(a), _joined(b), d, ks, rig.ints(ks), d)
+    # PyTorch has no way to pass cuBLASLt a matrix to add.
+    calls["cublas_add"] = lambda: [z.add_(_scaled_mm(x, y, FP32)) for x, y, z in zip(a, b, d, strict=True)]
+    contest = checked_gemms(calls, list(zip(left, right, d, strict=True)), accumulate=True)
+    contest.precision = BF16  # the 8-bit tensor cores do not sum in full float32
+    return contest
 
 
-def _joined(pairs: list[Pair]) -> Pair:
+def _joined(pairs: Sequence[Pair]) -> Pair:
     values = torch.cat([x.view(torch.uint8).flatten() for x, _ in pairs]).view(torch.float8_e4m3fn)
     return values, torch.cat([scales.T for _, scales in pairs]).T
 
@@ -63,14 +79,19 @@ def m_contiguous(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
     (a, left), (b, right) = _operand(rig, sum(sizes), k), _operand(rig, groups, n, k, rows=128)
     d, labels = rig.randn(sum(sizes), n), rig.ints(range(groups)).repeat_interleave(rig.ints(sizes))
     calls = rig.each(DEEP_GEMM, "m_grouped_fp8_gemm_nt_contiguous", a, b, d, labels)
-    return checked_gemms(calls, list(zip(left.split(sizes), right, d.split(sizes), strict=True)))
+    calls["cublas_loop"] = _cublas_loop(zip(a[0].split(sizes), a[1].split(sizes), strict=True), _unstacked(b))
+    gemms = list(zip(left.split(sizes), right, d.split(sizes), strict=True))
+    return checked_gemms(calls, gemms, returning=["cublas_loop"])
 
 
 def m_masked(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
     sizes, d = uneven(mean_m, groups), rig.randn(groups, _MASKED_ROWS, n)
     (a, left), (b, right) = _operand(rig, groups, _MASKED_ROWS, k), _operand(rig, groups, n, k, rows=128)
     calls = rig.each(DEEP_GEMM, "fp8_m_grouped_gemm_nt_masked", a, b, d, rig.ints(sizes), mean_m)
-    return checked_gemms(calls, [(left[g, :size], right[g], d[g, :size]) for g, size in enumerate(sizes)])
+    rows = [(a[0][g, :size], a[1][g, :size]) for g, size in enumerate(sizes)]
+    calls["cublas_loop"] = _cublas_loop(rows, _unstacked(b))
+    gemms = [(left[g, :size], right[g], d[g, :size]) for g, size in enumerate(sizes)]
+    return checked_gemms(calls, gemms, returning=["cublas_loop"])
 
 
 def cast_rows(x: Tensor) -> Pair:
@@ -83,7 +104,9 @@ def cast(rig: Rig, m: int, k: int) -> Contest:
     x = rig.randn(m, k)
     calls = rig.each(DEEP_GEMM, "per_token_cast_to_fp8", x, False) | {OURS: partial(quantize, x)}
     if rig.device.type == "cuda":
-        calls["torch_compiled"] = partial(torch.compile(cast_rows, dynamic=False), x)
+        calls["torch_compiled"] = partial(compiled(cast_rows), x)
+    if vllm := rig.vllm("model_executor.layers.quantization.utils.fp8_utils"):
+        calls["vllm"] = partial(vllm.per_token_group_quant_fp8, x, 128, use_ue8m0=False)
 
     def sample(call: Callable[[], Any]) -> Samples:
         (values, scales), rows = call(), spread(m, 64)
@@ -97,13 +120,16 @@ def einsum(rig: Rig, expr: str, b: int, h: int, r: int, d: int) -> Contest:
     x, y, z = rig.randn(b, h, r if sums_r else d), rig.randn(h, d, r), rig.randn(b, h, d if sums_r else r)
     left, right, out = x.transpose(0, 1), y if sums_r else y.mT, z.transpose(0, 1)
     calls = rig.each(DEEP_GEMM, "einsum", expr, x, y, z) | {"torch": partial(torch.bmm, left, right.mT, out=out)}
+    if library := rig.optional(DEEP_GEMM.module, "cublas", DEEP_GEMM.advice):
+        calls["cublas"] = partial(library.einsum, expr, x, y, z, use_cublaslt=True)
     return checked_gemms(calls, list(zip(left, right, out, strict=True)))
 
 
 def fp8_einsum(rig: Rig, b: int, h: int, r: int, d: int) -> Contest:
     (x, left), (y, right), z = _operand(rig, h, b, r), _operand(rig, h, d, r, rows=128), rig.randn(b, h, d)
     calls = rig.each(DEEP_GEMM, "fp8_einsum", "bhr,hdr->bhd", tuple(part.transpose(0, 1) for part in x), y, z)
-    return checked_gemms(calls, list(zip(left, right, z.transpose(0, 1), strict=True)))
+    calls["cublas_loop"] = _cublas_loop(_unstacked(x), _unstacked(y))
+    return checked_gemms(calls, list(zip(left, right, z.transpose(0, 1), strict=True)), returning=["cublas_loop"])
 
 
 def _draw_layer(rng: random.Random, narrowest: int = 512, widest: int = 32768) -> Sizes:

@@ -15,8 +15,22 @@ BF16, FP32 = torch.bfloat16, torch.float32
 _MASKED_ROWS = 4096
 
 
-def checked_gemms(calls: Calls, gemms: Sequence[tuple[Tensor, Tensor, Tensor]], accumulate: bool = False) -> Contest:
-    """Calls that set d = a @ b.T, or add that to d, for each (a, b, d) of `gemms`."""
+def checked_gemms(
+    calls: Calls,
+    gemms: Sequence[tuple[Tensor, Tensor, Tensor]],
+    accumulate: bool = False,
+    returning: Sequence[str] = (),
+) -> Contest:
+    """Calls that set d = a @ b.T, or add that to d, for each (a, b, d) of `gemms`.
+
+    The peers in `returning` allocate their results: one with the rows of all, or a list whose entries may be padded.
+    """
+    outs = [d for *_, d in gemms]
+
+    def deliver(results: Any) -> None:
+        parts = results.split([len(d) for d in outs]) if isinstance(results, Tensor) else results
+        for d, part in zip(outs, parts, strict=True):
+            d.copy_(part[: len(d)])
 
     def sample(call: Callable[[], Any]) -> Samples:
         expected = []
@@ -29,10 +43,11 @@ def checked_gemms(calls: Calls, gemms: Sequence[tuple[Tensor, Tensor, Tensor]], 
                 d.fill_(torch.nan)
             expected.append((d, rows, columns, reference))
         call()
-        require_finite([d for d, *_ in expected])
+        require_finite(outs)
         return [(d[rows][:, columns], reference) for d, rows, columns, reference in expected]
 
-    return Contest(sum(2 * a.numel() * len(b) for a, b, _ in gemms), calls, sample, gemms[0][2].dtype)
+    flops = sum(2 * a.numel() * len(b) for a, b, _ in gemms)
+    return Contest(flops, calls, sample, outs[0].dtype, dict.fromkeys(returning, deliver))
 
 
 def dense(rig: Rig, m: int, n: int, k: int, layout: str, out: torch.dtype, accumulate: bool) -> Contest:
@@ -45,6 +60,8 @@ def dense(rig: Rig, m: int, n: int, k: int, layout: str, out: torch.dtype, accum
         calls["cublas"] = partial(library.cublaslt_gemm_nt, a, b, d, c=c)
     if out == BF16:
         calls["torch"] = partial(torch.mm, a, b.T, out=d)
+    else:
+        rig.omit("`torch.mm` is timed only on results in bfloat16.", "torch")
     return checked_gemms(calls, [(a, b, d)], accumulate)
 
 
@@ -57,17 +74,19 @@ def m_contiguous(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
         "torch": partial(torch._grouped_mm, a, b.mT, offs=rig.ints(sizes).cumsum(0, dtype=torch.int32)),
         "cublas_loop": lambda: [torch.mm(rows, weights.T, out=out) for rows, weights, out in gemms],
     }
-    return checked_gemms(calls | rig.each(DEEP_GEMM, "m_grouped_bf16_gemm_nt_contiguous", a, b, d, labels), gemms)
+    calls |= rig.each(DEEP_GEMM, "m_grouped_bf16_gemm_nt_contiguous", a, b, d, labels)
+    return checked_gemms(calls, gemms, returning=["torch"])
 
 
 def m_masked(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
     sizes = uneven(mean_m, groups)
     a, b, d = rig.randn(groups, _MASKED_ROWS, k), rig.randn(groups, n, k), rig.randn(groups, _MASKED_ROWS, n)
     counts = rig.ints(sizes)
-    packed = rig.randn(sum(sizes), k)  # PyTorch has no masked form
+    gemms = [(a[g, :size], b[g], d[g, :size]) for g, size in enumerate(sizes)]
+    packed = torch.cat([rows for rows, *_ in gemms])  # PyTorch has no masked form
     calls: Calls = {"torch": partial(torch._grouped_mm, packed, b.mT, offs=counts.cumsum(0, dtype=torch.int32))}
     calls |= rig.each(DEEP_GEMM, "m_grouped_bf16_gemm_nt_masked", a, b, d, counts, mean_m)
-    return checked_gemms(calls, [(a[g, :size], b[g], d[g, :size]) for g, size in enumerate(sizes)])
+    return checked_gemms(calls, gemms, returning=["torch"])
 
 
 def k_grouped(rig: Rig, groups: int, m: int, n: int, mean_k: int) -> Contest:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -69,7 +70,11 @@ def _attention(rig: Rig) -> Calls:
 
 
 def _drop_in(peer: str, build: Callable[..., Any], *sizes: Any) -> Callable[[Rig], Calls]:
-    return lambda rig: {name: call for name, call in build(rig, *sizes).calls.items() if name in (OURS, peer)}
+    def calls(rig: Rig) -> Calls:
+        narrowed = replace(rig, peers=rig.peers & {peer})
+        return {name: call for name, call in build(narrowed, *sizes).calls.items() if name in (OURS, peer)}
+
+    return calls
 
 
 CASES: dict[str, Callable[[Rig], Calls]] = {
@@ -86,12 +91,11 @@ CASES: dict[str, Callable[[Rig], Calls]] = {
 }
 
 
-def host_row(name: str, rig: Rig, timer: Callable[[Calls], dict[str, float]], say: Callable[[str], None]) -> list[str]:
+def host_row(name: str, rig: Rig, timer: Callable[[Calls], dict[str, float]]) -> list[str]:
     """The call, our microseconds, the peer, its microseconds, and ours over its."""
+    rig.left_out.clear()
     calls = {contender: call for contender, call in CASES[name](rig).items() if rig.admits(contender)}
-    if OURS not in calls:
-        raise RuntimeError("our module for it does not import")
-    times = timer(working(calls, say))
+    times = timer(working(calls, rig, lambda contender: calls[contender]()))
     ours = times.pop(OURS)
     beside = [cell for peer, us in times.items() for cell in (peer, f"{us:.1f}", f"{ours / us:.2f}")]
     return [name, f"{ours:.1f}", *beside]

@@ -85,7 +85,7 @@ def paged(rig: Rig, b: int, s_q: int, mean_kv: int, h: int) -> Contest:
         score = partial(library.fp8_paged_mqa_logits, q, pages, weights, ends, table, clean_logits=False)
         return lambda: score(schedule(), width)
 
-    libraries = {DEEP_GEMM.peer: rig.admits(DEEP_GEMM.peer) and rig.real(DEEP_GEMM), OURS: rig.ours(DEEP_GEMM)}
+    libraries = {DEEP_GEMM.peer: rig.real(DEEP_GEMM), OURS: rig.ours(DEEP_GEMM)}
     calls = {name: call_of(library) for name, library in libraries.items() if library}
 
     def sample(call: Callable[[], Any]) -> Samples:
@@ -103,10 +103,12 @@ def top_k(rig: Rig, rows: int, s_kv: int, topk: int) -> Contest:
     """Full rows, since `torch.topk` takes no lengths. vLLM's kernel is the one that it uses in prefill."""
     scores = rig.randn(rows, s_kv, dtype=torch.float32)
     calls: Calls = {"torch": partial(torch.topk, scores, topk, sorted=False), OURS: partial(top_indices, scores, topk)}
-    if rig.admits("vllm") and (vllm := rig.optional("vllm._custom_ops", "vllm", "It comes with vLLM.")):
+    adapters: dict[str, Any] = {"torch": lambda result: result.indices}
+    if vllm := rig.vllm("_custom_ops"):
         starts, ends = rig.ints([0] * rows), rig.ints([s_kv] * rows)
-        arguments = scores, starts, ends, ends.new_empty(rows, topk), rows, s_kv, 1, topk
-        calls["vllm"] = lambda: vllm.top_k_per_row_prefill(*arguments)
+        out = ends.new_zeros(rows, topk)
+        calls["vllm"] = lambda: vllm.top_k_per_row_prefill(scores, starts, ends, out, rows, s_kv, 1, topk)
+        adapters["vllm"] = lambda _: out
 
     def sample(call: Callable[[], Any]) -> Samples:
         """No tolerance applies, so this compares all rows itself."""
@@ -115,7 +117,7 @@ def top_k(rig: Rig, rows: int, s_kv: int, topk: int) -> Contest:
             raise WrongResult("a row differs from the values of torch.topk")
         return []
 
-    return Contest(rows * s_kv, calls, sample, scores.dtype)
+    return Contest(rows * s_kv, calls, sample, scores.dtype, adapters)
 
 
 def _draw_prefill(rng: random.Random) -> Sizes:

@@ -13,7 +13,17 @@ from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._ops.mla_decode import reference
 from tilewright._ops.mla_decode.call import Store
 from tilewright._tools.bench.rig import FLASH_ATTENTION, FLASH_MLA, OURS, Calls, Rig
-from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread, uneven
+from tilewright._tools.bench.workload import (
+    Contest,
+    Family,
+    Samples,
+    Sizes,
+    between,
+    first,
+    require_finite,
+    spread,
+    uneven,
+)
 
 _PAGE, _WINDOW_PAGE = 64, 256
 _FEWEST_FLASH_MLA_HEADS = 64  # in sparse decoding, its users pad fewer heads to this
@@ -29,7 +39,7 @@ def _flash_mla(rig: Rig, q: Tensor, padded_q: Tensor, *paged: Tensor | None, **o
         return partial(module.flash_mla_with_kvcache, *arguments, **options, use_legacy=True)
 
     calls = {OURS: bound(rig.ours(FLASH_MLA), q)}
-    if peer := rig.admits("flashmla") and rig.real(FLASH_MLA):
+    if peer := rig.real(FLASH_MLA):
         calls["flashmla"] = bound(peer, padded_q)
     return calls
 
@@ -42,14 +52,19 @@ def _attend(q: Tensor, keys: Tensor, sink: Tensor | None = None) -> tuple[Tensor
     return (scores - total[:, None]).exp() @ keys[:, :HEAD_DIM_V].float(), lse
 
 
-def _sampler(b: int, s_q: int, right: Callable[[int, int], tuple[Tensor, Tensor]]) -> Callable[..., Samples]:
-    def sample(call: Callable[[], Any]) -> Samples:
-        out, lse = call()
-        require_finite([out, lse])
-        for batch, token in (divmod(query, s_q) for query in spread(b * s_q, 16)):
-            yield from zip((out[batch, token], lse[batch, :, token]), right(batch, token), strict=True)
+def _contest(flops: int, calls: Calls, q: Tensor, right: Callable[[int, int], tuple[Tensor, Tensor]]) -> Contest:
+    """Of the peers' results, the output is checked, without its padded heads."""
+    b, s_q, h, _ = q.shape
 
-    return sample
+    def sample(call: Callable[[], Any]) -> Samples:
+        out, *lse = results = call()
+        require_finite(results)
+        for batch, token in (divmod(query, s_q) for query in spread(b * s_q, 16)):
+            found = out[batch, token], *(x[batch, :, token] for x in lse)
+            yield from zip(found, right(batch, token), strict=False)
+
+    adapters = dict.fromkeys(calls.keys() - {OURS}, lambda results: [first(results)[:, :, :h]])
+    return Contest(flops, calls, sample, q.dtype, adapters)
 
 
 def dense(rig: Rig, b: int, s_q: int, h: int, mean_kv: int) -> Contest:
@@ -59,7 +74,7 @@ def dense(rig: Rig, b: int, s_q: int, h: int, mean_kv: int) -> Contest:
     table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).to(rig.device)
     q, keys = rig.randn(b, s_q, h, 576).mul_(_DEVIATION), rig.randn(sum(counts), _PAGE, 1, 576).mul_(_DEVIATION)
     calls = _flash_mla(rig, q, q, keys, table, lengths, causal=True)
-    if fa3 := rig.admits("fa3") and rig.real(FLASH_ATTENTION):  # its wheel has no pages, so it gets the easier cache
+    if fa3 := rig.real(FLASH_ATTENTION):  # its wheel has no pages, so it gets the easier cache
         flat = keys[table.long()].flatten(1, 2)[:, : max(sizes)].contiguous()
         rotary = q[..., HEAD_DIM_V:], flat[..., HEAD_DIM_V:]
         options = {"qv": q[..., :HEAD_DIM_V], "cache_seqlens": lengths, "causal": True}
@@ -71,7 +86,7 @@ def dense(rig: Rig, b: int, s_q: int, h: int, mean_kv: int) -> Contest:
     def right(batch: int, token: int) -> tuple[Tensor, Tensor]:
         return _attend(q[batch, token], keys[table[batch].long()].flatten(0, 2)[: sizes[batch] - s_q + token + 1])
 
-    return Contest(2 * sum(sizes) * s_q * h * (576 + HEAD_DIM_V), calls, _sampler(b, s_q, right), q.dtype)
+    return _contest(2 * sum(sizes) * s_q * h * (576 + HEAD_DIM_V), calls, q, right)
 
 
 def _packed_cache(rig: Rig, tokens: int, page: int, d: int) -> Tensor:
@@ -111,7 +126,7 @@ def sparse(rig: Rig, b: int, s_q: int, h: int, d: int, topk: int, window: int = 
         keys = [reference.unpacked(packed, indices[batch, token].long()) for packed, indices in parts]
         return _attend(q[batch, token], torch.cat(keys), sink)
 
-    return Contest(2 * b * s_q * (topk + window) * h * (d + HEAD_DIM_V), calls, _sampler(b, s_q, right), q.dtype)
+    return _contest(2 * b * s_q * (topk + window) * h * (d + HEAD_DIM_V), calls, q, right)
 
 
 def _dense_sizes(b: int, s_q: int, h: int, mean_kv: int) -> Sizes:

@@ -12,7 +12,7 @@ from torch.nn.functional import silu
 from tilewright._ops.moe.api import moe
 from tilewright._ops.quantize.api import quantize
 from tilewright._tools.bench.fp8 import cast_rows
-from tilewright._tools.bench.rig import DEEP_GEMM, OURS, Calls, Rig
+from tilewright._tools.bench.rig import DEEP_GEMM, OURS, Calls, Rig, compiled
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, spread
 
 _QWEN3_30B = {"experts": 128, "topk": 8, "d": 2048, "f": 768}
@@ -32,10 +32,6 @@ def sorted_experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weight
     return (rows[order.argsort()].view(*ids.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False)
-
-
 def _in_float32(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():
@@ -52,8 +48,7 @@ def _choices(rig: Rig, tokens: int, experts: int, topk: int) -> tuple[Tensor, Te
 
 
 def _vllm(rig: Rig) -> Any:
-    name = "vllm.model_executor.layers.fused_moe.fused_moe"
-    return rig.optional(name, "vllm", "It comes with vLLM.") if rig.admits("vllm") else None
+    return rig.vllm("model_executor.layers.fused_moe.fused_moe")
 
 
 def _sampler(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Callable[..., Samples]:
@@ -66,8 +61,7 @@ def _layer(rig: Rig, tokens: int, experts: int, topk: int, d: int, f: int) -> tu
     matrices = rig.randn(experts, 2 * f, d).div_(d**0.5), rig.randn(experts, d, f).div_(f**0.5)
     layers: dict[str, Any] = {OURS: moe}
     if rig.device.type == "cuda":
-        torch.compiler.reset()  # or it would stop compiling after a few shapes
-        layers |= {"torch": sorted_experts, "torch_compiled": _compiled(sorted_experts)}
+        layers |= {"torch": sorted_experts, "torch_compiled": compiled(sorted_experts)}
     return [rig.randn(tokens, d), *matrices, *_choices(rig, tokens, experts, topk)], layers
 
 
@@ -93,6 +87,7 @@ def training(rig: Rig, tokens: int, experts: int, topk: int, d: int, f: int) -> 
         result = _in_float32(some, gate_up, down, ids[rows], weights.detach()[rows])
         return [(call()[0][rows], torch.autograd.grad(result, some, some.detach())[0])]
 
+    rig.omit("It has no backward pass.", "vllm")
     calls: Calls = {name: partial(step, layer) for name, layer in layers.items()}
     return Contest(18 * tokens * topk * d * f, calls, sample, torch.bfloat16)
 
@@ -123,8 +118,7 @@ def _weighted_sum(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
 
 def _on_deep_gemm(library: Any, x: Tensor, gate_up: Any, down: Any, ids: Tensor, weights: Tensor) -> Callable[[], Any]:
     """Its two grouped products, with all that lies around them compiled."""
-    torch.compiler.reset()
-    group, activate, combine = _compiled(_padded_groups), _compiled(_activated_rows), _compiled(_weighted_sum)
+    group, activate, combine = compiled(_padded_groups), compiled(_activated_rows), compiled(_weighted_sum)
 
     def layer() -> Tensor:
         values, scales, labels, places = group(x, ids, len(down[0]))
@@ -145,7 +139,7 @@ def in_fp8(rig: Rig, tokens: int, experts: int, topk: int, d: int, f: int) -> Co
     if vllm := _vllm(rig):
         options = {"use_fp8_w8a8": True, "w1_scale": gate_up[1], "w2_scale": down[1], "block_shape": [128, 128]}
         calls["vllm"] = partial(vllm.fused_experts_op, *tensors, weights, ids.int(), **options)
-    if rig.admits("deepgemm") and (library := rig.real(DEEP_GEMM)):
+    if library := rig.real(DEEP_GEMM):
         calls["deepgemm"] = _on_deep_gemm(library, x, gate_up, down, ids, weights)
     return Contest(6 * tokens * topk * d * f, calls, _sampler(x, *wide, ids, weights), torch.float8_e4m3fn)
 

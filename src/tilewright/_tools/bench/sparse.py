@@ -27,16 +27,19 @@ def sparse(rig: Rig, s_q: int, s_kv: int, topk: int, h: int, d: int) -> Contest:
         calls["flashmla"] = partial(function, padded_q, kv, indices, _SCALE, attn_sink=padded_sink, use_legacy=True)
 
     def sample(call: Callable[[], Any]) -> Samples:
-        out, _, lse = call()
+        out, *others = call()
         require_finite([out])
         queries = spread(s_q, 16)
         rows = kv[indices[queries, 0].long(), 0].float()
         scores = q[queries].float() @ rows.mT * _SCALE
         total = scores.logsumexp(-1)
         weights = (scores - total.logaddexp(sink)[..., None]).exp()
-        return [(out[queries], weights @ rows[..., :_HEAD_DIM_V]), (lse[queries], total)]
+        yield out[queries], weights @ rows[..., :_HEAD_DIM_V]
+        if others:
+            yield others[1][queries], total
 
-    return Contest(2 * s_q * topk * h * (d + _HEAD_DIM_V), calls, sample, q.dtype)
+    adapters: dict[str, Any] = {"flashmla": lambda results: [results[0][:, :h]]}
+    return Contest(2 * s_q * topk * h * (d + _HEAD_DIM_V), calls, sample, q.dtype, adapters)
 
 
 def _sizes(s_q: int, s_kv: int, topk: int, h: int, d: int) -> Sizes:

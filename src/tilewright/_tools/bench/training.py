@@ -1,88 +1,286 @@
-"""Attention's backward pass, and attention under users' masks."""
+"""Attention's backward pass alone, dense and sparse. Its FLOPs are 2.5 times the forward pass's, on visible pairs."""
 
 import random
 from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import pad
 
+from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._ops.attention.api import attention
-from tilewright._tools.bench.attention import FAST_BACKENDS, contest, pytorch_calls
-from tilewright._tools.bench.rig import OURS, Calls, Rig
+from tilewright._ops.mla.api import sparse_attention
+from tilewright._tools.bench.attention import FAST_BACKENDS, pytorch_attention
+from tilewright._tools.bench.flex import document_lengths, pytorch_flex
+from tilewright._tools.bench.gradients import Definition, backward_of
+from tilewright._tools.bench.patterns import Pattern
+from tilewright._tools.bench.rig import OURS, Calls, Rig, prepared
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
 
-
-def _backward_of(forward: Callable[[], Tensor], inputs: list[Tensor], dout: Tensor) -> Callable[[], Any]:
-    """The first call, which is not timed, runs the forward pass."""
-    out = cache(forward)
-    return lambda: torch.autograd.grad(out(), inputs, dout, retain_graph=True)
+_FA3_ADVICE = "Its backward pass comes with a build from FlashAttention's `hopper` folder."
 
 
-def backward(rig: Rig, b: int, h: int, h_kv: int, s: int, d: int, causal: bool) -> Contest:
-    """The check samples dQ, but not in a causal sequence's first half, whose rows may nearly cancel."""
-    inputs = q, k, v = [rig.randn(b, s, heads, d).requires_grad_() for heads in (h, h_kv, h_kv)]
-    dout = rig.randn(b, s, h, d)
-    calls: Calls = {OURS: _backward_of(partial(attention, q, k, v, causal=causal), inputs, dout)}
-    for name, forward in pytorch_calls(FAST_BACKENDS, q, k, v, causal).items():
-        calls[name] = _backward_of(forward, inputs, dout.transpose(1, 2))
-    if fa4 := rig.flash_attention_4():
-        calls["fa4"] = _backward_of(lambda: fa4.flash_attn_func(q, k, v, causal=causal)[0], inputs, dout)
+@dataclass
+class _Problem:
+    """One backward pass, and how each library is called on it. Packed tensors have no axis of batches."""
+
+    inputs: list[Tensor]  # q, k, v and perhaps the sink
+    dout: Tensor
+    starts: Tensor | None
+    longest: int
+    causal: bool
+    window: int
+    softcap: float
+    dropout: float
+    deterministic: bool
+
+    @property
+    def scale(self) -> float:
+        return float(self.inputs[0].shape[-1] ** -0.5)
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        return (self.window - 1, 0) if self.window else None
+
+    def capped(self, scores: Tensor, *indices: Any) -> Tensor:
+        return self.softcap * torch.tanh(scores / self.softcap)
+
+    def ours(self, q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None = None) -> Tensor:
+        options: dict[str, Any] = {"causal": self.causal, "window": self.sides, "softcap": self.softcap or None}
+        options |= {"q_starts": self.starts, "k_starts": self.starts, "dropout": self.dropout, "sink": sink}
+        return attention(q, k, v, deterministic=self.deterministic, **options)
+
+    def _flash_tables(self) -> dict[str, Any]:
+        names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
+        tables = self.starts, self.starts, self.longest, self.longest
+        return {} if self.starts is None else dict(zip(names, tables, strict=True))
+
+    def flash_attention_3(self) -> Callable[[], Any]:
+        """FlashAttention-2 runs the forward pass. A sink that is merged into its results gives the right gradients."""
+        q, k, v, *sinks = (x.detach() for x in self.inputs)
+        left, right = self.sides or (-1, -1)
+        window, padded = {"window_size_left": left, "window_size_right": right}, pad(v, (0, q.shape[-1] - v.shape[-1]))
+        tables = self.starts, self.starts, self.longest, self.longest
+        out, lse, *_ = torch.ops.aten._flash_attention_forward(
+            q, k, padded, *tables, 0.0, self.causal, False, scale=self.scale, **(window if self.window else {})
+        )
+        out = out[..., : v.shape[-1]].contiguous()
+        for sink in sinks:
+            out, lse = (out * (lse - sink[:, None]).sigmoid().mT[..., None]).to(q.dtype), lse.logaddexp(sink[:, None])
+        options = {"softmax_scale": self.scale, "is_causal": self.causal, "deterministic": self.deterministic}
+        backward = partial(torch.ops.flash_attn_3.bwd, self.dout, q, k, v, out, lse)
+        backward = partial(backward, **options, **window, **self._flash_tables())
+
+        def call() -> list[Tensor]:
+            gradients = [torch.empty_like(x) for x in (q, k, v)]
+            delta = backward(*gradients)[3][..., : lse.shape[-1]]
+            return gradients + [-((sink[:, None] - lse).exp() * delta).sum((0, 2)) for sink in sinks]
+
+        return call
+
+    def flash_attention_4(self, library: Any, q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None = None) -> Tensor:
+        function = library.flash_attn_func if self.starts is None else library.flash_attn_varlen_func
+        options = {"causal": self.causal, "window_size": self.sides or (None, None), "softcap": self.softcap}
+        return function(
+            q, k, v, learnable_sink=sink, deterministic=self.deterministic, **options, **self._flash_tables()
+        )[0]
+
+    def cudnn_frontend(self, library: Any) -> Callable[[], Any]:
+        options: dict[str, Any] = {"is_causal": self.causal, "window_left": self.window or -1}
+        if self.starts is not None:
+            options |= {"cu_seqlens_q": self.starts, "cu_seqlens_kv": self.starts}
+            options |= {"max_seqlen_q": self.longest, "max_seqlen_kv": self.longest}
+
+        def turned(tensors: Any) -> list[Tensor]:
+            return [x.detach().transpose(1, 2) if self.starts is None else x.detach() for x in tensors]
+
+        dout, *operands = turned([self.dout, *self.inputs])
+        out, lse = torch.ops.cudnn.sdpa_fwd(*operands, self.scale, **options)
+        if self.starts is not None:
+            lse = library.thd_lse_to_padded(lse[:, :, 0], self.starts, self.longest)
+        options["is_deterministic"] = self.deterministic
+        return lambda: turned(torch.ops.cudnn.sdpa_bwd(dout, *operands, out, lse, self.scale, **options))
+
+    def flex(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mask = Pattern(lambda b, h, i, j: j <= i, q.shape[1], q.device).block_mask() if self.causal else None
+        cap = self.softcap
+        return pytorch_flex(q, k, v, (lambda x, b, h, i, j: cap * torch.tanh(x / cap)) if cap else None, mask)
+
+
+def _calls(rig: Rig, problem: _Problem) -> Calls:
+    (q, _, v, *sinks), is_packed = problem.inputs, problem.starts is not None
+    timed = partial(backward_of, inputs=problem.inputs, dout=problem.dout)
+    features = {
+        "packed sequences": is_packed,
+        "a window": problem.window,
+        "a soft cap": problem.softcap,
+        "a sink": sinks,
+        "dropout": problem.dropout,
+        "deterministic sums": problem.deterministic,
+        "narrower values": v.shape[-1] != q.shape[-1],
+    }
+
+    def serves(peer: str, *lacking: str) -> bool:
+        if missed := [feature for feature in lacking if features[feature]]:
+            rig.omit(f"As it is called, it does not take {missed[0]}.", peer)
+        return not missed
+
+    calls: Calls = {OURS: timed(problem.ours)}
+    beyond_pytorch = "packed sequences", "a window", "a soft cap", "a sink", "deterministic sums"
+    for name, backend in FAST_BACKENDS.items():
+        if serves(name, *beyond_pytorch, *["narrower values"] * (name == "fa2")):
+            calls[name] = timed(
+                partial(pytorch_attention, backend, is_causal=problem.causal, dropout_p=problem.dropout)
+            )
+    if serves("fa3", "dropout", "a soft cap") and rig.optional("flash_attn_3._C", "fa3", _FA3_ADVICE):
+        calls["fa3"] = prepared(problem.flash_attention_3)
+    if serves("fa4", "dropout") and (fa4 := rig.flash_attention_4()):
+        calls["fa4"] = timed(partial(problem.flash_attention_4, fa4))
+    name = "cudnn_frontend"
+    if serves(name, "dropout", "a soft cap", "a sink") and (cudnn := rig.cudnn("sdpa.fwd.torch_op", name)):
+        calls[name] = prepared(partial(problem.cudnn_frontend, cudnn))
+    if (problem.softcap or problem.deterministic) and serves("torch_flex", "packed sequences"):  # it has no atomics
+        calls["torch_flex"] = timed(problem.flex)
+    return calls
+
+
+def backward(
+    rig: Rig,
+    b: int,
+    s: int,
+    h: int,
+    h_kv: int,
+    d: int,
+    causal: bool,
+    d_v: int = 0,
+    shortest: int = 0,
+    longest: int = 0,
+    window: int = 0,
+    softcap: float = 0.0,
+    sink: bool = False,
+    dropout: float = 0.0,
+    deterministic: bool = False,
+) -> Contest:
+    """With `longest`, the tokens are packed documents. A window counts the query's own key."""
+    lengths, d_v = document_lengths(s, shortest, longest) if longest else [s], d_v or d
+    q, k, v, dout = (rig.randn(b, s, *shape) for shape in ((h, d), (h_kv, d), (h_kv, d_v), (h, d_v)))
+    sinks = [rig.randn(h, dtype=torch.float32)] * sink
+    *operands, upstream = (x[0] if longest else x for x in (q, k, v, dout))
+    starts, inputs = rig.ints(accumulate(lengths, initial=0)), [x.detach().requires_grad_() for x in operands + sinks]
+    options = causal, window, softcap, dropout, deterministic
+    problem = _Problem(inputs, upstream, starts if longest else None, max(lengths), *options)
+    owners = torch.repeat_interleave(starts.diff())
+
+    def keeps(sequence: int, head: int, i: Tensor, j: Tensor) -> Tensor:
+        return (owners[i] == owners[j]) & ((j <= i) | (not causal)) & (j > i - (window or s))
+
+    definition = Definition(q, k, v, dout, keeps, problem.capped if softcap else None, *sinks)
 
     def sample(call: Callable[[], Any]) -> Samples:
-        require_finite(gradients := call())
-        first = s // 2 if causal else 0
-        rows = first + torch.tensor(spread(s - first, 16), device=rig.device)
-        is_hidden = (torch.arange(s, device=rig.device) > rows[:, None]) & causal
-        for head in spread(h, 3):
-            queries = q.detach()[0, rows, head].float().requires_grad_()
-            keys, values = (x.detach()[0, :, head * h_kv // h].float() for x in (k, v))
-            out = (queries @ keys.T * d**-0.5).masked_fill(is_hidden, -torch.inf).softmax(-1) @ values
-            yield gradients[0][0, rows, head], torch.autograd.grad(out, queries, dout[0, rows, head].float())[0]
+        """Each library drops other weights, so with dropout only the sums are judged."""
+        dq, dk, dv = (x[None] if longest else x for x in call()[:3])
+        yield from definition.sample_sums(dq, dk, dv, drops=dropout > 0)
+        yield from () if dropout else definition.sample_rows(None, dq)
 
-    return Contest(10 * b * h * d * s * s // (2 if causal else 1), calls, sample, torch.bfloat16)
+    def pairs(length: int) -> int:
+        seen = min(length, window or length)
+        return seen * length - seen * (seen - 1) // 2 if causal else length * length
 
-
-def documents(rig: Rig, h: int, s: int, longest: int, d: int) -> Contest:
-    """Causal documents in one sequence, as a `mask_mod` and its block mask."""
-    rng, lengths = random.Random(s + longest), [0]
-    while left := s - sum(lengths):
-        lengths.append(min(left, between(rng, max(longest // 64, 1), longest)))
-    owners = torch.repeat_interleave(rig.ints(lengths))
-
-    def keeps(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (owners[query] == owners[key])
-
-    (q, k, v), mask = rig.randn(3, 1, s, h, d), create_block_mask(keeps, None, None, s, s, rig.device)
-    calls: Calls = {OURS: partial(attention, q, k, v, block_mask=mask)}
-    if rig.device.type == "cuda":
-        torch.compiler.reset()  # or it would stop compiling after a few shapes
-        compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
-        calls["torch_flex"] = partial(compiled, *(x.transpose(1, 2) for x in (q, k, v)), block_mask=mask)
-    return contest(calls, q[0].split(lengths[1:]), k[0].split(lengths[1:]), v[0].split(lengths[1:]), causal=True)
+    return Contest(5 * b * sum(map(pairs, lengths)) * h * (d + d_v), _calls(rig, problem), sample, q.dtype)
 
 
-def _backward_family(fixed: list[tuple[int, ...]], causal: bool) -> Family:
-    def sizes(b: int, h: int, h_kv: int, s: int, d: int) -> Sizes:
-        return {"b": b, "h": h, "h_kv": h_kv, "s": s, "d": d, "causal": causal}
+def _sparse_forward(q: Tensor, keys: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
+    """`out` and `lse` in float32, from each query's gathered rows."""
+    scores = q.float() @ keys.float().mT * q.shape[-1] ** -0.5
+    lse = scores.logsumexp(-1)
+    return (scores - lse.logaddexp(sink)[..., None]).exp() @ keys[..., :HEAD_DIM_V].float(), lse
 
+
+def sparse_backward(rig: Rig, s_q: int, s_kv: int, topk: int, h: int, d: int) -> Contest:
+    q, kv, dout, scale = rig.randn(s_q, h, d), rig.randn(s_kv, d), rig.randn(s_q, h, HEAD_DIM_V), d**-0.5
+    sink, indices = rig.randn(h, dtype=torch.float32), torch.rand(s_q, s_kv, device=rig.device).topk(topk).indices.int()
+
+    def ours(q: Tensor, kv: Tensor, sink: Tensor) -> Tensor:
+        return sparse_attention(q, kv[:, None], indices[:, None], scale=scale, sink=sink)[0]
+
+    def cudnn_frontend(library: Any) -> Callable[[], Any]:
+        """It has no forward kernel for Hopper."""
+        parts = [_sparse_forward(x, kv[rows], sink) for x, rows in zip(q.split(64), indices.split(64), strict=True)]
+        out, lse = map(torch.cat, zip(*parts, strict=True))
+        arguments = q, kv, out.to(q.dtype), dout, lse, sink, indices
+        return lambda: list(library.sparse_attention_backward_wrapper(*arguments, softmax_scale=scale).values())
+
+    calls = {OURS: backward_of(ours, [x.detach().requires_grad_() for x in (q, kv, sink)], dout)}
+    if library := rig.cudnn("deepseek_sparse_attention.sparse_attention_backward.api", "cudnn_frontend"):
+        calls["cudnn_frontend"] = prepared(partial(cudnn_frontend, library))
+
+    def sample(call: Callable[[], Any]) -> Samples:
+        require_finite(gradients := call()[:2])
+        some = q[rows := spread(s_q, 16)].float().requires_grad_()
+        out, _ = _sparse_forward(some, kv[indices[rows]], sink)
+        return [(gradients[0][rows], torch.autograd.grad(out, some, dout[rows].float())[0])]
+
+    return Contest(2 * s_q * topk * h * (3 * d + 2 * HEAD_DIM_V), calls, sample, q.dtype)
+
+
+def _sizes(b: int, s: int, h: int, h_kv: int, d: int, causal: bool, **options: Any) -> Sizes:
+    return {"b": b, "s": s, "h": h, "h_kv": h_kv, "d": d, "causal": causal, **options}
+
+
+def _family(*fixed: Sizes) -> Family:
     def draw(rng: random.Random) -> Sizes:
-        s, h_kv = between(rng, 512, 16384), rng.choice([4, 8])
-        return sizes(
-            max(between(rng, 8192, 32768) // s, 1), h_kv * rng.choice([1, 2, 4]), h_kv, s, rng.choice([64, 128])
-        )
+        """One of the models, with another share of its heads and other lengths."""
+        sizes, tokens = dict(rng.choice(fixed)), between(rng, 8192, 32768, 128)
+        s = tokens if "longest" in sizes else between(rng, 512, 16384, 8)
+        share = rng.choice([1, 2]) if sizes["h_kv"] > 1 else 1
+        return sizes | {"b": max(tokens // s, 1), "s": s, "h": sizes["h"] // share, "h_kv": sizes["h_kv"] // share}
 
-    return Family(backward, [sizes(*each) for each in fixed], draw)
+    return Family(backward, list(fixed), draw)
 
 
-def _draw_documents(rng: random.Random) -> Sizes:
-    return {"h": rng.choice([16, 32]), "s": between(rng, 4096, 16384), "longest": between(rng, 1024, 8192), "d": 128}
+def _sparse_sizes(s_q: int, s_kv: int, topk: int, h: int, d: int) -> Sizes:
+    return {"s_q": s_q, "s_kv": s_kv, "topk": topk, "h": h, "d": d}
 
+
+def _draw_sparse(rng: random.Random) -> Sizes:
+    lengths = between(rng, 1024, 4096), between(rng, 8192, 65536), between(rng, 512, 2048, 128)
+    return _sparse_sizes(*lengths, rng.choice([64, 128]), rng.choice([512, 576]))
+
+
+_FLUX, _LLAMA_8B = _sizes(2, 4608, 24, 24, 128, False), _sizes(1, 8192, 32, 8, 128, True)
+_LLAMA_DOCUMENTS = _LLAMA_8B | {"s": 32768, "shortest": 128, "longest": 8192}
 
 FAMILIES = {
-    "backward": _backward_family([(2, 24, 24, 4608, 128), (1, 12, 12, 32760, 128), (32, 16, 16, 1024, 64)], False),
-    "backward_causal": _backward_family([(32, 16, 16, 1024, 64), (1, 32, 8, 8192, 128), (1, 16, 2, 8192, 256)], True),
-    "flex_documents": Family(documents, [{"h": 32, "s": 16384, "longest": 8192, "d": 128}], _draw_documents),
+    "backward": _family(
+        _FLUX,
+        _sizes(1, 32760, 12, 12, 128, False),  # Wan 2.1 1.3B
+        _sizes(32, 1024, 16, 16, 64, False),  # ViT-L
+    ),
+    "backward_causal": _family(
+        _sizes(32, 1024, 16, 16, 64, True),  # GPT-2 medium
+        _LLAMA_8B,
+        _sizes(1, 32768, 8, 1, 128, True),  # an eighth of Llama 3 70B
+        _sizes(1, 4096, 64, 64, 192, True, d_v=128),  # Kimi K2
+        _sizes(1, 8192, 16, 2, 256, True),  # Qwen3-Next
+    ),
+    "backward_options": _family(
+        _LLAMA_8B | {"s": 16384, "window": 4096},  # Mistral 7B
+        _sizes(1, 8192, 64, 8, 64, True, window=128, sink=True),  # gpt-oss
+        _sizes(1, 8192, 32, 16, 128, True, softcap=50.0),  # Gemma 2 27B
+        _sizes(64, 512, 16, 16, 64, False, dropout=0.1),  # BERT large
+    ),
+    "backward_varlen": _family(
+        _LLAMA_DOCUMENTS,
+        _sizes(1, 32768, 16, 16, 64, False, shortest=32, longest=1024),  # ModernBERT large
+    ),
+    "backward_deterministic": _family(*(x | {"deterministic": True} for x in (_LLAMA_8B, _FLUX, _LLAMA_DOCUMENTS))),
+    "sparse_backward": Family(
+        sparse_backward,
+        [_sparse_sizes(2048, 32768, 2048, 128, 576), _sparse_sizes(4096, 8192, 512, 64, 512)],
+        _draw_sparse,
+    ),
 }

@@ -1,8 +1,8 @@
-"""What a workload is, and how our result on it is checked."""
+"""What a workload is, and how a result on it is checked."""
 
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -35,9 +35,11 @@ class Contest:
     calls: Calls
     sample: Callable[[Callable[[], Any]], Samples]  # makes the given call once, and samples its result
     precision: torch.dtype
+    adapters: dict[str, Callable[[Any], Any]] = field(default_factory=dict)  # give a peer's result our form, untimed
 
-    def check(self) -> None:
-        for result, reference in self.sample(self.calls[OURS]):
+    def check(self, contender: str = OURS) -> None:
+        call, adapt = self.calls[contender], self.adapters.get(contender, lambda result: result)
+        for result, reference in self.sample(lambda: adapt(call())):
             if not (error := worst_row_error(result, reference)) <= TOLERANCES[self.precision]:
                 raise WrongResult(f"a row differs from the fp32 reference by {error:.2g} of its norm")
 
@@ -59,6 +61,7 @@ class Workload(NamedTuple):
 
     def build(self, rig: Rig) -> Contest:
         torch.manual_seed(0)
+        rig.left_out.clear()
         contest = self.builder(rig, **self.sizes)
         contest.calls = {name: call for name, call in contest.calls.items() if rig.admits(name)}
         return contest
@@ -69,6 +72,11 @@ def spread(count: int, most: int) -> list[int]:
     if count <= most:
         return list(range(count))
     return [0, *sorted(random.Random(count).sample(range(1, count - 1), most - 2)), count - 1]
+
+
+def first(results: Any) -> Tensor:
+    """The output of a function that may return more."""
+    return results if isinstance(results, Tensor) else results[0]
 
 
 def require_finite(results: Sequence[Tensor]) -> None:
