@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all test-vllm test-sglang sanitize lint format
+.PHONY: demo test test-all test-vllm test-sglang stress sanitize sanitize-all lint format
 
 demo: $(READY)
 	$(BIN)/tilewright demo
@@ -22,10 +22,22 @@ test-vllm test-sglang: test-%:
 	build/$*/bin/python -m pip install $(ENGINE) pytest hypothesis --editable .
 	build/$*/bin/python -m pytest tests/engines
 
-# Needs a Hopper GPU and the CUDA toolkit. Without its caching allocator, PyTorch gives each tensor exact bounds.
-sanitize: $(READY)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-		--kernel-name-exclude kns=at6native $(BIN)/python -m pytest -m "small and not slow" $(TESTS)
+# These need a Hopper GPU, and the sanitizer comes with the CUDA toolkit. With RUN=python they use that Python, not .venv.
+RUN := $(BIN)/python
+stress sanitize sanitize-all: export PYTHONPATH := src:tests
+stress sanitize sanitize-all: $(if $(filter $(BIN)/python,$(RUN)),$(READY))
+# Without its caching allocator, PyTorch gives each tensor exact bounds.
+SANITIZER := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+	--max-connections 64 --kernel-name-exclude kns=at6native
+
+stress:
+	$(RUN) -m stress $(OPTIONS)
+
+sanitize:
+	$(SANITIZER) $(RUN) -m stress --small --no-bands --patience 60 $(OPTIONS)
+
+sanitize-all:
+	$(SANITIZER) $(RUN) -m pytest -m "small and not slow" $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check

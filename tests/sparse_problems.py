@@ -54,6 +54,21 @@ class Problem:
         return results
 
 
+def by_definition(made, q, kv, sink=None):
+    """`out` and `lse` of a problem on these tensors, in a form that autograd can follow."""
+    indices = made.indices[:, 0].long()
+    dead = (indices < 0) | (indices >= len(kv))
+    if made.lengths is not None:
+        dead |= torch.arange(indices.shape[1], device=q.device) >= made.lengths[:, None]
+    keys = kv[indices.masked_fill(dead, 0), 0]
+    is_empty = dead.all(1)[:, None, None]
+    logits = (q @ keys.mT * made.scale).masked_fill(dead[:, None] & ~is_empty, -torch.inf)
+    extra = logits.new_full((q.shape[1],), -torch.inf) if sink is None else sink.to(q.dtype).clamp(max=3e4)
+    weights = torch.cat((logits, extra[:, None].expand(*logits.shape[:2], 1)), -1).softmax(-1)[..., :-1]
+    lse = logits.double().logsumexp(-1).masked_fill(is_empty[..., 0], torch.inf)
+    return weights.masked_fill(is_empty, 0) @ keys[..., :512], lse
+
+
 def assert_within(actual, expected, *, absolute, relative):
     assert actual.shape == expected.shape
     error = (actual - expected).abs()

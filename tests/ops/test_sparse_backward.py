@@ -5,23 +5,9 @@ import random
 import pytest
 import torch
 from attention_gradients import assert_accurate_gradients, gradients
-from sparse_problems import problem
+from sparse_problems import by_definition, problem
 
 import tilewright as tw
-
-
-def by_definition(made, q, kv, sink=None):
-    indices = made.indices[:, 0].long()
-    dead = (indices < 0) | (indices >= len(kv))
-    if made.lengths is not None:
-        dead |= torch.arange(indices.shape[1], device=q.device) >= made.lengths[:, None]
-    keys = kv[indices.masked_fill(dead, 0), 0]
-    is_empty = dead.all(1)[:, None, None]
-    logits = (q @ keys.mT * made.scale).masked_fill(dead[:, None] & ~is_empty, -torch.inf)
-    extra = logits.new_full((q.shape[1],), -torch.inf) if sink is None else sink.to(q.dtype).clamp(max=3e4)
-    weights = torch.cat((logits, extra[:, None].expand(*logits.shape[:2], 1)), -1).softmax(-1)[..., :-1]
-    lse = logits.double().logsumexp(-1).masked_fill(is_empty[..., 0], torch.inf)
-    return weights.masked_fill(is_empty, 0) @ keys[..., :512], lse
 
 
 def check(made, with_lse):
