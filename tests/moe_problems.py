@@ -109,12 +109,16 @@ def _hidden_rows(layer_of, x, gate_up, ids, *, gate_up_scale, **how):
     return rows[:, :f].double().unflatten(0, ids.shape)
 
 
-def _half_steps(hidden):
-    """Half the distance between the two codes around each value."""
-    blocks = hidden.abs().unflatten(1, (-1, 128))
-    scales = blocks.amax(2, keepdim=True).clamp_min(1e-30) / 448
-    binades = (blocks / scales * 1.01).log2().floor().clamp_min(-6)  # the kernel's scale is known only to a rounding
-    return (binades.exp2() * scales / 16).flatten(1)
+def _beyond_rounding(taken, right):
+    """How much farther each value is from the right one than half a step. A block's largest is not rounded at all."""
+    blocks = right.abs().unflatten(1, (-1, 128))
+    largest = blocks.amax(2, keepdim=True).clamp_min(1e-30)
+    binades = (
+        (blocks / largest * 448 * 1.01).log2().floor().clamp_min(-6)
+    )  # the kernel's scale may differ by a rounding
+    excess = ((taken - right).abs().view_as(blocks) - binades.exp2() * largest / 448 / 16).clamp_min(0)
+    of_largest = (taken.abs().view_as(blocks).amax(2, keepdim=True) - largest).abs()
+    return torch.where(blocks == largest, excess.maximum(of_largest), excess).flatten(1)
 
 
 def _assert_rows(errors, expected, stage):
@@ -137,7 +141,7 @@ def assert_right_in_fp8(found, layer_of, x, gate_up, down, ids, weights, *, down
         bias, last_bias = (None if x is None else x[expert] for x in (biases, down_bias))
         right = gated(x[tokens], gate_up[expert], gate_up_scale=scales[expert], bias=bias, **first)
         hidden = taken[tokens, choices]
-        _assert_rows(((hidden - right).abs() - _half_steps(right)).clamp_min(0), right, "the first product")
+        _assert_rows(_beyond_rounding(hidden, right), right, "the first product")
         rows = _linear(hidden, down[expert].double() * spread(down_scale[expert], down[expert]), None, last_bias)
         total.index_add_(0, tokens, rows * weights[tokens, choices, None])
     _assert_rows(found - total, total, "the second product")

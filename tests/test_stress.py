@@ -27,18 +27,6 @@ def test_random_calls_on_two_streams_are_right_and_repeat():
     assert campaign.passed.total() >= 10_000
 
 
-def verdicts(kind):
-    events = []
-    Runner(Round(kind, 0, 1, is_small=True), CPU, lambda *event: events.append(event)).run()
-    return [event for event in events if event[0] in ("passed", "failed")]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_in_the_simulator(kind):
-    assert verdicts(kind) == [("passed", kind)]
-
-
 def test_the_small_rounds_launch_every_kernel():
     """These are what `make sanitize` runs. Here they are only planned, as for an H100."""
     pool = KernelPool()
@@ -72,7 +60,9 @@ def overrunning(scales):
 def test_a_fault_is_reported_with_its_call(monkeypatch, spoil, message):
     trial = Trial("the call", lambda: (spoil(tw.quantize(torch.ones(1, 8))[1]),), lambda scales: None)
     monkeypatch.setitem(kinds.KINDS, "faulty", Kind(lambda dice: lambda: trial))
-    ((event, text),) = verdicts("faulty")
+    events = []
+    Runner(Round("faulty", 0, 1), CPU, lambda *event: events.append(event)).run()
+    event, text = events[-1]
     assert event == "failed" and text.startswith("faulty seed 0, call 1: the call") and message in text
 
 

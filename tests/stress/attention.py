@@ -127,26 +127,27 @@ def merging(dice):
     return draw
 
 
+def int8_trial(dice, shape):
+    """The kernel behind `fmha -int8`."""
+    q, k, v = torch.randint(-128, 128, (3, *shape), dtype=torch.int8, device=dice.device)
+    scales = {"scale": 2.0**-12, "weight_scale": 300.0, "out_scale": 0.002}
+
+    def call():
+        Int8Attention(q, k, v, out := torch.full_like(q, -128), **scales)()
+        return (out,)
+
+    def check(out):
+        """A weight on a tie may go either way, which moves the result by a quarter of a step."""
+        queries, keys, values, found = (x.double().transpose(1, 2) for x in (q, k, v, out))
+        weights = ((queries @ keys.mT * scales["scale"]).softmax(-1) * scales["weight_scale"]).round().clamp(max=127)
+        assert (found - weights @ values * scales["out_scale"]).abs().max() <= 1.5
+
+    return Trial(described(q=q), call, check)
+
+
 def in_int8(dice):
-    """The kernel behind `fmha -int8`. At these lengths one tiling is best."""
-    size, scales = dice.choice([64, 128]), {"scale": 2.0**-12, "weight_scale": 300.0, "out_scale": 0.002}
-
-    def draw():
-        shape = 1 if dice.is_small else dice.randint(1, 12), dice.randint(200, 256), dice.between(1, 16, small=1), size
-        q, k, v = torch.randint(-128, 128, (3, *shape), dtype=torch.int8, device=dice.device)
-
-        def call():
-            Int8Attention(q, k, v, out := torch.full_like(q, -128), **scales)()
-            return (out,)
-
-        def check(out):
-            """A weight on a tie may go either way, which moves the result by a quarter of a step."""
-            queries, keys, values, found = (x.double().transpose(1, 2) for x in (q, k, v, out))
-            weights = (
-                ((queries @ keys.mT * scales["scale"]).softmax(-1) * scales["weight_scale"]).round().clamp(max=127)
-            )
-            assert (found - weights @ values * scales["out_scale"]).abs().max() <= 1.5
-
-        return Trial(described(q=q), call, check)
-
-    return draw
+    """The lengths are so close that one tiling is best for all."""
+    size = dice.choice([64, 128])
+    return lambda: int8_trial(
+        dice, (dice.between(1, 12, small=1), dice.randint(200, 256), dice.between(1, 16, small=1), size)
+    )

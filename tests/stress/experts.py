@@ -12,12 +12,12 @@ from stress.trials import Trial, described
 _DENSE_NAMES = {"gate_up": "gate_up", "gate_up_scale": "gate_up_scale", "gate_up_bias": "bias"}
 
 
-def experts(dice, tokens, is_dense=False, is_fp8=False, trains=False):
+def experts(dice, tokens, is_dense=False, is_fp8=False, trains=False, small=20):
     """About so many `tokens`, which choose the tilings."""
     dtype, biased = BF16 if is_fp8 else dice.choice([BF16, BF16, FP16]), not is_fp8 and dice.chance(0.4)
     options, tokens = (
         {"activation": dice.choice(list(problems.ACTIVATIONS))},
-        min(tokens, 20) if dice.is_small else tokens,
+        min(tokens, small) if dice.is_small else tokens,
     )
     count, topk = (1, 1) if is_dense else (dice.between(3, 8, small=3), dice.between(2, 4, small=2))
     ours, defined = (tw.gated_linear, problems.gated) if is_dense else (tw.moe, problems.moe)

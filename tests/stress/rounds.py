@@ -66,13 +66,17 @@ class Run(NamedTuple):
 
 @cache
 def _streams(device):
-    """Also allocates each stream's counters, which are meant to last."""
-    backend = torch.get_device_module(device)
-    streams = [backend.Stream() for _ in range(3)]
-    for stream in backend.current_stream(), *streams:
+    return [torch.get_device_module(device).Stream() for _ in range(3)]
+
+
+@cache
+def _counters(device):
+    """Each stream's, which are meant to last."""
+    backend, found = torch.get_device_module(device), []
+    for stream in backend.current_stream(), *_streams(device):
         with backend.stream(stream):
-            counters(device)
-    return streams
+            found.append(counters(device))
+    return found
 
 
 def _memory_in_use(device):
@@ -114,6 +118,7 @@ class Runner:
         """A wrong result is reported, and the round goes on. Any other error is raised."""
         torch.manual_seed(self.round.seed)
         draw = KINDS[self.round.kind].start(Dice(self.name, self.device, self.round.is_small))
+        lasting = _counters(self.device)
         memory, fallbacks = _memory_in_use(self.device), served["pytorch"]
         with ExitStack() as patches:
             patches.enter_context(self.pool.watching())
@@ -121,6 +126,7 @@ class Runner:
                 patches.enter_context(guarded_allocations())
             for first in range(0, self.round.calls, BATCH):
                 self._run_batch([self._rehearse(draw) for _ in range(min(BATCH, self.round.calls - first))])
+        assert not any(each.any() for each in lasting), "a kernel has left a counter above zero"
         assert served["pytorch"] == fallbacks, "a call ran on plain PyTorch"
         assert _memory_in_use(self.device) <= memory + MOST_GROWTH, "the memory in use has grown"
 
