@@ -5,6 +5,7 @@ Options that leave the schedule alone, such as dtypes and memory orders, are dra
 
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from unittest import mock
