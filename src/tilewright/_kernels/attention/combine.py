@@ -1,5 +1,7 @@
 """Combines `Partials`, and ends their rows as the epilogue ends whole ones."""
 
+from collections.abc import Callable
+
 import tilewright.language as T
 from tilewright._kernels.attention.epilogue import Results
 from tilewright._kernels.attention.partials import OUT_SCALE, ROW_MAX, ROW_SUM, SCALE_LOG2, Partials
@@ -24,20 +26,23 @@ def combine_kernel(out_dtype: str, columns: int) -> T.Program:
         records = partials.records
         with T.Kernel(records.shape[0], blocks, threads=THREADS) as (index, _):
             work = Work(*[T.assume_within(records[index, field], 0) for field in T.static_range(records.shape[1])])
+            rows = Rows(work, Divisor(group, group_multiplier, group_shift), 0)
+            own = work.partial if work.splits > 1 else -1  # which reads as zeros
             with T.ws(0, auto_sync=False):
                 share = block_share(work.splits, work.partial - work.first_partial)
-                combine_tile(results, partials, Rows(work, Divisor(group, group_multiplier, group_shift), 0), share)
+                combine_tile(results, partials, rows, share, lambda field: partials.partial_stats[own, 0, field])
 
     return attention_combine
 
 
 @T.macro
-def combine_tile(results: Results, partials: Partials, rows: Rows, share: Share) -> None:
-    """Run by a warpgroup. It does nothing for a tile that is not split."""
+def combine_tile(
+    results: Results, partials: Partials, rows: Rows, share: Share, scales: Callable[[int], T.Float]
+) -> None:
+    """Run by a warpgroup. It does nothing for a tile that is not split. `scales` reads SCALE_LOG2 or OUT_SCALE."""
     (sums, stats, _), work = partials, rows.work
     count = T.min(rows.count(), sums.shape[1]) if work.splits > 1 else 0
-    own = work.partial if work.splits > 1 else -1  # which reads as zeros
-    scale_log2 = stats[own, 0, SCALE_LOG2]
+    scale_log2 = scales(SCALE_LOG2)
 
     def statistics_of(row: T.Expr, _: T.Expr) -> Statistics:
         return Statistics(as_rows(stats)[row, ROW_MAX], as_rows(stats)[row, ROW_SUM])
@@ -46,7 +51,7 @@ def combine_tile(results: Results, partials: Partials, rows: Rows, share: Share)
     for row, writes, total in totals:
         head, token = rows.head(row), work.q_start + rows.token(row)
         # Read here, or the loads above would wait for these.
-        scale, out_scale = stats[own, 0, SCALE_LOG2] * (1 / LOG2_E), stats[own, 0, OUT_SCALE]
+        scale, out_scale = scales(SCALE_LOG2) * (1 / LOG2_E), scales(OUT_SCALE)
         factor, lse = normalizer(total.offset, total.row_sum, scale, 0, results.sink_of(head))
         factor, lse = results.unless_empty(factor * out_scale, lse, rows.token(row) < work.q_length)
         if is_given(results.lse) and writes and total.columns[0] == 0:

@@ -14,6 +14,11 @@ from tilewright._kernels.common.softmax import OnlineSoftmax
 ROW_MAX, ROW_SUM, SCALE_LOG2, OUT_SCALE = range(4)  # a partial row's statistics
 
 
+def tile_scales(softmax: OnlineSoftmax, out_scale: T.Float) -> dict[int, T.Float]:
+    """The statistics that all of a tile's rows and splits share."""
+    return {SCALE_LOG2: softmax.scale_log2, OUT_SCALE: out_scale * 2.0**-softmax.bias}
+
+
 class Partials(NamedTuple):
     """Empty if no tile is split.
 
@@ -51,8 +56,8 @@ class Partials(NamedTuple):
         for i, j in T.Parallel(*acc_o.shape):
             sums[place, top + i, left + j] = acc_o[i, j]
         if left == 0:
-            unit = 2.0**-softmax.bias
+            scales = tile_scales(softmax, out_scale)
             for i in T.Parallel(WARPGROUP_M):
-                values = softmax.row_max[i], softmax.row_sum[i] * unit, softmax.scale_log2, out_scale * unit
-                for field, value in enumerate(values):
+                values = {ROW_MAX: softmax.row_max[i], ROW_SUM: softmax.row_sum[i] * 2.0**-softmax.bias}
+                for field, value in (values | scales).items():
                     stats[place, top + i, field] = value

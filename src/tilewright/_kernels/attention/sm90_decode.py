@@ -14,11 +14,12 @@ from tilewright._kernels.attention.decode_plan import DecodePlan
 from tilewright._kernels.attention.epilogue import Output
 from tilewright._kernels.attention.kv_tiles import KVTiles
 from tilewright._kernels.attention.paged_kv import Loader, RowLoader, TmaLoader, TmaPageLoader
+from tilewright._kernels.attention.partials import tile_scales
 from tilewright._kernels.attention.score_mod import TileScores
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows
 from tilewright._kernels.attention.split_kv import is_last_split
 from tilewright._kernels.attention.work import Work
-from tilewright._kernels.common.combine import Share
+from tilewright._kernels.common.combine import WHOLE
 from tilewright._kernels.common.integers import natural, positive
 from tilewright._kernels.common.parameters import is_given
 from tilewright._kernels.common.pipeline import PipelineState
@@ -64,8 +65,8 @@ def decode_kernel(config: Config) -> T.Program:
                     acc_o = _attend(config, work, q_tile, kv, states, scores, softmax)
                     rows = Rows(plan.from_row(work.first_row), sequences.by_group, 0)
                     output.write(0, rows, softmax, acc_o, scores.out_scale)
-                if is_given(arguments.scratch.counters) and T.uniform(plan.work.splits) > 1:
-                    _combine_if_last(arguments, Rows(plan.from_row(0), sequences.by_group, 0), arrivals)
+                    if is_given(arguments.scratch.counters) and T.uniform(plan.work.splits) > 1:
+                        _combine_if_last(arguments, rows, tile_scales(softmax, scores.out_scale), arrivals)
 
     return attention
 
@@ -111,12 +112,12 @@ def _attend(
 
 
 @T.macro
-def _combine_if_last(arguments: Arguments, rows: Rows, arrivals: T.SharedTile) -> None:
+def _combine_if_last(arguments: Arguments, rows: Rows, scales: dict[int, T.Float], arrivals: T.SharedTile) -> None:
     """Where the partial results are small, this is sooner done than a second kernel has started."""
     counters, _, partials, _ = arguments.scratch
     assert partials is not None
     if is_last_split(counters, rows.work.first_partial, rows.work.splits, arrivals, 0):
-        combine_tile(arguments.results, partials, rows, Share(0, 1))
+        combine_tile(arguments.results, partials, rows, WHOLE, scales.__getitem__)
 
 
 @T.macro

@@ -19,7 +19,6 @@ from tilewright._kernels.common.softmax import LOWEST
 THREADS, VECTOR = 128, 8
 _PANEL = 8 * VECTOR  # the columns that neighbouring threads read together
 _MOST_SCRATCH_ROWS = 1 << 20  # of all partials; a GPU of 132 multiprocessors has under 70,000
-_AT_ONCE = 4  # partials that a thread loads together
 _MOST_WAYS_LOG2 = 4
 
 
@@ -37,12 +36,16 @@ class Share(NamedTuple):
 
     part: T.Int
     parts: T.Int
+    at_once: int  # partials that a thread loads together
+
+
+WHOLE = Share(0, 1, 8)  # for a warpgroup that has the registers of a consumer
 
 
 def block_share(splits: T.Int, rank: T.Int) -> Share:
     """This block belongs to the split `rank`, and the grid's second axis counts such blocks."""
     blocks = T.get_grid_extent(1)
-    return Share(rank * blocks + T.get_block_binding(1), T.max(splits, 1) * blocks)
+    return Share(rank * blocks + T.get_block_binding(1), T.max(splits, 1) * blocks, 4)
 
 
 def thread_rows(width: int, dtype: T.DType | str) -> T.RegisterTile:
@@ -66,8 +69,8 @@ def combining_blocks(rows: int, columns: int) -> int:
 
 def combining_turns(rows: int, columns: int, splits: int) -> int:
     """How often one warpgroup would wait for memory, if it combined a whole tile."""
-    ways = 1 << sum(splits > _AT_ONCE << n for n in range(_MOST_WAYS_LOG2))
-    return int(T.ceildiv(rows * _row_threads(columns) * ways, THREADS) * T.ceildiv(splits, _AT_ONCE * ways))
+    ways = 1 << sum(splits > WHOLE.at_once << n for n in range(_MOST_WAYS_LOG2))
+    return int(T.ceildiv(rows * _row_threads(columns) * ways, THREADS) * T.ceildiv(splits, WHOLE.at_once * ways))
 
 
 def as_rows(scratch: T.GlobalTensor) -> T.GlobalTensor:
@@ -156,15 +159,15 @@ def combine(
     A split lies in `sums[place_of(split)]`. `statistics_of` takes a row of `as_rows`, and this thread's first column.
     """
     row_threads, panels = _row_threads(sums.shape[2]), _panels(sums.shape[2])
-    ways_log2 = sum(T.int32(splits > _AT_ONCE << n) for n in T.static_range(_MOST_WAYS_LOG2))
+    ways_log2 = sum(T.int32(splits > share.at_once << n) for n in T.static_range(_MOST_WAYS_LOG2))
     end = rows * row_threads << ways_log2
     for first in T.serial(share.part * THREADS, end, share.parts * THREADS, unroll=False):
         index = first + T.thread_in_role()
         own, way = natural(T.min(index, end - 1) >> ways_log2), index & (1 << ways_log2) - 1
         row, left = own // row_threads, own % row_threads // 8 * panels * _PANEL + own % 8 * VECTOR
         total = Sum([left + panel * _PANEL for panel in T.static_range(panels)], scale_log2)
-        for done in T.serial(0, splits, _AT_ONCE << ways_log2, unroll=False):
-            ranks = [done + way + (n << ways_log2) for n in T.static_range(_AT_ONCE)]
+        for done in T.serial(0, splits, share.at_once << ways_log2, unroll=False):
+            ranks = [done + way + (n << ways_log2) for n in T.static_range(share.at_once)]
             places = [place_of(T.min(split, splits - 1)) * sums.shape[1] + row for split in ranks]
             places = [T.assume_within(place, 0, _MOST_SCRATCH_ROWS - 1) for place in places]
             statistics = [statistics_of(place, left) for place in places]
