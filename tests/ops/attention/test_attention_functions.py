@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from attention_oracle import assert_accurate, ints, prefix_sums, randn
@@ -9,6 +10,7 @@ from attention_problems import engine_step
 from flex_problems import by_definition, causal, check_functions, dense, masks, score_mods
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
 from torch.nn.attention.flex_attention import flex_attention as pytorch_flex_attention
+from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
 from tilewright._ops.attention.mods import launch
@@ -157,6 +159,8 @@ def test_new_values_and_numbers_compile_nothing():
         (lambda x, b, h, i, j: x if i > j else 0.0, "branches on a value"),
         (lambda x, b, h, i, j: x + torch.ones(3), "whole tensor of shape \\[3\\]"),
         (lambda x, b, h, i, j: torch.ones(3)[x], "indexes a tensor with a torch.float32"),
+        (lambda x, b, h, i, j: torch.ones(3)[..., j], "indexes a tensor with `:`"),
+        (lambda x, b, h, i, j: torch.ones(()).add_(x), "changes a tensor that it has captured"),
     ],
 )
 def test_what_cannot_be_traced_is_refused_at_the_users_line(function, message):
@@ -191,3 +195,72 @@ def test_flex_attention_agrees_with_pytorchs(is_compiled):
     scores = options["score_mod"](scores, *torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij"))
     scores.masked_fill_(~dense(options["block_mask"].mask_mod, q.transpose(1, 2), k.transpose(1, 2)), -torch.inf)
     torch.testing.assert_close(tuple(aux), (scores.logsumexp(-1), scores.amax(-1)), atol=1e-4, rtol=0)
+
+
+def in_place(x, b, h, i, j):
+    twice = alias = x.clone()
+    twice *= 2
+    twice.add_(j % 3)
+    return alias - x / 2
+
+
+SPELLINGS = {
+    "where as a method": lambda x, b, h, i, j: x.where(j <= i, -2) + torch.tensor(0.5).where(j % 2 == 0, other=x),
+    "keywords": lambda x, b, h, i, j: torch.where(j > 3, other=torch.sub(input=x, other=j, alpha=0.5), input=x),
+    "in place": in_place,
+    "numbers beside 16 bits": lambda x, b, h, i, j: x + j.half() * 1e-5 * 1e5 + j.bfloat16() / 0.301,
+    "activations": lambda x, b, h, i, j: torch.nn.functional.elu(x) + torch.nn.functional.leaky_relu(x) * x.isfinite(),
+    "numpy": lambda x, b, h, i, j: np.float32(0.5) * x + (i - j < np.int64(3)),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings_mean_what_they_do_in_pytorch(name):
+    check_functions(*operands("cpu", queries=9, keys=12), score=(lambda: SPELLINGS[name], []))
+
+
+def test_a_hidden_score_need_not_have_a_slope():
+    def make(scale):
+        return lambda x, b, h, i, j: x * scale[h] / (i - j + 1)
+
+    def safely(q, k, v, score_mod, return_lse):
+        return tw.attention(q, k, v, score_mod=score_mod.unsafe, mask_mod=causal, return_lse=True)
+
+    def make_safe(scale):
+        def function(x, b, h, i, j):
+            return make(scale)(x, b, h, i, j.minimum(i))
+
+        function.unsafe = make(scale)
+        return function
+
+    q, k, v = operands("cpu", queries=9, keys=9)
+    check_functions(q, k, v, dense(causal, q, k), (make_safe, [torch.ones(2)]), attend=safely)
+
+
+def test_a_tensor_that_only_the_mask_reads_gets_no_gradient():
+    (q, k, v), importance = operands("cpu", queries=2, keys=3), torch.ones(3, requires_grad=True)
+    out = tw.attention(q, k, v.requires_grad_(), mask_mod=lambda b, h, i, j: importance[j] > 0, deterministic=True)
+    out.sum().backward()
+    assert importance.grad is None and v.grad.any()
+
+
+def test_numbers_that_change_under_torch_compile():
+    """In a checkpoint too. Once a number has changed, one graph serves all its values."""
+    torch.compiler.reset()
+    (q, k, v), table, graphs = operands("cpu", queries=9, keys=12), torch.randn(2, 12), []
+
+    def changing(width):
+        def function(x, b, h, i, j):
+            x *= j != width
+            return x.where(i - j < width, -9) + table[h, j] + width / 4 * (j % width)
+
+        return function
+
+    @torch.compile(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    def attend(width):
+        return checkpoint(lambda q: tw.attention(q, k, v, score_mod=changing(width)), q, use_reentrant=False)
+
+    for width in 2, 3, 4, 5:
+        exact, _ = by_definition(q, k, v, torch.float64, changing(width))
+        torch.testing.assert_close(attend(width).double(), exact, atol=2e-2, rtol=0)
+    assert len(graphs) == 2

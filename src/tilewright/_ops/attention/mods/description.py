@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.attention.traced import Node
-from tilewright._ops.attention.mods.tracing import Scalar, Trace, run
+from tilewright._ops.attention.mods.compiling import run
+from tilewright._ops.attention.mods.tracing import Scalar, Trace
 from tilewright._ops.errors import ArgumentError
 
 Nodes = tuple[Node, ...]
@@ -63,8 +64,9 @@ def describe(
             bias_slot = len(tensors) - 1
         score = _ended(trace, value if score_mod is None else run(score_mod, value, *indices), torch.float32)
     if mask_mod is not None:
-        trace = Trace("mask_mod", q.device, tensors)
+        trace, learning = Trace("mask_mod", q.device, tensors), len(tensors)
         mask = _ended(trace, run(mask_mod, *_indices(trace)), torch.bool)
+        tensors[learning:] = [x.detach() for x in tensors[learning:]]
     return repr((score, mask, blocks, bias_slot)), tuple(tensors)
 
 

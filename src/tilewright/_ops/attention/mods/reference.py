@@ -12,6 +12,7 @@ from tilewright._ops.attention.mods.description import Mods, Nodes
 def evaluate(nodes: Nodes, tensors: Sequence[Tensor], arguments: dict[str, Tensor]) -> Tensor:
     """`arguments` all have four axes, and so has the result."""
     values: list[Tensor] = []
+    sources: list[Tensor] = []
     for op, dtype, args, value in nodes:
         operands, kind = [values[arg] for arg in args], getattr(torch, dtype)
         if op == "load":
@@ -22,8 +23,21 @@ def evaluate(nodes: Nodes, tensors: Sequence[Tensor], arguments: dict[str, Tenso
             result = getattr(torch, op)(operands[0], operands[1].masked_fill(operands[1] == 0, 1))
         else:
             result = arguments[op] if op in arguments else operands[0] if op == "to" else getattr(torch, op)(*operands)
+        if op in ("score", "load") and result.requires_grad:
+            result = result.expand(torch.broadcast_shapes(*(x.shape for x in arguments.values())))
+            sources.append(result)
         values.append(result.to(kind))
+    if values[-1].requires_grad:
+        _skip_unweighted(values[-1], sources)
     return values[-1]
+
+
+def _skip_unweighted(result: Tensor, sources: list[Tensor]) -> None:
+    """As in the kernels, a score without a gradient hands on none: where it is hidden, its slope may be no number."""
+    unweighted: list[Tensor] = []
+    result.register_hook(lambda gradient: unweighted.append(gradient == 0))
+    for source in sources:
+        source.register_hook(lambda gradient: gradient.masked_fill(unweighted[-1], 0))
 
 
 def _clamped(index: Tensor, size: int) -> Tensor:

@@ -4,11 +4,11 @@
 """
 
 from collections.abc import Callable
+from numbers import Integral, Real
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from tilewright._ops.errors import ArgumentError
 
@@ -35,12 +35,15 @@ class Trace:
         return Scalar(self, len(self.nodes) - 1, dtype)
 
     def read(self, tensor: Tensor, indices: list[Any]) -> "Scalar | Slice":
+        if any(index is None or index is ... or isinstance(index, slice) for index in indices):
+            self.refuse("indexes a tensor with `:`, `...` or None")
         if len(indices) > tensor.dim():
             raise IndexError(f"{self.what} gives {len(indices)} indices to a tensor of shape {list(tensor.shape)}")
         if len(indices) < tensor.dim():
             return Slice(self, tensor, indices)
+        indices = [self.operand(index) for index in indices]
         for index in indices:
-            kind = index.dtype if isinstance(index, Scalar | Tensor) else type(index).__name__
+            kind = index.dtype if isinstance(index, Scalar) else type(index).__name__
             if kind not in (torch.int64, torch.int32, "int"):
                 self.refuse(f"indexes a tensor with a {kind}")
         args = [self.cast(index, index.dtype if isinstance(index, Scalar) else torch.int64) for index in indices]
@@ -59,62 +62,79 @@ class Trace:
 
     def operand(self, value: Any) -> Any:
         """A `Scalar` or a Python number."""
+        if isinstance(value, Scalar | bool):
+            return value
         if isinstance(value, Tensor) and value.numel() == 1:
             return self.read(value, [0] * value.dim())
         if isinstance(value, Slice) and value.shape.numel() == 1:
             return value[(0,) * value.ndim]
         if isinstance(value, Tensor | Slice):
             self.refuse(f"computes with a whole tensor of shape {list(value.shape)}, and not with one element")
-        if not isinstance(value, Scalar | bool | int | float):
+        if not isinstance(value, Real):
             self.refuse(f"computes with a {type(value).__name__}")
-        return value
+        return int(value) if isinstance(value, Integral) else float(value)  # NumPy's too
+
+    def common_type(self, values: list[Any], least: torch.dtype = torch.bool) -> torch.dtype:
+        """By PyTorch's rules: a Python number, or `least`, raises only the kind of type."""
+        dtype = torch.bool
+        for value in values:
+            if type(value) is Scalar:
+                dtype = torch.promote_types(dtype, value.dtype)
+        numbers = [value.kind if isinstance(value, Number) else type(value) for value in values]
+        if least.is_floating_point or any(kind is float for kind in numbers):
+            dtype = dtype if dtype.is_floating_point else torch.float32
+        elif dtype == torch.bool and any(kind is int for kind in numbers):
+            dtype = torch.int64
+        return dtype
 
     def promoted(self, values: list[Any], least: torch.dtype = torch.bool) -> "list[Scalar]":
-        """In their common type, by PyTorch's rules. A Python number, or `least`, raises only the kind of type."""
-        values, dtype = [self.operand(value) for value in values], torch.bool
-        for value in values:
-            if isinstance(value, Scalar):
-                dtype = torch.promote_types(dtype, value.dtype)
-        if least.is_floating_point or any(isinstance(value, float) for value in values):
-            dtype = dtype if dtype.is_floating_point else torch.float32
-        elif dtype == torch.bool and any(type(value) is int for value in values):
-            dtype = torch.int64
+        values = [self.operand(value) for value in values]
+        dtype = self.common_type(values, least)
         return [self.cast(value, dtype) for value in values]
 
     def call(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = _ALIASES.get(name.strip("_"), name.strip("_")) if name.startswith("__") else _ALIASES.get(name, name)
+        if name in _IN_PLACE or (name.endswith("_") and not name.startswith("_")):
+            if not isinstance(args[0], Scalar):
+                self.refuse("changes a tensor that it has captured")
+            args[0].node = self.cast(self.call(_IN_PLACE.get(name, name[:-1]), args, kwargs), args[0].dtype).node
+            return args[0]
+        name = _ALIASES.get(name.strip("_"), name.strip("_"))
         if name not in _OPERATIONS and name[0] == "r" and _ALIASES.get(name[1:], name[1:]) in _OPERATIONS:
             return self.call(name[1:], args[::-1], kwargs)
         if name not in _OPERATIONS:
             self.refuse(f"uses `{name}`")
-        return _OPERATIONS[name](self, *args, **kwargs)
+        named = [kwargs[key] for key in _OPERAND_NAMES if key in kwargs]
+        options = {key: value for key, value in kwargs.items() if key not in _OPERAND_NAMES}
+        result = _OPERATIONS[name](self, *args, *named, **options)
+        # A copy, since an operation may hand back its argument, and either may yet be changed in place.
+        return Scalar(self, result.node, result.dtype) if type(result) is Scalar else result
+
+    def call_method(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`a.where(condition, b)` is the one method whose tensor is not its function's first argument."""
+        if name != "where":
+            return self.call(name, args, kwargs)
+        others = [*args[1:], *[kwargs[key] for key in _OPERAND_NAMES if key in kwargs]]
+        return self.call(name, (others[0], args[0], *others[1:]), {})
 
 
-def _intercepted(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def operands(args: Any, kwargs: dict[str, Any]) -> list[Any]:
     values = [*args, *kwargs.values()]
-    values += [part for value in values if isinstance(value, tuple | list) for part in value]
-    for value in values:
-        if isinstance(value, Scalar | Slice):
-            return value.trace.call(f"{function.__name__}", args, kwargs)
-    return function(*args, **kwargs)
+    return values + [part for value in values if isinstance(value, tuple | list) for part in value]
 
 
-class _Intercepting(TorchFunctionMode):
-    """`torch.compile` does not ask an index for its `__torch_function__`, but it asks a mode."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _intercepted(function, args, kwargs or {})
-
-
-def run(function: Callable[..., Any], *arguments: "Scalar") -> Any:
-    with _Intercepting():
-        return function(*arguments)
+def dispatched(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One of PyTorch's functions or methods, with a proxy among its arguments."""
+    traces = [value.trace for value in operands(args, kwargs) if isinstance(value, Scalar | Slice)]
+    call = traces[0].call if function is torch.where else traces[0].call_method
+    return call(f"{function.__name__}", args, kwargs)
 
 
 class _Proxy:
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the operator to us
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _intercepted(function, args, kwargs or {})
+        return dispatched(function, args, kwargs or {})
 
 
 class Slice(_Proxy):
@@ -147,7 +167,7 @@ class Scalar(_Proxy):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return lambda *args, **kwargs: self.trace.call(name, (self, *args), kwargs)
+        return lambda *args, **kwargs: self.trace.call_method(name, (self, *args), kwargs)
 
     def __bool__(self) -> NoReturn:
         self.trace.refuse("branches on a value (`if`, `and`, `or`, `min` or `max`; write `&`, `|` or `torch.where`)")
@@ -158,6 +178,16 @@ class Scalar(_Proxy):
     __float__ = __int__
 
 
+class Number(Scalar):
+    """A Python number whose value `torch.compile` leaves open. It is read from a tensor, but promoted as a number."""
+
+    def __init__(self, trace: Trace, value: float) -> None:
+        self.kind = float if isinstance(value, float) else int
+        dtype = torch.float64 if isinstance(value, float) else torch.int64
+        read: Any = trace.read(torch.full((), value, dtype=dtype, device=trace.device), [])
+        super().__init__(trace, read.node, dtype)
+
+
 def _operator(name: str) -> Callable[..., Any]:
     def method(self: Scalar, *others: Any) -> Any:
         return self.trace.call(name, (self, *others), {})
@@ -165,7 +195,10 @@ def _operator(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift":
+_BINARY = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
+_IN_PLACE = {f"__i{name}__": name for name in _BINARY}
+for _name in _BINARY:
+    setattr(Scalar, f"__i{_name}__", _operator(f"__i{_name}__"))
     setattr(Scalar, f"__{_name}__", _operator(_name))
     setattr(Scalar, f"__r{_name}__", _operator(f"r{_name}"))
 for _name in "eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert":
@@ -180,6 +213,19 @@ def _plain(op: str, least: torch.dtype = torch.bool, result: torch.dtype | None 
     return operation
 
 
+def _scaling(op: str, least: torch.dtype = torch.bool) -> Callable[..., Scalar]:
+    """PyTorch does not round a number to 16 bits before it multiplies or divides by it."""
+
+    def operation(trace: Trace, a: Any, b: Any) -> Scalar:
+        values = [trace.operand(a), trace.operand(b)]
+        dtype = trace.common_type(values, least)
+        wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+        args = [trace.cast(trace.cast(x, dtype) if type(x) is Scalar else x, wide) for x in values]
+        return trace.cast(trace.add(op, wide, args), dtype)
+
+    return operation
+
+
 def _logical(op: str) -> Callable[..., Scalar]:
     return lambda trace, *values: trace.add(op, torch.bool, [trace.cast(value, torch.bool) for value in values])
 
@@ -189,12 +235,14 @@ def _rounding(op: str) -> Callable[..., Scalar]:
 
 
 def _scaled(op: str) -> Callable[..., Scalar]:
-    return lambda trace, a, other, alpha=1: _plain(op)(trace, a, other if alpha == 1 else other * alpha)
+    return lambda trace, a, other, alpha=None: _plain(op)(
+        trace, a, other if alpha is None else trace.call("mul", (other, alpha), {})
+    )
 
 
 def _div(trace: Trace, a: Any, other: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
-        return _plain("div", torch.float32)(trace, a, other)
+        return _scaling("div", torch.float32)(trace, a, other)
     a, b = trace.promoted([a, other])
     return _plain("floor_divide")(trace, a if rounding_mode == "floor" else _plain("sub")(trace, a, a.fmod(b)), b)
 
@@ -241,6 +289,7 @@ def _gelu(trace: Trace, x: Any, approximate: str = "none") -> Any:
     return 0.5 * x * (1 + bend)
 
 
+_OPERAND_NAMES = "condition", "input", "other", "exponent"  # in their order, where they come by keyword
 _ALIASES = {
     "truediv": "div",
     "true_divide": "div",
@@ -269,10 +318,7 @@ _ALIASES = {
     "type": "to",
 }
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{
-        op: _plain(op)
-        for op in ("mul", "neg", "abs", "sign", "floor_divide", "remainder", "fmod", "minimum", "maximum")
-    },
+    **{op: _plain(op) for op in ("neg", "abs", "sign", "floor_divide", "remainder", "fmod", "minimum", "maximum")},
     **{f"bitwise_{op}": _plain(f"bitwise_{op}") for op in ("and", "or", "xor", "not", "left_shift", "right_shift")},
     **{f"logical_{op}": _logical(f"bitwise_{op}") for op in ("and", "or", "xor", "not")},
     **{op: _plain(op, result=torch.bool) for op in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -281,6 +327,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{op: _rounding(op) for op in ("floor", "ceil", "round", "trunc")},
     **{op: _scaled(op) for op in ("add", "sub")},
     **{op: lambda trace, x: x for op in ("pos", "clone", "contiguous")},
+    "mul": _scaling("mul"),
     "div": _div,
     "pow": _pow,
     "where": _where,
@@ -288,17 +335,20 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "to": _to,
     "softplus": _softplus,
     "gelu": _gelu,
-    "getitem": lambda trace, tensor, index: Slice(trace, tensor, [])[index],
+    "getitem": lambda trace, x, index: (Slice(trace, x, []) if isinstance(x, Tensor) else x)[index],
     "clamp_min": lambda trace, x, min: _clamp(trace, x, min),
     "clamp_max": lambda trace, x, max: _clamp(trace, x, None, max),
     "masked_fill": lambda trace, x, mask, value: _where(trace, mask, trace.cast(value, x.dtype), x),
     "relu": lambda trace, x, inplace=False: _where(trace, x <= 0, 0, x),
+    "elu": lambda trace, x, alpha=1.0, inplace=False: _where(trace, x > 0, x, (x.clamp(max=0).exp() - 1) * alpha),
+    "leaky_relu": lambda trace, x, negative_slope=0.01, inplace=False: _where(trace, x > 0, x, x * negative_slope),
     "silu": lambda trace, x, inplace=False: x * x.sigmoid(),
     "log_sigmoid": lambda trace, x: -_softplus(trace, -x),
     "square": lambda trace, x: x * x,
     "reciprocal": lambda trace, x: 1 / x,
     "isnan": lambda trace, x: x != x,
     "isinf": lambda trace, x: x.abs() == torch.inf,
+    "isfinite": lambda trace, x: x.abs() < torch.inf,
     "bool": lambda trace, x: trace.cast(x, torch.bool),
     "int": lambda trace, x: trace.cast(x, torch.int32),
     "long": lambda trace, x: trace.cast(x, torch.int64),
