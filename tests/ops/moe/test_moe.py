@@ -240,3 +240,34 @@ def test_float32_parameters_train_under_autocast():
     for name, expected in with_gradients(problems.moe, tensors, upstream, wide=True).items():
         assert found[name].dtype == (torch.bfloat16 if name == "out" else torch.float32)
         assert error(found[name].flatten(), expected.flatten()) < TOLERANCE[torch.bfloat16], name
+
+
+def small_call(function):
+    tensors = layer("cpu", 5, 2, 2, 16, 8, biased=True)
+    dense = {"x": tensors["x"], "gate_up": tensors["gate_up"][0], "bias": tensors["gate_up_bias"][0]}
+    return tensors if function is tw.moe else dense
+
+
+@pytest.mark.parametrize(
+    ("function", "name"), [(tw.moe, "x"), (tw.moe, "gate_up_bias"), (tw.gated_linear, "x"), (tw.gated_linear, "bias")]
+)
+def test_a_second_derivative_raises(function, name):
+    tensors = small_call(function)
+    leaf = tensors[name].requires_grad_()
+    (expected,) = torch.autograd.grad(function(**tensors).sum(), leaf)
+    (gradient,) = torch.autograd.grad(function(**tensors).sum(), leaf, create_graph=True)
+    assert torch.equal(gradient, expected)
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        (leaf.sum() + gradient.square().sum()).backward()
+
+
+@pytest.mark.parametrize("function", [tw.moe, tw.gated_linear])
+def test_a_result_that_gets_no_gradient(function):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: None)
+
+    tensors = small_call(function)
+    x = tensors["x"].requires_grad_()
+    (Stop.apply(function(**tensors)).sum() + x.sum()).backward()
+    assert (x.grad == 1).all()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._ops.dispatch import wanting_gradients
 from tilewright._ops.gemm.api import matmul
 from tilewright._ops.moe import call, checks, launch, reference
 from tilewright._ops.moe.call import Gated, GatedBackward, Layer, LayerBackward
@@ -52,8 +53,18 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
     ctx.save_for_backward(output[1], *tensors)
 
 
-def _layer_backward(ctx: Any, gradient: Tensor, unused: None) -> tuple[Tensor | None, ...]:
+def _saved(ctx: Any) -> tuple[Any, ...]:
+    """Under `create_graph` the preactivation is tied to the inputs, so that a second derivative raises."""
     preactivation, *tensors = ctx.saved_tensors
+    if sources := wanting_gradients(tensors):
+        preactivation = preactivation + sum(x[:0].sum() for x in sources)
+    return preactivation, *tensors
+
+
+def _layer_backward(ctx: Any, gradient: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
+    if gradient is None:
+        return (None,) * len(ctx.needs_input_grad)
+    preactivation, *tensors = _saved(ctx)
     x, _, down, ids, weights, gate_up_bias, down_bias = tensors
     if not ctx.has_preactivation:
         preactivation = layer_op.call(Layer(*tensors, *ctx.options)._replace(keeps_preactivation=True))[1]
@@ -74,8 +85,10 @@ def _layer_backward(ctx: Any, gradient: Tensor, unused: None) -> tuple[Tensor | 
     return of_x, of_gate_up, of_down, None, of_weights.to(weights.dtype), of_bias, of_down_bias, *[None] * 4
 
 
-def _gated_backward(ctx: Any, gradient: Tensor, unused: None) -> tuple[Tensor | None, ...]:
-    (preactivation, x, gate_up, bias), (activation, limit, interleaved) = ctx.saved_tensors, ctx.options
+def _gated_backward(ctx: Any, gradient: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
+    if gradient is None:
+        return (None,) * len(ctx.needs_input_grad)
+    (preactivation, x, gate_up, bias), (activation, limit, interleaved) = _saved(ctx), ctx.options
     if not ctx.has_preactivation:
         preactivation = gated_op.call(Gated(x, gate_up, bias, activation, limit, interleaved, True))[1]
     (of_pre,) = gated_backward_op.call(GatedBackward(gradient, preactivation, activation, limit))
