@@ -13,6 +13,7 @@ import torch
 import transformers
 from moe_problems import FP8, error
 from transformers.integrations import finegrained_fp8
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import tilewright as tw
 from tilewright._ops.route import served
@@ -68,6 +69,33 @@ def test_linear_and_its_gradients(shape):
     pairs = torch.autograd.grad(found, leaves, upstream), torch.autograd.grad(expected, wide, upstream.double())
     for value, wanted in (found, expected), *zip(*pairs, strict=True):
         torch.testing.assert_close(value.double(), wanted, rtol=2**-8, atol=1e-5)
+
+
+@pytest.mark.parametrize(("held", "given"), [(BF16, torch.float16), (torch.float16, torch.float32)])
+def test_autocast_chooses_the_type_as_for_pytorchs_layer(held, given):
+    layer, x = torch.nn.Linear(24, 40, dtype=held), torch.randn(5, 24, dtype=given)
+    with torch.autocast("cpu"):
+        expected = layer(x)
+        torch.testing.assert_close(wholly_converted(layer)(x), expected)
+
+
+def test_nested_inputs_and_wrong_ones():
+    layer, rows = tw.nn.Linear(24, 40, dtype=BF16), torch.randn(5, 24, dtype=BF16)
+    found = layer(torch.nested.nested_tensor(list(rows.split(3)), layout=torch.jagged)).values()
+    assert distance(found, rows.double() @ layer.weight.double().T + layer.bias) < 2**-8
+    with pytest.raises(ValueError, match=r"^input must be"):
+        layer(rows.float())
+
+
+def test_a_weight_that_an_inherited_method_reads_stays_in_16_bits():
+    class Reader(torch.nn.Module):
+        def forward(self, x):
+            return x @ self.projection.weight.to(x.dtype)
+
+    model, x = type("Heir", (Reader,), {})(), torch.randn(3, 16, dtype=BF16)
+    model.projection = torch.nn.Linear(16, 16, dtype=BF16)
+    expected = model(x)
+    assert torch.equal(wholly_converted(model, fp8=True)(x), expected)
 
 
 def test_checkpoints_load_as_they_are():
@@ -127,6 +155,28 @@ def test_a_training_step(place, kind):
         assert distance(gradient, exact[name]) < 2 * distance(stock[name], exact[name]) + 2**-7, name
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("kind", ["gpt2", "deepseek_v32"])
+@pytest.mark.parametrize("form", ["padded", "packed"])
+def test_a_reentrant_checkpoint_repeats_its_first_pass(kind, form):
+    """GPT-2 has dropout, and gives its layers their mask by position. DeepSeek has another way for inference."""
+
+    def gradient():
+        torch.manual_seed(1)
+        model.zero_grad()
+        model(tokens, labels=tokens, use_cache=False, **options).loss.backward()
+        return model.get_input_embeddings().weight.grad
+
+    model, tokens = tiny(kind).train(), torch.randint(1, 96, (2, 12))
+    counts = torch.arange(12).expand(2, -1)
+    options = {"attention_mask": counts > 3} if form == "padded" else {"position_ids": counts % 7}
+    with warnings.catch_warnings(action="ignore"):  # an older Transformers has another form of DeepSeek's attention
+        tw.nn.convert(model)
+    expected = gradient()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert torch.equal(gradient(), expected)
+
+
 @torch.no_grad()
 def test_a_converted_model_compiles_whole():
     torch.compiler.reset()
@@ -152,6 +202,16 @@ def test_fp8_models(place):
     fresh = wholly_converted(tiny("qwen3_moe", place))
     fresh.load_state_dict(state)
     assert torch.equal(fresh(tokens).logits, found) and torch.equal(wholly_converted(theirs)(tokens).logits, found)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@torch.no_grad()
+def test_a_saved_fp8_model_is_loaded_with_its_scales(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # it wants a GPU
+    model, tokens = wholly_converted(tiny(kind), fp8=True), torch.randint(1, 96, (2, 9))
+    model.save_pretrained(tmp_path)
+    loaded = wholly_converted(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
 
 
 @either_place

@@ -65,6 +65,8 @@ def _convert_transformers(model: Module, fp8: bool) -> dict[str, str]:
         elif fp8:
             for weight in _EXPERT_WEIGHTS:
                 to_fp8(module, weight)
+    if fp8:
+        _switch.declare_fp8(model)
     return left | _switch.switch_attention(model, _type_obstacle)
 
 
@@ -94,7 +96,7 @@ def _obstacle(layer: torch.nn.Linear) -> str | None:
 def _kept_wide(model: Module) -> set[Module]:
     """The layers whose weights something else reads, which would miss the scales, and those that need precision."""
     holders = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
-    sources = "".join(map(_source, {type(module) for module in model.modules()}))
+    sources = "".join(map(_source, {base for module in model.modules() for base in type(module).__mro__}))
     return {
         module
         for name, module in model.named_modules()

@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._ops.errors import ArgumentError, renamed
 from tilewright._ops.gemm.api import matmul
 from tilewright._ops.gemm.checks import FP8
 from tilewright._ops.quantize.api import quantize
 from tilewright.nn._fp8 import match_checkpoint, to_fp8
+
+_NARROWED = torch.float32, torch.bfloat16, torch.float16
 
 
 class Linear(torch.nn.Linear):
@@ -33,17 +36,28 @@ class Linear(torch.nn.Linear):
             to_fp8(self, "weight")
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested and self.weight.dtype != FP8:
+            return super().forward(input)
         rows = input if input.dim() == 2 else input.reshape(input.shape[:-1].numel(), input.shape[-1])
+        weight: Tensor = self.weight
+        bias: Tensor | None = self.bias
+        if torch.is_autocast_enabled(device := "cuda" if input.is_cuda else "cpu"):
+            dtype = torch.get_autocast_dtype(device)  # as for `torch.nn.Linear`, even over the other 16-bit type
+            rows, weight = (x.to(dtype) if x.dtype in _NARROWED else x for x in (rows, weight))
+            bias = bias if bias is None or bias.dtype == torch.float32 else bias.to(dtype)
         scale = self._buffers.get("weight_scale_inv", self._parameters.get("weight_scale_inv"))
-        result = matmul(rows, self.weight.T, add=self.bias) if scale is None else self._in_fp8(rows, scale)
+        try:
+            result = matmul(rows, weight.T, add=bias) if scale is None else self._in_fp8(rows, scale, bias)
+        except ArgumentError as error:
+            raise renamed(error, {"a": "input", "x": "input", "b": "weight.T", "add": "bias"}) from None
         return result if input.dim() == 2 else result.view(*input.shape[:-1], result.shape[1])
 
-    def _in_fp8(self, rows: Tensor, scale: Tensor) -> Tensor:
+    def _in_fp8(self, rows: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
         if self.weight.dtype != FP8:
             raise TypeError(f"this layer's FP8 weight has been cast to {self.weight.dtype}, which drops its scales")
         values, scales = quantize(rows)
         scale = scale.float().T if scale.dim() else scale.float()
-        return matmul(values, self.weight.T, a_scale=scales, b_scale=scale, add=self.bias, out_dtype=rows.dtype)
+        return matmul(values, self.weight.T, a_scale=scales, b_scale=scale, add=bias, out_dtype=rows.dtype)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **options: Any) -> None:
         match_checkpoint(("weight",), self, state_dict, prefix)

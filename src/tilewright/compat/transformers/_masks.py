@@ -46,16 +46,22 @@ def make_mask(*, config: Any = None, **description: Any) -> Tensor | None:
     # Contiguous, or `generate` would pass on a copy; and no inference tensor, which would not count its changes.
     with torch.inference_mode(False):
         mask = mask.clone(memory_format=torch.contiguous_format) if mask.is_inference() else mask.contiguous()
-    vars(mask)["_tilewright"] = mask._version, seen
+    # On its memory, since a reentrant checkpoint runs again on an alias, and dropout must number the keys alike.
+    vars(mask.untyped_storage())["_tilewright"] = _state(mask), seen
     return mask
+
+
+def _state(mask: Tensor) -> tuple[Any, ...]:
+    return mask._version, mask.storage_offset(), mask.shape, mask.stride(), mask.dtype
 
 
 def visible_keys(mask: Tensor, k: Tensor) -> Visible:
     if torch.compiler.is_compiling():
         is_decoding = mask.dim() == 4 and mask.shape[2] == 1
         return by_element(mask)._replace(lengths=_last_visible(_unhidden(mask), k) if is_decoding else None)
-    version, seen = getattr(mask, "_tilewright", (None, None))
-    if seen is not None and version == mask._version and mask.shape[-1] == k.shape[1] and not _is_capturing(mask):
+    memory = mask.untyped_storage() if torch._C._has_storage(mask) else None
+    state, seen = getattr(memory, "_tilewright", (None, None))
+    if seen is not None and state == _state(mask) and mask.shape[-1] == k.shape[1] and not _is_capturing(mask):
         return seen
     return by_element(mask)
 

@@ -48,7 +48,8 @@ def forward(
     **options: Any,
 ) -> tuple[Any, ...]:
     """Training, another implementation, a paged cache or an adapter on `kv_b_proj` takes the class's own way."""
-    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (hidden_states, *layer.parameters()))
+    learns = torch.is_grad_enabled() and any(x.requires_grad for x in (hidden_states, *layer.parameters()))
+    trains = learns or layer.training  # a reentrant checkpoint's first pass has no gradients, yet must equal its second
     is_plain = isinstance(layer.kv_b_proj, torch.nn.Linear) and hidden_states.dtype == torch.bfloat16
     if trains or not is_plain or layer.config._attn_implementation != "tilewright" or "block_table" in options:
         return type(layer).forward(layer, hidden_states, position_embeddings, attention_mask, cache=cache, **options)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from transformers import PreTrainedModel
+from transformers import FineGrainedFP8Config, PreTrainedModel
 
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.gemm.checks import FP8
@@ -70,6 +70,25 @@ def fp8_obstacle(layer: Any) -> str | None:
         return "transposed or interleaved experts"
     _, d, f = layer.down_proj.shape
     return "experts whose sizes do not fill FP8's blocks" if f % 128 or d % 16 else None
+
+
+def declare_fp8(model: Module) -> None:
+    """Without this in its configuration, a saved model would be loaded with its FP8 values and none of their scales."""
+    if not isinstance(model, PreTrainedModel):
+        for child in model.children():
+            declare_fp8(child)
+        return
+    layers = {
+        name: any(x.dtype == FP8 for x in module.parameters(recurse=False))
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, torch.nn.Linear) or name.endswith(".experts")
+    }
+    if any(layers.values()):
+        wide = [name for name, is_fp8 in layers.items() if not is_fp8]
+        if (known := getattr(model.config, "quantization_config", None)) is None:
+            model.config.quantization_config = FineGrainedFP8Config(modules_to_not_convert=wide)
+        elif isinstance(known, FineGrainedFP8Config):
+            known.modules_to_not_convert = wide
 
 
 def switch_attention(model: Module, type_obstacle: TypeObstacle, prefix: str = "") -> dict[str, str]:
