@@ -252,7 +252,7 @@ def test_numbers_that_change_under_torch_compile():
     def changing(width):
         def function(x, b, h, i, j):
             x *= j != width
-            return x.where(i - j < width, -9) + table[h, j] + width / 4 * (j % width)
+            return x.where(i - j < width, -9) + table[h, j] + width / 4 * (j % width) + (1 - i) // 2
 
         return function
 

@@ -4,6 +4,8 @@ Dynamo asks only tensors about their operators. Where it has left an integer `n`
 `proxy == n` for False. So there, each proxy travels in a tensor.
 """
 
+import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 from tilewright._ops.attention.mods.tracing import Number, Scalar, Slice, Trace, dispatched, operands
 
+_untraced = torch._disable_dynamo(lambda function, *arguments: function(*arguments))
+
 
 def run(function: Callable[..., Any], *arguments: Scalar) -> Any:
     if not torch.compiler.is_dynamo_compiling():
-        return function(*arguments)
+        # After a graph break, Dynamo would take up the function by itself. Nothing can before it is imported.
+        return (_untraced if "torch._dynamo" in sys.modules else operator.call)(function, *arguments)
     # Inside a checkpoint Dynamo takes entering a mode for a side effect, though the mode is left again.
     allowing = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
     return _unwrapped(allowing(_run_in_mode, function, [_wrapped(x) for x in arguments]), arguments[0].trace)

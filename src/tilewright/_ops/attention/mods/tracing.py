@@ -56,6 +56,8 @@ class Trace:
         value = self.operand(value)
         if isinstance(value, Scalar):
             return value if value.dtype == dtype else self.add("to", dtype, [value])
+        if torch.compiler.is_dynamo_compiling():  # it may have left open even a function's default
+            value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
         if dtype.is_floating_point:  # as text, since infinity has no literal
             return self.add("constant", dtype, [], str(float(value)))
         return self.add("constant", dtype, [], bool(value) if dtype == torch.bool else int(value))
@@ -70,6 +72,8 @@ class Trace:
             return value[(0,) * value.ndim]
         if isinstance(value, Tensor | Slice):
             self.refuse(f"computes with a whole tensor of shape {list(value.shape)}, and not with one element")
+        if isinstance(value, torch.SymInt | torch.SymFloat):  # under `torch.export`
+            return Number(self, value)
         if not isinstance(value, Real):
             self.refuse(f"computes with a {type(value).__name__}")
         return int(value) if isinstance(value, Integral) else float(value)  # NumPy's too
@@ -126,7 +130,10 @@ def dispatched(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """One of PyTorch's functions or methods, with a proxy among its arguments."""
     traces = [value.trace for value in operands(args, kwargs) if isinstance(value, Scalar | Slice)]
     call = traces[0].call if function is torch.where else traces[0].call_method
-    return call(f"{function.__name__}", args, kwargs)
+    name = f"{function.__name__}"
+    if name == "wrapped":  # what Dynamo 2.15 calls the operators that PyTorch writes in Python
+        name = "".join([known for known in _WRITTEN_IN_PYTHON if function is getattr(Tensor, known)][:1])
+    return call(name or f"{function.__name__}", args, kwargs)
 
 
 class _Proxy:
@@ -181,9 +188,9 @@ class Scalar(_Proxy):
 class Number(Scalar):
     """A Python number whose value `torch.compile` leaves open. It is read from a tensor, but promoted as a number."""
 
-    def __init__(self, trace: Trace, value: float) -> None:
-        self.kind = float if isinstance(value, float) else int
-        dtype = torch.float64 if isinstance(value, float) else torch.int64
+    def __init__(self, trace: Trace, value: Any) -> None:
+        self.kind = float if isinstance(value, float | torch.SymFloat) else int
+        dtype = torch.float64 if self.kind is float else torch.int64
         read: Any = trace.read(torch.full((), value, dtype=dtype, device=trace.device), [])
         super().__init__(trace, read.node, dtype)
 
@@ -289,6 +296,10 @@ def _gelu(trace: Trace, x: Any, approximate: str = "none") -> Any:
     return 0.5 * x * (1 + bend)
 
 
+_WRITTEN_IN_PYTHON = (
+    *("__pow__", "__ipow__", "__floordiv__", "__rsub__", "__rtruediv__", "__rfloordiv__"),
+    *("__rmod__", "__rpow__", "__rlshift__", "__rrshift__"),
+)
 _OPERAND_NAMES = "condition", "input", "other", "exponent"  # in their order, where they come by keyword
 _ALIASES = {
     "truediv": "div",
@@ -335,6 +346,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "to": _to,
     "softplus": _softplus,
     "gelu": _gelu,
+    "size": lambda trace, x, dim=None: x.shape if dim is None else x.shape[dim],
     "getitem": lambda trace, x, index: (Slice(trace, x, []) if isinstance(x, Tensor) else x)[index],
     "clamp_min": lambda trace, x, min: _clamp(trace, x, min),
     "clamp_max": lambda trace, x, max: _clamp(trace, x, None, max),
