@@ -2,7 +2,6 @@
 
 from importlib import import_module
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,8 +14,6 @@ from tilewright._ops.moe.reference import activated
 from tilewright.compat._hooks.drop_in import NotOffered
 
 _INTERFACES = {"moe": "ExpertsInterface", "finegrained_fp8": "FP8ExpertsInterface"}
-
-_activations: WeakKeyDictionary[Any, tuple[str, float | None]] = WeakKeyDictionary()
 
 
 def register() -> None:
@@ -64,16 +61,23 @@ def translated(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Layer:
     )  # fmt: skip
 
 
-@torch.compiler.assume_constant_result
 def _activation(module: Any) -> tuple[str, float | None]:
-    """Ours that equals the module's own, or no name. Models spell theirs in many ways, so it is tried on numbers."""
-    if module not in _activations:
-        with torch.no_grad(), torch.device("cpu"), torch.utils._python_dispatch._disable_current_modes():
-            _activations[module] = _recognised(module)
-    return _activations[module]
+    """Ours that equals the module's own, or no name. Kept in the module, where any Dynamo can read and guard it."""
+    if (known := getattr(module, "_tilewright_activation", None)) is None:
+        known = _recognised(module)
+        if not torch.compiler.is_compiling():
+            module._tilewright_activation = known
+    return known
 
 
+@torch.compiler.assume_constant_result
 def _recognised(module: Any) -> tuple[str, float | None]:
+    with torch.no_grad(), torch.device("cpu"), torch.utils._python_dispatch._disable_current_modes():
+        return _by_values(module)
+
+
+def _by_values(module: Any) -> tuple[str, float | None]:
+    """Models spell their activations in many ways, so it is tried on numbers."""
     steps = torch.cat([torch.linspace(0, 4, 9), torch.logspace(2.1, 20, 30, base=2)])
     values = torch.cat([-steps, steps]).float()
     pairs = torch.cartesian_prod(values, values)
