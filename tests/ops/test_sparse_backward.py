@@ -53,9 +53,10 @@ def test_random_problems_on_the_gpu(seed):
     check_random(seed, "cuda", 300, 700)
 
 
+@pytest.mark.parametrize("heads", [24, 72])
 @pytest.mark.parametrize("size", [576, pytest.param(512, marks=pytest.mark.slow)])
-def test_repeated_dead_and_cut_slots(device, size):
-    made = problem(device, queries=2, heads=24, size=size, rows=40, topk=110, dead=0.2, sink=True)
+def test_repeated_dead_and_cut_slots(device, size, heads):
+    made = problem(device, queries=2, heads=heads, size=size, rows=40, topk=110, dead=0.2, sink=True)
     check(made.but(lengths=torch.tensor([105, 0], dtype=torch.int32, device=device)), with_lse=True)
 
 

@@ -39,7 +39,8 @@ def plan_gate_and_up(plan: Plan, call: Layer | Gated, rows: Rows, out: Rows, end
     """`out.scales`, if it has any, lie column by column."""
     assert rows.scales is not None
     weights, _ = operand(plan, stacked(call.gate_up), (True,))
-    shape = Shape(len(rows.values), *weights.shape[1:], len(weights))
+    groups, n, k = weights.shape
+    shape = Shape(len(rows.values), n, k, groups)
     config = Config(
         grouping=DENSE if ends is None else _GROUPING,
         dtype=dtype_name(FP8),

@@ -1,0 +1,1 @@
+"""Sparse attention's backward pass."""
