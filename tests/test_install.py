@@ -62,7 +62,7 @@ def assert_commands_work(home):
         return run(home / "bin" / name, *words, folder=home)
 
     assert command("python", "-c", "import tilewright; print(tilewright.__file__)").startswith(str(home))
-    assert command("tilewright", "demo").count(" ok") == 3
+    assert command("tilewright", "demo").count(" ok") == 9
     assert "SUCCESS" in command("fmha", "-b", "1", "-h", "1", "-s", "64", "-d", "64", "-runs", "1")
     assert command("python", "-c", "from tilewright._tools.examples import example; example('3_gemm')['matmul']") == ""
     (home / "cases.csv").write_text("batch_size,head_num,q_seqlen,kv_seqlen,head_dim,dtype\n1,1,64,64,64,bfloat16\n")

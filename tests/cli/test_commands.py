@@ -25,10 +25,10 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def in_a_new_process(*words):
+def in_a_new_process(*words, program=("-m", "tilewright")):
     """This process may hold a kernel in memory already, and would then not write it to the cache."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(tw.__file__).parents[1]), *sys.path])}
-    command = [sys.executable, "-m", "tilewright", *words]
+    command = [sys.executable, *program, *words]
     return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
@@ -47,10 +47,18 @@ def test_each_command_loads_and_has_help(tilewright, name):
 
 def test_demo_simulates_and_shows_a_race(tilewright, monkeypatch):
     monkeypatch.setattr(demo, "hopper", lambda: None)
+    monkeypatch.setattr(
+        demo, "EXAMPLES", {"tw.matmul": demo.EXAMPLES["tw.matmul"]}
+    )  # the installed wheel runs them all
     ended = tilewright("demo")
     assert ended.status == 0 and "run in the simulator" in ended.out
-    assert len(re.findall(r"e-0\d ok", ended.out)) == 3 and "bf16_gemm" in ended.out
+    assert len(re.findall(r"e-0\d ok", ended.out)) == 1 and "bf16_gemm" in ended.out
     assert re.search(r"race: .*`rows`.*\n.*racy_kernel.py\", line \d+\n +T\.copy", ended.out)
+
+
+@pytest.mark.parametrize("name", [name for name, recipe in demo.EXAMPLES.items() if recipe.is_library])
+def test_the_demos_kernels_can_be_compiled_ahead(name):
+    assert warmup.kernels_for([lambda: demo.EXAMPLES[name].rehearse(torch.device("meta"))])
 
 
 def test_demo_fails_on_a_wrong_result(tilewright, monkeypatch):
@@ -64,7 +72,7 @@ def test_demo_fails_on_a_wrong_result(tilewright, monkeypatch):
 @pytest.mark.gpu
 def test_demo_on_the_gpu(tilewright):
     ended = tilewright("demo")
-    assert ended.status == 0 and len(re.findall(r"\dx +\S+ ok", ended.out)) == 3
+    assert ended.status == 0 and len(re.findall(r"\dx +\S+ ok", ended.out)) == 9
 
 
 def test_info_says_what_is_missing(tilewright, folder, monkeypatch):
@@ -172,5 +180,11 @@ def test_real_calls_compile_nothing_after_warm(folder):
         "warm", "matmul", "m=4096", "n=7168", "attention", "b=1", "s_q=8192", "sparse_attention", "s_q=1056"
     )
     warmed = cache.entries()
-    in_a_new_process("demo")
+    calls = """
+import torch
+from tilewright._tools.demo import EXAMPLES
+for name in "tw.matmul", "tw.attention", "tw.sparse_attention":
+    EXAMPLES[name].rehearse(torch.device("cuda"))
+"""
+    in_a_new_process(program=("-c", calls))
     assert cache.entries() == warmed

@@ -1,4 +1,4 @@
-"""`tilewright demo`: the three kernels beside PyTorch, on a Hopper GPU or else in the simulator."""
+"""`tilewright demo`: one call of each kind beside PyTorch, on a Hopper GPU or else in the simulator."""
 
 import torch
 from rich import box
@@ -9,13 +9,12 @@ from tilewright._cli.terminal import fail, progress, say
 from tilewright._tools.bench.rig import Rig
 from tilewright._tools.bench.workload import TOLERANCES
 from tilewright._tools.demo import EXAMPLES, Example
-from tilewright._tools.testbed import hopper
+from tilewright._tools.testbed import Testbed, hopper
 
 
 def _on_gpu(example: Example) -> tuple[torch.Tensor, list[str]]:
     result, ours, pytorch = example.on_gpu()
-    speeds = [f"{example.flops / microseconds / 1e6:.0f}" for microseconds in (ours, pytorch)]
-    return result, [*speeds, f"{pytorch / ours:.2f}x"]
+    return result, [f"{ours:.0f}", f"{example.flops / ours / 1e6:.0f}", f"{pytorch / ours:.2f}x"]
 
 
 def _in_simulator(example: Example) -> tuple[torch.Tensor, list[str]]:
@@ -36,31 +35,44 @@ def _show_race() -> None:
 
 
 def demo() -> None:
-    """Run the GEMM, attention and sparse attention kernels, and check them against PyTorch.
+    """Run one call of each kind, from a product to a kernel of your own, and check it against PyTorch.
 
     On a Hopper GPU this shows their speed beside PyTorch's. Elsewhere they run in the simulator, at small sizes.
     """
     gpu = hopper()
     if gpu:
-        say(f"Running our kernels in bfloat16 on {torch.cuda.get_device_name(gpu)}. The first run compiles them.")
-        columns = [Column(name, justify="right") for name in ("TFLOP/s", "PyTorch's", "speed-up")]
+        say(f"Running our kernels on {torch.cuda.get_device_name(gpu)}. The first run compiles them.")
+        columns = [Column(name, justify="right") for name in ("µs", "TFLOP/s", "speed-up")]
+        ahead = [recipe.rehearse for recipe in EXAMPLES.values() if recipe.is_library]
+        list(progress(Testbed().compile_ahead(ahead), "Compiling"))
     else:
-        say("No Hopper GPU was found, so our kernels run in the simulator, in bfloat16 and at small sizes.")
-        columns = [Column("kernel", overflow="fold"), Column("took", justify="right")]
+        say("No Hopper GPU was found, so our kernels run in the simulator, at small sizes.")
+        columns = [Column("kernels", overflow="fold"), Column("took", justify="right")]
     caption = "error: of the worst row, relative to PyTorch in float32"
-    table = Table(Column("function", no_wrap=True), "sizes", *columns, "error", box=box.SIMPLE_HEAD, caption=caption)
+    if gpu:
+        caption += "\nspeed-up: over plain PyTorch in 16 bits; `tilewright bench` compares with the fastest libraries"
+    table = Table(
+        Column("call", no_wrap=True),
+        "sizes",
+        *columns,
+        Column("error", no_wrap=True),
+        box=box.SIMPLE_HEAD,
+        caption=caption,
+    )
     torch.manual_seed(0)
     wrong = []
-    for name, (build, large, small) in progress(EXAMPLES.items(), "Running"):
-        example = build(Rig(gpu or torch.device("cpu")), *(large if gpu else small))
+    for name, recipe in progress(EXAMPLES.items(), "Running"):
+        sizes = dict(zip(recipe.names.split(), recipe.on_gpu if gpu else recipe.in_simulator, strict=True))
         try:
+            example = recipe.build(Rig(gpu or torch.device("cpu")), **sizes)
             result, cells = _on_gpu(example) if gpu else _in_simulator(example)
         except RuntimeError as error:  # such as a missing NVRTC, whose message says what to install
             fail(f"{name} failed: {error}", status=1)
         distance = example.error(result)
         if not distance <= TOLERANCES[result.dtype]:
             wrong.append(name)
-        table.add_row(name, example.sizes, *cells, f"{distance:.1e} {'WRONG' if name in wrong else 'ok'}")
+        label = " ".join(f"{key}={size}" for key, size in sizes.items())
+        table.add_row(name, label, *cells, f"{distance:.1e} {'WRONG' if name in wrong else 'ok'}")
     say(table)
     if wrong:
         fail(f"wrong results from {', '.join(wrong)}", status=1)

@@ -32,7 +32,7 @@ def sorted_experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weight
     return (rows[order.argsort()].view(*ids.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 
 
-def _in_float32(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def layer_in_float32(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():
         tokens, choices = (ids == expert).nonzero().unbind(1)
@@ -53,7 +53,7 @@ def _vllm(rig: Rig) -> Any:
 
 def _sampler(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Callable[..., Samples]:
     rows = spread(len(x), 32)
-    return lambda call: [(call()[rows], _in_float32(x[rows], gate_up, down, ids[rows], weights[rows]))]
+    return lambda call: [(call()[rows], layer_in_float32(x[rows], gate_up, down, ids[rows], weights[rows]))]
 
 
 def _layer(rig: Rig, tokens: int, experts: int, topk: int, d: int, f: int) -> tuple[list[Tensor], Calls]:
@@ -84,7 +84,7 @@ def training(rig: Rig, tokens: int, experts: int, topk: int, d: int, f: int) -> 
 
     def sample(call: Callable[[], Any]) -> Samples:
         some = x.detach()[rows].float().requires_grad_()
-        result = _in_float32(some, gate_up, down, ids[rows], weights.detach()[rows])
+        result = layer_in_float32(some, gate_up, down, ids[rows], weights.detach()[rows])
         return [(call()[0][rows], torch.autograd.grad(result, some, some.detach())[0])]
 
     rig.omit("It has no backward pass.", "vllm")
