@@ -32,7 +32,7 @@ BF16 = torch.bfloat16
 
 def assert_close(found, exact, tolerance=0.01):
     assert found.shape == exact.shape
-    assert ((found.double() - exact.double()).norm(dim=-1) < tolerance * exact.double().norm(dim=-1)).all()
+    assert ((found.double() - exact.double()).norm(dim=-1) <= tolerance * exact.double().norm(dim=-1)).all()
 
 
 def test_the_option_reaches_the_schedulers_and_leaves_the_choice_to_sglang(monkeypatch):

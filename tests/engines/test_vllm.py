@@ -56,7 +56,7 @@ def config(monkeypatch):
 
 def assert_close(found, exact):
     assert found.shape == exact.shape
-    assert ((found.double() - exact.double()).norm(dim=-1) < 0.01 * exact.double().norm(dim=-1)).all()
+    assert ((found.double() - exact.double()).norm(dim=-1) <= 0.01 * exact.double().norm(dim=-1)).all()
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ class Command(NamedTuple):
 _OWN_FLAGS = {"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": []}
 
 COMMANDS = {
-    "demo": Command("demo:demo", "Run the three kernels beside PyTorch, on the GPU or in the simulator."),
+    "demo": Command("demo:demo", "Run one call of each kind beside PyTorch, on the GPU or in the simulator."),
     "bench": Command("bench:bench", "Time our kernels beside every installed peer."),
     "fmha": Command("fmha:fmha", "Run, check and time self-attention, as fmha.exe does.", _OWN_FLAGS),
     "fmhca": Command("fmha:fmhca", "Run, check and time cross-attention, as fmhca.exe does.", _OWN_FLAGS),
