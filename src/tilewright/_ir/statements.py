@@ -61,7 +61,7 @@ class Stmt:
     def expressions(self) -> list[Expr]:
         """The expressions that this statement itself evaluates."""
         found: list[Expr] = []
-        for name in _operand_fields(type(self)):
+        for name in _operand_fields(type(self)):  # type: ignore[arg-type]
             _add_expressions(getattr(self, name), found)
         return found
 

@@ -37,7 +37,7 @@ def combine_kernel(out_dtype: str, columns: int) -> T.Program:
 
 @T.macro
 def combine_tile(
-    results: Results, partials: Partials, rows: Rows, share: Share, scales: Callable[[int], T.Float]
+    results: Results, partials: Partials, rows: Rows, share: Share, scales: Callable[[int], T.Expr]
 ) -> None:
     """Run by a warpgroup. It does nothing for a tile that is not split. `scales` reads SCALE_LOG2 or OUT_SCALE."""
     (sums, stats, _), work = partials, rows.work

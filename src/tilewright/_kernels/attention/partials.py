@@ -14,9 +14,9 @@ from tilewright._kernels.common.softmax import OnlineSoftmax
 ROW_MAX, ROW_SUM, SCALE_LOG2, OUT_SCALE = range(4)  # a partial row's statistics
 
 
-def tile_scales(softmax: OnlineSoftmax, out_scale: T.Float) -> dict[int, T.Float]:
+def tile_scales(softmax: OnlineSoftmax, out_scale: T.Float) -> dict[int, T.Expr]:
     """The statistics that all of a tile's rows and splits share."""
-    return {SCALE_LOG2: softmax.scale_log2, OUT_SCALE: out_scale * 2.0**-softmax.bias}
+    return {SCALE_LOG2: T.float32(softmax.scale_log2), OUT_SCALE: T.float32(out_scale * 2.0**-softmax.bias)}
 
 
 class Partials(NamedTuple):

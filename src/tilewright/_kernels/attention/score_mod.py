@@ -8,6 +8,7 @@ from tilewright._kernels.attention.block_lists import BlockLists, KeyWalk
 from tilewright._kernels.attention.dropout import Dropout
 from tilewright._kernels.attention.mask import MaskMod, Place, WindowMask
 from tilewright._kernels.attention.seqlen import Rows
+from tilewright._kernels.attention.traced import Traced
 from tilewright._kernels.attention.window import LocalWindow
 from tilewright._kernels.common.parameters import FLOAT, table
 
@@ -62,6 +63,11 @@ class Functions(NamedTuple):
     mask_mods: tuple[Any, ...] = ()
     listed_mask: Any = None  # with this, the kernel walks `BlockLists`
     dropout: bool = False  # only without `pack_gqa`, as are lists
+
+    @property
+    def learns(self) -> bool:
+        """Whether tensors that a score function reads get gradients."""
+        return any(isinstance(mod, Traced) and mod.learns for mod in self.score_mods)
 
 
 class Scoring(NamedTuple):

@@ -112,7 +112,7 @@ def _attend(
 
 
 @T.macro
-def _combine_if_last(arguments: Arguments, rows: Rows, scales: dict[int, T.Float], arrivals: T.SharedTile) -> None:
+def _combine_if_last(arguments: Arguments, rows: Rows, scales: dict[int, T.Expr], arrivals: T.SharedTile) -> None:
     """Where the partial results are small, this is sooner done than a second kernel has started."""
     counters, _, partials, _ = arguments.scratch
     assert partials is not None

@@ -7,13 +7,13 @@ from typing import Literal
 import tilewright.language as T
 from tilewright._kernels.attention.score_mod import Functions
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
-from tilewright._kernels.attention.traced import Traced
 from tilewright._kernels.common.epilogue import PANEL_BYTES
 from tilewright._kernels.common.pipeline import Registers
 
 SLAB = 64  # columns of a head: a panel of a shared tile, and the height of a wgmma for dQ transposed
 STRIP = 8  # queries that lie side by side in dQ's sums, so that a warp stores whole lines of its registers
 LINE = 256  # floats in a row of those sums, which is the widest that TMA moves
+MOST_COLUMNS = 320  # of dK and dV together, that a consumer's registers hold beside a step's scores
 
 # Where dQ's GEMM stands. It needs every consumer's dS. Before dK, its way to shared memory is hidden. After dK, the
 # wait for the other consumer is. A step late, both are, but the queries' stage is held longer.
@@ -54,11 +54,6 @@ class Config:
         return 0 < self.dk_columns < self.head_dim or 0 < self.dv_columns < self.head_dim_v
 
     @property
-    def learns(self) -> bool:
-        """Whether tensors that a score function reads get gradients."""
-        return any(isinstance(mod, Traced) and mod.learns for mod in self.functions.score_mods)
-
-    @property
     def registers(self) -> Registers:
         """The producer spills in what 240 for each consumer leave it."""
         has_room = self._tile_registers <= 208 and self.functions == Functions() and not self.splits_heads
@@ -72,7 +67,7 @@ class Config:
     @property
     def starts_dv_early(self) -> bool:
         """Under dS's arithmetic, where the registers allow it."""
-        return self.dv_columns > 0 and (self.dk_columns + self.dv_columns < 320 or self.block_m < 48)
+        return self.dv_columns > 0 and (self.dk_columns + self.dv_columns < MOST_COLUMNS or self.block_m < 48)
 
     @property
     def reads_lse_early(self) -> bool:

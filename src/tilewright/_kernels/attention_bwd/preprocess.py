@@ -65,7 +65,7 @@ def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, tables: Tables)
             T.reduce_sum(products, sums, dim=1)
             T.copy(sums, by_row)
             if row < block_m:
-                counts = first + row < end and T.abs(log_sum) != T.infinity(T.float32)
+                counts = _counts(log_sum, first + row < end)
                 row_delta = by_row[row] - of_lse if counts else 0.0
                 stats[head, block, row] = log_sum * lse_unit if counts else T.infinity(T.float32)
                 stats[head, block, block_m + row] = row_delta
@@ -78,3 +78,27 @@ def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, tables: Tables)
                     T.clear(dq_sums[head, block, line : line + 4, :LINE])
 
     return attention_bwd_preprocess
+
+
+def lse_kernel(block_m: int, tables: Tables) -> T.Program:
+    """For a launch that finds only dV, in steps of its own. It needs no D."""
+
+    @T.prim_func
+    def attention_bwd_lse(
+        lse: table("lse", 3, T.float32),
+        stats: stats_parameter(block_m),
+        lse_unit: FLOAT,
+        sequences: Sequences.parameters(tables),
+    ) -> None:
+        with T.Kernel(stats.shape[0] * stats.shape[1], threads=block_m):
+            (head, block, queries, first_row), row = own_block(sequences, block_m), T.thread_in_role()
+            log_sum = lse[queries.batch, head, queries.start + first_row + row]
+            counts = _counts(log_sum, first_row + row < queries.length)
+            stats[head, block, row] = log_sum * lse_unit if counts else T.infinity(T.float32)
+            stats[head, block, block_m + row] = 0.0
+
+    return attention_bwd_lse
+
+
+def _counts(log_sum: T.Expr, is_query: T.Expr) -> T.Expr:
+    return is_query & (T.abs(log_sum) != T.infinity(T.float32))

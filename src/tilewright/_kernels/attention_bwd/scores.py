@@ -26,7 +26,7 @@ class KeyScores:
     def __init__(self, block: Block, tile: KeyTile, consumer: T.Expr) -> None:
         self.config, self.tile, self.stats = block.config, tile, block.stats
         self.scoring, self.window = block.arguments.scoring, block.arguments.sequences.window
-        self.consumer, self.first_column, self.learns = consumer, block.first_column, block.config.learns
+        self.consumer, self.first_column, self.learns = consumer, block.first_column, block.config.functions.learns
         self.is_traced = any(isinstance(mod, Mod) for mod in self.scoring.score_mods)  # its slope may be no number
         first_key = self._first_key()
         last_key, lengths = first_key + WARPGROUP_M - 1, (tile.q_length, tile.k_length)

@@ -88,7 +88,7 @@ class Block:
         return row  # noqa: RET504  (by its name, the variable is read)
 
     @T.macro
-    def _rows(self, lane_row: T.Expr) -> T.RegisterTile:
+    def _rows(self, lane_row: T.Int) -> T.RegisterTile:
         """The indices of all the step's slots."""
         rows = T.alloc_fragment(BLOCK_N, T.int32)
         for key in T.Parallel(BLOCK_N):

@@ -55,8 +55,8 @@ class HalfRows(Block):
         """Also gathers."""
         if T.elect():
             self._load_heads()
-        for step in T.static_range(STAGES):
-            self._gather(step, self._lane_row(step))
+        for first_step in T.static_range(STAGES):
+            self._gather(first_step, self._lane_row(first_step))
         self._find_delta(0)
         acc_dq, lse, delta = self._zeros(HALF), self._joint_lse(), self._whole_delta()
         for step, stage, phase in self._steps():
@@ -162,7 +162,7 @@ class HalfRows(Block):
         steps, dq = T.uniform(T.ceildiv(self.end, BLOCK_N)), self.arguments.dq
         if steps > 0:
             T.mbarrier_wait_parity(self.scores.empty[(steps - 1) % STAGES], (steps - 1) // STAGES % 2)
-        parts = [(self.q[whose][:, :HALF], self.heads[whose], self.left)]
+        parts: list[tuple[T.Tile, T.Int, T.Int]] = [(self.q[whose][:, :HALF], self.heads[whose], self.left)]
         if len(accs) > 1:
             parts = [*parts, (self.q[OWN][:, HALF:], self.head, HEAD_DIM_V)]
         for acc, (tile, _, _) in zip(accs, parts, strict=True):

@@ -8,17 +8,15 @@ from typing import NamedTuple
 from tilewright._ir.integers import cdiv
 from tilewright._ir.target import HOPPER
 from tilewright._kernels.attention.score_mod import Functions
-from tilewright._kernels.attention.traced import Traced
 from tilewright._kernels.attention_bwd.blocks import Blocks
-from tilewright._kernels.attention_bwd.config import SLAB, Config
+from tilewright._kernels.attention_bwd.config import MOST_COLUMNS, SLAB, Config
 from tilewright._kernels.attention_bwd.scheduler import Schedule
 from tilewright._ops.attention.division import L2_BYTES
 from tilewright._ops.attention.heuristics import Shape
 
 HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512)  # those that are compiled; others take the next
 
-_MOST_COLUMNS = 320  # of dK and dV together, that a consumer's registers hold beside a step's scores
-_MOST_OF_ONE = 256
+_MOST_OF_ONE, _DV_STEPS = 256, 2
 _TILE_STEPS, _SPLIT_STEPS = 1, 3  # what it costs to end a tile: by storing dK and dV, and by adding to them
 _SCRATCH_STEPS = 7  # and to clear and convert their sums, which a group's tiles share
 _SPLIT_SLOWDOWN = 1.05  # as those sums take room in L2
@@ -39,14 +37,13 @@ def _block_m(shape: Shape, is_deterministic: bool) -> int:
     """As many queries as the registers hold scores for."""
     head_dim, head_dim_v = _compiled_dims(shape)
     is_lean = shape.functions == Functions() and not shape.is_listed
-    learns = any(isinstance(mod, Traced) and mod.learns for mod in shape.functions.score_mods)
     if max(head_dim, head_dim_v) > _MOST_OF_ONE:
         return 16
-    if head_dim + head_dim_v > _MOST_COLUMNS or max(head_dim, head_dim_v) > 192:
+    if head_dim + head_dim_v > MOST_COLUMNS or max(head_dim, head_dim_v) > 192:
         return 32
     if max(head_dim, head_dim_v) > 128:
         return 48 if is_lean else 32
-    if max(head_dim, head_dim_v) > 64 and learns:
+    if max(head_dim, head_dim_v) > 64 and shape.functions.learns:
         return 32
     if max(head_dim, head_dim_v) > 64:
         if shape.is_uneven:  # 80 wastes more along a mask's edge, and ordered sums wait for the late dQ
@@ -76,11 +73,13 @@ def base_config(shape: Shape, is_deterministic: bool) -> Config:
 
 def launches(config: Config) -> Iterator[Launch]:
     """Wide heads find dV and dK apart, and so their scores twice. Fewer keys a tile would double dQ's additions."""
-    if config.head_dim + config.head_dim_v <= _MOST_COLUMNS:
+    if config.head_dim + config.head_dim_v <= MOST_COLUMNS:
         yield Launch(_with_stages(config), 0)
         return
     for field, columns in ("dv_columns", config.head_dim_v), ("dk_columns", config.head_dim):
         part = replace(replace(config, dk_columns=0, dv_columns=0), **{field: min(columns, _MOST_OF_ONE)})  # type: ignore[arg-type]
+        if not part.dk_columns and config.functions == Functions():  # without dP, twice as many scores fit
+            part = replace(part, block_m=_DV_STEPS * config.block_m)
         for first in range(0, columns, _MOST_OF_ONE):
             yield Launch(_with_stages(part), first // SLAB)
 

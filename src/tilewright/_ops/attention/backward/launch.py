@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewright._kernels.attention_bwd.blocks import Blocks
 from tilewright._kernels.attention_bwd.config import LINE, SLAB, Config, whole_slabs
 from tilewright._kernels.attention_bwd.postprocess import postprocess_kernel, sink_kernel
-from tilewright._kernels.attention_bwd.preprocess import preprocess_kernel
+from tilewright._kernels.attention_bwd.preprocess import lse_kernel, preprocess_kernel
 from tilewright._kernels.attention_bwd.sm90_bwd import backward_kernel
 from tilewright._kernels.common.softmax import LOG2_E
 from tilewright._ops.attention.arguments import addressable, batched, scoring, sequences, shape_of, wide_sink
@@ -82,12 +82,17 @@ def plan_backward(
     views = {name: batched(target, 4) for name, target in targets.items()}
     if dk.numel():
         arguments: dict[str, Any] = {name: batched(addressable(plan, getattr(call, name)), 4) for name in "qkv"}
-        arguments |= {"dout": dout, "stats": stats, "counter": plan.counters()}
+        arguments |= {"dout": dout, "counter": plan.counters()}
         arguments |= where | scoring(forward) | mods.arguments | schedule._asdict()
         for part, first_slab in heuristics.launches(config):
             own: dict[str, Any] = {"dk": views["dk"], **sums} if part.dk_columns else {}
             own |= {"dv": views["dv"]} if part.dv_columns else {}
             own |= {"dkv_turns": _dkv_turns(plan, shape, config, is_ordered)} if config.splits_heads else {}
+            if part.block_m != config.block_m and not first_slab:
+                dv_stats = plan.scratch((*_blocks(shape, part), 2 * part.block_m), torch.float32)
+                kernel = kernel_for(lse_kernel, part.block_m, config.tables)
+                plan.launch(kernel, lse=rows["lse"], stats=dv_stats, lse_unit=lse_unit, **where)
+            own["stats"] = stats if part.block_m == config.block_m else dv_stats
             if part.dk_columns and first_slab and is_ordered:
                 plan.apply(Tensor.zero_, sums["dq_turns"])
             plan.launch(kernel_for(backward_kernel, part), first_slab=first_slab, **arguments, **own)
@@ -116,8 +121,12 @@ def plan_backward(
             plan.copy(target[..., : gradient.shape[-1]], gradient)
 
 
+def _blocks(shape: Shape, config: Config) -> tuple[int, int]:
+    return shape.heads, Blocks.total(shape.q_is_packed, shape.batch, shape.max_seqlen_q, config.block_m)
+
+
 def _scratch(plan: Plan, shape: Shape, config: Config) -> tuple[Tensor, dict[str, Tensor]]:
-    blocks = shape.heads, Blocks.total(shape.q_is_packed, shape.batch, shape.max_seqlen_q, config.block_m)
+    blocks = _blocks(shape, config)
     lines = whole_slabs(config.head_dim) * config.block_m // LINE
     stats, dq_sums = plan.scratches([(*blocks, 2 * config.block_m), (*blocks, lines, LINE)], [torch.float32] * 2)
     return stats, {"dq_sums": dq_sums, "dq_turns": plan.scratch(blocks, torch.int32)}
