@@ -168,3 +168,14 @@ def test_torch_func_names_a_missing_backward_pass():
     q, *others = make("cpu", 24)
     with pytest.raises(NotImplementedError, match="has no backward pass"):
         torch.func.grad(lambda q: function(q, *others)[0].sum())(q)
+
+
+@pytest.mark.parametrize("of", [0, 1])
+def test_torch_func_reaches_a_bias(of):
+    def loss(q, bias):
+        return tw.attention(q, q, q, bias=bias, mask_mod=lambda b, h, i, j: j <= i).float().square().sum()
+
+    inputs = torch.randn(1, 5, 1, 16, dtype=torch.bfloat16), torch.randn(5, 5)
+    found = torch.func.grad(loss, of)(*inputs)
+    (expected,) = torch.autograd.grad(loss(*(x.requires_grad_() for x in inputs)), inputs[of])
+    assert expected.any() and torch.equal(found, expected)

@@ -15,6 +15,7 @@ from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled,
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 _library = torch.library.Library("tilewright", "DEF")
 _HALVES = torch.bfloat16, torch.float16
@@ -98,12 +99,38 @@ def define_gradient(operator: Any, gradient: Callable[..., Any], remember: Calla
     torch.library.register_autograd(operator, gradient, setup_context=remember, lib=_library)
 
     class Transformable(torch.autograd.Function):
-        generate_vmap_rule = True
-        forward = staticmethod(lambda *arguments: operator(*arguments))
-        setup_context = staticmethod(remember)
-        backward = staticmethod(gradient)
+        """A function sees no tensor inside a list, so it takes the leaves, after their structure."""
 
-    return Transformable.apply
+        generate_vmap_rule = True
+        forward = staticmethod(lambda structure, *leaves: operator(*structure.unflatten(leaves)))
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.structure = inputs[0]
+            with _structured(ctx):
+                remember(ctx, inputs[0].unflatten(inputs[1:]), output)
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+            with _structured(ctx):
+                return None, *tree_leaves(gradient(ctx, *gradients))
+
+    def transformable(*arguments: Any) -> Any:
+        leaves, structure = tree_flatten(arguments)
+        return Transformable.apply(structure, *leaves)
+
+    return transformable
+
+
+@contextmanager
+def _structured(ctx: Any) -> Iterator[None]:
+    """`needs_input_grad` by the operator's arguments, as `register_autograd` gives it."""
+    by_leaf = ctx.needs_input_grad
+    ctx.needs_input_grad = ctx.structure.unflatten(by_leaf[1:])
+    try:
+        yield
+    finally:
+        ctx.needs_input_grad = by_leaf
 
 
 def check_traced(like: Tensor, check: Callable[..., Any], *arguments: Any) -> None:
