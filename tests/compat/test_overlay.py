@@ -278,12 +278,14 @@ def test_both_passes_of_a_training_call_are_ours(provide, q):
 
 
 @pytest.mark.parametrize(("dtype", "options"), [(torch.bfloat16, {"newer": 1}), (torch.int32, {})])
-def test_a_handed_over_call_compiles_once(provide, q, dtype, options):
+@pytest.mark.parametrize("parameter", ["newer=None", "**others"])
+def test_a_handed_over_call_compiles_once(provide, q, dtype, options, parameter):
     q = q.to(dtype)
-    provide({"flash_attn/__init__.py": "def flash_attn_func(q, k, v, dropout_p=0.0, newer=None): return q + 1"})
+    provide({"flash_attn/__init__.py": f"def flash_attn_func(q, k, v, dropout_p=0.0, {parameter}): return q + 1"})
     tw.compat.install()
     from flash_attn import flash_attn_func
 
+    torch.compiler.reset()
     graphs = []
 
     @torch.compile(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)

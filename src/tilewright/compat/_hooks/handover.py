@@ -80,12 +80,12 @@ def _either(ours: Call, real: Call, role: Role) -> Call:
     shared, renamed = _positions(ours, real)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in _parameters(ours).values())
     # Told apart beforehand, since `torch.compile` cannot catch the error of arguments that do not bind.
-    foreign = () if takes_any else tuple(name for name in _parameters(real) if name not in _parameters(ours))
+    keywords = frozenset(_parameters(ours))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if _handover.active:
             return real(*args, **kwargs)
-        is_known = is_our_release and not (foreign and any(name in kwargs for name in foreign))
+        is_known = is_our_release and (takes_any or all(name in keywords for name in kwargs))
         if is_known and _suits_us((*args, *kwargs.values()), real_has_backward):
             try:
                 if not renamed or len(args) <= shared:
