@@ -86,6 +86,12 @@ def test_hand_made_lists_overrule_the_function_and_may_hold_garbage(device):
     check_functions(q, k, v, keep, block_mask=block_mask, deterministic=True)
 
 
+@pytest.mark.parametrize("lengths", [(100, 270), (200, 100)])
+def test_a_block_mask_for_shorter_sequences_is_refused(lengths):
+    with pytest.raises(ValueError, match="block_mask was made for lengths"):
+        tw.attention(*operands("cpu"), block_mask=create_block_mask(causal, None, None, *lengths, "cpu"))
+
+
 @pytest.mark.parametrize("shape", [(2, 2, 70, 90), (90,), (2, 1, 70, 90)])
 def test_a_bias_has_a_gradient(shape):
     q, k, v = operands("cpu", queries=70, keys=90)

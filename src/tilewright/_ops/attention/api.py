@@ -9,6 +9,7 @@ from torch import Tensor
 from tilewright._ops.attention.call import LONG_QUERIES, UNBOUNDED, Call
 from tilewright._ops.attention.checks import INPUT_DTYPES
 from tilewright._ops.attention.dropout import draw_rng_state
+from tilewright._ops.attention.mods.checks import check_covers
 from tilewright._ops.attention.mods.description import describe
 from tilewright._ops.attention.torch_ops import attention_op
 from tilewright._ops.checks import as_integer, as_real, check_tensor
@@ -142,6 +143,8 @@ def attention(
         mods, captured = describe(
             check_tensor("q", q, (*INPUT_DTYPES, torch.float32)), score_mod, mask_mod, block_mask, bias
         )
+        if block_mask is not None and all(x is None for x in (q_lengths, k_lengths, k_padding, page_table)):
+            check_covers(block_mask, q, k)
     call = Call(
         q, k, v, scale, left, right, chunk or 0, softcap, out_scale, out_dtype, bool(return_lse), -torch.inf, 0,
         mask, alibi_slopes, sink, q_scale, k_scale, v_scale,

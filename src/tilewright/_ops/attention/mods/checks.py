@@ -1,11 +1,21 @@
 """What a call asks of its bias, its block mask and the tensors that its functions capture."""
 
+from typing import Any
+
 import torch
 
 from tilewright._ops.attention.call import Call, batch_size, key_capacity
 from tilewright._ops.attention.mods.description import parse
 from tilewright._ops.checks import check_broadcast, check_shape, check_tensor
 from tilewright._ops.errors import ArgumentError
+
+
+def check_covers(block_mask: Any, q: Any, k: Any) -> None:
+    """For whole sequences. A mask that was made for shorter ones would hide the rest in silence."""
+    if isinstance(k, torch.Tensor) and q.dim() == k.dim() == 4:
+        made_for, lengths = block_mask.seq_lengths, (q.shape[1], k.shape[1])
+        if made_for[0] < lengths[0] or made_for[1] < lengths[1]:
+            raise ArgumentError("block_mask", f"was made for lengths {made_for}, and does not cover {lengths}")
 
 
 def check_mods(call: Call) -> None:
