@@ -33,7 +33,8 @@ def run(call: Call, names: Mapping[str, str]) -> tuple[Tensor, Any]:
     try:
         return attention_op.call(call)
     except ArgumentError as error:
-        raise renamed(error, names) from None
+        refusal = renamed(error, names)
+    raise refusal  # out here, since Dynamo 2.11 cannot trace `from None`
 
 
 def scores(
