@@ -8,7 +8,7 @@ from torch import Tensor
 from tilewright._ir.integers import cdiv, round_up
 from tilewright._kernels.gemm.config import SCALE_BLOCK
 from tilewright._kernels.gemm.grouping import BATCHED, GROUPINGS, Grouping
-from tilewright._ops.checks import check_broadcast, check_writable
+from tilewright._ops.checks import check_broadcast, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.gemm.call import Call, result_shape
 
@@ -38,17 +38,22 @@ def _check_groups(grouping: Grouping, a: Tensor, b: Tensor, groups: Any) -> None
         raise ArgumentError(name, f"must have {wanted} entries, one for each {per}, not {groups.shape[0]}")
 
 
-def check_scale(name: str, scale: Any, operand: Tensor) -> None:
-    """A scale has all of its operand's axes or only one element: a vector could mean either axis."""
+def is_scaled(name: str, scale: Any, operand: Tensor) -> bool:
+    """An FP8 operand has a float32 scale, and no other has one."""
     if operand.dtype != FP8:
         if scale is not None:
-            raise ArgumentError(name, f"is only for {FP8} operands, and {name[0]} is {operand.dtype}")
-        return
+            raise ArgumentError(name, f"is only for {FP8} operands, not for {operand.dtype}")
+        return False
     if scale is None:
         raise ArgumentError(name, f"is needed with {FP8} operands")
-    check_dense(name, scale, operand)
-    if scale.dtype != torch.float32:
-        raise ArgumentError(name, f"must be torch.float32, not {scale.dtype}")
+    check_tensor(name, scale, (torch.float32,), operand.device)
+    return True
+
+
+def check_scale(name: str, scale: Any, operand: Tensor) -> None:
+    """A scale has all of its operand's axes or only one element: a vector could mean either axis."""
+    if not is_scaled(name, scale, operand):
+        return
     *outer, rows, columns = operand.shape
     by_block = cdiv(columns, SCALE_BLOCK)
     last_two = [[rows], [by_block]] if name == "a_scale" else [[cdiv(rows, SCALE_BLOCK)], [by_block, columns]]

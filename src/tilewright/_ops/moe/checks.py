@@ -12,7 +12,7 @@ from tilewright._kernels.gemm.config import SCALE_BLOCK
 from tilewright._kernels.gemm.gather import LARGEST
 from tilewright._ops.checks import check_optional, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
-from tilewright._ops.gemm.checks import FP8, LONGEST
+from tilewright._ops.gemm.checks import FP8, LONGEST, is_scaled
 from tilewright._ops.moe.call import Gated, GatedBackward, Layer, LayerBackward
 
 HALVES = torch.bfloat16, torch.float16
@@ -28,13 +28,8 @@ def _check_options(call: Layer | LayerBackward | Gated | GatedBackward) -> None:
 
 def _check_scale(name: str, scale: Any, matrices: Tensor) -> None:
     """One for each block of 128 by 128. An axis of 1 broadcasts."""
-    if matrices.dtype != FP8:
-        if scale is not None:
-            raise ArgumentError(name, f"is only for {FP8} weights, not for {matrices.dtype}")
+    if not is_scaled(name, scale, matrices):
         return
-    if scale is None:
-        raise ArgumentError(name, f"is needed with {FP8} weights")
-    check_tensor(name, scale, (torch.float32,), matrices.device)
     wanted = scale_shape(matrices)
     if scale.dim() != len(wanted) or any(x != 1 and x != y for x, y in zip(scale.shape, wanted, strict=True)):
         raise ArgumentError(name, f"must have shape {list(wanted)}, or 1 on any of these axes, not {list(scale.shape)}")
