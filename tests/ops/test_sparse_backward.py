@@ -60,6 +60,12 @@ def test_repeated_dead_and_cut_slots(device, size, heads):
     check(made.but(lengths=torch.tensor([105, 0], dtype=torch.int32, device=device)), with_lse=True)
 
 
+@pytest.mark.parametrize("heads", [16, pytest.param(72, marks=pytest.mark.slow)])
+def test_a_sink_that_takes_all_weight_leaves_the_gradient_of_lse(device, heads):
+    made = problem(device, queries=1, heads=heads, size=512, rows=20, topk=20)
+    check(made.but(sink=torch.tensor([200.0, 0], device=device).repeat(heads // 2)), with_lse=True)
+
+
 def test_it_says_so_when_it_cannot_be_deterministic():
     made = problem("cpu")
     out = tw.sparse_attention(made.q, made.kv.requires_grad_(), made.indices, scale=1.0)[0]

@@ -59,6 +59,13 @@ class Arguments(NamedTuple):
         )
 
 
+class Statistics(NamedTuple):
+    """Of each head."""
+
+    share: T.Tile  # of its weight that the sink leaves to the keys
+    delta: T.Tile  # that times rowsum(dO * O), less the gradient of `lse`
+
+
 class Block:
     """A schedule adds the tiles, and `scores`: the pipeline of P and dS, which the scatter empties."""
 
@@ -70,8 +77,8 @@ class Block:
         blocks = T.assume_within(arguments.head_blocks, 1)
         self.query, self.head = T.get_block_binding() // blocks, T.get_block_binding() % blocks * BLOCK_HEADS
         self.end = T.clamp(arguments.lengths[self.query], 0, topk) if is_given(arguments.lengths) else topk
-        self.delta, self.delta_ready = T.alloc_shared(BLOCK_HEADS, T.float32), T.alloc_barrier(256)
-        self.loaded = T.alloc_barrier(1)
+        self.statistics = Statistics(*[T.alloc_shared(BLOCK_HEADS, T.float32) for _ in Statistics._fields])
+        self.loaded, self.statistics_ready = T.alloc_barrier(1), T.alloc_barrier(256)
 
     @T.macro
     def _steps(self) -> Iterator[tuple[T.Expr, T.Expr, T.Expr]]:
@@ -120,32 +127,22 @@ class Block:
         return weight if live >> T.uint32(slot) & 1 else 0.0
 
     @T.macro
-    def _joint_lse(self) -> T.RegisterTile:
+    def _lse(self, head: T.Expr) -> T.Expr:
+        """In base 2. It is infinite where there is nothing to weigh."""
+        arguments = self.arguments
+        lse = arguments.lse[self.query, head] * (arguments.log_unit * LOG2_E)
+        return lse if head < arguments.q.shape[1] and lse != -T.infinity(T.float32) else T.infinity(T.float32)
+
+    @T.macro
+    def _all_lse(self) -> T.RegisterTile:
         lse = T.alloc_fragment(BLOCK_HEADS, T.float32)
         for i in T.Parallel(BLOCK_HEADS):
-            lse[i] = self._log_sums(self.head + i)[2]
+            lse[i] = self._lse(self.head + i)
         return lse
 
     @T.macro
-    def _whole_delta(self) -> T.RegisterTile:
-        delta = T.alloc_fragment(BLOCK_HEADS, T.float32)
-        T.mbarrier_wait_parity(self.delta_ready[0], 0)
-        T.copy(self.delta, delta)
-        return delta
-
-    @T.macro
-    def _log_sums(self, head: T.Expr) -> tuple[T.Expr, T.Expr, T.Expr]:
-        """In base 2: a head's lse, its sink, and both together. That is infinite where there is nothing to weigh."""
-        arguments = self.arguments
-        lse = arguments.lse[self.query, head] * (arguments.log_unit * LOG2_E)
-        sink = arguments.sink[head] * LOG2_E if is_given(arguments.sink) else -T.infinity(T.float32)
-        joint = T.max(lse, sink) + T.log2(1 + T.exp2(-T.abs(lse - sink)))
-        counts = head < arguments.q.shape[1] and T.max(lse, sink) != T.infinity(T.float32)
-        return lse, sink, joint if counts else T.infinity(T.float32)
-
-    @T.macro
     def _find_delta(self, top: int) -> None:
-        """For half of the heads: D = rowsum(dO * O) less the part of `lse`, and the terms of the sink's gradient."""
+        """For half of the heads: their `Statistics`, and the terms of the sink's gradient."""
         arguments, shape = self.arguments, (BLOCK_HEADS // 2, HEAD_DIM_V)
         products = T.alloc_fragment(shape, T.float32, layout=T.row_layout(shape, 8, 8))
         sums = T.alloc_fragment(shape[0], T.float32)
@@ -155,11 +152,28 @@ class Block:
         T.reduce_sum(products, sums, dim=1)
         for i in T.Parallel(shape[0]):
             at = self.query, self.head + top + i
-            lse, sink, joint = self._log_sums(at[1])
-            counts, of_lse = joint != T.infinity(T.float32), arguments.dlse[at] / arguments.log_unit
-            self.delta[top + i] = sums[i] - (of_lse * T.exp2(joint - lse) if of_lse != 0 else 0.0) if counts else 0.0
-            arguments.dsink_terms[at] = -T.exp2(sink - joint) * sums[i] if counts else 0.0
-        T.mbarrier_arrive(self.delta_ready[0])
+            lse = self._lse(at[1])
+            sink = arguments.sink[at[1]] * LOG2_E if is_given(arguments.sink) else -T.infinity(T.float32)
+            counts, share = lse != T.infinity(T.float32), 1 / (1 + T.exp2(sink - lse))
+            self.statistics.share[top + i] = share if counts else 0.0
+            self.statistics.delta[top + i] = (
+                share * sums[i] - arguments.dlse[at] / arguments.log_unit if counts else 0.0
+            )
+            arguments.dsink_terms[at] = -sums[i] / (1 + T.exp2(lse - sink)) if counts else 0.0
+        T.mbarrier_arrive(self.statistics_ready[0])
+
+    @T.macro
+    def _all_statistics(self) -> Statistics:
+        held = Statistics(*[T.alloc_fragment(BLOCK_HEADS, T.float32) for _ in self.statistics])
+        T.mbarrier_wait_parity(self.statistics_ready[0], 0)
+        for shared, fragment in zip(self.statistics, held, strict=True):
+            T.copy(shared, fragment)
+        return held
+
+    def _p_and_ds(self, weight: T.Float, dp: T.Expr, statistics: Statistics, head: T.Expr) -> tuple[T.Expr, T.Expr]:
+        """From a weight among the keys alone, which no sink can make underflow."""
+        share = statistics.share[head]
+        return weight * share, weight * T.fma(share, dp, -statistics.delta[head]) * self.arguments.scale
 
     def _add_step(self, stage: T.Expr, lane_row: T.Expr) -> None:
         """Calls `_add_to_dkv` for each part of the columns."""

@@ -45,7 +45,7 @@ class WholeRows(Block):
             T.mbarrier_arrive_expect_tx(self.loaded[0], T.size_in_bytes(self.q, self.dout))
             self._load(arguments.q, self.head, 0, self.q)
             self._load(arguments.dout, self.head, 0, self.dout)
-        acc_dq, lse = self._begin(columns), self._joint_lse()
+        acc_dq, lse = self._begin(columns), self._all_lse()
         for step, stage, phase in self._steps():
             T.anew()
             row = self._lane_row(step)
@@ -64,7 +64,7 @@ class WholeRows(Block):
     @T.macro
     def find_ds(self) -> None:
         columns = slice(0, HALF)
-        acc_dq, delta = self._begin(columns), self._whole_delta()
+        acc_dq, statistics = self._begin(columns), self._all_statistics()
         for step, stage, phase in self._steps():
             T.anew()
             T.mbarrier_wait_parity(self.keys_full[stage], phase)
@@ -72,7 +72,8 @@ class WholeRows(Block):
             T.wait_wgmma(0)
             T.mbarrier_wait_parity(self.p_full[stage], phase)
             for i, j in T.Parallel(*acc_dp.shape):
-                self.ds[stage, i, j] = T.float32(self.p[stage, i, j]) * (acc_dp[i, j] - delta[i]) * self.arguments.scale
+                weight = T.float32(self.p[stage, i, j])
+                self.p[stage, i, j], self.ds[stage, i, j] = self._p_and_ds(weight, acc_dp[i, j], statistics, i)
             T.fence_proxy_async()
             T.mbarrier_arrive(self.scores.full[stage])
             self._add_to_dq(step, phase, acc_dq, columns)

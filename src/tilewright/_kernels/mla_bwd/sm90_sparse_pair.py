@@ -58,7 +58,7 @@ class HalfRows(Block):
         for first_step in T.static_range(STAGES):
             self._gather(first_step, self._lane_row(first_step))
         self._find_delta(0)
-        acc_dq, lse, delta = self._zeros(HALF), self._joint_lse(), self._whole_delta()
+        acc_dq, lse, statistics = self._zeros(HALF), self._all_lse(), self._all_statistics()
         for step, stage, phase in self._steps():
             T.anew()
             row, next_row = self._lane_row(step), self._lane_row(step + 1)
@@ -80,7 +80,7 @@ class HalfRows(Block):
             p, ds = [T.alloc_fragment(acc_s.shape, T.bfloat16) for _ in T.static_range(2)]
             for i, j in T.Parallel(*acc_s.shape):
                 weight = self._weight(acc_s[i, j], lse[i], live, j)
-                p[i, j], ds[i, j] = weight, weight * (acc_dp[i, j] - delta[i]) * self.arguments.scale
+                p[i, j], ds[i, j] = self._p_and_ds(weight, acc_dp[i, j], statistics, i)
             self._share(p, ds, stage, phase)
             T.wgmma_gemm(ds, self.keys[stage, :, :HALF], acc_dq)
             T.wait_wgmma(0)
