@@ -284,7 +284,8 @@ def backward_cases():
     for (size, value_size), length, softcap in product(sizes, (64, 512, 4096), (None, 30.0)):
         q, v = (torch.empty(1, length, 1, x, dtype=BF16, device="meta", requires_grad=True) for x in (size, value_size))
         kernels = warmup.kernels_for([partial(differentiate, q, v, softcap)])
-        cases += [(size, value_size, x._recipe[1].block_m) for x in kernels if repr(x).startswith("backward_kernel")]
+        configs = [x._recipe[1] for x in kernels if repr(x).startswith("backward_kernel")]
+        cases += [(size, value_size, config.block_m) for config in configs if config.dk_columns]
     return list(product(dict.fromkeys(cases), ("plain", "split heads", "tables")))
 
 

@@ -34,6 +34,7 @@ KINDS = {
     "gated_fp8": Kind(partial(experts, tokens=30, is_dense=True, is_fp8=True), variants=1),
     "gated_fp8_prefill": Kind(partial(experts, tokens=1000, is_dense=True, is_fp8=True, small=350), variants=1),
     "backward": Kind(partial(training.backward, layout="dense"), rounds=2),
+    "backward_wide": Kind(partial(training.backward, layout="dense", sizes=(256, 256)), variants=1),
     "backward_packed": Kind(partial(training.backward, layout="packed", sizes=(128, 128))),
     "bias": Kind(training.biased),
     "mask_mod": Kind(partial(training.masked, has_blocks=False), variants=1),
