@@ -6,13 +6,15 @@ The models run in float32 on the plain PyTorch form of our attention, so that a 
 above rounding. Each class gets one line, with one of the verdicts below.
 """
 
+import argparse
 import inspect
 import multiprocessing
 import re
 import resource
-import sys
 import warnings
 from collections import Counter
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -21,8 +23,12 @@ import torch
 import transformers
 from tiny_models import BATCH, TOKENS
 
-from tilewright._ops.attention.torch_ops import plain_attention_op
+from tilewright._ops import op as op_module
+from tilewright._ops.attention.backward import checks as backward_checks
+from tilewright._ops.attention.checks import check_call
+from tilewright._ops.attention.torch_ops import attention_op
 from tilewright._ops.moe import checks as moe_checks
+from tilewright._runtime.recent import Recent
 from tilewright.compat.transformers import _attention, _experts
 
 AGREES = "agrees"
@@ -33,6 +39,7 @@ UNBUILT = "unbuilt"  # no instance was found that runs with `eager`
 WRONG = "WRONG"
 
 TOLERANCE = 1e-3
+HELD_TO_SDPA = ("seamless_m4t_v2",)  # its `eager` adds a mask of booleans to the scores, and so sees the padding
 SECONDS, BYTES = 90, 8 << 30  # for a family
 
 
@@ -91,6 +98,17 @@ def _in_steps(model, inputs, static, padding=0, **options):
     return results
 
 
+@torch.enable_grad()
+def _gradients(model, inputs):
+    """Each parameter's has unit length unless it is tiny, so that a lost gradient of a bias or a sink shows."""
+    outputs, weights = _tensors(model(**inputs)), [x for x in model.parameters() if x.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    loss = sum((x * torch.randn(x.shape, generator=generator))[x.abs() < 1e30].sum() for x in outputs)
+    found = torch.autograd.grad(loss, weights, materialize_grads=True)
+    floor = 1e-3 * max(x.norm() for x in found)
+    return [x / x.norm().clamp(min=floor) for x in found]
+
+
 SCENARIOS = {
     "plain": lambda model, inputs: _tensors(model(**inputs)),
     "right padding": lambda model, inputs: _padded(model, inputs, slice(TOKENS - 4, None)),
@@ -100,6 +118,7 @@ SCENARIOS = {
     "static cache": lambda model, inputs: _in_steps(model, inputs, static=True),
     "static cache, padded": lambda model, inputs: _in_steps(model, inputs, static=True, padding=3),
     "last logits": lambda model, inputs: _in_steps(model, inputs, static=True, logits_to_keep=2),
+    "gradients": _gradients,
 }
 
 
@@ -182,14 +201,29 @@ def judge_experts(model_class):
     return WRONG if not difference < TOLERANCE else AGREES if moe.called else UNAFFECTED, f"off by {difference:.2g}"
 
 
+@contextmanager
+def _taking_float32():
+    """Only the checks keep it from the plain forms. Plans that were made without them are not kept."""
+    with (
+        mock.patch.multiple(
+            attention_op, _check=partial(check_call, dtypes=(torch.float32,)), _early_check=lambda call: None
+        ),
+        mock.patch.object(backward_checks, "HALVES", (torch.float32,)),
+        mock.patch.object(op_module, "_plans", Recent(64)),
+    ):
+        yield
+
+
 def judge(model_class):
     """A verdict, and what it rests on."""
     try:
         config, eager, inputs = _working_instance(model_class)
     except Exception as error:
         return UNBUILT, _brief(error)
+    if config.model_type in HELD_TO_SDPA:
+        eager.set_attn_implementation("sdpa")
     agreed, refusals, verdict = [], [], AGREES
-    with mock.patch.object(_attention, "attention_op", wraps=plain_attention_op) as op:
+    with _taking_float32(), mock.patch.object(_attention, "attention_op", wraps=attention_op) as op:
         try:
             torch.manual_seed(0)
             ours = tiny_models.build(model_class, config, "tilewright")
@@ -249,12 +283,16 @@ def judge_family(family, judge=judge):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*")
+    parser.add_argument("--experts", action="store_true")
+    parser.add_argument("--shard", nargs=2, type=int, default=(0, 1), metavar=("I", "N"), help="every Nth family")
+    given = parser.parse_args()
     torch.set_num_threads(1)
     judge(transformers.LlamaModel)  # so that no family's process pays for the imports that all need
-    counts = Counter()
-    of_experts = "--experts" in sys.argv
-    for family in sys.argv[1 + of_experts :] or (families_with_experts() if of_experts else families()):
-        for name, verdict, details in judge_family(family, judge_experts if of_experts else judge):
+    counts, (shard, shards) = Counter(), given.shard
+    for family in (given.families or (families_with_experts() if given.experts else families()))[shard::shards]:
+        for name, verdict, details in judge_family(family, judge_experts if given.experts else judge):
             counts[verdict] += 1
             print(verdict, family, name, details, sep="\t", flush=True)
     print(dict(counts))
