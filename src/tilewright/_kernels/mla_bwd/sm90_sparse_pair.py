@@ -45,33 +45,27 @@ class HalfRows(Block):
         self.p = [T.alloc_shared((STAGES, BLOCK_HEADS, BLOCK_N), T.bfloat16) for _ in self.heads]
         self.ds = [T.alloc_shared((STAGES, BLOCK_HEADS, BLOCK_N), T.bfloat16) for _ in self.heads]
         self.halves = T.alloc_shared((2 * _STRIPS, BLOCK_HEADS, _STRIP), T.float32, swizzle=0)  # of S, and of dP
-        self.keys_full, self.keys_read = T.alloc_barrier([128] * STAGES), T.alloc_barrier(4)
+        self.keys_full, self.keys_read = T.alloc_barrier([128] * STAGES), T.alloc_barrier([1] * STAGES)
         self.halves_full, self.shared = T.alloc_barrier(1), T.alloc_barrier([128 + 4] * STAGES)
-        self.scores = Pipeline(STAGES, consumers=4, producers=128, cluster=2)
+        self.scores = Pipeline(STAGES, consumers=8, producers=128, cluster=2)
         self.scheduling_barrier = SchedulingBarrier()
 
     @T.macro
     def serve_own_heads(self) -> None:
-        """Also gathers."""
         if T.elect():
             self._load_heads()
-        for first_step in T.static_range(STAGES):
-            self._gather(first_step, self._lane_row(first_step))
         self._find_delta(0)
         acc_dq, lse, statistics = self._zeros(HALF), self._all_lse(), self._all_statistics()
         for step, stage, phase in self._steps():
             T.anew()
-            row, next_row = self._lane_row(step), self._lane_row(step + 1)
+            row = self._lane_row(step)
             if T.elect():
                 T.mbarrier_arrive_expect_tx(self.halves_full[0], T.size_in_bytes(self.halves))
-            if step > 0:
-                T.mbarrier_wait_parity(self.keys_read[0], (step - 1) % 2)
-                self._gather(step + 1, next_row)
             T.mbarrier_wait_parity(self.keys_full[stage], phase)
             acc_s = self._start_scores(self.q[OWN], self.keys[stage])
             acc_dp = self._start_scores(self.dout[OWN], self.keys[stage, :, :HALF])
-            live = self._live_slots(row)
             T.wait_wgmma(0)
+            live = self._live_slots(row)
             T.mbarrier_wait_parity(self.halves_full[0], step % 2)
             for which, acc in enumerate((acc_s, acc_dp)):
                 for strip in T.static_range(_STRIPS):
@@ -84,22 +78,28 @@ class HalfRows(Block):
             self._share(p, ds, stage, phase)
             T.wgmma_gemm(ds, self.keys[stage, :, :HALF], acc_dq)
             T.wait_wgmma(0)
+            if T.elect():
+                T.mbarrier_arrive(self.keys_read[stage])
         self._store_dq(OWN, [acc_dq])
 
     @T.macro
     def serve_twins_heads(self) -> None:
-        """Also holds the rotary columns of the own heads' dQ."""
+        """Also holds the rotary columns of the own heads' dQ, and gathers while the twin works out dS."""
+        self._gather(0, self._lane_row(0))
         self._find_delta(BLOCK_HEADS // 2)
         acc_dq, acc_rotary = self._zeros(HALF), self._zeros(self.rotary) if self.rotary else None
         halves = T.remote(self.halves, self.twin, barrier=self.halves_full[0])
-        for _, stage, phase in self._steps():
+        for step, stage, phase in self._steps():
             T.anew()
+            next_row = self._lane_row(step + 1)
             T.mbarrier_wait_parity(self.keys_full[stage], phase)
             for which, of_heads in enumerate((self.q[TWINS], self.dout[TWINS])):
                 acc = self._start_scores(of_heads, self.keys[stage, :, :HALF])
                 T.wait_wgmma(0)
                 for strip in T.static_range(_STRIPS):
                     T.copy(acc[:, strip * _STRIP : (strip + 1) * _STRIP], halves[which * _STRIPS + strip])
+            T.mbarrier_wait_parity(self.keys_read[(step + 1) % STAGES], (step + 1) // STAGES % 2 ^ 1)
+            self._gather(step + 1, next_row)
             T.mbarrier_wait_parity(self.shared[stage], phase)
             T.fence_proxy_async()  # for the twin's stores, on the scatter's behalf too
             T.mbarrier_arrive(self.scores.full[stage])
@@ -107,8 +107,7 @@ class HalfRows(Block):
             if acc_rotary is not None:
                 T.wgmma_gemm(self.ds[OWN][stage], self.keys[stage, :, HALF:], acc_rotary)
             T.wait_wgmma(0)
-            if T.shuffle_elect(32):
-                T.mbarrier_arrive(self.keys_read[0])
+            self.scores.release_by_warp(stage)
         self._store_dq(TWINS, [acc_dq] if acc_rotary is None else [acc_dq, acc_rotary])
 
     def _add_step(self, stage: T.Expr, lane_row: T.Expr) -> None:

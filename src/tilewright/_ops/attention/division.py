@@ -14,7 +14,7 @@ L2_BYTES = 32 << 20  # of 50, for the keys and values in use
 
 _MOST_DECODE_BLOCKS = 8  # for each multiprocessor, since they take scratch
 _PARTIALS_PER_WORKER = 3
-_MOST_COMBINING_TURNS = 2  # more take longer than a second kernel
+_MOST_COMBINING_TURNS = 1  # two take longer than a second kernel
 
 
 def decode_places(shape: Shape, sms: int) -> int:
@@ -22,12 +22,13 @@ def decode_places(shape: Shape, sms: int) -> int:
     steps = cdiv(shape.seen_keys, decode_block_n(shape))
     most_splits = cdiv(shape.seen_keys, SHORTEST_SPLIT) if shape.batch <= MOST_SPLIT_SEQUENCES else 1
     is_uneven = shape.is_uneven and shape.batch > 1
-    return shape.batch * _decode_splits(shape.batch * shape.kv_heads, steps, most_splits, is_uneven, sms)
+    tiles, size = shape.batch * shape.kv_heads, (shape.likely_max_seqlen_q * shape.group, shape.compiled_dims[1])
+    return shape.batch * _decode_splits(tiles, size, steps, most_splits, is_uneven, sms)
 
 
 @lru_cache(maxsize=1024)
-def _decode_splits(tiles: int, steps: int, most: int, is_uneven: bool, sms: int) -> int:
-    """Of an average tile."""
+def _decode_splits(tiles: int, size: tuple[int, int], steps: int, most: int, is_uneven: bool, sms: int) -> int:
+    """Of an average tile, whose output has this size."""
 
     def delay(splits: int) -> float:
         """Beyond the time to read the keys, in microseconds on an H200, where a step takes one if all SMs read."""
@@ -35,7 +36,8 @@ def _decode_splits(tiles: int, steps: int, most: int, is_uneven: bool, sms: int)
         last_wave = (blocks - 1) % (2 * sms) + 1
         idle = max(0.75 - last_wave / sms, 0.06 if is_uneven else 0.03)  # three quarters of them use all the bandwidth
         turns = cdiv(blocks, sms)  # of a multiprocessor. A third block starts with memory idle.
-        return float(cdiv(steps, splits) * idle + 2.5 * (splits > 1) + (turns / 2 if turns <= 2 else turns + 3))
+        combining = 0 if splits == 1 else 2.5 if combining_turns(*size, splits) <= _MOST_COMBINING_TURNS else 4
+        return float(cdiv(steps, splits) * idle + combining + (turns / 2 if turns <= 2 else turns + 3))
 
     return min(range(1, max(min(most, _MOST_DECODE_BLOCKS * sms // tiles), 1) + 1), key=delay)
 
