@@ -1,5 +1,6 @@
 """The names that TileLang's kernel libraries use, where the random programs do not reach them."""
 
+import itertools
 import sys
 
 import pytest
@@ -15,6 +16,36 @@ from tilewright.compat.tilelang.tvm import tirx
 from tilewright.compat.tilelang.tvm.tirx.stmt_functor import ir_transform
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+@pytest.mark.parametrize(("dtype", "meta", "transposed"), [("float16", "int16", False), ("float32", "int8", True)])
+def test_a_sparse_operand_is_expanded(device, dtype, meta, transposed):
+    pairs = [(0, 1), (2, 3)] if dtype == "float32" else list(itertools.combinations(range(4), 2))
+    group, per_word = (2, 4) if dtype == "float32" else (4, 16)
+    places = torch.tensor(pairs)[torch.randint(len(pairs), (64, 32 // group))]
+    kept, b = torch.randint(-4, 5, (64, 16)), torch.randint(-4, 5, (32, 16))
+    columns = places[..., :1] // 2 if dtype == "float32" else places
+    dense = torch.zeros(64, 32 // group, group, dtype=torch.long).scatter(2, columns, kept.view(columns.shape))
+    codes = (places[..., 0] | places[..., 1] << 2).view(64, 32 // per_word, -1)
+    words = (codes << 4 * torch.arange(codes.shape[2])).sum(2)
+    kept, words = (x.T.contiguous() if transposed else x for x in (kept, words))
+    operands = [x.to(device, getattr(torch, kind)) for x, kind in ((kept, dtype), (words, meta), (b, dtype))]
+
+    @tw.jit
+    def product(A, E, B):
+        A: T.Tensor(kept.shape, dtype)
+        E: T.Tensor(words.shape, meta)
+        B: T.Tensor(b.shape, dtype)
+        out = T.empty((64, 16), "float32")
+        with T.Kernel(1):
+            tiles, acc = [T.alloc_shared(x.shape, x.dtype) for x in (A, E, B)], T.alloc_fragment((64, 16), "float32")
+            for tensor, tile in zip((A, E, B), tiles, strict=True):
+                T.copy(tensor, tile)
+            T.gemm_sp(*tiles, acc, transpose_A=transposed, transpose_E=transposed, clear_accum=True)
+            T.copy(acc, out)
+        return out
+
+    assert torch.equal(product(*operands).cpu(), (dense.flatten(1) @ b).float())
 
 
 def unpacked(pairs):
@@ -285,9 +316,9 @@ def raw_c(x):
     x[0] = T.call_extern("float32", "my_function", x[1])  # here
 
 
-@mistake("T.gemm_sp is not offered.*use T.gemm")
+@mistake("T.ptx_mma is not offered.*use T.gemm")
 def missing_name(x):
-    T.gemm_sp(x)  # here
+    T.ptx_mma(x)  # here
 
 
 @mistake("all the threads of a block")

@@ -11,7 +11,7 @@ _REASONS = {
         "needs raw C, which cannot be simulated; write the function in the tile language, as a @T.macro"
     ),
     r"tcgen05_.*|alloc_tmem|clc_.*|float[46]_.*|.*mfma.*|.*fnuz": "is for other hardware; on Hopper, use T.gemm",
-    r"gemm_sp.*": "multiplies a 2:4 sparse operand; expand that, and use T.gemm",
+    r"gemm_sp.*": "multiplies a 2:4 sparse operand; expand that and use T.gemm, as `tilelang.language.gemm_sp` does",
     r"ptx_(mma|wgmma|ldmatrix).*": "names registers and lanes; use T.gemm or T.wgmma_gemm on tiles",
     r"match_buffer|sblock.*|tvm_.*|ptx_.*": "is a part of TVM; write it with T.Tensor, T.copy and T.Parallel",
 }

@@ -5,7 +5,7 @@
 import sys as _sys
 
 from tilewright.compat._hooks.drop_in import LIBRARIES, not_offered
-from tilewright.compat.tilelang import autotuner, contrib, language, layout, math, profiler, transform, tvm, utils
+from tilewright.compat.tilelang import autotuner, contrib, env, language, layout, math, profiler, transform, tvm, utils
 from tilewright.compat.tilelang._tvm_finder import TvmFinder as _TvmFinder
 from tilewright.compat.tilelang.jit import compile, jit, par_compile
 from tilewright.compat.tilelang.math import cdiv, next_power_of_2

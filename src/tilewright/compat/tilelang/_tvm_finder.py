@@ -8,7 +8,7 @@ from types import ModuleType
 from tilewright.compat._hooks.importing import SearchPath, spec_of_alias
 
 _OURS = "tilewright.compat.tilelang."
-_MODULES = "tvm.ir", "tvm.tirx", "tvm.tirx.stmt_functor"
+_MODULES = "tvm.ir", "tvm.testing", "tvm.tirx", "tvm.tirx.stmt_functor"
 
 
 class TvmFinder:

@@ -1,4 +1,4 @@
-"""Of TileLang's CUDA back end, only a layout hint is offered."""
+"""Of TileLang's CUDA back end, only a layout hint and the sizes of sparse metadata are offered."""
 
 from tilewright.compat._hooks.drop_in import not_offered
 

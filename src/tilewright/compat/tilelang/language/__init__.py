@@ -58,6 +58,7 @@ from tilewright.compat.tilelang.language._scalars import (
     tan,
     trunc,
 )
+from tilewright.compat.tilelang.language._sparse import gemm_sp
 from tilewright.compat.tilelang.language._warps import (
     comm_reducer,
     get_lane_idx,
