@@ -53,17 +53,15 @@ def test_random_problems_on_the_gpu(seed):
     check_random(seed, "cuda", 300, 700)
 
 
-@pytest.mark.parametrize("heads", [24, 72])
 @pytest.mark.parametrize("size", [576, pytest.param(512, marks=pytest.mark.slow)])
-def test_repeated_dead_and_cut_slots(device, size, heads):
-    made = problem(device, queries=2, heads=heads, size=size, rows=40, topk=110, dead=0.2, sink=True)
-    check(made.but(lengths=torch.tensor([105, 0], dtype=torch.int32, device=device)), with_lse=True)
+def test_repeated_dead_and_cut_slots(device, size):
+    made = problem(device, queries=2, heads=24, size=size, rows=40, topk=270, dead=0.2, sink=True)
+    check(made.but(lengths=torch.tensor([265, 0], dtype=torch.int32, device=device)), with_lse=True)
 
 
-@pytest.mark.parametrize("heads", [16, pytest.param(72, marks=pytest.mark.slow)])
-def test_a_sink_that_takes_all_weight_leaves_the_gradient_of_lse(device, heads):
-    made = problem(device, queries=1, heads=heads, size=512, rows=20, topk=20)
-    check(made.but(sink=torch.tensor([200.0, 0], device=device).repeat(heads // 2)), with_lse=True)
+def test_a_sink_that_takes_all_weight_leaves_the_gradient_of_lse(device):
+    made = problem(device, queries=1, heads=16, size=512, rows=20, topk=20)
+    check(made.but(sink=torch.tensor([200.0, 0], device=device).repeat(8)), with_lse=True)
 
 
 def test_it_says_so_when_it_cannot_be_deterministic():

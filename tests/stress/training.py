@@ -146,8 +146,8 @@ def dropping(dice):
     return draw
 
 
-def sparse_backward(dice, heads):
-    size, heads = dice.choice([512, 576]), dice.choice(heads)
+def sparse_backward(dice):
+    size, heads = dice.choice([512, 576]), dice.choice([16, 64, 72, 128])
     queries, topk = dice.between(20, 160, small=2), dice.between(64, 300, small=70)
 
     def draw():

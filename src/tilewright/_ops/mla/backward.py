@@ -1,7 +1,6 @@
 """Sparse attention's backward pass, as an operation, and as the gradient of the forward operator."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +8,13 @@ from torch import Tensor
 
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.mla.config import HEAD_DIM_V
-from tilewright._kernels.mla_bwd.block import BLOCK_HEADS, SLAB, SPARE_ROWS, VECTOR
-from tilewright._kernels.mla_bwd.sm90_sparse import sparse_backward_kernel
-from tilewright._kernels.mla_bwd.sm90_sparse_pair import paired_backward_kernel
+from tilewright._kernels.mla.sm90_sparse_bwd import (
+    BLOCK_HEADS,
+    SLABS_SHAPE,
+    SPARE_ROWS,
+    SUMS_ORDER,
+    sparse_backward_kernel,
+)
 from tilewright._ops.checks import check_addresses, check_optional, require_no_determinism
 from tilewright._ops.mla import checks
 from tilewright._ops.mla.call import Call
@@ -78,10 +81,6 @@ def _reference(call: Backward, dq: Tensor, dkv: Tensor, dsink: Tensor | None) ->
     dkv[:, 0] = sums
 
 
-def _schedule(head_blocks: int, sms: int) -> Callable[[int], Any]:
-    return paired_backward_kernel if head_blocks % 2 == 0 and sms > 1 else sparse_backward_kernel
-
-
 def _plan(plan: Plan, call: Backward, dq: Tensor, dkv: Tensor, dsink: Tensor | None) -> None:
     (queries, heads, head_dim), rows = call.q.shape, len(call.kv)
     check_addresses(q=call.q, kv=call.kv, o=call.o)
@@ -89,9 +88,8 @@ def _plan(plan: Plan, call: Backward, dq: Tensor, dkv: Tensor, dsink: Tensor | N
     if dsink is not None:
         terms = plan.scratch((queries, heads), torch.float32)
     plan.apply(Tensor.zero_, sums)
-    head_blocks = cdiv(heads, BLOCK_HEADS)
     plan.launch(
-        kernel_for(_schedule(head_blocks, plan.sms), head_dim),
+        kernel_for(sparse_backward_kernel, head_dim),
         **{name: getattr(call, name) for name in ("q", "o", "lengths", "lse", "dlse", "sink", "scale", "log_unit")},
         dout=call.dout if has_whole_rows(call.dout) else plan.aligned_copy(call.dout),
         dq=dq,
@@ -99,10 +97,10 @@ def _plan(plan: Plan, call: Backward, dq: Tensor, dkv: Tensor, dsink: Tensor | N
         dkv_sums=sums,
         indices=call.indices[:, 0],
         dsink_terms=terms,
-        head_blocks=head_blocks,
+        head_blocks=cdiv(heads, BLOCK_HEADS),
     )
-    by_vector = sums[:rows, :HEAD_DIM_V].unflatten(1, (-1, SLAB, VECTOR)).mT
-    plan.copy(by_vector, dkv[:, 0, :HEAD_DIM_V].unflatten(1, (-1, VECTOR, SLAB)))
+    values = dkv[:, 0, :HEAD_DIM_V].unflatten(1, (-1, *SLABS_SHAPE)).permute(0, 1, *(2 + axis for axis in SUMS_ORDER))
+    plan.copy(sums[:rows, :HEAD_DIM_V].view(values.shape), values)
     if head_dim > HEAD_DIM_V:
         plan.copy(sums[:rows, HEAD_DIM_V:], dkv[:, 0, HEAD_DIM_V:])
     if dsink is not None and terms is not None:
