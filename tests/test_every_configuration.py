@@ -278,14 +278,14 @@ def test_sparse_attention(schedule, size):
 
 @cache
 def backward_cases():
-    """The sizes of the heads, and each height of a step that their sequences and functions may choose."""
+    """The sizes of the heads, and each schedule that their sequences and functions may choose."""
     sizes = [*((size, size) for size in backward_heuristics.HEAD_DIMS), (192, 128), (128, 256), (512, 64)]
     cases = []
-    for (size, value_size), length, softcap in product(sizes, (64, 512, 4096), (None, 30.0)):
+    for (size, value_size), length, softcap in product(sizes, (64, 512, 1000, 4096), (None, 30.0)):
         q, v = (torch.empty(1, length, 1, x, dtype=BF16, device="meta", requires_grad=True) for x in (size, value_size))
         kernels = warmup.kernels_for([partial(differentiate, q, v, softcap)])
         configs = [x._recipe[1] for x in kernels if repr(x).startswith("backward_kernel")]
-        cases += [(size, value_size, config.block_m) for config in configs if config.dk_columns]
+        cases += [(size, value_size, config.block_m, config.turn) for config in configs if config.dk_columns]
     return list(product(dict.fromkeys(cases), ("plain", "split heads", "tables")))
 
 
@@ -295,7 +295,7 @@ def differentiate(q, v, softcap):
 
 def check_backward_case(case):
     """All but the plain form sum in order, so that they must give the same bits."""
-    (size, value_size, block_m), form = case
+    (size, value_size, block_m, turn), form = case
     q = randn(1, 2 * block_m + 9, 1 if form == "plain" else 2, size)
     k, v = (randn(1, 140, 1, x) for x in (size, value_size))
     options = {"k_lengths": ints([135]), "sink": torch.randn(2), "causal": True} if form == "tables" else {}
@@ -310,7 +310,8 @@ def check_backward_case(case):
         gradients = check_gradients(q, k, v, deterministic=form != "plain", **options)
         return [] if form == "plain" else gradients
 
-    with forcing(backward_heuristics, _block_m=block_m), mock.patch.object(backward_heuristics, "divide", divided):
+    forced = forcing(backward_heuristics, _block_m=block_m, _turn=turn)
+    with forced, mock.patch.object(backward_heuristics, "divide", divided):
         under_every_order(run, sms=2)
 
 

@@ -64,10 +64,33 @@ def test_dq_a_step_late(device, options):
         check_gradients(*operands(device, queries=250, keys=250, heads=1, size=128), **options)
 
 
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 6))])
+@pytest.mark.parametrize(("size", "turn"), [(64, "scores"), pytest.param(128, "softmax", marks=slow)])
+def test_consumers_that_take_turns(size, turn, seed):
+    """Another schedule of long sequences. Its tiles have no step, one step, and several."""
+    tensors, sequences = packed("cpu", [0, 20, 260], [40, 30, 150], heads=1 + seed % 2, size=size)
+    with (
+        mock.patch.object(heuristics, "_turn", return_value=turn),
+        mock.patch.object(op, "_plans", {}),
+        tw.simulate(sms=1 + seed // 2, seed=seed),
+    ):
+        check_gradients(*tensors, **sequences, causal=seed % 3 == 1)
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (4200, 0)}, {"deterministic": True}], ids=str)
-def test_long_sequences(options):
-    check_gradients(*operands("cuda", queries=5003, keys=5101, heads=4, kv_heads=2, size=128), **options)
+def test_long_sequences(options, size):
+    check_gradients(*operands("cuda", queries=5003, keys=5101, heads=4, kv_heads=2, size=size), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [32, 64, 96, 128])
+@pytest.mark.parametrize("causal", [False, True])
+def test_long_sequences_among_short_ones(causal, size):
+    lengths = [5000, 0, 1, 5500, 4700], [4800, 70, 300, 5500, 200]
+    tensors, sequences = packed("cuda", *lengths, heads=4, kv_heads=2, size=size)
+    check_gradients(*tensors, **sequences, causal=causal)
 
 
 @pytest.mark.gpu

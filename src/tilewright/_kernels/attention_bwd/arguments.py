@@ -8,7 +8,7 @@ from tilewright._kernels.attention.seqlen import Sequences
 from tilewright._kernels.attention_bwd.config import Config
 from tilewright._kernels.attention_bwd.dq_sums import sums_parameter
 from tilewright._kernels.attention_bwd.scheduler import Schedule
-from tilewright._kernels.common.parameters import INT, Parameter, operand, table
+from tilewright._kernels.common.parameters import FLOAT, INT, Parameter, operand, table
 
 
 def stats_parameter(block_m: int) -> Parameter:
@@ -29,6 +29,7 @@ class Arguments(NamedTuple):
     dkv_turns: T.GlobalTensor  # [kv_heads, blocks of keys, warps] of zeros
     counter: T.GlobalTensor
     first_slab: T.Expr  # of the columns that this launch finds
+    scale_log2: T.Expr  # as an argument, it takes no register
     sequences: Sequences
     scoring: Scoring
     schedule: Schedule
@@ -47,6 +48,7 @@ class Arguments(NamedTuple):
                 table("dkv_turns", 3, T.int32, config.splits_heads),
                 table("counter", 1, T.int32),
                 INT,
+                FLOAT,
                 Sequences.parameters(config.tables),
                 Scoring.parameters(False, config.functions, is_backward=True),
                 Schedule.parameters(),

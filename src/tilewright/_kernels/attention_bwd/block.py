@@ -7,7 +7,7 @@ from tilewright._kernels.attention_bwd.config import SLAB, Config, whole_slabs
 from tilewright._kernels.attention_bwd.dq_sums import WRITERS, DqSums
 from tilewright._kernels.attention_bwd.scheduler import KeyTile, Scheduler, Step, keeps_order, steps
 from tilewright._kernels.common.epilogue import Epilogue
-from tilewright._kernels.common.pipeline import Pipeline, PipelineState, SchedulingBarrier
+from tilewright._kernels.common.pipeline import PingPong, Pipeline, PipelineState, SchedulingBarrier
 from tilewright._kernels.common.tma import StagedTiles
 
 _DRAW_AHEAD = 6  # steps before a tile's end. A tile that is drawn sooner may wait while other blocks are idle.
@@ -27,13 +27,14 @@ class Block:
         self.stats = T.alloc_shared((config.q_stages, 2 * config.block_m), T.float32, swizzle=0)
         if config.dk_columns:
             self.values = self._staged("v_tiles", config.kv_stages, config.block_n, config.head_dim_v)
-            self.ds = T.alloc_shared(config.ds_shape, config.dtype)
-            self.ds_pipeline = Pipeline(1, consumers=warps, producers=warps)
+            self.ds = T.alloc_shared((config.ds_stages * config.ds_shape[0], *config.ds_shape[1:]), config.dtype)
+            self.ds_pipeline = Pipeline(config.ds_stages, consumers=warps, producers=warps)
             self.ds_barrier = T.alloc_named_barrier(128 * config.consumers)
             self.dq = DqSums(config, arguments.dq_sums, arguments.dq_turns, self.first_column)
         borrowed = None if config.out_stages else self.values.tiles
         self.epilogue = Epilogue(config.consumers, config.out_stages or 2, config.dkv_dtype, True, over=borrowed)
         self.scheduling_barrier = SchedulingBarrier()
+        self.ping_pong = PingPong(1 if config.turn == "none" else config.consumers)
 
     def _staged(self, name: str, stages: int, rows: int, columns: int) -> StagedTiles:
         return StagedTiles(name, (stages, rows, whole_slabs(columns)), self.config.dtype, 4 * self.config.consumers)
@@ -74,7 +75,7 @@ class Producer:
                 self._load_step(tile, step)
                 if is_first:  # their stage is the last to come free
                     self._load_keys(tile)
-                elif not has_drawn and (step.place - tile.first_m) * arguments.schedule.heads_per_tile < _DRAW_AHEAD:
+                elif not has_drawn and step.left < _DRAW_AHEAD:
                     self._draw(scheduler)
                     has_drawn = True
                 is_first = False
@@ -91,16 +92,13 @@ class Producer:
 
     @T.macro
     def _load_step(self, tile: KeyTile, step: Step) -> None:
-        block, arguments = self.block, self.arguments
-        corner, end = (
-            (tile.q_batch, tile.q_start + step.m * self.config.block_m, step.head),
-            tile.q_start + tile.q_length,
-        )
+        block, arguments, head, m = self.block, self.arguments, step.head(), step.m()
+        corner, end = (tile.q_batch, tile.q_start + m * self.config.block_m, head), tile.q_start + tile.q_length
         slot = self.q_state.producer_acquire()
         if T.elect_lane():
             T.mbarrier_arrive_expect_tx(slot.full, T.size_in_bytes(block.queries.tiles[0], block.stats[0, :]))
             self._copy(arguments.q, corner, end, block.queries.tiles[slot.stage], slot.full)
-            T.tma_load(arguments.stats[step.head, tile.q_block + step.m, :], block.stats[slot.stage, :], slot.full)
+            T.tma_load(arguments.stats[head, tile.q_block + m, :], block.stats[slot.stage, :], slot.full)
         self._load_tile(block.douts, self.do_state, arguments.dout, corner, end)
 
     @T.macro

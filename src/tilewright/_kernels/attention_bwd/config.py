@@ -19,6 +19,9 @@ MOST_COLUMNS = 320  # of dK and dV together, that a consumer's registers hold be
 # wait for the other consumer is. A step late, both are, but the queries' stage is held longer.
 DqPlace = Literal["before_dk", "after_dk", "next_step"]
 
+# What the consumers do in turns, so that one's arithmetic runs under the other's GEMMs. It needs dQ a step late.
+Turn = Literal["none", "scores", "softmax"]
+
 _SMALL_THINGS = 1024  # barriers and the work queue
 
 
@@ -43,6 +46,7 @@ class Config:
     tables: Tables = "none"
     functions: Functions = field(default_factory=Functions)
     dq_place: DqPlace = "before_dk"
+    turn: Turn = "none"
 
     @property
     def block_n(self) -> int:
@@ -72,11 +76,16 @@ class Config:
     @property
     def reads_lse_early(self) -> bool:
         """Under the GEMM of S, where the registers allow it."""
-        return self.block_m <= 80
+        return self.block_m <= 64
 
     @property
     def dkv_dtype(self) -> str:
         return "float32" if self.splits_heads else self.dtype
+
+    @property
+    def ds_stages(self) -> int:
+        """With one, the consumers would have to keep in step."""
+        return 1 if self.turn == "none" else 2
 
     @property
     def ds_shape(self) -> tuple[int, int, int]:
@@ -96,5 +105,6 @@ class Config:
         total = _SMALL_THINGS + self.out_stages * self.block_n * PANEL_BYTES + self.kv_stages * self.block_n * k_bytes
         total += self.block_m * (self.q_stages * (k_bytes + 8) + self.do_stages * v_bytes)
         if self.dk_columns:
-            total += self.kv_stages * self.block_n * v_bytes + 2 * math.prod(self.ds_shape) + 4 * LINE * self.dq_lines
+            total += self.kv_stages * self.block_n * v_bytes + 4 * LINE * self.dq_lines
+            total += 2 * self.ds_stages * math.prod(self.ds_shape)
         return total

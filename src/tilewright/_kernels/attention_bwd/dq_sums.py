@@ -8,6 +8,7 @@ from tilewright._kernels.attention.block_lists import BlockLists
 from tilewright._kernels.attention.work import WorkQueue
 from tilewright._kernels.attention_bwd.config import LINE, SLAB, STRIP, Config
 from tilewright._kernels.attention_bwd.scheduler import Schedule, prior_turn, steps
+from tilewright._kernels.common.integers import natural
 from tilewright._kernels.common.parameters import Parameter
 
 WRITERS = 3  # warps that take the steps in turn, since an ordered addition lasts longer than a step
@@ -27,7 +28,8 @@ def place_in_sums(block_m: int, slab: T.Int, column: T.Expr, query: T.Expr) -> t
 
 @T.macro
 def wait_for_turn(turns: T.GlobalTensor, place: tuple[T.Int, ...], turn: T.Int) -> None:
-    while T.atomic_load(turns[place]) < turn:
+    """Run by a whole warp: behind one lane's loop, ptxas would keep nothing in uniform registers."""
+    while T.warp_any(T.atomic_load(turns[place]) < turn):
         pass
     T.fence_proxy_async(global_memory=True)
 
@@ -47,12 +49,10 @@ class DqSums:
         self.first_line = first_column * config.block_m // LINE
         self.staging = T.alloc_shared((config.dq_lines, LINE), T.float32, swizzle=0)
         self.full, self.empty = T.alloc_named_barrier(128 * config.consumers + 32, WRITERS), T.alloc_barrier(1)
-        self.writer, self.phase = T.alloc_var(T.int32), T.alloc_var(T.int32)
 
     @T.macro
-    def acquire(self) -> None:
-        T.mbarrier_wait_parity(self.empty[0], self.phase ^ 1)
-        self.phase ^= 1
+    def acquire(self, count: T.Int) -> None:
+        T.mbarrier_wait_parity(self.empty[0], natural(count) % 2 ^ 1)
 
     @T.macro
     def stage(self, acc_dq: T.RegisterTile, slab: T.Int, first_query: T.Int) -> None:
@@ -61,27 +61,21 @@ class DqSums:
             self.staging[line, place] = acc_dq[i, j]
 
     @T.macro
-    def publish(self) -> None:
+    def publish(self, count: T.Int) -> None:
         T.fence_proxy_async()
-        T.named_barrier_arrive(self.full[self.writer])
-        self._next_writer()
-
-    @T.macro
-    def _next_writer(self) -> None:
-        self.writer = 0 if self.writer == WRITERS - 1 else self.writer + 1
+        T.named_barrier_arrive(self.full[natural(count) % WRITERS])
 
     @T.macro
     def write(self, own: int, queue: WorkQueue, schedule: Schedule, lists: BlockLists | None, waits: T.Bool) -> None:
         """Run by a writer's warp. In order, a block's first term is stored, so nobody need clear the sums."""
+        writer = T.alloc_var(T.int32)
         for _, tile in queue.follow():
             for step in steps(tile, schedule, lists):
-                if self.writer == own:
-                    place, turn = (step.head, tile.q_block + step.m), tile.first_key // self.config.block_n
+                if writer == own:
+                    place, turn = (step.head(), tile.q_block + step.m()), tile.first_key // self.config.block_n
                     prior = prior_turn(tile, step, lists, self.config.block_n) if schedule.is_ordered else 1
                     if waits and prior > 0:
-                        if T.shuffle_elect(32):
-                            wait_for_turn(self.turns, place, prior)
-                        T.sync_warp()
+                        wait_for_turn(self.turns, place, prior)
                     T.sync_threads(self.full[own])
                     if T.shuffle_elect(32):
                         self._add(place, is_first=prior == 0)
@@ -89,7 +83,7 @@ class DqSums:
                             T.tma_store_wait(read=False)
                             pass_turn(self.turns, place, turn)
                     T.sync_warp()
-                self._next_writer()
+                writer = 0 if writer == WRITERS - 1 else writer + 1
 
     @T.macro
     def _add(self, place: tuple[T.Int, T.Int], is_first: T.Bool) -> None:

@@ -14,8 +14,9 @@ from tilewright._kernels.attention.tile_scheduler import longest_first
 from tilewright._kernels.attention.work import WorkQueue
 from tilewright._kernels.attention_bwd.blocks import Blocks
 from tilewright._kernels.attention_bwd.config import Config
+from tilewright._kernels.common.divisor import Divisor
 from tilewright._kernels.common.integers import natural, positive
-from tilewright._kernels.common.parameters import BOOL, INT, is_given
+from tilewright._kernels.common.parameters import BOOL, INT, UINT, is_given
 from tilewright._kernels.common.pipeline import PipelineState
 
 
@@ -46,51 +47,81 @@ class Schedule(NamedTuple):
     workers: T.Int
     tiles: T.Int
     heads_per_tile: T.Int  # query heads; it divides the group
+    heads_multiplier: T.Int  # with these two it is a `Divisor`
+    heads_shift: T.Int
     heads_at_once: T.Int  # in tiles' shares of them
     is_ordered: T.Bool  # sums in global memory are made in the order of the keys, and of the heads
-    is_ascending: T.Bool  # see `steps`
+    is_ascending: T.Bool  # see `Step`
 
     @staticmethod
     def parameters() -> "Schedule":
-        return Schedule(INT, INT, INT, INT, BOOL, BOOL)
+        return Schedule(INT, INT, INT, UINT, INT, INT, BOOL, BOOL)
+
+    @property
+    def by_heads(self) -> Divisor:
+        return Divisor(self.heads_per_tile, self.heads_multiplier, self.heads_shift)
 
 
-class Step(NamedTuple):
-    head: T.Expr
-    m: T.Expr  # the block of queries, within the sequence
-    is_partial: T.Bool  # whether a list says that its mask must run
-    is_last: T.Expr
-    place: T.Expr  # it counts down to the tile's `first_m`, and is the place in its list if there is one
+class Step:
+    """One query head's block of queries. For want of registers, a walk holds only how many steps are `left` after it.
+
+    From the last queries down, the tiles of a causal sequence walk side by side, and share their loads in L2. A
+    sliding window's tiles ascend: each then starts where those before it have got to.
+    """
+
+    def __init__(self, tile: KeyTile, schedule: Schedule, left: T.Expr, entry: T.Expr | None = None) -> None:
+        self.tile, self.schedule, self.left, self.entry = tile, schedule, left, entry
+
+    def head(self) -> T.Expr:
+        return natural(self.tile.head + self.schedule.heads_per_tile - 1 - self.schedule.by_heads.remainder(self.left))
+
+    def place(self) -> T.Expr:
+        """In the tile's list."""
+        return natural(self.schedule.by_heads.quotient(self.left))
+
+    @T.macro
+    def m(self) -> T.Expr:
+        """The block of queries, within the sequence."""
+        if self.entry is not None:
+            return self.entry // 2
+        place = self.place()
+        return natural(self.tile.end_m - 1 - place if self.schedule.is_ascending else self.tile.first_m + place)
+
+    def is_partial(self) -> T.Bool:
+        """Whether a list says that its mask must run."""
+        return self.entry is not None and self.entry % 2 == 1
 
 
 @T.macro
 def steps(tile: KeyTile, schedule: Schedule, lists: BlockLists | None) -> Iterator[Step]:
-    """From the last queries down, the tiles of a causal sequence walk side by side, and share their loads in L2.
+    @T.macro
+    def entry_of(left: T.Expr) -> T.Expr:
+        assert lists is not None
+        return lists.entry(tile.line, Step(tile, schedule, natural(T.max(left, 0))).place())
 
-    A sliding window's tiles ascend: each then starts where those before it have got to.
-    """
-    first_head, first_m, last_m = T.uniform(tile.head), T.uniform(tile.first_m), T.uniform(tile.end_m) - 1
-    head, m = T.alloc_var(T.int32, first_head), T.alloc_var(T.int32, last_m)
-    ahead = None if lists is None else T.alloc_var(T.int32, lists.entry(tile.line, T.max(m, 0)))
-    while m >= first_m:
-        ends_block = head == first_head + schedule.heads_per_tile - 1
-        block = first_m + last_m - m if schedule.is_ascending else m
-        step = Step(natural(head), natural(block), False, ends_block & (m == first_m), natural(m))
-        head = first_head if ends_block else head + 1
-        m -= T.int32(ends_block)
-        if lists is None:
-            yield step
-        else:
-            entry = natural(T.uniform(ahead))
-            ahead = lists.entry(tile.line, T.max(m, 0))
-            yield step._replace(m=entry // 2, is_partial=entry % 2 == 1)
+    left = T.alloc_var(T.int32, T.uniform(tile.end_m - tile.first_m) * schedule.heads_per_tile - 1)
+    ahead = None if lists is None else T.alloc_var(T.int32, entry_of(left))
+    while left >= 0:
+        own, entry = natural(left), None if ahead is None else natural(T.uniform(ahead))
+        left -= 1
+        if ahead is not None:
+            ahead = entry_of(left)
+        yield Step(tile, schedule, own, entry)
+
+
+@T.macro
+def steps_left_in(tile: KeyTile, schedule: Schedule, first: T.Int, end: T.Int) -> tuple[T.Int, T.Int]:
+    """The range of `Step.left` in which a tile with no list meets this range of blocks."""
+    first, end = [T.clamp(m, tile.first_m, tile.end_m) for m in (first, end)]
+    low = tile.end_m - end if schedule.is_ascending else first - tile.first_m
+    return low * schedule.heads_per_tile, (low + end - first) * schedule.heads_per_tile
 
 
 def prior_turn(tile: KeyTile, step: Step, lists: BlockLists | None, block_n: int) -> T.Expr:
     """One more than the last tile before this that meets the step's queries; 0 if there is none."""
     if lists is not None:
-        return lists.prior(tile.line, step.place)
-    return T.if_then_else(step.m < tile.prior_end_m, tile.first_key // block_n, 0)
+        return lists.prior(tile.line, step.place())
+    return T.if_then_else(step.m() < tile.prior_end_m, tile.first_key // block_n, 0)
 
 
 @T.macro

@@ -1,17 +1,22 @@
 """From a step's products to P and dS, all transposed: a row is a key, and a column is a query."""
 
 import operator
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import tilewright.language as T
+from tilewright._kernels.attention.dropout import Stream
 from tilewright._kernels.attention.mask import MaskMod, Place
 from tilewright._kernels.attention.score_mod import ScoreMod
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
 from tilewright._kernels.attention.traced import Mod, both
 from tilewright._kernels.attention_bwd.block import Block
-from tilewright._kernels.attention_bwd.scheduler import KeyTile, Step
+from tilewright._kernels.attention_bwd.scheduler import KeyTile, Step, steps_left_in
 from tilewright._kernels.common.scan import warp_reduce
 from tilewright._kernels.common.softmax import LOG2_E
+
+Mask = Callable[[T.Expr, T.Expr], T.Expr]  # whether a key and a query of a step count
 
 
 class Weights(NamedTuple):
@@ -27,14 +32,17 @@ class KeyScores:
         self.config, self.tile, self.stats = block.config, tile, block.stats
         self.scoring, self.window = block.arguments.scoring, block.arguments.sequences.window
         self.consumer, self.first_column, self.learns = consumer, block.first_column, block.config.functions.learns
+        self.scale_log2 = block.arguments.scale_log2
         self.is_traced = any(isinstance(mod, Mod) for mod in self.scoring.score_mods)  # its slope may be no number
         first_key = self._first_key()
         last_key, lengths = first_key + WARPGROUP_M - 1, (tile.q_length, tile.k_length)
         # The blocks of queries between these two see all the keys.
         first = T.assume_within(T.max(self.window.first_query(last_key, *lengths), 0), 0)
         end = T.max(self.window.end_query(first_key, *lengths), 0) if last_key < tile.k_length else 0
-        self.first_open = T.uniform(T.ceildiv(first, self.config.block_m))
-        self.end_open = T.uniform(T.assume_within(end, 0) // self.config.block_m)
+        bounds = T.ceildiv(first, self.config.block_m), T.assume_within(end, 0) // self.config.block_m
+        if self.scoring.lists is None:
+            bounds = steps_left_in(tile, block.arguments.schedule, *bounds)
+        self.first_open, self.end_open = [T.uniform(bound) for bound in bounds]
 
     def _first_key(self) -> T.Expr:
         return (self.tile.first_key // WARPGROUP_M + self.consumer) * WARPGROUP_M
@@ -51,23 +59,44 @@ class KeyScores:
     def weigh(self, step: Step, stage: T.Expr, acc_s: T.RegisterTile, acc_dp: T.RegisterTile | None) -> Weights:
         """Waits for `acc_s`. Dropout also waits for `acc_dp`, and clears elements of it."""
         lse = self.stat(stage, 0) if self.config.reads_lse_early else None
+        stream = self.scoring.dropout and self.scoring.dropout.stream(self.tile.sequence, step.head())
         T.wait_wgmma(0 if acc_dp is None or self.config.functions.dropout else 1)
-        dtypes, lists = (self.config.dtype, T.float32), self.scoring.lists
-        weights = Weights(*[T.alloc_fragment(acc_s.shape, dtype) for dtype in dtypes])
-        if lists is not None and step.is_partial:
-            self._weigh(step, stage, lse, acc_s, acc_dp, weights, self._seen_columns(step), lists.mask)
-        elif (step.m < self.first_open) | (step.m >= self.end_open):
-            self._weigh(step, stage, lse, acc_s, acc_dp, weights, self._seen_columns(step))
-        else:
-            self._weigh(step, stage, lse, acc_s, acc_dp, weights, None)
+        weights = Weights(*[T.alloc_fragment(acc_s.shape, dtype) for dtype in (self.config.dtype, T.float32)])
+        for mask in self._masks(step):  # all of it on each side: masking in place would cost copies and spills
+            self._weigh(step, stage, lse, acc_s, acc_dp, weights, mask, stream)
         return weights
+
+    @T.macro
+    def _masks(self, step: Step) -> Iterator[Mask | None]:
+        """Yields on each side of a branch, with None where all scores count."""
+        lists, mods = self.scoring.lists, self.scoring.mask_mods
+        at = step.left if lists is None else step.m()
+        if lists is not None and step.is_partial():
+            yield self._mask(step, self._seen_columns(step), (*mods, *lists.mask))
+        elif (at < self.first_open) | (at >= self.end_open):
+            yield self._mask(step, self._seen_columns(step), mods)
+        else:
+            yield self._mask(step, None, mods) if mods else None
+
+    @T.macro
+    def _mask(self, step: Step, seen: tuple[T.RegisterTile, ...] | None, mods: tuple[MaskMod, ...]) -> Mask:
+        corner = self._corner(step) if mods else None
+
+        def counts(i: T.Expr, j: T.Expr) -> T.Expr:
+            tests = [keeps(corner.moved(j, i)) for keeps in mods] if corner else []
+            if seen is not None:
+                tests.insert(0, T.column_is_below(j, seen[1][i]) & ~T.column_is_below(j, seen[0][i]))
+            return reduce(both, tests)
+
+        return counts
 
     @T.macro
     def _seen_columns(self, step: Step) -> tuple[T.RegisterTile, T.RegisterTile]:
         first, end = T.alloc_fragment(WARPGROUP_M, T.int32), T.alloc_fragment(WARPGROUP_M, T.int32)
         lengths, first_key = (self.tile.q_length, self.tile.k_length), self._first_key()
+        first_query = step.m() * self.config.block_m
         for i in T.Parallel(WARPGROUP_M):
-            key, first_query = first_key + i, step.m * self.config.block_m
+            key = first_key + i
             first[i] = T.max(self.window.first_query(key, *lengths), 0) - first_query
             end[i] = T.max(self.window.end_query(key, *lengths), 0) - first_query if key < lengths[1] else 0
         return first, end
@@ -81,25 +110,19 @@ class KeyScores:
         acc_s: T.RegisterTile,
         acc_dp: T.RegisterTile | None,
         weights: Weights,
-        seen: tuple[T.RegisterTile, T.RegisterTile] | None,
-        listed_masks: tuple[MaskMod, ...] = (),
+        mask: Mask | None,
+        stream: Stream | None,
     ) -> None:
         scoring, corner = self.scoring, self._corner(step)
         lse = self.stat(stage, 0) if early_lse is None else early_lse
-        stream = scoring.dropout and scoring.dropout.stream(corner.sequence, corner.head)
         for i, j in T.Parallel(*acc_s.shape):
-            at = corner.moved(j, i)
-            counts: T.Bool = True
-            if seen is not None:
-                counts = T.column_is_below(j, seen[1][i]) & ~T.column_is_below(j, seen[0][i])
-            for keeps in (*scoring.mask_mods, *listed_masks):
-                counts = keeps(at) if counts is True else both(counts, keeps(at))
+            at, counts = corner.moved(j, i), True if mask is None else mask(i, j)
             if scoring.score_mods:  # a bias may be near the end of float32, so the difference comes first
                 score, slope = self._changed(acc_s[i, j], at, scoring.score_mods)
                 weight = T.exp2((score - lse[j]) * LOG2_E)
                 sloped = weight if self.learns else 0.0 if self.is_traced and weight == 0 else weight * slope
             else:
-                weight = sloped = T.exp2(T.fma(acc_s[i, j], scoring.scale * LOG2_E, -lse[j]))
+                weight = sloped = T.exp2(T.fma(acc_s[i, j], self.scale_log2, -lse[j]))
             is_kept = True if stream is None else stream.keeps(corner.query + j, corner.key + i)
             weights.p[i, j] = weight if counts & is_kept else 0.0
             weights.sloped[i, j] = sloped if counts else 0.0
@@ -116,9 +139,9 @@ class KeyScores:
         return score, slope
 
     def _corner(self, step: Step) -> Place:
-        tile, query = self.tile, step.m * self.config.block_m
+        tile, query = self.tile, step.m() * self.config.block_m
         position = query + tile.k_length - tile.q_length
-        return Place(tile.sequence, step.head, query, position, self._first_key(), tile.k_start)
+        return Place(tile.sequence, step.head(), query, position, self._first_key(), tile.k_start)
 
     @T.macro
     def differentiate(

@@ -14,6 +14,8 @@ from tilewright._kernels.attention_bwd.dq_sums import pass_turn, wait_for_turn
 from tilewright._kernels.attention_bwd.dq_terms import DqTerms
 from tilewright._kernels.attention_bwd.scheduler import KeyTile, keeps_order, steps
 from tilewright._kernels.attention_bwd.scores import KeyScores
+from tilewright._kernels.common.pipeline import PipelineState
+from tilewright._kernels.common.tma import StagedTiles
 
 
 def backward_kernel(config: Config) -> T.Program:
@@ -35,7 +37,9 @@ class Consumer:
     @T.macro
     def __init__(self, block: Block, index: T.Expr) -> None:
         self.block, self.config, self.arguments, self.index = block, block.config, block.arguments, index
-        self.kv_state, self.q_state, self.do_state = block.keys.state(), block.queries.state(), block.douts.state()
+        self.kv_state = block.keys.state()
+        # Its steps so far. For want of registers, its places in the pipelines all follow from this.
+        self.count = T.alloc_var(T.int32)
         self.own = slice(index * WARPGROUP_M, (index + 1) * WARPGROUP_M)
         if self.config.dk_columns:
             self.dq = DqTerms(block, index)
@@ -44,11 +48,12 @@ class Consumer:
     def run(self) -> None:
         block, config = self.block, self.config
         waits = config.splits_heads and keeps_order(self.arguments.schedule, self.arguments.sequences)
+        block.ping_pong.open(self.index)
         for _, tile in block.queue.follow():
             T.anew()
             acc_dk, acc_dv = self._zeros(config.dk_columns), self._zeros(config.dv_columns)
-            has_steps, kv_stage = T.uniform(tile.end_m - tile.first_m) > 0, self.kv_state.stage
-            if has_steps:
+            kv_stage = self.kv_state.stage if config.kv_stages > 1 else 0
+            if T.uniform(tile.end_m - tile.first_m) > 0:
                 if acc_dk is not None:
                     self._walk(tile, kv_stage, acc_dk, acc_dv)
                 elif acc_dv is not None:
@@ -61,7 +66,16 @@ class Consumer:
             if not config.out_stages:
                 block.epilogue.finish()
                 block.values.pipeline.release_by_warp(kv_stage)
+        block.ping_pong.close(self.index)
         block.epilogue.finish()
+
+    @T.macro
+    def _wait(self, staged: StagedTiles) -> T.Expr:
+        return PipelineState(staged.pipeline, self.count).consumer_wait()
+
+    @T.macro
+    def _dq_count(self) -> T.Expr:
+        return self.count - int(self.config.dq_place == "next_step")
 
     @T.macro
     def _wait_for_keys(self, kv_stage: T.Expr) -> None:
@@ -75,13 +89,15 @@ class Consumer:
         self._wait_for_keys(kv_stage)
         self.dq.begin_tile()
         for step in steps(tile, self.arguments.schedule, self.arguments.scoring.lists):
-            q_stage = self.q_state.consumer_wait()
-            acc_s = self._start_scores(keys, block.queries.tiles[q_stage], config.head_dim)  # S' = K Q'
-            do_stage = self.do_state.consumer_wait()
-            acc_dp = self._start_scores(values, block.douts.tiles[do_stage], config.head_dim_v)  # dP' = V dO'
-            p, weights = scores.weigh(step, q_stage, acc_s, acc_dp)  # P = exp(S - lse)
-            if acc_dv is not None and config.starts_dv_early:
-                self._start_sum(p, block.douts.tiles[do_stage], acc_dv)  # dV += P' dO
+            q_stage = self._wait(block.queries)
+            with block.ping_pong.turn(self.index, config.turn == "scores"):
+                acc_s = self._start_scores(keys, block.queries.tiles[q_stage], config.head_dim)  # S' = K Q'
+                do_stage = self._wait(block.douts)
+                acc_dp = self._start_scores(values, block.douts.tiles[do_stage], config.head_dim_v)  # dP' = V dO'
+            with block.ping_pong.turn(self.index, config.turn == "softmax"):
+                p, weights = scores.weigh(step, q_stage, acc_s, acc_dp)  # P = exp(S - lse)
+                if acc_dv is not None and config.starts_dv_early:
+                    self._start_sum(p, block.douts.tiles[do_stage], acc_dv)  # dV += P' dO
             T.wait_wgmma(int(config.starts_dv_early))
             if acc_dv is None:
                 block.douts.pipeline.release_by_warp(do_stage)
@@ -89,8 +105,8 @@ class Consumer:
             if acc_dv is not None and not config.starts_dv_early:
                 self._start_sum(p, block.douts.tiles[do_stage], acc_dv)
             if config.dq_place != "next_step":
-                self.dq.share(ds)
-            if config.out_stages and step.is_last:
+                self.dq.share(ds, self.count)
+            if config.out_stages and step.left == 0:
                 block.values.pipeline.release_by_warp(kv_stage)
             if config.dq_place == "after_dk":
                 self._dk_then_dq(ds, keys, q_stage, do_stage, acc_dk)
@@ -99,10 +115,11 @@ class Consumer:
             else:
                 self._dq_then_dk(ds, keys, q_stage, do_stage, acc_dk)
             is_first = 0
+            self.count += 1
         if config.dq_place == "next_step":
-            self.dq.start(keys)
+            self.dq.start(keys, self.count - 1)
             T.wait_wgmma(0)
-            self.dq.stage()
+            self.dq.stage(self.count - 1)
 
     @T.macro
     def _dq_then_dk(
@@ -110,11 +127,11 @@ class Consumer:
     ) -> None:
         if self.config.dv_columns and not self.config.starts_dv_early:
             T.wait_wgmma(0)  # dQ takes the registers of P
-        self.dq.start(keys)
+        self.dq.start(keys, self._dq_count())
         self._start_dk(ds, q_stage, do_stage, acc_dk)
-        self.dq.stage()
+        self.dq.stage(self._dq_count())
         if self.config.dq_place == "next_step":
-            self.dq.share(ds)
+            self.dq.share(ds, self.count)
         T.wait_wgmma(0)
         self.block.queries.pipeline.release_by_warp(q_stage)
 
@@ -123,16 +140,16 @@ class Consumer:
         self, ds: T.RegisterTile, keys: T.Region, q_stage: T.Expr, do_stage: T.Expr, acc_dk: T.RegisterTile
     ) -> None:
         self._start_dk(ds, q_stage, do_stage, acc_dk)
-        self.dq.start(keys)
+        self.dq.start(keys, self._dq_count())
         T.wait_wgmma(len(self.dq.parts))
         self.block.queries.pipeline.release_by_warp(q_stage)
         T.wait_wgmma(0)
-        self.dq.stage()
+        self.dq.stage(self._dq_count())
 
     @T.macro
     def _dk_alone(self, ds: T.RegisterTile, q_stage: T.Expr, do_stage: T.Expr, acc_dk: T.RegisterTile) -> None:
         self._start_dk(ds, q_stage, do_stage, acc_dk)
-        self.dq.share(ds)
+        self.dq.share(ds, self.count)
         T.wait_wgmma(0)
         self.block.queries.pipeline.release_by_warp(q_stage)
 
@@ -150,15 +167,16 @@ class Consumer:
         block, scores = self.block, KeyScores(self.block, tile, self.index)
         self.kv_state.consumer_wait()
         for step in steps(tile, self.arguments.schedule, self.arguments.scoring.lists):
-            q_stage = self.q_state.consumer_wait()
+            q_stage = self._wait(block.queries)
             acc_s = self._start_scores(block.keys.tiles[kv_stage], block.queries.tiles[q_stage], self.config.head_dim)
             p, _ = scores.weigh(step, q_stage, acc_s, None)
             T.fence_proxy_async()  # TMA refills the statistics
             block.queries.pipeline.release_by_warp(q_stage)
-            do_stage = self.do_state.consumer_wait()
+            do_stage = self._wait(block.douts)
             self._start_sum(p, block.douts.tiles[do_stage], acc_dv)
             T.wait_wgmma(0)
             block.douts.pipeline.release_by_warp(do_stage)
+            self.count += 1
 
     @T.macro
     def _zeros(self, columns: int) -> T.RegisterTile | None:
@@ -186,9 +204,7 @@ class Consumer:
         T.anew()
         arguments, warp = self.arguments, self.index * 4 + T.thread_in_role() // 32
         if waits:
-            if T.shuffle_elect(32):
-                wait_for_turn(arguments.dkv_turns, (tile.kv_head, tile.k_block, warp), tile.split)
-            T.sync_warp()
+            wait_for_turn(arguments.dkv_turns, (tile.kv_head, tile.k_block, warp), tile.split)
         if acc_dv is not None:
             self._send(tile, acc_dv, arguments.scoring.out_scale, arguments.dv)
         if acc_dk is not None:

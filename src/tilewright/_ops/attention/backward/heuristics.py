@@ -9,8 +9,9 @@ from tilewright._ir.integers import cdiv
 from tilewright._ir.target import HOPPER
 from tilewright._kernels.attention.score_mod import Functions
 from tilewright._kernels.attention_bwd.blocks import Blocks
-from tilewright._kernels.attention_bwd.config import MOST_COLUMNS, SLAB, Config
+from tilewright._kernels.attention_bwd.config import MOST_COLUMNS, SLAB, Config, Turn
 from tilewright._kernels.attention_bwd.scheduler import Schedule
+from tilewright._kernels.common.divisor import Divisor
 from tilewright._ops.attention.division import L2_BYTES
 from tilewright._ops.attention.heuristics import Shape
 
@@ -55,8 +56,24 @@ def _block_m(shape: Shape, is_deterministic: bool) -> int:
     return 128 if (is_lean or only_drops) and shape.q_length > 64 else 64
 
 
+def _seen_queries(shape: Shape) -> int:
+    """By one key, at most."""
+    return min(shape.q_length, shape.seen_keys * cdiv(shape.q_length, max(shape.k_length, 1)))
+
+
+def _turn(shape: Shape, is_deterministic: bool) -> Turn:
+    """Turns pay on long tiles only, since a tile's last dQ then runs alone. Ordered sums would wait for it, too."""
+    if shape.functions != Functions() or shape.is_listed or is_deterministic:
+        return "none"
+    widest, queries = max(_compiled_dims(shape)), _seen_queries(shape) // (2 if shape.is_uneven else 1)
+    if widest <= SLAB:
+        return "scores" if queries >= 1200 else "none"
+    return "softmax" if widest <= 128 and _block_m(shape, is_deterministic) == 64 and queries >= 900 else "none"
+
+
 def base_config(shape: Shape, is_deterministic: bool) -> Config:
     (head_dim, head_dim_v), block_m = _compiled_dims(shape), _block_m(shape, is_deterministic)
+    turn, is_narrow = _turn(shape, is_deterministic), max(head_dim, head_dim_v) <= SLAB
     return Config(
         dtype=shape.dtype,
         head_dim=head_dim,
@@ -65,7 +82,9 @@ def base_config(shape: Shape, is_deterministic: bool) -> Config:
         dv_columns=head_dim_v,
         consumers=1 if max(head_dim, head_dim_v) > _MOST_OF_ONE else 2,
         block_m=block_m,
-        dq_place="next_step" if block_m == 80 else "after_dk" if max(head_dim, head_dim_v) <= SLAB else "before_dk",
+        dq_place="next_step" if block_m == 80 or turn != "none" else "after_dk" if is_narrow else "before_dk",
+        turn=turn,
+        do_stages=1 if turn == "none" else 2,
         tables="none" if shape.tables == "none" else "all",
         functions=shape.functions,
     )
@@ -97,7 +116,7 @@ def _with_stages(config: Config) -> Config:
 def divide(shape: Shape, config: Config, sms: int, is_deterministic: bool, needs_one_head: bool) -> Schedule:
     """A tile that takes a group's heads together writes dK and dV once, and needs no scratch for them."""
     n_blocks = Blocks.total(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
-    seen_queries = min(shape.q_length, shape.seen_keys * cdiv(shape.q_length, max(shape.k_length, 1)))
+    seen_queries = _seen_queries(shape)
     steps, is_triangular = cdiv(seen_queries, config.block_m), shape.is_uneven and seen_queries == shape.q_length
 
     def time(heads: int) -> float:
@@ -122,4 +141,4 @@ def divide(shape: Shape, config: Config, sms: int, is_deterministic: bool, needs
     least = _ORDERED_HEADS if is_ordered or heads_per_tile == shape.group > 1 else min(two_rounds, _ORDERED_HEADS)
     heads_at_once = max(fit_l2, least) if is_triangular or is_ordered else 1
     is_ascending = shape.is_uneven and not (is_triangular or is_ordered or shape.is_listed)
-    return Schedule(min(sms, tiles), tiles, heads_per_tile, heads_at_once, is_ordered, is_ascending)
+    return Schedule(min(sms, tiles), tiles, *Divisor.of(heads_per_tile), heads_at_once, is_ordered, is_ascending)

@@ -82,7 +82,7 @@ def plan_backward(
     views = {name: batched(target, 4) for name, target in targets.items()}
     if dk.numel():
         arguments: dict[str, Any] = {name: batched(addressable(plan, getattr(call, name)), 4) for name in "qkv"}
-        arguments |= {"dout": dout, "counter": plan.counters()}
+        arguments |= {"dout": dout, "counter": plan.counters(), "scale_log2": score_scale(forward) * LOG2_E}
         arguments |= where | scoring(forward) | mods.arguments | schedule._asdict()
         for part, first_slab in heuristics.launches(config):
             own: dict[str, Any] = {"dk": views["dk"], **sums} if part.dk_columns else {}

@@ -1,1 +1,0 @@
-"""Sparse attention's backward pass."""
