@@ -70,6 +70,15 @@ def standing_for(origin: Stmt) -> Iterator[None]:
         raise KernelError(f"the compiler cannot handle this ({error!r}); please report it", origin.site) from error
 
 
+def rewritten(block: list[Stmt], rewrite: Callable[[Stmt], object]) -> list[Stmt]:
+    """What `rewrite` emits for the block's statements."""
+    with into([]) as result:
+        for stmt in block:
+            with standing_for(stmt):
+                rewrite(stmt)
+    return result
+
+
 def expanded(block: list[Stmt], kind: Any, expand: Callable[[Any], object]) -> list[Stmt]:
     """The block with each statement of this kind, at any depth, replaced by what `expand` emits for it."""
     with into([]) as result:

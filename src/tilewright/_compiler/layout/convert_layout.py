@@ -88,11 +88,7 @@ class _Exchanges:
         return accumulators(loop, self.summed)
 
     def block(self, block: list[Stmt]) -> list[Stmt]:
-        with builder.into([]) as result:
-            for stmt in block:
-                with builder.standing_for(stmt):
-                    self.statement(stmt)
-        return result
+        return builder.rewritten(block, self.statement)
 
     def conflicts(self, stmt: Stmt) -> list[Access]:
         """The accesses, in it or beneath it, that leave their thread."""

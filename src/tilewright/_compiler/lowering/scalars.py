@@ -96,11 +96,7 @@ class Scalars:
             builder.emit(Write(buffer.scope, address, value))
 
     def block(self, statements: list[Stmt]) -> list[Stmt]:
-        with builder.into([]) as lowered:
-            for stmt in statements:
-                with builder.standing_for(stmt):
-                    self.statement(stmt)
-        return lowered
+        return builder.rewritten(statements, self.statement)
 
     def statement(self, stmt: Stmt) -> None:
         match stmt:

@@ -73,11 +73,7 @@ class _Reducers:
         self.shares: dict[Buffer, Buffer] = {}
 
     def block(self, block: list[Stmt]) -> list[Stmt]:
-        with builder.into([]) as result:
-            for stmt in block:
-                with builder.standing_for(stmt):
-                    self.statement(stmt)
-        return result
+        return builder.rewritten(block, self.statement)
 
     def statement(self, stmt: Stmt) -> None:
         if isinstance(stmt, Fill) and stmt.target.buffer.reduces and stmt.target.is_whole:

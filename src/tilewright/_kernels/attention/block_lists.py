@@ -5,6 +5,7 @@ second one lists, for the attention kernel's own tiles, those that are not hidde
 duplicate and no block size but its own.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import tilewright.language as T
@@ -150,7 +151,7 @@ class Tiling(NamedTuple):
         return most if most == HIDDEN or least == FULL else PARTIAL
 
 
-def _touched(first: T.Expr, end: T.Expr, size: T.Expr) -> Any:
+def _touched(first: T.Expr, end: T.Expr, size: T.Expr) -> Iterable[T.Expr]:
     return T.serial(first // positive(size), T.ceildiv(natural(end), positive(size)), unroll=False)
 
 

@@ -3,12 +3,13 @@
 One block would take longer to combine a tile's many splits than all took to make them.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows
 from tilewright._kernels.attention.work import Work
+from tilewright._kernels.common.integers import Size
 from tilewright._kernels.common.softmax import OnlineSoftmax
 
 ROW_MAX, ROW_SUM, SCALE_LOG2, OUT_SCALE = range(4)  # a partial row's statistics
@@ -31,7 +32,7 @@ class Partials(NamedTuple):
     records: T.GlobalTensor
 
     @staticmethod
-    def shapes(count: T.Int, rows: T.Int, columns: T.Int) -> tuple[Any, ...]:
+    def shapes(count: Size, rows: Size, columns: int) -> tuple[tuple[Size | int, ...], ...]:
         return (count, rows, columns), (count, rows, OUT_SCALE + 1), (count, len(Work._fields))
 
     @staticmethod

@@ -39,7 +39,10 @@ class KeyScores:
         # The blocks of queries between these two see all the keys.
         first = T.assume_within(T.max(self.window.first_query(last_key, *lengths), 0), 0)
         end = T.max(self.window.end_query(first_key, *lengths), 0) if last_key < tile.k_length else 0
-        bounds = T.ceildiv(first, self.config.block_m), T.assume_within(end, 0) // self.config.block_m
+        bounds: tuple[T.Int, T.Int] = (
+            T.ceildiv(first, self.config.block_m),
+            T.assume_within(end, 0) // self.config.block_m,
+        )
         if self.scoring.lists is None:
             bounds = steps_left_in(tile, block.arguments.schedule, *bounds)
         self.first_open, self.end_open = [T.uniform(bound) for bound in bounds]

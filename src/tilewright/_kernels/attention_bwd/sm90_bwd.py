@@ -78,12 +78,12 @@ class Consumer:
         return self.count - int(self.config.dq_place == "next_step")
 
     @T.macro
-    def _wait_for_keys(self, kv_stage: T.Expr) -> None:
+    def _wait_for_keys(self, kv_stage: T.Int) -> None:
         T.mbarrier_wait_parity(self.block.values.pipeline.full[kv_stage], self.kv_state.phase)
         self.kv_state.consumer_wait()
 
     @T.macro
-    def _walk(self, tile: KeyTile, kv_stage: T.Expr, acc_dk: T.RegisterTile, acc_dv: T.RegisterTile | None) -> None:
+    def _walk(self, tile: KeyTile, kv_stage: T.Int, acc_dk: T.RegisterTile, acc_dv: T.RegisterTile | None) -> None:
         block, config, scores = self.block, self.config, KeyScores(self.block, tile, self.index)
         keys, values, is_first = block.keys.tiles[kv_stage], block.values.tiles[kv_stage], T.alloc_var(T.int32, 1)
         self._wait_for_keys(kv_stage)
@@ -162,7 +162,7 @@ class Consumer:
             self.block.douts.pipeline.release_by_warp(do_stage)
 
     @T.macro
-    def _walk_for_dv(self, tile: KeyTile, kv_stage: T.Expr, acc_dv: T.RegisterTile) -> None:
+    def _walk_for_dv(self, tile: KeyTile, kv_stage: T.Int, acc_dv: T.RegisterTile) -> None:
         """Nothing keeps the consumers in step, so one's GEMMs hide the other's arithmetic."""
         block, scores = self.block, KeyScores(self.block, tile, self.index)
         self.kv_state.consumer_wait()

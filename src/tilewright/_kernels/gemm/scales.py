@@ -3,7 +3,7 @@
 One warp of the producer copies them four bytes at a time, by `cp.async`. Unlike TMA, that takes any strides.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.common.parameters import Parameter
@@ -24,8 +24,8 @@ def _strided(name: str) -> Parameter:
 class ScaleArguments(NamedTuple):
     """Each is `[matrices, rows, blocks of k]`, where b's rows are its columns, or its blocks of them."""
 
-    a_scale: Any
-    b_scale: Any
+    a_scale: T.GlobalTensor
+    b_scale: T.GlobalTensor
 
     @staticmethod
     def annotations() -> "ScaleArguments":

@@ -129,7 +129,7 @@ class MainLoop(sm90.MainLoop):
     def _rows_of_scales(self, tile: WorkTile) -> Any:
         """16-bit operands have none."""
 
-    def _load_scales(self, tile: WorkTile, rows: Any, block: T.Int, slot: Slot) -> None:
+    def _load_scales(self, tile: WorkTile, rows: T.RegisterTile, block: T.Int, slot: Slot) -> None:
         """16-bit operands have none."""
 
     @T.macro

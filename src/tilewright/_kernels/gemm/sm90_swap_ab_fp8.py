@@ -3,8 +3,6 @@
 Promotion is that of `sm90_fp8.py`, and gives its bits.
 """
 
-from typing import Any
-
 import tilewright.language as T
 from tilewright._kernels.common.integers import natural
 from tilewright._kernels.common.pipeline import PipelineState, Slot
@@ -63,7 +61,7 @@ class MainLoop(sm90_swap_ab.MainLoop):
         return of_a, of_b
 
     @T.macro
-    def _load_scales(self, tile: WorkTile, rows: Any, block: T.Int, slot: Slot) -> None:
+    def _load_scales(self, tile: WorkTile, rows: T.RegisterTile, block: T.Int, slot: Slot) -> None:
         for tensor, matrix, listed, staged in zip(
             self.scales, (tile.group, 0), rows, (self.a_scales, self.b_scales), strict=True
         ):

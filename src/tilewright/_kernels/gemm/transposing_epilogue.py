@@ -1,7 +1,7 @@
 """The epilogue of swapped operands: bias, gated activation, a row for each token, and perhaps the cast to FP8."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.common.parameters import table
@@ -16,10 +16,10 @@ Element = Callable[[T.Int, T.Int], T.Expr]  # of a row of the weights and a toke
 class Outputs(NamedTuple):
     """`preactivation` is the gate's matrix and that of `up`, and `bias` is `[groups, a's matrices, rows]`."""
 
-    out: Any
-    out_scale: Any
-    preactivation: Any
-    bias: Any
+    out: T.GlobalTensor
+    out_scale: T.GlobalTensor
+    preactivation: T.GlobalTensor | None
+    bias: T.GlobalTensor
 
     @staticmethod
     def of(config: Config) -> "Outputs":

@@ -1,9 +1,10 @@
 """A block's part of a tile, and the scratch in which the parts of a split tile wait to be combined."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.common.divisor import Divisor
+from tilewright._kernels.common.integers import Size
 from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._kernels.mla_decode.config import BLOCK_M
 
@@ -53,7 +54,7 @@ class Partials(NamedTuple):
     records: T.GlobalTensor
 
     @staticmethod
-    def shapes(count: T.Int) -> tuple[Any, ...]:
+    def shapes(count: Size) -> tuple[tuple[Size | int, ...], ...]:
         return (count, BLOCK_M, HEAD_DIM_V), (count, BLOCK_M, 8), (count, TILE + len(Tile._fields))
 
     @staticmethod
