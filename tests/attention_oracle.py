@@ -94,11 +94,13 @@ def _assert_rows_in_fp8(out, exact, q, k, v, **options):
     """Each weight is rounded to E4M3, by at most 2^-4 of itself.
 
     Where a row's terms point one way, their errors may too. Otherwise they add in squares, and the fewer the columns,
-    the more that sum varies.
+    the more that sum varies. The tensor cores also cut each term of a score to 14 bits of the largest, which counts
+    where scores are in the hundreds.
     """
-    terms, _ = oracle(q, k, v, mix=lambda weights, v: (weights.square() @ v.square()).sqrt(), **options)
+    terms, lse = oracle(q, k, v, mix=lambda weights, v: (weights.square() @ v.square()).sqrt(), **options)
     columns, kind, norms = exact.shape[-1], torch.finfo(out.dtype), exact.norm(dim=-1)
-    of_weights = 2**-4 * norms.maximum(terms.norm(dim=-1) * (1 + 3 / columns**0.5))
+    of_scores = 2**-14 * q.shape[-1] ** 0.5 * lse.nan_to_num(neginf=0).mT
+    of_weights = (2**-8 + of_scores**2).sqrt() * norms.maximum(terms.norm(dim=-1) * (1 + 3 / columns**0.5))
     bound = of_weights + kind.eps / 2 * (norms + of_weights + kind.tiny * columns**0.5)
     shares = (out.double() - exact).norm(dim=-1) / bound
     assert (shares <= 1).all(), f"a row's error is {shares.max():.3g} times its bound"
