@@ -67,7 +67,7 @@ def test_a_cache_that_grows_keeps_its_kernel(choices):
 
 
 def test_a_roomy_cache_takes_little_scratch():
-    splits = {tiles: division._decode_splits(tiles, 2**14, 2**13, True, 132) for tiles in range(1, 2000, 37)}
+    splits = {tiles: division._decode_splits(tiles, (8, 128), 2**14, 2**13, True, 132) for tiles in range(1, 2000, 37)}
     assert max(tiles * count for tiles, count in splits.items() if count > 1) <= 8 * 132
 
 

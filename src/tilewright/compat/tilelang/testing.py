@@ -1,5 +1,6 @@
 """Helpers for pytest files. The simulator counts as a Hopper GPU."""
 
+import importlib.util
 import operator
 import random
 import sys
@@ -12,7 +13,6 @@ import torch
 
 from tilewright._runtime.simulation import active_simulation
 from tilewright.compat._hooks.drop_in import not_offered
-from tilewright.compat.tilelang.tvm.testing import requires_package as requires_package
 from tilewright.language._profiler import torch_assert_close as torch_assert_close
 
 __getattr__ = not_offered(__name__)
@@ -43,6 +43,11 @@ requires_cuda_or_cdna = requires_cuda
 requires_rocm = requires_cdna = requires_gfx950 = pytest.mark.skip(reason="needs an AMD GPU")
 requires_metal = pytest.mark.skip(reason="needs an Apple GPU")
 requires_llvm = pytest.mark.skip(reason="needs TVM's CPU backend")
+
+
+def requires_package(*names: str) -> Any:
+    missing = [name for name in names if importlib.util.find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
 
 
 def set_random_seed(seed: int = 42) -> None:
