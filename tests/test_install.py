@@ -80,7 +80,8 @@ def test_the_wheel_is_small_pure_and_typed(wheel):
 
 def test_installed_from_the_wheel(wheel, home):
     link_requirements(wheel, home)
-    pip("--python", home / "bin" / "python", "install", "--no-index", wheel)
+    # Were pip to resolve the requirements, it could write another PyTorch through the links, into our own environment.
+    pip("--python", home / "bin" / "python", "install", "--no-index", "--no-deps", wheel)
     assert_commands_work(home)
 
 
