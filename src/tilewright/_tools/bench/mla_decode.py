@@ -13,6 +13,7 @@ from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._ops.mla_decode import reference
 from tilewright._ops.mla_decode.call import Store
 from tilewright._tools.bench.rig import FLASH_ATTENTION, FLASH_MLA, OURS, Calls, Rig
+from tilewright._tools.bench.sparse import attend_to_rows
 from tilewright._tools.bench.workload import (
     Contest,
     Family,
@@ -42,14 +43,6 @@ def _flash_mla(rig: Rig, q: Tensor, padded_q: Tensor, *paged: Tensor | None, **o
     if peer := rig.real(FLASH_MLA):
         calls["flashmla"] = bound(peer, padded_q)
     return calls
-
-
-def _attend(q: Tensor, keys: Tensor, sink: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """One query's heads over all of `keys`."""
-    scores = q.float() @ keys.float().T * q.shape[-1] ** -0.5
-    lse = scores.logsumexp(-1)
-    total = lse if sink is None else lse.logaddexp(sink)
-    return (scores - total[:, None]).exp() @ keys[:, :HEAD_DIM_V].float(), lse
 
 
 def _contest(flops: int, calls: Calls, q: Tensor, right: Callable[[int, int], tuple[Tensor, Tensor]]) -> Contest:
@@ -84,7 +77,8 @@ def dense(rig: Rig, b: int, s_q: int, h: int, mean_kv: int) -> Contest:
         calls |= {"fa3_unpaged": call, "fa3_unpaged_planned": lambda: call(scheduler_metadata=plan())}
 
     def right(batch: int, token: int) -> tuple[Tensor, Tensor]:
-        return _attend(q[batch, token], keys[table[batch].long()].flatten(0, 2)[: sizes[batch] - s_q + token + 1])
+        rows = keys[table[batch].long()].flatten(0, 2)[: sizes[batch] - s_q + token + 1]
+        return attend_to_rows(q[batch, token], rows, q.shape[-1] ** -0.5)
 
     return _contest(2 * sum(sizes) * s_q * h * (576 + HEAD_DIM_V), calls, q, right)
 
@@ -124,7 +118,7 @@ def sparse(rig: Rig, b: int, s_q: int, h: int, d: int, topk: int, window: int = 
 
     def right(batch: int, token: int) -> tuple[Tensor, Tensor]:
         keys = [reference.unpacked(packed, indices[batch, token].long()) for packed, indices in parts]
-        return _attend(q[batch, token], torch.cat(keys), sink)
+        return attend_to_rows(q[batch, token], torch.cat(keys), d**-0.5, sink)
 
     return _contest(2 * b * s_q * (topk + window) * h * (d + HEAD_DIM_V), calls, q, right)
 

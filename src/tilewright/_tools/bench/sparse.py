@@ -6,13 +6,22 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._tools.bench.rig import FLASH_MLA, Rig
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
 
-_HEAD_DIM_V = 512
 _SCALE = 0.5
 _FEWEST_FLASH_MLA_HEADS = 64  # its users pad fewer heads to this
+
+
+def attend_to_rows(q: Tensor, rows: Tensor, scale: float, sink: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """MLA's `out` and `lse` in float32, from a query's heads and its rows. Both may have an axis of queries."""
+    scores = q.float() @ rows.float().mT * scale
+    lse = scores.logsumexp(-1)
+    total = lse if sink is None else lse.logaddexp(sink)
+    return (scores - total[..., None]).exp() @ rows[..., :HEAD_DIM_V].float(), lse
 
 
 def sparse(rig: Rig, s_q: int, s_kv: int, topk: int, h: int, d: int) -> Contest:
@@ -30,16 +39,13 @@ def sparse(rig: Rig, s_q: int, s_kv: int, topk: int, h: int, d: int) -> Contest:
         out, *others = call()
         require_finite([out])
         queries = spread(s_q, 16)
-        rows = kv[indices[queries, 0].long(), 0].float()
-        scores = q[queries].float() @ rows.mT * _SCALE
-        total = scores.logsumexp(-1)
-        weights = (scores - total.logaddexp(sink)[..., None]).exp()
-        yield out[queries], weights @ rows[..., :_HEAD_DIM_V]
+        right, lse = attend_to_rows(q[queries], kv[indices[queries, 0].long(), 0], _SCALE, sink)
+        yield out[queries], right
         if others:
-            yield others[1][queries], total
+            yield others[1][queries], lse
 
     adapters: dict[str, Any] = {"flashmla": lambda results: [results[0][:, :h]]}
-    return Contest(2 * s_q * topk * h * (d + _HEAD_DIM_V), calls, sample, q.dtype, adapters)
+    return Contest(2 * s_q * topk * h * (d + HEAD_DIM_V), calls, sample, q.dtype, adapters)
 
 
 def _sizes(s_q: int, s_kv: int, topk: int, h: int, d: int) -> Sizes:

@@ -19,6 +19,7 @@ from tilewright._tools.bench.flex import document_lengths, pytorch_flex
 from tilewright._tools.bench.gradients import Definition, backward_of
 from tilewright._tools.bench.patterns import Pattern
 from tilewright._tools.bench.rig import OURS, Calls, Rig, prepared
+from tilewright._tools.bench.sparse import attend_to_rows
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
 
 _FA3_ADVICE = "Its backward pass comes with a build from FlashAttention's `hopper` folder."
@@ -193,13 +194,6 @@ def backward(
     return Contest(5 * b * sum(map(pairs, lengths)) * h * (d + d_v), _calls(rig, problem), sample, q.dtype)
 
 
-def _sparse_forward(q: Tensor, keys: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
-    """`out` and `lse` in float32, from each query's gathered rows."""
-    scores = q.float() @ keys.float().mT * q.shape[-1] ** -0.5
-    lse = scores.logsumexp(-1)
-    return (scores - lse.logaddexp(sink)[..., None]).exp() @ keys[..., :HEAD_DIM_V].float(), lse
-
-
 def sparse_backward(rig: Rig, s_q: int, s_kv: int, topk: int, h: int, d: int) -> Contest:
     q, kv, dout, scale = rig.randn(s_q, h, d), rig.randn(s_kv, d), rig.randn(s_q, h, HEAD_DIM_V), d**-0.5
     sink, indices = rig.randn(h, dtype=torch.float32), torch.rand(s_q, s_kv, device=rig.device).topk(topk).indices.int()
@@ -209,7 +203,9 @@ def sparse_backward(rig: Rig, s_q: int, s_kv: int, topk: int, h: int, d: int) ->
 
     def cudnn_frontend(library: Any) -> Callable[[], Any]:
         """It has no forward kernel for Hopper."""
-        parts = [_sparse_forward(x, kv[rows], sink) for x, rows in zip(q.split(64), indices.split(64), strict=True)]
+        parts = [
+            attend_to_rows(x, kv[rows], scale, sink) for x, rows in zip(q.split(64), indices.split(64), strict=True)
+        ]
         out, lse = map(torch.cat, zip(*parts, strict=True))
         arguments = q, kv, out.to(q.dtype), dout, lse, sink, indices
         return lambda: list(library.sparse_attention_backward_wrapper(*arguments, softmax_scale=scale).values())
@@ -221,7 +217,7 @@ def sparse_backward(rig: Rig, s_q: int, s_kv: int, topk: int, h: int, d: int) ->
     def sample(call: Callable[[], Any]) -> Samples:
         require_finite(gradients := call()[:2])
         some = q[rows := spread(s_q, 16)].float().requires_grad_()
-        out, _ = _sparse_forward(some, kv[indices[rows]], sink)
+        out, _ = attend_to_rows(some, kv[indices[rows]], scale, sink)
         return [(gradients[0][rows], torch.autograd.grad(out, some, dout[rows].float())[0])]
 
     return Contest(2 * s_q * topk * h * (3 * d + 2 * HEAD_DIM_V), calls, sample, q.dtype)
