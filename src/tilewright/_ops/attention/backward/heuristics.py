@@ -34,10 +34,14 @@ def _compiled_dims(shape: Shape) -> tuple[int, int]:
     return head_dim, head_dim_v
 
 
+def _is_lean(shape: Shape) -> bool:
+    return shape.functions == Functions() and not shape.is_listed
+
+
 def _block_m(shape: Shape, is_deterministic: bool) -> int:
     """As many queries as the registers hold scores for."""
     head_dim, head_dim_v = _compiled_dims(shape)
-    is_lean = shape.functions == Functions() and not shape.is_listed
+    is_lean = _is_lean(shape)
     if max(head_dim, head_dim_v) > _MOST_OF_ONE:
         return 16
     if head_dim + head_dim_v > MOST_COLUMNS or max(head_dim, head_dim_v) > 192:
@@ -61,19 +65,19 @@ def _seen_queries(shape: Shape) -> int:
     return min(shape.q_length, shape.seen_keys * cdiv(shape.q_length, max(shape.k_length, 1)))
 
 
-def _turn(shape: Shape, is_deterministic: bool) -> Turn:
+def _turn(shape: Shape, block_m: int, is_deterministic: bool) -> Turn:
     """Turns pay on long tiles only, since a tile's last dQ then runs alone. Ordered sums would wait for it, too."""
-    if shape.functions != Functions() or shape.is_listed or is_deterministic:
+    if not _is_lean(shape) or is_deterministic:
         return "none"
     widest, queries = max(_compiled_dims(shape)), _seen_queries(shape) // (2 if shape.is_uneven else 1)
     if widest <= SLAB:
         return "scores" if queries >= 1200 else "none"
-    return "softmax" if widest <= 128 and _block_m(shape, is_deterministic) == 64 and queries >= 900 else "none"
+    return "softmax" if widest <= 128 and block_m == 64 and queries >= 900 else "none"
 
 
 def base_config(shape: Shape, is_deterministic: bool) -> Config:
     (head_dim, head_dim_v), block_m = _compiled_dims(shape), _block_m(shape, is_deterministic)
-    turn, is_narrow = _turn(shape, is_deterministic), max(head_dim, head_dim_v) <= SLAB
+    turn, is_narrow = _turn(shape, block_m, is_deterministic), max(head_dim, head_dim_v) <= SLAB
     return Config(
         dtype=shape.dtype,
         head_dim=head_dim,
