@@ -17,9 +17,8 @@ _GRAPH_SETS = 256  # a serving engine captures about 50 graphs
 
 _sets: dict[tuple[torch.device, int], torch.Tensor] = {}
 _graph_sets: dict[tuple[torch.device, int, int], torch.Tensor] = {}
-_unclaimed: dict[
-    torch.device, Iterator[torch.Tensor]
-] = {}  # set aside for graphs, since a capture's memory is not kept
+# Set aside for graphs, since a capture's memory is not kept.
+_unclaimed: dict[torch.device, Iterator[torch.Tensor]] = {}
 
 
 def counters(device: torch.device) -> torch.Tensor:

@@ -7,6 +7,7 @@ from tilewright._kernels.common.parameters import BOOL, INT, Parameter
 from tilewright._kernels.gemm.config import Config
 from tilewright._kernels.gemm.epilogue import Fused, adding
 from tilewright._kernels.gemm.scheduler import SCHEDULERS, Problem, Scheduler
+from tilewright._kernels.gemm.stream_k import StreamArguments
 
 
 def matrices(name: str, rows: T.Int, columns: T.Int, dtype: str) -> Parameter:
@@ -34,6 +35,7 @@ class Arguments(NamedTuple):
     out: T.GlobalTensor
     add: Any
     groups: Any
+    stream: Any
     alignment: T.Expr = INT
     blocks: T.Expr = INT
     raster_m: T.Expr = INT
@@ -49,13 +51,14 @@ class Arguments(NamedTuple):
             out=matrices("out", m, T.dynamic("padded_n"), config.out_dtype),
             add=_addend(config, m) if config.loads_addend else None,
             groups=None if config.grouping.is_dense else T.Tensor(T.dynamic("groups"), "int32", aligned=False),
+            stream=StreamArguments.of(config) if config.tiling.stream_k else None,
         )
 
     def scheduler(self, config: Config) -> Scheduler:
         n, k = self.b.shape[1:] if config.b_k_major else reversed(self.b.shape[1:])
         out_matrices, m, _ = self.out.shape
         problem = Problem(m, n, k, self.groups, self.alignment, self.b.shape[0], out_matrices, self.raster_m)
-        return SCHEDULERS[config.grouping](config, problem)
+        return SCHEDULERS[config.grouping](config, problem, self.stream)
 
     def adding(self, config: Config) -> Fused | None:
         return None if self.add is None else adding(config, self.add)

@@ -35,6 +35,7 @@ class Tiling(NamedTuple):
     cluster_split_k: bool = False  # the splits of k go to the blocks of a cluster, and not one after the other
     out_panels: int = 2  # of the epilogue's staging, for each consumer
     panel_rows: int = 64  # with swapped operands, the tokens in such a panel
+    stream_k: bool = False  # a last wave that would leave the GPU part empty is shared out by steps of k
 
     @property
     def block_m(self) -> int:
@@ -90,9 +91,10 @@ class Config(NamedTuple):
     def loads_addend(self) -> bool:
         return self.add not in ("", "in place")
 
-    @property
-    def split_k_unit(self) -> int:
-        return SPLIT_K_BYTES // self.operand_bytes
+    def split_size(self, k: T.Int) -> T.Int:
+        """Of all splits of k but the last."""
+        unit = SPLIT_K_BYTES // self.operand_bytes
+        return T.ceildiv(k, unit * self.k_splits) * unit
 
     @property
     def cluster(self) -> int:

@@ -6,6 +6,7 @@ import tilewright.language as T
 from tilewright._kernels.common.pipeline import PingPong, Pipeline, PipelineState, Registers
 from tilewright._kernels.gemm.config import Config
 from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
+from tilewright._kernels.gemm.stream_k import Handover
 
 
 class MainLoop(Protocol):
@@ -13,6 +14,7 @@ class MainLoop(Protocol):
 
     pipeline: Pipeline
     ping_pong: PingPong
+    handover: Handover  # only under stream-K
 
     def iterations(self, k_begin: T.Int, k_end: T.Int) -> T.Int:
         """The stages that this range of k takes."""
@@ -90,7 +92,11 @@ def run(config: Config, scheduler: Scheduler, loop: MainLoop, epilogue: Epilogue
             elif may_lack_rows and tile.row + first_row >= tile.row_end:
                 _sit_out(loop, state, tile)
             else:
-                epilogue.store(consumer, tile, first_row, loop.mma(state, tile, consumer, first_row))
+                acc = loop.mma(state, tile, consumer, first_row)
+                if tile.suspends:
+                    loop.handover.give(tile.row_end - tile.row, first_row, acc)
+                else:
+                    epilogue.store(consumer, tile, first_row, acc)
             is_own_tile = not is_own_tile
         epilogue.consumer_tail()
 

@@ -8,6 +8,7 @@ import tilewright.language as T
 from tilewright._kernels.common.integers import natural, positive
 from tilewright._kernels.gemm import grouping
 from tilewright._kernels.gemm.config import WIDTH_STEP, Config
+from tilewright._kernels.gemm.stream_k import Piece, RoundRobin, StreamArguments, StreamK
 
 TILE_FIELDS = 4  # of an entry in the table of `NGrouped`
 
@@ -23,6 +24,8 @@ class WorkTile(NamedTuple):
     k_end: T.Int
     shares_b: T.Bool = True  # with the other block of a cluster that multicasts b
     column_end: T.Int = 0  # where operands are swapped, and tiles differ in width
+    resumes: T.Bool = False  # see `Piece`
+    suspends: T.Bool = False
 
 
 @dataclass
@@ -40,24 +43,45 @@ class Problem:
 
 
 class Scheduler:
-    """Persistent: a block, or a cluster, takes every so-manieth tile, through all groups. This one has one group."""
+    """Persistent: the blocks, or the clusters, share out the tiles of all groups. This one has one group."""
 
-    def __init__(self, config: Config, problem: Problem) -> None:
-        self.config, self.problem = config, problem
+    def __init__(self, config: Config, problem: Problem, stream: StreamArguments | None = None) -> None:
+        self.config, self.problem, self.stream = config, problem, stream
         self.alignment, tiling = T.max(problem.alignment, 1), config.tiling
         self.height, self.width = tiling.block_m * tiling.cluster_m, tiling.block_n * tiling.cluster_n
 
     @T.macro
     def tiles(self) -> Iterator[WorkTile]:
         tiles_n, raster = T.ceildiv(self.problem.n, self.width), T.max(self.problem.raster_m // self.height, 1)
-        index = T.alloc_var("int32", T.get_block_binding() // self.config.cluster)
+        deal, first = self._deal(), T.alloc_var("int32")
         for group in self.groups():
-            tiles_m = T.ceildiv(T.assume_within(group.row_end - group.row, 0), self.height)
-            while index < tiles_m * tiles_n:
-                row, column = self._corner(*_rasterize(T.assume_within(index, 0), tiles_m, tiles_n, raster))
-                index += T.get_grid_extent() // self.config.cluster
-                yield from self.resolve(group._replace(row=group.row + row, column=column))
-            index -= tiles_m * tiles_n
+            tiles_m = self._tiles_m(group)
+            while deal.index < first + tiles_m * tiles_n:
+                piece = deal.take()
+                row, column = self._corner(*_rasterize(natural(piece.index - first), tiles_m, tiles_n, raster))
+                yield from self.resolve(self._cut(group._replace(row=group.row + row, column=column), piece))
+            first += tiles_m * tiles_n
+
+    def _deal(self) -> RoundRobin:
+        if self.stream is None:
+            return RoundRobin(self.config)
+        return StreamK(self.config, self.stream, self.problem.k, self._count_tiles)
+
+    @T.macro
+    def _count_tiles(self) -> T.Int:
+        tiles_m = T.alloc_var("int32")
+        for group in self.groups():
+            tiles_m += self._tiles_m(group)
+        return tiles_m * T.ceildiv(self.problem.n, self.width)
+
+    def _tiles_m(self, group: WorkTile) -> T.Int:
+        return T.ceildiv(natural(group.row_end - group.row), self.height)
+
+    def _cut(self, tile: WorkTile, piece: Piece) -> WorkTile:
+        if self.stream is None:
+            return tile
+        k_end = T.min(piece.k_end, tile.k_end)
+        return tile._replace(k_begin=piece.k_begin, k_end=k_end, resumes=piece.resumes, suspends=piece.suspends)
 
     def _corner(self, tile_m: T.Int, tile_n: T.Int) -> tuple[T.Int, T.Int]:
         """Of this block's part of a cluster's tile."""
@@ -81,15 +105,18 @@ class Batched(Scheduler):
 
     @T.macro
     def tiles(self) -> Iterator[WorkTile]:
-        problem, cluster = self.problem, self.config.cluster
+        problem, deal = self.problem, self._deal()
         tiles_m, tiles_n = T.ceildiv(problem.m, self.height), T.ceildiv(problem.n, self.width)
-        per_matrix, raster = T.assume_within(tiles_m * tiles_n, 1), T.max(problem.raster_m // self.height, 1)
-        index = T.alloc_var("int32", T.get_block_binding() // cluster)
-        while index < problem.out_matrices * per_matrix:
-            current = T.assume_within(index, 0)
-            row, column = self._corner(*_rasterize(current % per_matrix, tiles_m, tiles_n, raster))
-            index += T.get_grid_extent() // cluster
-            yield from self.resolve(WorkTile(current // per_matrix, row, problem.m, column, 0, problem.k))
+        per_matrix, raster = positive(tiles_m * tiles_n), T.max(problem.raster_m // self.height, 1)
+        while deal.index < self._count_tiles():
+            piece = deal.take()
+            row, column = self._corner(*_rasterize(piece.index % per_matrix, tiles_m, tiles_n, raster))
+            tile = WorkTile(piece.index // per_matrix, row, problem.m, column, 0, problem.k)
+            yield from self.resolve(self._cut(tile, piece))
+
+    def _count_tiles(self) -> T.Int:
+        problem = self.problem
+        return problem.out_matrices * T.ceildiv(problem.m, self.height) * T.ceildiv(problem.n, self.width)
 
 
 class BatchSums(Batched):

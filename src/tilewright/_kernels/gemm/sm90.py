@@ -6,6 +6,7 @@ Every element is the same chain of `wgmma` steps whatever the tiling, so a row's
 from typing import Any
 
 import tilewright.language as T
+from tilewright._kernels.common.integers import positive
 from tilewright._kernels.common.pipeline import PingPong, Pipeline, PipelineState
 from tilewright._kernels.gemm import roles
 from tilewright._kernels.gemm.arguments import Arguments
@@ -13,6 +14,7 @@ from tilewright._kernels.gemm.config import Config
 from tilewright._kernels.gemm.epilogue import make_epilogue
 from tilewright._kernels.gemm.operand import Operand
 from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
+from tilewright._kernels.gemm.stream_k import Handover
 
 
 def gemm(config: Config) -> T.Program:
@@ -47,6 +49,9 @@ class MainLoop:
         )
         self.pipeline = Pipeline(stages, *self._arrivals(), cluster=2 if multicast else 1)
         self.ping_pong = PingPong(tiling.consumers if tiling.ping_pong else 1)
+        self.k = arguments.a.shape[2 if config.a_k_major else 1]
+        if tiling.stream_k:
+            self.handover = Handover(config, arguments.stream)
 
     def _arrivals(self) -> tuple[int, int]:
         """Those that empty a stage, and those that fill it."""
@@ -92,8 +97,8 @@ class MainLoop:
 
     def _in_stacks(self, k: T.Int) -> tuple[T.Int, T.Int, T.Int]:
         """For a k that runs through whole stacks: the matrix of a, that of b, and the k within them."""
-        block_k, length = self.tiling.block_k, self.tensors[0].shape[2 if self.config.a_k_major else 1]
-        k, padded = T.assume_within(k, 0), T.assume_within(T.ceildiv(length, block_k) * block_k, 1)
+        block_k = self.tiling.block_k
+        k, padded = T.assume_within(k, 0), T.assume_within(T.ceildiv(self.k, block_k) * block_k, 1)
         return k // padded, k // padded, k % padded
 
     @T.macro
@@ -101,21 +106,40 @@ class MainLoop:
         shape = self.tiling.warpgroup_m, self.tiling.block_n
         acc = T.alloc_fragment(shape, "float32", layout=T.wgmma_layout(shape))
         if self.config.serial_k_splits == 1:
-            self._accumulate(state, self.iterations(*self._own_k(tile)), consumer, first_row, acc)
+            if tile.resumes:
+                self.handover.take(tile.row_end - tile.row, first_row, acc)
+            self._accumulate(state, self.iterations(*self._own_k(tile)), consumer, first_row, acc, not tile.resumes)
             return acc
         total = T.alloc_fragment(shape, "float32", layout=T.wgmma_layout(shape))
-        T.fill(total, -0.0)  # adding to this changes no bit
-        for split in T.serial(self.config.k_splits, unroll=False):
-            self._accumulate(state, self.iterations(*self._split(tile, split)), consumer, first_row, acc)
+        if tile.resumes:
+            self.handover.take(tile.row_end - tile.row, first_row, total)
+        else:
+            T.fill(total, -0.0)  # adding to this changes no bit
+        size = positive(self.config.split_size(self.k))
+        end = T.ceildiv(tile.k_end, size) if tile.suspends else self.config.k_splits
+        for split in T.serial(tile.k_begin // size, end, unroll=False):
+            self._accumulate(state, self.iterations(*self._split(split)), consumer, first_row, acc)
             for i, j in T.Parallel(*shape):
                 total[i, j] += acc[i, j]
         return total
 
     @T.macro
-    def _accumulate(self, state: PipelineState, iterations: T.Int, consumer: T.Int, first_row: T.Int, acc: Any) -> None:
+    def _accumulate(
+        self,
+        state: PipelineState,
+        iterations: T.Int,
+        consumer: T.Int,
+        first_row: T.Int,
+        acc: Any,
+        clears: T.Bool = True,
+    ) -> None:
         self.ping_pong.wait(consumer)
-        previous = T.alloc_var("int32")
-        for iteration in T.serial(iterations, unroll=False):
+        # Behind a loop that could run no time at all, ptxas would serialise a `wgmma` that goes on from loaded sums.
+        previous, peeled = T.alloc_var("int32"), int(self.tiling.stream_k)
+        if peeled:
+            previous = state.consumer_wait()
+            self._start_products(previous, first_row, acc, clears)
+        for iteration in T.serial(peeled, iterations, unroll=False):
             stage = state.consumer_wait()
             T.wait_wgmma(self._start_products(stage, first_row, acc, iteration == 0))
             if iteration > 0:
@@ -134,13 +158,12 @@ class MainLoop:
         return 1
 
     @T.macro
-    def _split(self, tile: WorkTile, number: T.Int) -> tuple[T.Int, T.Int]:
+    def _split(self, number: T.Int) -> tuple[T.Int, T.Int]:
         """Where one split of k begins and ends."""
-        unit = self.config.split_k_unit
-        size = T.ceildiv(tile.k_end, unit * self.config.k_splits) * unit
-        return number * size, T.min((number + 1) * size, tile.k_end)
+        size = self.config.split_size(self.k)
+        return number * size, T.min((number + 1) * size, self.k)
 
     def _own_k(self, tile: WorkTile) -> tuple[T.Int, T.Int]:
         if self.tiling.cluster_split_k:
-            return self._split(tile, T.block_rank_in_cluster())
+            return self._split(T.block_rank_in_cluster())
         return tile.k_begin, tile.k_end

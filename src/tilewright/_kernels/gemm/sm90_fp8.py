@@ -75,14 +75,21 @@ class MainLoop(sm90.MainLoop):
 
     @T.macro
     def _accumulate(
-        self, state: PipelineState, iterations: T.Int, consumer: T.Int, first_row: T.Int, acc: T.RegisterTile
+        self,
+        state: PipelineState,
+        iterations: T.Int,
+        consumer: T.Int,
+        first_row: T.Int,
+        acc: T.RegisterTile,
+        clears: T.Bool = True,
     ) -> None:
         """A stage's last promotion waits for the next turn of the loop. There it hides the arithmetic that starts
         the next `wgmma`s, which would else stand between them and leave the tensor cores idle."""
         config = self.config
         partials = [Partial(config) for _ in T.static_range(config.scale_blocks)]
         last_corner = acc.shape[0] - 64, acc.shape[1] - config.partial_n
-        T.clear(acc)
+        if clears:
+            T.clear(acc)
         if iterations > 0:
             self._sum_stage(state.consumer_wait(), first_row, partials, acc)
             for _ in T.serial(iterations - 1, unroll=False):
@@ -127,7 +134,13 @@ class StripLoop(MainLoop):
 
     @T.macro
     def _accumulate(
-        self, state: PipelineState, iterations: T.Int, consumer: T.Int, first_row: T.Int, acc: T.RegisterTile
+        self,
+        state: PipelineState,
+        iterations: T.Int,
+        consumer: T.Int,
+        first_row: T.Int,
+        acc: T.RegisterTile,
+        clears: T.Bool = True,
     ) -> None:
         a, left, right = (
             T.alloc_fragment((64, SCALE_BLOCK), self.config.dtype),
@@ -151,7 +164,8 @@ class StripLoop(MainLoop):
             T.wait_wgmma(0)
             self.release(stage)
 
-        T.clear(acc)
+        if clears:
+            T.clear(acc)
         if iterations > 0:
             sum_stage(is_first=True)
             for _ in T.serial(iterations - 1, unroll=False):

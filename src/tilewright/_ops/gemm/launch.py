@@ -14,6 +14,8 @@ from tilewright._kernels.gemm.sm90_gated_fp8 import gated_fp8_gemm
 from tilewright._kernels.gemm.sm90_gather_k import gathering_gemm
 from tilewright._kernels.gemm.sm90_swap_ab import swapped_gemm
 from tilewright._kernels.gemm.sm90_swap_ab_fp8 import swapped_fp8_gemm
+from tilewright._kernels.gemm.stream_k import FLAGS_PER_BLOCK, handover_shape
+from tilewright._ops import counters
 from tilewright._ops.gemm.call import Call, has_column_scales, whole_scales
 from tilewright._ops.gemm.heuristics import UNTILED, Shape, cache_hints, choose, clusters_needed, k_splits
 from tilewright._ops.plan import Plan
@@ -64,16 +66,18 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
         shape = shape._replace(k=k * cdiv(len(b), len(targets)), groups=len(targets))
     config = kind._replace(tiling=tiling or choose(kind, shape, plan.sms, is_capped=plan.options.sm_limit > 0))
     optional = {name: tensor for name, tensor in {"add": add, "groups": groups}.items() if tensor is not None}
+    blocks = _blocks(plan, config, shape)
     plan.launch(
         gemm_kernel(config),
         a=a,
         b=b,
         out=targets,
         alignment=call.alignment,
-        blocks=_blocks(plan, config, shape),
+        blocks=blocks,
         **cache_hints(config, shape, plan.sms)._asdict(),
         **optional,
         **scales,
+        **_stream_arguments(plan, config, shape, blocks),
     )
     if target is not out:
         plan.copy(target[..., :n], out)
@@ -127,6 +131,14 @@ def operand(plan: Plan, tensor: Tensor, orders: tuple[bool, ...]) -> tuple[Tenso
 def _blocks(plan: Plan, config: Config, shape: Shape) -> int:
     clusters = clusters_needed(config, shape)
     return clusters * config.cluster if config.tiling.cluster_split_k else persistent_blocks(plan, config, clusters)
+
+
+def _stream_arguments(plan: Plan, config: Config, shape: Shape, blocks: int) -> dict[str, Tensor | None]:
+    if not config.tiling.stream_k:
+        return {}
+    if clusters_needed(config, shape) * config.cluster <= blocks or blocks * FLAGS_PER_BLOCK > counters.COUNT:
+        return {"sums": None, "flags": None}
+    return {"sums": plan.scratch((blocks, *handover_shape(config)), torch.float32), "flags": plan.counters()}
 
 
 def persistent_blocks(plan: Plan, config: Config, clusters: int) -> int:
