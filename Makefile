@@ -9,6 +9,7 @@ demo: $(READY)
 	$(BIN)/tilewright demo
 
 test: lint
+	$(BIN)/python -m compileall -q src  # many tests start a process, which may not be allowed to keep bytecode
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
 test-all: lint

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # at its default, the collector spends much of the time on PyTorch and the kept kernels
 
 
 def pytest_configure(config):
@@ -32,6 +34,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("nvrtc") and sys.platform != "linux":
         pytest.skip("needs NVRTC")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """What earlier files have imported and compiled stays, so no later collection needs to walk it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
