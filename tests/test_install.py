@@ -1,6 +1,7 @@
 """The package as a user gets it: installed in a new environment, and run outside the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -72,8 +73,9 @@ def assert_commands_work(home):
 
 def test_the_wheel_is_small_pure_and_typed(wheel):
     assert wheel.name.endswith("-py3-none-any.whl") and wheel.stat().st_size < 1_000_000
-    sources = {str(path.relative_to(ROOT / "src")) for path in (ROOT / "src").rglob("*.py")}
-    sources |= {f"tilewright/_examples/{path.name}" for path in (ROOT / "examples").glob("*.*")}
+    texts = {str(path.relative_to(ROOT / "src")): path.read_text() for path in (ROOT / "src").rglob("*.py")}
+    used_examples = re.findall(r'\bexample\("(\w+)"\)', "".join(texts.values()))
+    sources = {*texts, *(f"tilewright/_examples/{stem}.py" for stem in used_examples)}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == {*sources, "tilewright/py.typed"}
 

@@ -1,4 +1,4 @@
-"""The tutorials of `examples/`, which the wheel ships."""
+"""The tutorials that the demo and the benchmark run. `pyproject.toml` lists them for the wheel."""
 
 import runpy
 from functools import cache
