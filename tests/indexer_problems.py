@@ -3,22 +3,14 @@
 import math
 from dataclasses import dataclass
 
-import pytest
 import torch
+from attention_oracle import ints
 
 import tilewright as tw
 
 E4M3 = torch.float8_e4m3fn
 UNWRITTEN = 12288.0  # exact in every type of score, and no score of these problems
 EXTREMES = -(2**31), -70, -1, 2**30, 2**31 - 1
-
-
-def ints(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
-
-
-def seeds(in_ci, in_all):
-    return [*range(in_ci), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(in_ci, in_all))]
 
 
 def packed(keys, scales, page_size):

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
+from attention_oracle import ints
 from torch import Tensor
 
 E4M3 = torch.float8_e4m3fn
 GARBAGE = [-1, -(2**31), -123456, 2**31 - 1, 2147480000]
 PACKED = {656: (576, 512, 128), 528: (512, 512, 128), 584: (512, 448, 64)}  # bytes: size, codes, codes to a scale
-
-
-def ints(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
 
 
 def garbage(*shape):

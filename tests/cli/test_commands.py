@@ -1,22 +1,16 @@
 """The command itself, and `demo`, `info`, `warm` and `cache`."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-from programs import start
+from programs import python, start
 
 import tilewright as tw
 from tilewright._cli import demo, warm
 from tilewright._cli.app import COMMANDS
 from tilewright._ops import warmup
 from tilewright._runtime import cache, nvrtc
-
-needs_nvrtc = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 
 
 @pytest.fixture
@@ -25,11 +19,9 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def in_a_new_process(*words, program=("-m", "tilewright")):
+def in_a_new_process(*words):
     """This process may hold a kernel in memory already, and would then not write it to the cache."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(tw.__file__).parents[1]), *sys.path])}
-    command = [sys.executable, *program, *words]
-    return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return python("-m", "tilewright", *words).stdout
 
 
 def test_help_lists_every_command(tilewright):
@@ -128,7 +120,7 @@ def test_warm_needs_a_cache_that_it_can_write(tilewright, folder):
     assert ended.status == 1 and cache.CACHE_VARIABLE in ended.err
 
 
-@needs_nvrtc
+@pytest.mark.nvrtc
 def test_warm_fails_if_it_cannot_store_its_kernels(tilewright, folder, monkeypatch):
     monkeypatch.setattr(cache, "write", lambda path, binary: None)
     ended = tilewright("warm", "matmul")
@@ -160,7 +152,7 @@ def test_a_killed_process_leaves_no_worker():
         process.communicate(timeout=60)  # the workers hold the pipes open for as long as they live
 
 
-@needs_nvrtc
+@pytest.mark.nvrtc
 def test_warm_fills_the_cache_and_clear_empties_it(tilewright, folder):
     assert "2 kernels, 2 new" in in_a_new_process("warm", "matmul", "dtype=bf16,fp16", "--jobs", "2")
     (folder / "notes.txt").write_text("not ours")
@@ -186,5 +178,5 @@ from tilewright._tools.demo import EXAMPLES
 for name in "tw.matmul", "tw.attention", "tw.sparse_attention":
     EXAMPLES[name].rehearse(torch.device("cuda"))
 """
-    in_a_new_process(program=("-c", calls))
+    python("-c", calls)
     assert cache.entries() == warmed

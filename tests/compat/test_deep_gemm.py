@@ -4,6 +4,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from attention_oracle import ints
 
 import tilewright as tw
 from tilewright.compat import deep_gemm
@@ -35,10 +36,6 @@ def small(*shape, device="cpu", dtype=BF16):
 
 def nans(*shape, device="cpu", dtype=BF16):
     return torch.full(shape, torch.nan, dtype=dtype, device=device)
-
-
-def ints(values, device="cpu"):
-    return torch.tensor(list(values), dtype=torch.int32, device=device)
 
 
 def product(a, b):
@@ -115,7 +112,7 @@ def test_m_contiguous(anywhere, prefix_sums, alignment, order):
         rows = slice(starts[group], starts[group] + size)
         a[rows], labels[rows] = small(size, k), group
         expected[rows] = product(a[rows], b[group])
-    layout = ints(map(sum, zip(starts, sizes, strict=False)), anywhere) if prefix_sums else labels
+    layout = ints([*map(sum, zip(starts, sizes, strict=False))], anywhere) if prefix_sums else labels
     function = getattr(deep_gemm, f"m_grouped_bf16_gemm_{order}_contiguous")
     weights = b.mT.contiguous() if order == "nt" else b
     function(a, weights, d, layout, use_psum_layout=prefix_sums, ensure_zero_padding=True)

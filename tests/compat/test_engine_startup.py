@@ -2,15 +2,13 @@
 
 import logging
 import random
-import subprocess
-import sys
 import tomllib
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from programs import ROOT, python
 
 import tilewright as tw
 from tilewright._runtime.kernel import is_cached
@@ -141,14 +139,13 @@ def test_wrapping_twice_is_wrapping_once():
 
 
 def test_the_entry_points_import_nothing_heavy():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     targets = [project["entry-points"][group]["tilewright"] for group in ("vllm.general_plugins", "sglang.srt.plugins")]
     source = f"""
 import pkgutil, sys
-sys.path.insert(0, {str(Path(tw.__file__).parents[1])!r})
 assert all(callable(pkgutil.resolve_name(target)) for target in {targets})
 assert not {{"torch", "vllm", "sglang"}} & sys.modules.keys()"""
-    subprocess.run([sys.executable, "-c", source], check=True)
+    python("-c", source)
 
 
 @pytest.mark.parametrize(

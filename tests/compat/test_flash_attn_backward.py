@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from attention_gradients import assert_accurate_gradients, gradients
 from attention_oracle import oracle, prefix_sums, randn
+from sampling import slow
 from torch.nn.attention import SDPBackend, activate_flash_attention_impl, restore_flash_attention_impl, sdpa_kernel
 
 import tilewright.compat.sdpa  # noqa: F401
@@ -102,9 +103,7 @@ def plain_sdpa(q, k, v, dtype, **options):
 
 
 @pytest.mark.usefixtures("activated")
-@pytest.mark.parametrize(
-    "kind", ["more keys", *(pytest.param(x, marks=pytest.mark.slow) for x in ("fewer keys", "bool", "float"))]
-)
+@pytest.mark.parametrize("kind", ["more keys", *map(slow, ("fewer keys", "bool", "float"))])
 def test_sdpa_arrives_both_ways(device, kind):
     keys = 20 if kind == "fewer keys" else 50
     q, k, v, dout = (randn(1, *shape, 64, device=device) for shape in ((2, 30), (1, keys), (1, keys), (2, 30)))

@@ -1,12 +1,11 @@
 """The drop-in for FlashMLA."""
 
 import math
-import subprocess
-import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
+from programs import python
 from sparse_problems import assert_same_bits, problem
 
 from tilewright.compat import flash_mla
@@ -103,5 +102,4 @@ assert served == {"kernel": 2, "real": 1}, served
 @pytest.mark.gpu
 @pytest.mark.skipif(find_spec("flash_mla") is None, reason="needs `pip install --no-deps sgl-flash-mla==1.0.0`")
 def test_lies_over_the_real_library():
-    result = subprocess.run([sys.executable, "-c", OVER_THE_REAL_LIBRARY], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    python("-c", OVER_THE_REAL_LIBRARY)

@@ -1,13 +1,11 @@
 """The drop-in for FlashMLA's decoding."""
 
-import subprocess
-import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
 from latent_problems import E4M3, dense, ints, sinks, sparse
-from programs import ROOT
+from programs import python
 
 from tilewright.compat import flash_mla
 
@@ -144,6 +142,4 @@ assert served == {"kernel": 3}, served
 @pytest.mark.gpu
 @pytest.mark.skipif(find_spec("flash_mla") is None, reason="needs `pip install --no-deps sgl-flash-mla==1.0.0`")
 def test_lies_over_the_real_library():
-    program = f"import sys\nsys.path.insert(0, {str(ROOT / 'tests')!r})\n{OVER_THE_REAL_LIBRARY}"
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    python("-c", OVER_THE_REAL_LIBRARY)

@@ -9,6 +9,7 @@ from hypothesis import assume, given, settings
 from random_programs.campaign import annotated, architecture_for
 from random_programs.checking import check
 from random_programs.programs import programs, write_program
+from sampling import slow
 
 
 def test_programs_from_hypothesis(device):
@@ -22,9 +23,7 @@ def test_programs_from_hypothesis(device):
     agrees()
 
 
-@pytest.mark.parametrize(
-    "first", [0, 100, 200, *(pytest.param(x, marks=pytest.mark.slow) for x in range(300, 3000, 100))]
-)
+@pytest.mark.parametrize("first", [0, 100, 200, *map(slow, range(300, 3000, 100))])
 def test_seeded_programs(device, first):
     """These are more varied than Hypothesis's, which favours small programs and near repeats."""
     verdicts, compared, unknown = Counter(), 0, 0

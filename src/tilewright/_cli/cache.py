@@ -22,22 +22,22 @@ def _sizes() -> dict[Path, int]:
     return sizes
 
 
-def _unreadable(error: OSError) -> str:
-    return f"cannot read {cache.folder()} ({error.strerror}); set {cache.CACHE_VARIABLE} to another folder"
+def cannot(verb: str, error: OSError) -> str:
+    return f"cannot {verb} {cache.folder()} ({error.strerror}); set {cache.CACHE_VARIABLE} to another folder"
 
 
 def _entries() -> list[Path]:
     try:
         return list(_sizes())
     except OSError as error:
-        fail(_unreadable(error), status=1)
+        fail(cannot("read", error), status=1)
 
 
 def describe_cache() -> str:
     try:
         sizes = _sizes().values()
     except OSError as error:
-        return _unreadable(error)
+        return cannot("read", error)
     return f"{cache.folder()}: {counted(len(sizes), 'kernel')}, {decimal(sum(sizes))}"
 
 

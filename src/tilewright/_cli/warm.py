@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from tilewright._cli.cache import describe_cache
+from tilewright._cli.cache import cannot, describe_cache
 from tilewright._cli.terminal import counted, fail, progress, say
 from tilewright._ops.warmup import OPERATORS, compile_kernels, kernels_for, require_cached
 from tilewright._runtime import cache, nvrtc
@@ -102,7 +102,7 @@ def _require_writable_cache() -> None:
         cache.folder().mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=cache.folder()).close()
     except OSError as error:
-        fail(f"cannot write to {cache.folder()} ({error.strerror}); set {cache.CACHE_VARIABLE} to another folder", 1)
+        fail(cannot("write to", error), status=1)
 
 
 def _usage(operator: str) -> str:

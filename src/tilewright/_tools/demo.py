@@ -81,13 +81,9 @@ def _gradient(rig: Rig, heads: int, length: int, size: int) -> Example:
     return Example(14 * heads * length**2 * size, inputs, *functions)
 
 
-def _page_table(rig: Rig, batch: int, keys: int) -> Tensor:
-    return torch.randperm(batch * keys // _PAGE, dtype=torch.int32).view(batch, -1).to(rig.device)
-
-
 def _paged_step(rig: Rig, batch: int, kv_heads: int, keys: int) -> Example:
     """One new token for each sequence, with four query heads to a key head. PyTorch must gather the pages."""
-    size, table = 128, _page_table(rig, batch, keys)
+    size, table = 128, rig.page_table([keys // _PAGE] * batch)
 
     def pytorch(q: Tensor, *caches: Tensor) -> Tensor:
         by_key_head = q.view(batch, kv_heads, 4, size).transpose(1, 2)
@@ -100,11 +96,12 @@ def _paged_step(rig: Rig, batch: int, kv_heads: int, keys: int) -> Example:
 
 
 def _over_rows(q: Tensor, rows: Tensor) -> Tensor:
+    """This is timed, so unlike the benchmark's reference it stays in the type of its inputs."""
     return (q @ rows.mT * _HEAD_DIM**-0.5).softmax(-1) @ rows[..., :_HEAD_DIM_V]
 
 
 def _latent_attention(rig: Rig, batch: int, heads: int, keys: int) -> Example:
-    table = _page_table(rig, batch, keys)
+    table = rig.page_table([keys // _PAGE] * batch)
 
     def pytorch(q: Tensor, cache: Tensor) -> Tensor:
         return _over_rows(q[:, 0], cache[table].flatten(1, 3))[:, None]

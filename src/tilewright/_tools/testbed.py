@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -27,10 +28,19 @@ def _try_on_meta(call: Callable[[torch.device], object]) -> None:
         call(torch.device("meta"))
 
 
-def pytorch_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def pytorch_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
     """On the axes that `tw.attention` takes."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
+
+
+def is_usable(device: torch.device) -> bool:
+    """After an illegal access, every CUDA call of the process fails."""
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError:
+        return False
+    return True
 
 
 class Testbed:
@@ -55,10 +65,4 @@ class Testbed:
                 load(kernel, self.device)
 
     def is_usable(self) -> bool:
-        """After an illegal access, every CUDA call of the process fails."""
-        try:
-            if not self.is_simulated:
-                torch.cuda.synchronize(self.device)
-        except RuntimeError:
-            return False
-        return True
+        return is_usable(self.device)

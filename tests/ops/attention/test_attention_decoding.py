@@ -4,6 +4,7 @@ import pytest
 import torch
 from attention_oracle import assert_accurate, check_attention, ints, randn
 from attention_problems import LAYOUTS, engine_step, random_problem
+from sampling import slow
 
 import tilewright as tw
 from tilewright._ops import op
@@ -21,9 +22,7 @@ def choices(monkeypatch):
 
 
 @pytest.mark.parametrize("splits", [1, 3])
-@pytest.mark.parametrize(
-    "size", [128, pytest.param(40, marks=pytest.mark.slow), pytest.param(192, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("size", [128, slow(40), slow(192)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_masks_and_scores(device, choices, monkeypatch, layout, size, splits):
     monkeypatch.setattr(division, "_decode_splits", lambda *sizes: splits)

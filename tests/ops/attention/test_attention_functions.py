@@ -8,6 +8,7 @@ import torch
 from attention_oracle import assert_accurate, ints, prefix_sums, randn
 from attention_problems import engine_step
 from flex_problems import by_definition, causal, check_functions, dense, masks, score_mods
+from sampling import seeds
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
 from torch.nn.attention.flex_attention import flex_attention as pytorch_flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -53,7 +54,7 @@ def test_random_functions_in_plain_pytorch(seed):
     check_random_functions(seed, "cpu", [8, 24], 150)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
+@pytest.mark.parametrize("seed", seeds(1, 12))
 def test_random_functions_in_the_simulator(seed):
     with tw.simulate(seed=seed):
         check_random_functions(seed, "cpu", [64, 128], 300)

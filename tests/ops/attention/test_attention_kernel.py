@@ -4,11 +4,12 @@ import pytest
 import torch
 from attention_oracle import E4M3, check_attention, randn
 from attention_problems import random_problem
+from sampling import seeds
 
 HALVES = [torch.float16, torch.bfloat16]
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(x, marks=pytest.mark.slow) for x in range(12, 24))])
+@pytest.mark.parametrize("seed", seeds(12, 24))
 def test_layouts_masks_and_scores(device, seed):
     operands, options = random_problem(seed, device, sizes=[(64, 64)], dtypes=[torch.bfloat16])
     check_attention(*operands, **options)
@@ -20,7 +21,7 @@ def test_head_sizes(device, sizes):
     check_attention(*operands, **options)
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(x, marks=pytest.mark.slow) for x in range(3, 5))])
+@pytest.mark.parametrize("seed", seeds(3, 5))
 def test_float8(device, seed):
     operands, options = random_problem(seed, device, sizes=[(64, 64), (40, 40), (128, 128)], dtypes=[E4M3])
     check_attention(*operands, out_dtype=[torch.bfloat16, torch.float16, E4M3][seed % 3], **options)
@@ -30,7 +31,7 @@ def test_wide_heads_on_one_consumer(device):
     check_attention(*randn(3, 1, 40, 1, 384, device=device))
 
 
-@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(x, marks=pytest.mark.slow) for x in range(2, 6))])
+@pytest.mark.parametrize("seed", seeds(2, 6))
 def test_wide_heads(device, seed):
     sizes = [(512, 512), (512, 512), (320, 264), (64, 512), (512, 100), (512, 512)][seed]
     operands, options = random_problem(seed, device, sizes=[sizes], dtypes=[torch.bfloat16], longest=200)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from attention_oracle import E4M3, assert_accurate, assert_accurate_lse, ints, prefix_sums, randn
 from attention_problems import engine_step
+from sampling import seeds
 
 import tilewright as tw
 from tilewright._ops.attention.call import Call
@@ -52,7 +53,7 @@ def check_random_step(seed, device, kind, decodes, prompts, context, chunk):
     check_step(new, lengths, device, hint, extras, **model, dtype=dtype, kv_dtype=kv_dtype)
 
 
-@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(x, marks=pytest.mark.slow) for x in range(5, 12))])
+@pytest.mark.parametrize("seed", seeds(5, 12))
 def test_any_mix(device, seed):
     check_random_step(seed, device, KINDS[seed % len(KINDS)], decodes=5, prompts=2, context=600, chunk=60)
 

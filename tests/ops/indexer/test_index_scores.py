@@ -5,7 +5,8 @@ import random
 
 import pytest
 import torch
-from indexer_problems import E4M3, EXTREMES, ints, scoring, seeds
+from indexer_problems import E4M3, EXTREMES, ints, scoring
+from sampling import seeds
 
 import tilewright as tw
 

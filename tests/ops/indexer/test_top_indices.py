@@ -5,7 +5,8 @@ import random
 
 import pytest
 import torch
-from indexer_problems import EXTREMES, best_positions, ints, seeds
+from indexer_problems import EXTREMES, best_positions, ints
+from sampling import seeds
 
 import tilewright as tw
 from tilewright._kernels.indexer.topk import CAPACITY, LONG_ROWS

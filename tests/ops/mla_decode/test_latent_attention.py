@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from latent_problems import E4M3, dense, garbage, guarded, ints, sinks
+from sampling import slow
 
 import tilewright as tw
 from tilewright._ops.mla_decode.call import Dense
@@ -60,7 +61,7 @@ FORMATS = [(576, E4M3, E4M3), (512, FP16, FP16)]
 MORE_FORMATS = [(576, BF16, E4M3), (576, FP16, FP16), (512, BF16, BF16), (512, E4M3, E4M3), (512, BF16, E4M3)]
 
 
-@pytest.mark.parametrize("form", [*FORMATS, *(pytest.param(x, marks=pytest.mark.slow) for x in MORE_FORMATS)], ids=str)
+@pytest.mark.parametrize("form", [*FORMATS, *map(slow, MORE_FORMATS)], ids=str)
 def test_formats(device, form):
     check(formats(device, *form))
 

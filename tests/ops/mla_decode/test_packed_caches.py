@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from latent_problems import E4M3, PACKED, empty_packed, guarded, ints, parts_of, sinks, sparse, unpacked
+from sampling import slow
 
 import tilewright as tw
 from tilewright._ops.mla_decode.call import Sparse
@@ -36,7 +37,7 @@ def drawn(seed, device, kind, most_queries, most_slots):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", [V32, V4, *(pytest.param(x, marks=pytest.mark.slow) for x in KINDS[2:])], ids=str)
+@pytest.mark.parametrize("kind", [V32, V4, *map(slow, KINDS[2:])], ids=str)
 def test_random_problems(device, kind, seed):
     check(drawn(seed, device, kind, 3, 200))
 

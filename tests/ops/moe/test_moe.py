@@ -6,6 +6,7 @@ import moe_problems as problems
 import pytest
 import torch
 from moe_problems import GRADIENT_FACTOR, TOLERANCE, assert_right_in_fp8, error, in_fp8, layer, with_gradients
+from sampling import seeds
 
 import tilewright as tw
 from tilewright._ops.route import served
@@ -45,10 +46,6 @@ def random_layer(seed, device, is_fp8=False, most_tokens=None):
         tensors[name] = draw.choice([torch.clone, torch.clone, transposed, lambda x: padded(x, 16)])(tensors[name])
     options = {"activation": draw.choice(list(problems.ACTIVATIONS)), "interleaved": not is_fp8 and draw.random() < 0.3}
     return tensors, options
-
-
-def seeds(in_ci, count):
-    return [seed if seed < in_ci else pytest.param(seed, marks=pytest.mark.slow) for seed in range(count)]
 
 
 @pytest.mark.parametrize("seed", seeds(2, 8))

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from tilewright._tools.bench.rig import FLASH_ATTENTION, Calls, Rig
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, first, require_finite, spread
+from tilewright._tools.testbed import pytorch_attention
 
 FP16, FP8 = torch.float16, torch.float8_e4m3fn
 FAST_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
@@ -20,15 +20,13 @@ _WIDE_BACKENDS = {"efficient": SDPBackend.EFFICIENT_ATTENTION}  # the only one f
 _NOT_CALLED = "The benchmark does not call it on this family."
 
 
-def pytorch_attention(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    """On one backend, and on the axes that `tw.attention` takes."""
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+def on_backend(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     with sdpa_kernel(backend):
-        return scaled_dot_product_attention(q, k, v, enable_gqa=q.size(1) != k.size(1), **options).transpose(1, 2)
+        return pytorch_attention(q, k, v, enable_gqa=q.size(2) != k.size(2), **options)
 
 
 def pytorch_calls(backends: dict[str, SDPBackend], q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Calls:
-    return {name: partial(pytorch_attention, backend, q, k, v, is_causal=causal) for name, backend in backends.items()}
+    return {name: partial(on_backend, backend, q, k, v, is_causal=causal) for name, backend in backends.items()}
 
 
 def sample_sequence(out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Samples:

@@ -93,8 +93,7 @@ def engine_step(
     q_lengths = [drafts] * decodes + chunks
     k_lengths = [int(context * rng.uniform(0.2, 1.8)) for _ in range(decodes)] + [prefix + each for each in chunks]
     page_counts = [cdiv(length, page) for length in k_lengths]
-    owned = torch.randperm(sum(page_counts), dtype=torch.int32).split(page_counts)
-    table = torch.nn.utils.rnn.pad_sequence(list(owned), batch_first=True).to(rig.device)
+    table = rig.page_table(page_counts)
     q = rig.randn(sum(q_lengths), h, d).to(dtype)
     k, v = rig.randn(sum(page_counts), 2, page, h_kv, d).to(dtype).unbind(1)
     starts = rig.ints(accumulate(q_lengths, initial=0))
@@ -105,7 +104,7 @@ def engine_step(
         require_finite([out])
         outs, queries = out.split(q_lengths), q.split(q_lengths)
         for i in spread(len(outs), 6):
-            keys, values = (pages[owned[i].long()].flatten(0, 1)[: k_lengths[i]] for pages in (k, v))
+            keys, values = (pages[table[i].long()].flatten(0, 1)[: k_lengths[i]] for pages in (k, v))
             yield from sample_sequence(outs[i], queries[i], keys, values, causal=True)
 
     pairs = sum(new * total - new * (new - 1) // 2 for new, total in zip(q_lengths, k_lengths, strict=True))

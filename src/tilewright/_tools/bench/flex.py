@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from tilewright._tools.bench.attention import pytorch_attention
+from tilewright._tools.bench.attention import on_backend
 from tilewright._tools.bench.gradients import Definition
 from tilewright._tools.bench.patterns import BLOCK, Pattern
 from tilewright._tools.bench.rig import OURS, Calls, Rig, compiled, prepared
@@ -103,7 +103,7 @@ def _preparations(rig: Rig, kind: str, inputs: list[Tensor], functions: _Functio
     def cudnn_on_dense_bias(table: Tensor) -> Forward:
         tokens = torch.arange(q.shape[1], device=q.device)
         bias = table.to(q.dtype)[None, :, tokens - tokens[:, None] + len(tokens) - 1].contiguous()
-        return partial(pytorch_attention, SDPBackend.CUDNN_ATTENTION, q, k, v, attn_mask=bias)
+        return partial(on_backend, SDPBackend.CUDNN_ATTENTION, q, k, v, attn_mask=bias)
 
     if (fa4 := rig.flash_attention_4()) and (cute := rig.flash_attention_4(f"{__package__}.cute_functions")):
         sparsity, found["fa4"] = rig.flash_attention_4("flash_attn.cute.block_sparsity"), flash_attention_4

@@ -13,7 +13,7 @@ from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._ops.mla_decode import reference
 from tilewright._ops.mla_decode.call import Store
 from tilewright._tools.bench.rig import FLASH_ATTENTION, FLASH_MLA, OURS, Calls, Rig
-from tilewright._tools.bench.sparse import attend_to_rows
+from tilewright._tools.bench.sparse import FEWEST_FLASH_MLA_HEADS, attend_to_rows
 from tilewright._tools.bench.workload import (
     Contest,
     Family,
@@ -27,7 +27,6 @@ from tilewright._tools.bench.workload import (
 )
 
 _PAGE, _WINDOW_PAGE = 64, 256
-_FEWEST_FLASH_MLA_HEADS = 64  # in sparse decoding, its users pad fewer heads to this
 _DISTINCT_TOKENS = 1 << 16  # a larger packed cache repeats its pages
 _DEVIATION = 0.1  # of queries and keys, as in the benchmarks of FlashMLA
 
@@ -63,8 +62,7 @@ def _contest(flops: int, calls: Calls, q: Tensor, right: Callable[[int, int], tu
 def dense(rig: Rig, b: int, s_q: int, h: int, mean_kv: int) -> Contest:
     sizes = uneven(mean_kv, b) if b > 1 else [mean_kv]
     counts, lengths = [cdiv(size, _PAGE) for size in sizes], rig.ints(sizes)
-    pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
-    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).to(rig.device)
+    table = rig.page_table(counts)
     q, keys = rig.randn(b, s_q, h, 576).mul_(_DEVIATION), rig.randn(sum(counts), _PAGE, 1, 576).mul_(_DEVIATION)
     calls = _flash_mla(rig, q, q, keys, table, lengths, causal=True)
     if fa3 := rig.real(FLASH_ATTENTION):  # its wheel has no pages, so it gets the easier cache
@@ -105,7 +103,7 @@ def sparse(rig: Rig, b: int, s_q: int, h: int, d: int, topk: int, window: int = 
         starts = among * torch.arange(b, device=rig.device).view(b, 1, 1)
         return _packed_cache(rig, b * max(among, page), page, d), (rows + starts).int()
 
-    padded_q = rig.randn(b, s_q, max(h, _FEWEST_FLASH_MLA_HEADS), d).mul_(_DEVIATION)
+    padded_q = rig.randn(b, s_q, max(h, FEWEST_FLASH_MLA_HEADS), d).mul_(_DEVIATION)
     q, parts, sink = padded_q[:, :, :h].contiguous(), [part(topk, s_kv, _PAGE)], None
     options: dict[str, Any] = {"is_fp8_kvcache": True}
     if window:

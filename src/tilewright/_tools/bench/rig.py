@@ -115,3 +115,8 @@ class Rig:
 
     def ints(self, values: Iterable[int]) -> torch.Tensor:
         return torch.tensor(list(values), dtype=torch.int32, device=self.device)
+
+    def page_table(self, counts: list[int]) -> torch.Tensor:
+        """For sequences of so many pages, which are shuffled."""
+        owned = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
+        return torch.nn.utils.rnn.pad_sequence(list(owned), batch_first=True).to(self.device)

@@ -14,12 +14,12 @@ from torch.nn.functional import pad
 from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._ops.attention.api import attention
 from tilewright._ops.mla.api import sparse_attention
-from tilewright._tools.bench.attention import FAST_BACKENDS, pytorch_attention
+from tilewright._tools.bench.attention import FAST_BACKENDS, on_backend
 from tilewright._tools.bench.flex import document_lengths, pytorch_flex
 from tilewright._tools.bench.gradients import Definition, backward_of
 from tilewright._tools.bench.patterns import Pattern
 from tilewright._tools.bench.rig import OURS, Calls, Rig, prepared
-from tilewright._tools.bench.sparse import attend_to_rows
+from tilewright._tools.bench.sparse import attend_to_rows, sparse_sizes
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
 
 _FA3_ADVICE = "Its backward pass comes with a build from FlashAttention's `hopper` folder."
@@ -134,9 +134,7 @@ def _calls(rig: Rig, problem: _Problem) -> Calls:
     beyond_pytorch = "packed sequences", "a window", "a soft cap", "a sink", "deterministic sums"
     for name, backend in FAST_BACKENDS.items():
         if serves(name, *beyond_pytorch, *["narrower values"] * (name == "fa2")):
-            calls[name] = timed(
-                partial(pytorch_attention, backend, is_causal=problem.causal, dropout_p=problem.dropout)
-            )
+            calls[name] = timed(partial(on_backend, backend, is_causal=problem.causal, dropout_p=problem.dropout))
     if serves("fa3", "dropout", "a soft cap") and rig.optional("flash_attn_3._C", "fa3", _FA3_ADVICE):
         calls["fa3"] = prepared(problem.flash_attention_3)
     if serves("fa4", "dropout") and (fa4 := rig.flash_attention_4()):
@@ -238,13 +236,9 @@ def _family(*fixed: Sizes) -> Family:
     return Family(backward, list(fixed), draw)
 
 
-def _sparse_sizes(s_q: int, s_kv: int, topk: int, h: int, d: int) -> Sizes:
-    return {"s_q": s_q, "s_kv": s_kv, "topk": topk, "h": h, "d": d}
-
-
 def _draw_sparse(rng: random.Random) -> Sizes:
     lengths = between(rng, 1024, 4096), between(rng, 8192, 65536), between(rng, 512, 2048, 128)
-    return _sparse_sizes(*lengths, rng.choice([64, 128]), rng.choice([512, 576]))
+    return sparse_sizes(*lengths, rng.choice([64, 128]), rng.choice([512, 576]))
 
 
 _FLUX, _LLAMA_8B = _sizes(2, 4608, 24, 24, 128, False), _sizes(1, 8192, 32, 8, 128, True)
@@ -276,7 +270,7 @@ FAMILIES = {
     "backward_deterministic": _family(*(x | {"deterministic": True} for x in (_LLAMA_8B, _FLUX, _LLAMA_DOCUMENTS))),
     "sparse_backward": Family(
         sparse_backward,
-        [_sparse_sizes(2048, 32768, 2048, 128, 576), _sparse_sizes(4096, 8192, 512, 64, 512)],
+        [sparse_sizes(2048, 32768, 2048, 128, 576), sparse_sizes(4096, 8192, 512, 64, 512)],
         _draw_sparse,
     ),
 }

@@ -17,9 +17,10 @@ from queue import SimpleQueue
 import torch
 
 from tilewright._runtime.processes import process_pool
-from tilewright._tools.bench.measure import Outcome, SpoiledGpu, Timer, WorkerFailure, brief, is_usable, measure
+from tilewright._tools.bench.measure import Outcome, SpoiledGpu, Timer, WorkerFailure, brief, measure
 from tilewright._tools.bench.rig import OURS, Rig
 from tilewright._tools.bench.workload import Workload
+from tilewright._tools.testbed import is_usable
 
 _OUT_OF_MEMORY = re.compile("out of memory|alloc", re.IGNORECASE)
 _SLOW_TO_COMPILE = "flex", "backward", "sparse_backward", "moe"
