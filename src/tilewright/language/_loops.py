@@ -58,6 +58,7 @@ class _Serial(RunTimeLoop):
         loop, trace = builder.emit(For(var, start, stop, step, self.unroll, self.stages, self.vectorized)), current()
         runs_once = len((self.unrolled() or ())[:2]) == 1
         with (trace.scope if runs_once else trace.run_time_block)(loop.body, repeats=True):
+            trace.scopes[-1].counter = var if step.lo > 0 else None
             trace.declare(var)
             yield var
 

@@ -13,7 +13,8 @@ from types import FrameType
 from typing import Any, Protocol
 
 from tilewright._ir import builder
-from tilewright._ir.expr import Var
+from tilewright._ir.dtypes import int32, int64
+from tilewright._ir.expr import Expr, Op, Var, constant, expand, substitute
 from tilewright._ir.program import Program, Size
 from tilewright._ir.source import KernelError, Site
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Assign, Call, Let, Stmt, ThreadSet
@@ -35,9 +36,24 @@ class Scope:
     alternative: Scope | None = None
     variables: set[Var] = field(default_factory=set)
     is_open: bool = True
+    counter: Var | None = None  # of a serial loop that counts upwards
+    condition: Expr | None = None  # of a branch
 
     def holds(self, other: Scope | None) -> bool:
         return other is not None and (other is self or self.holds(other.parent))
+
+    def stays_skipped(self, loop: Scope) -> bool:
+        """Whether this branch provably runs only in the first iterations of the loop."""
+        test = None if self.condition is None else expand(self.condition)
+        if loop.counter is None or not isinstance(test, Op) or test.op not in ("lt", "le") or not test.pure:
+            return False
+        inner, scope = set[Var](), self.parent
+        while scope and loop.holds(scope):
+            inner, scope = inner | scope.variables, scope.parent
+        if test.args[0].dtype not in (int32, int64) or test.free & inner != {loop.counter}:
+            return False
+        margin = test.args[1] - test.args[0]
+        return (constant(substitute(margin, {loop.counter: loop.counter + 1}) - margin) or 0) < 0
 
 
 class EagerStyle(Protocol):

@@ -71,7 +71,7 @@ class _Binding:
     scope: Scope
     earlier: _Binding | None
     is_reference: bool = False
-    read_in: set[Scope] = field(default_factory=set)  # the loops, entered since, that have read it
+    read_in: set[Scope] = field(default_factory=set)  # the blocks that have read it
 
     def depends_on_its_block(self) -> bool:
         """Whether the name would hold something else, had its run-time block not run."""
@@ -124,8 +124,7 @@ class Frame:
         if (binding := self._binding(name)) is None:
             return value
         if binding.scope.is_open:
-            inner = self.trace.scopes[self.trace.scopes.index(binding.scope) + 1 :]
-            binding.read_in.update(scope for scope in inner if scope.repeats)
+            binding.read_in.add(self.trace.scopes[-1])
         elif binding.depends_on_its_block():
             raise _carried(name, "inside a run-time block and used after it")
         return active.tracer.read(binding.value) if binding.is_reference else binding.value
@@ -144,12 +143,22 @@ class Frame:
                 builder.store(earlier.value, value)
                 return earlier.value
             hides_a_buffer = isinstance(earlier.value, Buffer) and isinstance(value, Expr)  # no loop could carry that
-            if any(loop.is_open for loop in earlier.read_in) and not hides_a_buffer:
+            if self._is_read_again(earlier) and not hides_a_buffer:
                 raise _carried(name, "in a run-time loop that has already read it")
         value = capture(value, name)
         self.trace.containers.meet(value, name)
         self.bindings[name] = _Binding(value, self.trace.scopes[-1], self.bindings.get(name))
         return value
+
+    def _is_read_again(self, binding: _Binding) -> bool:
+        """Whether a loop may go from here to an earlier line that reads it."""
+        inner = self.trace.scopes[self.trace.scopes.index(binding.scope) + 1 :]
+        loops = [scope for scope in inner if scope.repeats]
+        reads = [scope for scope in binding.read_in if loops and loops[0].holds(scope)]
+        if not reads:
+            return False
+        past = (side for scope in inner if (side := scope.alternative) and side.stays_skipped(loops[0]))
+        return not any(all(map(side.holds, reads)) for side in past)
 
     def _owner(self, name: str, value: Any) -> Frame | None:
         """The enclosing function whose name this is, if that is a rewritten one."""
@@ -448,6 +457,7 @@ class _Branches:
             return self.is_decided
         self.stmt = builder.emit(If(arith.cast(test, boolean)))
         self.scope = self.own.enter_context(current().run_time_block(self.stmt.body))
+        self.scope.condition = self.stmt.condition
         return True
 
     def goes_on(self) -> bool:
