@@ -17,9 +17,9 @@ from tilewright._compiler.mma.wgmma import mark_finished_wgmmas
 from tilewright._compiler.normalize.aliases import merge_aliases
 from tilewright._compiler.normalize.copies import expand_copies
 from tilewright._compiler.normalize.fast_math import approximate_math
-from tilewright._compiler.normalize.float4 import unpack_float4
 from tilewright._compiler.normalize.hazards import split_updates
 from tilewright._compiler.normalize.joined_barriers import join_barriers
+from tilewright._compiler.normalize.nibbles import unpack_nibbles
 from tilewright._compiler.normalize.ownership import serialize_private_operations, share_fragments
 from tilewright._compiler.normalize.parallel_loops import fix_fragment_indices, normalize_parallel_loops
 from tilewright._compiler.normalize.rasterize import rasterize
@@ -66,8 +66,8 @@ class Pass(NamedTuple):
     removes: tuple[type[Stmt], ...] = ()  # the kinds of statement that no later pass may see
 
 
-def _unpack_float4(c: Compilation) -> None:
-    unpack_float4(c.program)
+def _unpack_nibbles(c: Compilation) -> None:
+    unpack_nibbles(c.program)
     c.authors_tiles = tiles_of_the_author(c.program)
 
 
@@ -152,7 +152,7 @@ def _lower_to_threads(c: Compilation) -> None:
 
 PASSES = (
     Pass("trace", lambda c: None),
-    Pass("unpack_float4", _unpack_float4),
+    Pass("unpack_nibbles", _unpack_nibbles),
     Pass("expand_reducers", lambda c: expand_reducers(c.program), removes=(Finalize,)),
     Pass("approximate_math", lambda c: approximate_math(c.program)),
     Pass("rasterize", lambda c: rasterize(c.program)),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright._ir import linear
-from tilewright._ir.dtypes import UNSIGNED, DType, boolean, float32, float64, int32, int64, uint32, uint64
+from tilewright._ir.dtypes import UNSIGNED, DType, boolean, float32, float64, int4, int32, int64, uint32, uint64
 from tilewright._ir.expr import Const, Expr, Mutable, NegativeLiteral, Op, evaluate
 from tilewright._ir.operators import OPERATORS, meaning
 from tilewright._ir.overloads import overloads
@@ -69,6 +69,10 @@ def cast(value: Any, dtype: DType) -> Expr:
         return Op(f"to_{dtype}", (cast(source, float32),), dtype)
     if dtype is boolean:
         return binary("ne", source, 0)
+    if dtype is int4 and source.dtype.is_float:  # as with the wider types, a float saturates and an integer wraps
+        source = binary("min", binary("max", cast(source, int32), -8), 7)
+    elif dtype is int4 and not -8 <= source.lo <= source.hi <= 7:
+        source = (cast(source, int32) & 15 ^ 8) - 8
     return _apply("cast", (source,), dtype)
 
 
@@ -85,6 +89,8 @@ def reinterpret(value: Any, dtype: DType) -> Expr:
     source = lift(value)
     if source.dtype.bits != dtype.bits:
         raise KernelError(f"{source.dtype} cannot be reinterpreted as {dtype}: their sizes differ")
+    if dtype.bits == 4 and source.dtype is not dtype:
+        raise KernelError(f"{source.dtype} cannot be reinterpreted as {dtype}; use T.view on their global tensor")
     if isinstance(source, Op) and source.op == "reinterpret":
         source = source.args[0]
     if source.dtype is dtype:
@@ -141,6 +147,7 @@ def identity(op: str, dtype: DType) -> Expr:
 
 def _promoted(*values: Any) -> tuple[tuple[Expr, ...], DType]:
     dtype = reduce(common_type, (lift(value).dtype for value in values))
+    dtype = int32 if dtype is int4 else dtype
     return tuple(cast(value, dtype) for value in values), dtype
 
 

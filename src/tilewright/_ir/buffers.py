@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any
 
 from tilewright._ir import arith, linear
-from tilewright._ir.dtypes import DType, float4_e2m1fn_x2, int32, int64
+from tilewright._ir.dtypes import DType, int32, int64
 from tilewright._ir.expr import Expr, NegativeLiteral, Op, Sum, constant, expand
 from tilewright._ir.layouts import Layout, SharedLayout
 from tilewright._ir.overloads import overloads
@@ -112,15 +112,15 @@ class Buffer(_Indexable):
 
 
 def in_pairs(tensor: Buffer) -> Buffer:
-    """A global tensor of FP4, as the bytes that hold it."""
+    """A global tensor of a 4-bit type, as the bytes that hold it."""
     (*rows, columns), (*steps, last) = tensor.shape, tensor.strides
     if constant(arith.lift(last)) != 1 or any(arith.lift(size).multiple % 2 for size in (columns, *steps)):
         raise KernelError(
-            f"the rows of the FP4 tensor `{tensor.name}` must be contiguous, and known to hold whole bytes; "
+            f"the rows of the 4-bit tensor `{tensor.name}` must be contiguous, and known to hold whole bytes; "
             "declare a run-time length with T.dynamic(multiple=2)"
         )
     shape, strides = (*rows, columns // 2), (*(step // 2 for step in steps), 1)
-    return replace(tensor, dtype=float4_e2m1fn_x2, shape=shape, strides=strides)
+    return replace(tensor, dtype=tensor.dtype.storage, shape=shape, strides=strides)
 
 
 def flattened(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:

@@ -56,6 +56,11 @@ class DType(str):
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, 1 if self == "bool" else (1 << self.bits) - 1
 
+    @property
+    def storage(self) -> DType:
+        """The type of the caller's tensor, which holds two 4-bit elements in each of its own."""
+        return float4_e2m1fn_x2 if self is float4_e2m1fn else int8 if self is int4 else self
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self.is_pair:
@@ -64,12 +69,12 @@ class DType(str):
             import ml_dtypes  # takes most of a second, so only on demand
 
             return np.dtype(getattr(ml_dtypes, self))
-        return np.dtype(str(self))
+        return np.dtype(str(self.storage))
 
     def as_torch(self) -> torch.dtype:
         import torch
 
-        return getattr(torch, float4_e2m1fn_x2 if self is float4_e2m1fn else self)
+        return getattr(torch, self.storage)
 
 
 def _define(name: str, bits: int, cuda: str) -> DType:
@@ -79,6 +84,7 @@ def _define(name: str, bits: int, cuda: str) -> DType:
 
 
 boolean = _define("bool", 8, "bool")
+int4 = _define("int4", 4, "i8")  # stored as FP4 is, and computed in int32
 int8 = _define("int8", 8, "i8")
 int16 = _define("int16", 16, "i16")
 int32 = _define("int32", 32, "int")

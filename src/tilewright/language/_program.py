@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from tilewright._ir import arith
 from tilewright._ir.buffers import Buffer, Scope, in_pairs
-from tilewright._ir.dtypes import DType, as_dtype, float4_e2m1fn, int64
+from tilewright._ir.dtypes import DType, as_dtype, int64
 from tilewright._ir.expr import Expr, Var, constant
 from tilewright._ir.program import Pointer, Program, Size
 from tilewright._ir.source import KernelError, Site
@@ -112,11 +112,13 @@ def declare(program: Program, name: str, kind: Any) -> Any:
         pointer = Pointer(name, int64, multiple=16 if kind.aligned else kind.dtype.bytes)
         program.params.append(pointer)
         tensor = program.buffer_map[pointer] = kind.at(pointer, name)
-        if kind.dtype is float4_e2m1fn:  # the caller's tensor has two to an element
+        if kind.dtype.bits == 4:  # the caller's tensor has two to an element
             tensor.parent = program.buffer_map[pointer] = in_pairs(tensor)
         return tensor
     if kind is inspect.Parameter.empty or isinstance(kind, Annotation):
         raise KernelError(f"the parameter `{name}` needs an annotation, such as T.Tensor(shape, dtype) or T.int32")
+    if kind is not ptr and as_dtype(kind).bits == 4:
+        raise KernelError(f"the parameter `{name}` needs a type of at least 8 bits")
     program.params.append(Pointer(name, int64, multiple=16) if kind is ptr else Var(name, as_dtype(kind)))
     return program.params[-1]
 

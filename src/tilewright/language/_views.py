@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright._ir import arith
 from tilewright._ir.buffers import Buffer, Scope
-from tilewright._ir.dtypes import as_dtype, float4_e2m1fn, int64
+from tilewright._ir.dtypes import as_dtype, int64
 from tilewright._ir.expr import constant
 from tilewright._ir.source import KernelError
 from tilewright.language._program import TensorType, extents
@@ -28,8 +28,8 @@ def view(src: Buffer, shape: Any = None, dtype: Any = None) -> Buffer:
     if shape is None:
         shape = (*src.shape[:-1], src.shape[-1] * src.dtype.bits // kind.bits)
     new = TensorType.of(shape, None, kind)
-    if src.scope is not Scope.GLOBAL and kind is not src.dtype and float4_e2m1fn in (kind, src.dtype):
-        raise KernelError("on the chip each FP4 element has a byte of its own, so a view cannot change that type")
+    if src.scope is not Scope.GLOBAL and kind is not src.dtype and 4 in (kind.bits, src.dtype.bits):
+        raise KernelError("on the chip each 4-bit element has a byte of its own, so a view cannot change that type")
     unit = min(kind.bits, src.dtype.bits)
     sizes = [math.prod(x.shape) * (x.dtype.bits // unit) for x in (new, src)]
     excess = constant(arith.lift(sizes[0] - sizes[1]))

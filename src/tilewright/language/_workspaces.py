@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer
-from tilewright._ir.dtypes import float4_e2m1fn, int32, int64
+from tilewright._ir.dtypes import int32, int64
 from tilewright._ir.expr import expand
 from tilewright._ir.program import Pointer, Size, Workspace
 from tilewright._ir.source import KernelError
@@ -23,8 +23,8 @@ def _workspace(shape: Any, dtype: Any, name: str, is_zeroed: bool) -> Buffer:
     sizes = [expand(arith.lift(size)) for size in TensorType.of(shape, None, dtype).shape]
     if not all(size.pure and all(isinstance(x, Size) or x in set(program.params) for x in size.free) for size in sizes):
         raise KernelError("the sizes of a global workspace must follow from the parameters' sizes and values")
-    if (kind := TensorType.of(sizes, None, dtype)).dtype is float4_e2m1fn:
-        raise KernelError("a global workspace cannot hold FP4; allocate bytes, and use T.view")
+    if (kind := TensorType.of(sizes, None, dtype)).dtype.bits == 4:
+        raise KernelError("a global workspace cannot hold a 4-bit type; allocate bytes, and use T.view")
     pointer = Pointer(f"workspace {len(program.workspaces)}", int64, multiple=16)
     program.workspaces.append(Workspace(pointer, kind.at(pointer, name), is_zeroed))
     trace.visible.add(pointer)

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 
 from tilewright import language as _language
-from tilewright._ir.dtypes import bfloat16x2, float16x2
+from tilewright._ir.dtypes import bfloat16x2, float16x2, int4
 from tilewright.compat.tilelang.language import _memory, _warps
 from tilewright.compat.tilelang.language._control import (
     Else,
@@ -89,7 +89,6 @@ pdl_sync, pdl_trigger = _language.wait_for_prior_grid, _language.allow_next_grid
 parallel, alloc_buffer = _language.Parallel, _language.alloc_global
 get_warp_idx_sync, c2d_im2col = get_warp_idx, im2col
 uint, tfloat32 = _language.uint32, _language.float32
-int4 = "int4"  # programs list it beside other types; a tensor of it is refused
 warpgroup_fence_operand = _no_effect  # the compiler pins the operands of each `wgmma`
 
 

@@ -1,6 +1,6 @@
-"""Replaces FP4 by bytes: each holds one code on the chip, and two in global memory, the first in its lower half.
+"""Replaces FP4 and int4 by bytes: each holds one element on the chip, and two in global memory, the first lowest.
 
-Hopper has no instruction for FP4, so conversions become arithmetic.
+Hopper has no instruction for either, so conversions become arithmetic, and products of int4 those of int8.
 """
 
 from dataclasses import replace
@@ -10,8 +10,8 @@ from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._compiler.normalize.copies import expand_copies, parallel_loop
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Scope, in_pairs
-from tilewright._ir.dtypes import float4_e2m1fn, float16, float32, int32, uint8, uint16
-from tilewright._ir.expr import Expr, Mutable, Op, Var, expand, substitute
+from tilewright._ir.dtypes import float4_e2m1fn, float16, float32, int4, int8, int32, uint8, uint16
+from tilewright._ir.expr import Const, Expr, Mutable, Op, Var, expand, substitute
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.program import Program
@@ -33,6 +33,7 @@ from tilewright._ir.statements import (
     walk,
 )
 
+_ON_CHIP = {float4_e2m1fn: uint8, int4: int8}
 _MIDPOINTS = 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0  # between the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6
 
 
@@ -51,17 +52,28 @@ def _decoded(code: Expr) -> Expr:
     return arith.cast(arith.reinterpret(bits, float16), float32) * 2.0**14
 
 
-def _names_float4(stmt: Stmt) -> bool:
-    return any(buffer.dtype is float4_e2m1fn for buffer, _ in own_operands(stmt))
+def _pair(lower: Expr, upper: Expr) -> Expr:
+    return arith.cast(lower & 15 | (upper & 15) << 4, uint8)
+
+
+def _names_nibbles(stmt: Stmt) -> bool:
+    return any(buffer.dtype in _ON_CHIP for buffer, _ in own_operands(stmt))
 
 
 def _is_packed(buffer: Buffer) -> bool:
-    return buffer.dtype is float4_e2m1fn and buffer.scope is Scope.GLOBAL
+    return buffer.dtype in _ON_CHIP and buffer.scope is Scope.GLOBAL
 
 
-def unpack_float4(program: Program) -> None:
+def _is_product(stmt: Stmt) -> bool:
+    """Whether it is a `T.gemm` whose only 4-bit operands are factors of int4 on the chip."""
+    if not isinstance(stmt, Gemm) or stmt.c.dtype in _ON_CHIP:
+        return False
+    return not any(side.dtype is float4_e2m1fn or _is_packed(side.buffer) for side in (stmt.a, stmt.b))
+
+
+def unpack_nibbles(program: Program) -> None:
     nodes = (node for stmt in walk(program.body) for value in stmt.expressions() for node in walk_expr(value))
-    if not any(map(_names_float4, walk(program.body))) and all(node.dtype is not float4_e2m1fn for node in nodes):
+    if not any(map(_names_nibbles, walk(program.body))) and all(node.dtype not in _ON_CHIP for node in nodes):
         return
     codes = _Codes(program)
     program.body = codes.block(builder.expanded(program.body, Copy | Fill | Reduce, _by_elements))
@@ -69,10 +81,11 @@ def unpack_float4(program: Program) -> None:
 
 
 def _by_elements(stmt: Copy | Fill | Reduce) -> None:
-    if not _names_float4(stmt):
+    if not _names_nibbles(stmt):
         builder.emit(stmt)
     elif isinstance(stmt, Reduce):
-        wide = Buffer(f"{stmt.source.name}_wide", Scope.FRAGMENT, float32, stmt.source.shape)
+        dtype = arith.accumulator_type(stmt.source.dtype, stmt.target.dtype)
+        wide = Buffer(f"{stmt.source.name}_wide", Scope.FRAGMENT, dtype, stmt.source.shape)
         _by_elements(Copy(stmt.source.region, wide.region, site=stmt.site))
         builder.emit(replace(stmt, source=wide))
     else:
@@ -86,21 +99,29 @@ class _Codes(Rewriter):
         self.program = program
 
     def buffer(self, buffer: Buffer) -> Buffer:
-        if buffer not in self.buffers and (new := super().buffer(buffer)).dtype is float4_e2m1fn:
-            self.buffers[buffer] = replace(in_pairs(new) if _is_packed(new) else new, dtype=uint8)
+        if buffer not in self.buffers and (new := super().buffer(buffer)).dtype in _ON_CHIP:
             if _is_packed(new):
-                self.buffers[buffer].parent = new.parent and self.buffer(new.root)
+                parent = new.parent and self.buffer(new.root)
+                both = None if new.safe_value is None else _pair(new.safe_value, new.safe_value)
+                self.buffers[buffer] = replace(in_pairs(new), dtype=uint8, parent=parent, safe_value=both)
+            else:
+                self.buffers[buffer] = replace(new, dtype=_ON_CHIP[new.dtype])
         return self.buffers[buffer]
 
     def load(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
         if not _is_packed(buffer):
             return super().load(buffer, indices)
         *row, column = indices
-        return arith.cast(Load(self.buffer(buffer), (*row, column // 2)) >> column % 2 * 4 & 15, uint8)
+        code = Load(self.buffer(buffer), (*row, column // 2)) >> column % 2 * 4 & 15
+        return arith.cast((code ^ 8) - 8 if buffer.dtype is int4 else code, _ON_CHIP[buffer.dtype])
 
     def _leaf(self, node: Expr) -> Expr | None:
         if isinstance(node, Op) and node.op.endswith(float4_e2m1fn):
             return (_encoded if node.dtype is float4_e2m1fn else _decoded)(self.value(node.args[0]))
+        if isinstance(node, Const) and node.dtype is int4:
+            return Const(node.value, int8)
+        if isinstance(node, Op) and node.dtype is int4:
+            return arith.rebuild(node.op, self.part(node.args), int8)
         return None if node.args and not isinstance(node, Load) else super()._leaf(node)
 
     def statement(self, stmt: Stmt) -> list[Stmt]:
@@ -110,9 +131,10 @@ class _Codes(Rewriter):
 
     def emit(self, stmt: Stmt) -> None:
         after: list[Stmt] = []
-        if isinstance(stmt, Let | Assign) and stmt.var.dtype is float4_e2m1fn:
+        if isinstance(stmt, Let | Assign) and stmt.var.dtype in _ON_CHIP:
             kind = Mutable if isinstance(stmt, Assign) else Var
-            stmt = replace(stmt, var=self.values.setdefault(stmt.var, kind(stmt.var.name, uint8)))  # type: ignore[arg-type]
+            var = self.values.setdefault(stmt.var, kind(stmt.var.name, _ON_CHIP[stmt.var.dtype]))
+            stmt = replace(stmt, var=var)  # type: ignore[arg-type]
         elif isinstance(stmt, Parallel):
             stmt = replace(stmt, body=[self.staged(inner, stmt, after) for inner in stmt.body])
         elif isinstance(stmt, Store) and _is_packed(stmt.buffer):
@@ -120,8 +142,8 @@ class _Codes(Rewriter):
                 f"two elements of `{stmt.buffer.name}` share a byte, so it takes stores only from T.copy, or from a "
                 "T.Parallel that walks its rows from an even column, with no condition"
             )
-        elif isinstance(stmt, Gemm | Wgmma | TmaCopy | Reduce) and _names_float4(stmt):
-            raise KernelError("FP4 can be stored, copied and converted; convert it to a wider type for this operation")
+        elif isinstance(stmt, Gemm | Wgmma | TmaCopy | Reduce) and _names_nibbles(stmt) and not _is_product(stmt):
+            raise KernelError("a 4-bit type can be stored, copied and converted; widen it for this operation")
         for new in (*super().statement(stmt), *after):
             builder.emit(new)
 
@@ -129,13 +151,14 @@ class _Codes(Rewriter):
         """A store to global memory goes to a shared tile. A second loop, which joins `after`, packs that."""
         if not isinstance(store, Store) or not _is_packed(store.buffer) or not _walks_pairs(store, loop):
             return store
-        tile = self.program.scratch(f"{store.buffer.name}_codes", uint8, SharedLayout(loop.extents, 1, 0), loop)
+        layout = SharedLayout(loop.extents, 1, 0)
+        tile = self.program.scratch(f"{store.buffer.name}_codes", _ON_CHIP[store.buffer.dtype], layout, loop)
         with builder.into(after), builder.inside(parallel_loop((*loop.extents[:-1], loop.extents[-1] // 2))) as packing:
             *outer, pair = packing.vars
             at = dict(zip(loop.vars, (*outer, 2 * pair), strict=True))
             *row, column = (self.value(substitute(expand(index), at)) for index in store.indices)
             lower, upper = (tile[(*outer, 2 * pair + half)] for half in (0, 1))
-            builder.store(Load(self.buffer(store.buffer), (*row, column // 2)), lower | upper << 4)
+            builder.store(Load(self.buffer(store.buffer), (*row, column // 2)), _pair(lower, upper))
         return replace(store, buffer=tile, indices=loop.vars)
 
 
