@@ -50,6 +50,7 @@ class Compilation:
     most_stages: int  # of any pipelined loop
     is_inferred: bool  # the author has left roles and barriers to the compiler
     authors_tiles: set[Buffer]  # those whose accesses the author orders
+    is_cramped: bool = False  # its tiles fit only if they share bytes within an iteration of a loop
     varies: Callable[[Expr], bool] = lambda value: True  # whether a value may differ among the threads
     specialization: Specialization | None = None
     layouts: Layouts = field(default_factory=dict)
@@ -138,7 +139,7 @@ def _reuse_shared_memory(c: Compilation) -> None:
         consumers = c.specialization.consumer_role(c.program)
         reuse_shared_memory(c.program, c.authors_tiles, [consumers], c.specialization.staged_tiles)
     else:
-        reuse_shared_memory(c.program, c.authors_tiles, c.program.body, ())
+        reuse_shared_memory(c.program, c.authors_tiles, c.program.body, (), c.is_cramped)
 
 
 def _ping_pong(c: Compilation) -> None:
@@ -192,24 +193,26 @@ def ir_after(name: str, traced: Program, target: Target = HOPPER) -> str:
     names = [step.name for step in PASSES]
     if name not in names:
         raise ValueError(f"there is no pass {name!r}; the passes are {', '.join(names)}")
-    stages = _with_most_stages(traced, target).most_stages
-    c = _run(PASSES[: names.index(name) + 1], traced, target, stages)
+    whole = _with_most_stages(traced, target)
+    c = _run(PASSES[: names.index(name) + 1], traced, target, whole.most_stages, whole.is_cramped)
     return print_ir(c.lowered or c.program, c.layouts)
 
 
 def _with_most_stages(traced: Program, target: Target) -> Compilation:
     """Loops get as many of their stages as fit in shared memory."""
     asked_for = max((stmt.stages for stmt in walk(traced.body) if isinstance(stmt, For)), default=0)
-    for stages in range(asked_for, 0, -1):
+    for stages in range(asked_for, -1, -1):
         with suppress(OutOfSharedMemory):
             return _run(PASSES, traced, target, stages)
-    return _run(PASSES, traced, target, 0)
+    return _run(PASSES, traced, target, 0, is_cramped=True)
 
 
-def _run(passes: tuple[Pass, ...], traced: Program, target: Target, most_stages: int) -> Compilation:
+def _run(
+    passes: tuple[Pass, ...], traced: Program, target: Target, most_stages: int, is_cramped: bool = False
+) -> Compilation:
     program = replace(traced, body=cloned(traced.body), tiles=list(traced.tiles), barriers=list(traced.barriers))
     c = Compilation(
-        program, traced.target or target, most_stages, not traced.is_scheduled, tiles_of_the_author(program)
+        program, traced.target or target, most_stages, not traced.is_scheduled, tiles_of_the_author(program), is_cramped
     )
     verifies = bool(os.environ.get("TILEWRIGHT_VERIFY_IR"))
     removed: tuple[type[Stmt], ...] = ()

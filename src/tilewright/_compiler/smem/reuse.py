@@ -1,16 +1,17 @@
 """Lets tiles that are never in use at the same time lie on the same bytes of shared memory."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from tilewright._compiler.analysis.accesses import is_async_copy, own_footprint
+from tilewright._compiler.analysis.accesses import is_async_copy, own_footprint, touched_by
 from tilewright._compiler.analysis.rewriter import Rewriter
-from tilewright._ir.buffers import Buffer
+from tilewright._ir.buffers import Buffer, Scope, flattened
 from tilewright._ir.dtypes import uint8
-from tilewright._ir.expr import Var
+from tilewright._ir.expr import Var, constant
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.program import Program, shared_tile
-from tilewright._ir.statements import For, Let, Loop, Parallel, Role, Stmt, TmaCopy, Wgmma, walk
+from tilewright._ir.statements import For, Let, Loop, Parallel, Role, Stmt, Store, TmaCopy, Wgmma, walk
 
 _PLENTY = 48 * 1024  # up to here shared memory hardly limits how many blocks run, and tiles keep their own bytes
 
@@ -21,6 +22,33 @@ def tiles_of_the_author(program: Program) -> set[Buffer]:
         return set(program.tiles)
     asynchronous = (stmt for stmt in walk(program.body) if isinstance(stmt, TmaCopy | Wgmma) or is_async_copy(stmt))
     return {buffer for stmt in asynchronous for buffer, _ in own_footprint(stmt)}
+
+
+def _overwritten_by(stmt: Stmt) -> set[Buffer]:
+    """The tiles that it writes in full, with no look at what they held."""
+    if not isinstance(stmt, Parallel) or stmt.threads.divergent:
+        return set()
+    whole = set()
+    for store in (inner for inner in stmt.body if isinstance(inner, Store) and inner.buffer.scope is Scope.SHARED):
+        tile = store.buffer
+        in_order = constant(flattened(store.indices, tile.shape) - flattened(stmt.vars, stmt.extents)) == 0
+        if in_order and math.prod(stmt.extents) * tile.dtype.bytes == tile.root.bytes:
+            whole.add(tile.root)
+    return whole - {buffer for inner in walk([stmt]) for buffer, changes in own_footprint(inner) if not changes}
+
+
+def _never_carried(block: list[Stmt], used_elsewhere: set[Buffer]) -> set[Buffer]:
+    """The tiles that one block overwrites, and then alone uses, so that no loop around it needs their contents."""
+    found: set[Buffer] = set()
+    uses = [touched_by([stmt]) for stmt in block]
+    for at, stmt in enumerate(block):
+        earlier = used_elsewhere.union(*uses[:at])
+        found |= _overwritten_by(stmt) - earlier
+        for inner in () if isinstance(stmt, Parallel) else stmt.blocks:
+            beside = (touched_by(other) for other in stmt.blocks if other is not inner)
+            own = (buffer for buffer, _ in own_footprint(stmt))
+            found |= _never_carried(inner, earlier.union(own, *beside, *uses[at + 1 :]))
+    return found
 
 
 @dataclass
@@ -36,8 +64,8 @@ class _Life:
 
 
 class _Lives:
-    def __init__(self, body: list[Stmt], prefilled: Collection[Buffer]) -> None:
-        self.clock = 0
+    def __init__(self, body: list[Stmt], prefilled: Collection[Buffer], brief: set[Buffer]) -> None:
+        self.clock, self.brief = 0, brief
         self.lives: dict[Buffer, _Life] = {}
         self.visit(body, None)
         for tile in prefilled:
@@ -58,17 +86,20 @@ class _Lives:
             at_once = isinstance(stmt, Parallel) or (parted and not isinstance(stmt, Role))
             for buffer in used if at_once or isinstance(stmt, For | Loop) else ():
                 life = self.lives[buffer]
-                if at_once or not buffer.is_temporary or life.first < start:
+                if at_once or not (buffer.is_temporary or buffer in self.brief) or life.first < start:
                     life.first, life.last = min(life.first, start), self.clock
             touched |= used
         return touched
 
 
 def reuse_shared_memory(
-    program: Program, left_alone: set[Buffer], users: list[Stmt], prefilled: Collection[Buffer]
+    program: Program, left_alone: set[Buffer], users: list[Stmt], prefilled: Collection[Buffer], in_loops: bool = False
 ) -> None:
-    """The tiles' lives are those in `users`. A producer fills the `prefilled` ones from the kernel's start."""
-    lives = _Lives(users, prefilled).lives
+    """The tiles' lives are those in `users`. A producer fills the `prefilled` ones from the kernel's start.
+
+    Sharing `in_loops`, within one iteration, saves more bytes at the price of more barriers.
+    """
+    lives = _Lives(users, prefilled, _never_carried(users, set()) if in_loops else set()).lives
     tight = sum(tile.bytes for tile in program.tiles) > _PLENTY
     movable = [tile for tile in program.tiles if tile in lives and tile not in left_alone]
     groups: list[list[Buffer]] = []
