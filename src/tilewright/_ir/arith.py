@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,12 @@ from tilewright._ir.tracer import active
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _INTEGER_ONLY = ("shl", "shr", "bitand", "bitor", "bitxor", "truncdiv", "truncmod")
 _ON_TRUTH = {"bitand": "and", "bitor": "or", "bitxor": "ne"}
+_TRUTHS, _INTEGERS, _SCALARS = (bool, np.bool_), (int, np.integer), (Expr, int, float, np.number, np.bool_)
 
 
 @overloads.provide
 def is_scalar(value: Any) -> bool:
-    return isinstance(value, Expr | int | float | np.number | np.bool_)
+    return isinstance(value, _SCALARS)
 
 
 @overloads.provide
@@ -32,16 +33,21 @@ def lift(value: Any) -> Expr:
     """An expression for a Python number: int32 where it fits, and float32."""
     if isinstance(value, Expr):
         return active.tracer.read(value) if isinstance(value, Mutable) else value
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, _TRUTHS):
         return Const(value, boolean)
-    if isinstance(value, int | np.integer):
-        for dtype in int32, int64, uint64:
-            if dtype.limits[0] <= value <= dtype.limits[1]:
-                return Const(value, dtype)
-        raise KernelError(f"the integer {value} does not fit in 64 bits")
+    if isinstance(value, _INTEGERS):
+        return _integer(int(value))
     if isinstance(value, float | np.floating):
         return Const(value, float32)
     raise KernelError(f"a number is needed here, not {value!r}")
+
+
+@lru_cache(maxsize=4096)
+def _integer(value: int) -> Expr:
+    for dtype in int32, int64, uint64:
+        if dtype.limits[0] <= value <= dtype.limits[1]:
+            return Const(value, dtype)
+    raise KernelError(f"the integer {value} does not fit in 64 bits")
 
 
 def _apply(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr:
@@ -183,6 +189,13 @@ def unary(op: str, value: Any) -> Expr:
 
 @overloads.provide
 def binary(op: str, left: Any, right: Any) -> Expr:
+    a, b = _integer(left) if type(left) is int else left, _integer(right) if type(right) is int else right
+    if isinstance(a, Expr) and isinstance(b, Expr) and a.pure and b.pure:
+        return _remembered_binary(op, a, b)
+    return _binary(op, left, right)
+
+
+def _binary(op: str, left: Any, right: Any) -> Expr:
     if op in ("and", "or"):
         return _logical(op, cast(left, boolean), cast(right, boolean))
     (a, b), dtype = _promoted(left, right)
@@ -194,6 +207,10 @@ def binary(op: str, left: Any, right: Any) -> Expr:
             return binary(_ON_TRUTH[op], a, b)
         a, b = cast(a, int32), cast(b, int32)
     return _compare(op, a, b) if op in _COMPARISONS else _on_integers(op, a, b)
+
+
+# Lowering works out the same layout arithmetic again for every access.
+_remembered_binary = lru_cache(maxsize=1 << 14)(_binary)
 
 
 def _logical(op: str, a: Expr, b: Expr) -> Expr:

@@ -6,6 +6,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -63,10 +64,11 @@ class Expr:
         low, high = dtype.limits
         self.lo, self.hi = (max(bounds[0], low), min(bounds[1], high)) if bounds else (low, high)
         if args:
-            self.free = frozenset().union(*(arg.free for arg in args))
-            self.pure = all(arg.pure for arg in args)
-            self.size = 1 + sum(arg.size for arg in args)
-            self.depth = 1 + max(arg.depth for arg in args)
+            free, pure, size, depth = args[0].free, True, 1, 0
+            for arg in args:
+                free = free if arg.free <= free else free | arg.free
+                pure, size, depth = pure and arg.pure, size + arg.size, max(depth, arg.depth)
+            self.free, self.pure, self.size, self.depth = free, pure, size, depth + 1
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
         raise NotImplementedError
@@ -254,13 +256,19 @@ def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
 
 def expand(expr: Expr) -> Expr:
     """Put definitions in place of names, for proofs."""
+    if not expr.args:
+        return expr.definition if isinstance(expr, Var) and expr.definition is not None else expr
+    return _remembered_expansion(expr) if expr.pure else _expansion(expr)
 
-    def definition(node: Expr) -> Expr | None:
-        if isinstance(node, Op) and node.op == "uniform":
-            return expand(node.args[0])
-        return node.definition if isinstance(node, Var) else None
 
-    return rewrite(expr, definition)
+def _expansion(expr: Expr) -> Expr:
+    if isinstance(expr, Op) and expr.op == "uniform":
+        return expand(expr.args[0])
+    args = tuple(map(expand, expr.args))
+    return expr if all(map(operator.is_, args, expr.args)) else expr.with_args(args)
+
+
+_remembered_expansion = lru_cache(maxsize=1 << 14)(_expansion)
 
 
 def constant(expr: Expr) -> int | None:

@@ -29,14 +29,14 @@ def combine(terms: Iterable[tuple[Expr, int]], offset: int, dtype: DType) -> Exp
         offset += shift * scale
         for atom, factor in inner:
             factors[atom] = factors.get(atom, 0) + factor * scale
-    wrapped = {atom: Const(factor, dtype).value for atom, factor in factors.items()}
-    factors = {atom: factor for atom, factor in wrapped.items() if factor}
-    start = Const(offset, dtype)
+    low, span = dtype.limits[0], 1 << dtype.bits
+    factors = {atom: (factor - low) % span + low for atom, factor in factors.items() if factor % span}
+    offset = (offset - low) % span + low
     if not factors:
-        return start
-    if start.value == 0 and list(factors.values()) == [1]:
+        return Const(offset, dtype)
+    if offset == 0 and list(factors.values()) == [1]:
         return next(iter(factors))
-    return Sum(tuple(factors), tuple(factors.values()), start.value, dtype)
+    return Sum(tuple(factors), tuple(factors.values()), offset, dtype)
 
 
 def _by_constant(value: Expr, op: str) -> int:

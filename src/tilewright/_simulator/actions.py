@@ -40,9 +40,9 @@ def under(path: DivergentPath, test: Any, action: Action) -> Any:
         return action(path) if test else None
     outer = path.mask
     mask = test & path.active()
-    if not mask.any():
+    if not (running := np.count_nonzero(mask)):
         return None
-    path.mask = outer if mask.all() else mask
+    path.mask = outer if running == mask.size else mask
     result = action(path)
     path.mask = outer
     return result

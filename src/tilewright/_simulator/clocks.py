@@ -34,6 +34,16 @@ def stamp(agent: Any, time: Any, site: int, lane: Any = 0) -> Any:
     return np.int64(time) << _TIME_SHIFT | np.int64(agent) << _AGENT_SHIFT | np.int64(lane) << _LANE_SHIFT | site
 
 
+def restamped(stamps: Array, agent_offset: int, times: Array, site: int) -> Array:
+    """From stamps with no time and no site, those of the agents so far behind theirs."""
+    return stamps + (times.astype(np.int64) << _TIME_SHIFT) + (agent_offset << _AGENT_SHIFT | site)
+
+
+def warps_of(threads: Any) -> Any:
+    """Each warp that one thread, or an array of them, has a part in."""
+    return np.bincount(threads >> 5).nonzero()[0] if isinstance(threads, np.ndarray) else np.array([threads >> 5])
+
+
 def agent_of(stamps: Any) -> Any:
     return stamps >> _AGENT_SHIFT & (1 << _TIME_SHIFT - _AGENT_SHIFT) - 1
 

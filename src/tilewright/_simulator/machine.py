@@ -185,10 +185,10 @@ def _split(path: DivergentPath, leaving: Array, counter: int) -> None:
 
 def _go_on(path: DivergentPath, step: Step) -> None:
     stays = step.stays(path) if step.stays else step.target is None
-    if np.ndim(stays):
+    if isinstance(stays, np.ndarray) and stays.ndim:
         leaving = path.active() & ~stays
-        stays = bool((path.active() & stays).any())
-        if stays and leaving.any():
+        stays = np.count_nonzero(path.active() & stays) > 0
+        if stays and np.count_nonzero(leaving):
             assert step.target is not None
             _split(path, leaving, step.target)
     path.counter = path.counter + 1 if stays or step.target is None else step.target

@@ -47,7 +47,7 @@ class Segment:
         return self.shadow
 
     def get(self, addresses: Array, width: int) -> Array:
-        return self.views[width][(addresses - self.base) // width].view(np.uint8).reshape(-1, width)
+        return self.views[width].take((addresses - self.base) // width).view(np.uint8).reshape(-1, width)
 
     def put(self, addresses: Array, data: Array) -> None:
         width = data.shape[-1]

@@ -22,17 +22,24 @@ from tilewright._simulator.clocks import (
     ORDERED,
     SEEN,
     Actor,
+    restamped,
     stamp,
+    warps_of,
 )
 from tilewright._simulator.ports import Place, Port
 from tilewright._simulator.registers import THREADS, Loan, RegisterArray
 from tilewright._simulator.state import COPIES, STORE_READS, STORE_WRITES, WARP, WGMMAS, Warpgroup
 
-_LANES = THREADS % 32
 _ALL_ROWS = slice(None)
 _ORDER_ALONE = slice(ORDERED, ORDERED + 1)
 _ALL_WARPS = np.arange(4)
 _EVERYONE = np.ones(128, bool)
+
+
+def _spread(value: Any, shape: tuple[int, ...]) -> Array:
+    """`np.broadcast_to`, which takes several times as long on arrays this small."""
+    value = np.asarray(value)
+    return value if value.shape == shape else np.full(shape, value)
 
 
 class Words:
@@ -75,8 +82,10 @@ class DivergentPath:
 
     def _running(self, *values: Any, where: Any = True) -> tuple[Array, list[Array]]:
         """The mask, and the threads' numbers and their values, flat."""
-        mask, *arrays = np.broadcast_arrays(self.active() & where, THREADS, *values)
-        return mask, [array[mask] for array in arrays]
+        mask = self.active() if where is True else self.active() & where
+        shape = np.broadcast(mask, THREADS, *values).shape
+        mask = _spread(mask, shape)
+        return mask, [_spread(array, shape)[mask] for array in (THREADS, *values)]
 
     def uniform(self, value: Any) -> int:
         if not value.ndim:
@@ -103,8 +112,8 @@ class DivergentPath:
             self.gpu.unwritten_reads.setdefault(array.name, self.place.site)
 
     def _actor(self, offset: int, thread: Any, sees: int = SEEN) -> Actor:
-        group, agents = self.group, self.group.thread_agents + offset
-        stamps = stamp(agents, self.gpu.now[agents], self.place.number, _LANES)
+        group = self.group
+        stamps = restamped(group.stamps, offset, self.gpu.now[offset:][group.thread_agents], self.place.number)
         return Actor(group.clocks, group.columns, stamps, group.authors, thread, sees)
 
     def _port(self, threads: Array, queued: bool) -> Port:
@@ -119,7 +128,7 @@ class DivergentPath:
 
     def store(self, space: Scope, address: Any, data: Array, queued: bool = False, where: Any = True) -> None:
         mask, (threads, addresses, _) = self._running(address, data[..., 0], where=where)
-        self._port(threads, queued).write(space, addresses, np.broadcast_to(data, (*mask.shape, data.shape[-1]))[mask])
+        self._port(threads, queued).write(space, addresses, _spread(data, (*mask.shape, data.shape[-1]))[mask])
 
     def update(self, space: Scope, address: Any, value: Any, combine: Any, order: str) -> Array:
         mask, (threads, addresses, values) = self._running(address, value)
@@ -127,7 +136,7 @@ class DivergentPath:
         for where in sorted(set(addresses.tolist())) if order != "relaxed" else ():
             own = threads[addresses == where]
             if order != "release" and where in released:
-                self._acquire(np.unique(own >> 5), columns.imported(released[where]))
+                self._acquire(warps_of(own), columns.imported(released[where]))
             if order != "acquire":
                 self._release(own, released.setdefault(where, columns.new_clock()))
                 released[where][SEEN, ACQUIRED] = 1
@@ -217,7 +226,7 @@ class DivergentPath:
 
     def _release(self, threads: Array, into: Array, *rows: slice) -> None:
         """Hands on what these threads have done and what their warps know: in some `rows` of the clock, or in all."""
-        warps = np.unique(threads >> 5)
+        warps = warps_of(threads)
         clock = self._clock_of(threads, warps)
         for part in rows or (_ALL_ROWS,):
             np.maximum(into[part], clock[part], out=into[part])
@@ -268,7 +277,7 @@ class DivergentPath:
 
     def arrive_after_copies(self, address: Any, arrivals: int = 1) -> None:
         for where, _, threads in self._by_barrier(address, 0):
-            barrier, agents = self._mbarrier(where), np.unique(self.group.thread_agents[threads]) + COPIES
+            barrier, agents = self._mbarrier(where), self.group.agents[warps_of(threads)] + COPIES
             barrier.gathered[:FENCED_GLOBAL, agents] = self.gpu.now[agents]  # so published, they need no proxy fence
             self.gpu.now[agents] += 1
             self._release(threads, barrier.gathered, _ORDER_ALONE, FENCED)
@@ -283,7 +292,7 @@ class DivergentPath:
 
     def pass_phase(self, address: Any, cluster_scope: bool) -> None:
         for where, _, threads in self._by_barrier(address, 0):
-            barrier, warps = self._mbarrier(where), np.unique(threads >> 5)
+            barrier, warps = self._mbarrier(where), warps_of(threads)
             self._acquire(warps, barrier.released)
             if cluster_scope and barrier.released_in_cluster is not None:
                 self._acquire(warps, barrier.released_in_cluster)

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright._ir.buffers import Scope
 from tilewright._ir.instructions.base import RANK_SHIFT, Array
 from tilewright._ir.source import SimulationError, Site
-from tilewright._simulator.clocks import Actor, agent_of
+from tilewright._simulator.clocks import Actor, agent_of, warps_of
 from tilewright._simulator.memory import Segment
 from tilewright._simulator.state import Block
 
@@ -47,8 +47,8 @@ class Port:
             ):
                 raise SimulationError("out of bounds", f"this access leaves its tile and lands in `{segment.name}`")
             if self.asynchronous or target is not block:
-                for visit in actor.stamps[np.unique(actor.thread >> 5) << 5]:
-                    target.visits[int(agent_of(visit))] = visit
+                for visit in actor.stamps[warps_of(actor.thread) << 5].tolist():
+                    target.visits[agent_of(visit)] = visit
             yield segment, share, actor
 
     def read(self, space: Scope, addresses: Array, width: int) -> Array:

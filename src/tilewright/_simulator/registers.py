@@ -32,7 +32,9 @@ class RegisterArray:
     def _check(self, index: Any, packing: int, mask: Any, writes: bool) -> Any:
         """The index, safe to use in threads that do not run."""
         limit = len(self.words) * packing
-        if self.loans or index.min() < 0 or index.max() >= limit:
+        low, high = (int(index.min()), int(index.max())) if index.ndim else (int(index),) * 2
+        is_lent = any(low < loan.end * packing and high >= loan.start * packing for loan in self.loans)
+        if is_lent or low < 0 or high >= limit:
             used = index if mask is None else np.broadcast_arrays(index, mask)[0][np.broadcast_arrays(index, mask)[1]]
             if np.any((used < 0) | (used >= limit)):
                 raise SimulationError("out of bounds", f"`{self.name}` is indexed outside its {limit} elements")
@@ -88,7 +90,7 @@ class RegisterArray:
         return self.words[loan.start : loan.end]
 
     def _forget_if_all_written(self, unwritten: Array) -> None:
-        self._unwritten = unwritten if unwritten.any() else None
+        self._unwritten = unwritten if np.count_nonzero(unwritten) else None
 
     def end_loans(self, group: int) -> None:
         self.loans = {loan: held for loan, held in self.loans.items() if held[0] > group}

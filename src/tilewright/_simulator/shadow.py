@@ -17,6 +17,7 @@ from tilewright._simulator.clocks import (
     agent_of,
     author_of,
     time_of,
+    warps_of,
 )
 
 # Accesses that never conflict with their own kind: a load, an acquiring load, an atomic, and a reducing TMA store.
@@ -70,17 +71,17 @@ class Shadow:
 
     def _unordered(self, earlier: Any, actor: Actor, thread: Any, row: int) -> Any:
         unordered = time_of(earlier) > actor.clocks[thread >> 5, row, actor.columns.of(earlier)]
-        if row <= SEEN and unordered.any():
+        if row <= SEEN and np.count_nonzero(unordered):
             unordered &= author_of(earlier) != actor.authors[thread]
         if self.outlives_blocks and self.names.have_changed:
             unordered |= self.names.is_of_a_former_block(earlier) & (actor.clocks[thread >> 5, SEEN, ACQUIRED] == 0)
         return unordered
 
     def _check(self, earlier: Array, actor: Actor, thread: Any, verbs: tuple[str, str], matters: Any = True) -> None:
-        if not earlier.any():
+        if not np.count_nonzero(earlier):
             return
         unordered = self._unordered(earlier, actor, thread, actor.sees) & matters
-        if unordered.any():
+        if np.count_nonzero(unordered):
             first = int(unordered.argmax())
             raise self._report(earlier[first], actor, thread[first] if np.ndim(thread) else thread, verbs)
 
@@ -115,16 +116,16 @@ class Shadow:
                 self._check(row[granules], actor, thread, (kind, other))
 
         stamps, warps, rows = actor.stamps[thread], thread >> 5, self.uses[kind]
-        for warp in range(int(np.min(warps)), int(np.max(warps)) + 1):
-            agent = int(agent_of(actor.stamps[32 * warp]))
+        for warp in warps_of(thread).tolist():
+            agent = agent_of(int(actor.stamps[32 * warp]))
             if agent not in rows:
                 rows[agent] = np.zeros(self.writes.size, np.int64)
-            if np.ndim(thread):
+            if isinstance(thread, np.ndarray):
                 own = warps == warp
                 rows[agent][granules[own]] = stamps[own]
             else:
                 rows[agent][granules] = stamps
-        return bool(earlier.all())
+        return np.count_nonzero(earlier) == earlier.size
 
     def write(self, offsets: Array, width: int, actor: Actor, changes: Any = True) -> None:
         """Two unordered stores of the same value are no race, so only those that `changes` marks meet earlier ones."""

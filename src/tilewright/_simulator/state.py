@@ -153,8 +153,8 @@ class Warpgroup:
         self.alive = self.threads < gpu.kernel.program.threads
         self.agents = self.block.first_agent + warps * AGENTS_PER_WARP
         self.columns, self.thread_agents = self.block.cluster.columns, self.agents.repeat(32)
-        own_stamps = stamp(self.thread_agents, 0, 0, self.threads % 32)
-        self.authors, self.thread_columns = author_of(own_stamps), self.columns.of(own_stamps)
+        self.stamps = stamp(self.thread_agents, 0, 0, self.threads % 32)
+        self.authors, self.thread_columns = author_of(self.stamps), self.columns.of(self.stamps)
         self.clocks = np.zeros((4, ROWS, self.columns.count), np.int32)
         self.clocks[np.arange(4), GENERIC, self.agents] = gpu.now[self.agents, None]
         for warp, first in zip(warps, self.agents.tolist(), strict=True):
