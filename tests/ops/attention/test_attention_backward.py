@@ -57,6 +57,41 @@ def test_tiles_add_in_order_under_a_window_that_hides_the_first_keys(device):
     check_gradients(*operands(device, queries=330, keys=600), window=(150, 20), deterministic=True)
 
 
+@pytest.mark.parametrize(
+    ("walk", "options"),
+    [
+        ((1, True, 0), {"causal": True}),
+        ((1, False, 3), {"window": (200, 30)}),
+        pytest.param((2, True, 0), {"window": (300, 0)}, marks=slow),
+        pytest.param((1, False, 5), {}, marks=slow),
+        pytest.param((1, False, 2), {"causal": True}, marks=slow),
+    ],
+    ids=str,
+)
+def test_tiles_that_ascend_or_start_in_their_middle(walk, options):
+    """The walks of long sequences, on a packed one, whose sums are not ordered."""
+    tensors, sequences = packed("cpu", [530], [500])
+    with (
+        mock.patch.object(heuristics, "_walk", return_value=walk),
+        mock.patch.object(op, "_plans", {}),
+        tw.simulate(sms=2),
+    ):
+        check_gradients(*tensors, **sequences, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (1500, 0)}, {"window": (900, 700)}], ids=str)
+def test_more_heads_than_l2_holds(options):
+    check_gradients(*operands("cuda", queries=4200, keys=4300, heads=24, kv_heads=8, size=128), **options)
+
+
+@pytest.mark.gpu
+def test_more_sequences_than_are_sorted_together():
+    lengths = [length * 37 % 150 for length in range(1100)]
+    tensors, sequences = packed("cuda", lengths, lengths)
+    check_gradients(*tensors, **sequences, causal=True, deterministic=True)
+
+
 @pytest.mark.parametrize("options", [{"causal": True}, pytest.param({"deterministic": True}, marks=slow)], ids=str)
 def test_dq_a_step_late(device, options):
     """The schedule of long sequences, on a short one."""
@@ -79,9 +114,9 @@ def test_consumers_that_take_turns(size, turn, seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (4200, 0)}, {"deterministic": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (6100, 0)}, {"deterministic": True}], ids=str)
 def test_long_sequences(options, size):
-    check_gradients(*operands("cuda", queries=5003, keys=5101, heads=4, kv_heads=2, size=size), **options)
+    check_gradients(*operands("cuda", queries=6203, keys=6301, heads=4, kv_heads=2, size=size), **options)
 
 
 @pytest.mark.gpu

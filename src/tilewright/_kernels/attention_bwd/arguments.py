@@ -5,6 +5,7 @@ from typing import NamedTuple
 import tilewright.language as T
 from tilewright._kernels.attention.score_mod import Scoring
 from tilewright._kernels.attention.seqlen import Sequences
+from tilewright._kernels.attention_bwd.blocks import order_parameter
 from tilewright._kernels.attention_bwd.config import Config
 from tilewright._kernels.attention_bwd.dq_sums import sums_parameter
 from tilewright._kernels.attention_bwd.scheduler import Schedule
@@ -28,6 +29,7 @@ class Arguments(NamedTuple):
     dv: T.GlobalTensor
     dkv_turns: T.GlobalTensor  # [kv_heads, blocks of keys, warps] of zeros
     counter: T.GlobalTensor
+    order: T.GlobalTensor
     first_slab: T.Expr  # of the columns that this launch finds
     scale_log2: T.Expr  # as an argument, it takes no register
     sequences: Sequences
@@ -47,6 +49,7 @@ class Arguments(NamedTuple):
                 operand("dv", config.dkv_dtype) if finds_dv else None,
                 table("dkv_turns", 3, T.int32, config.splits_heads),
                 table("counter", 1, T.int32),
+                order_parameter(config.tables),
                 INT,
                 FLOAT,
                 Sequences.parameters(config.tables),

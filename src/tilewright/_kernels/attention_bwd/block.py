@@ -65,7 +65,13 @@ class Producer:
     def _load(self) -> None:
         arguments, queue = self.arguments, self.block.queue
         scheduler = Scheduler(
-            self.config, arguments.sequences, arguments.schedule, arguments.scoring.lists, queue, arguments.counter
+            self.config,
+            arguments.sequences,
+            arguments.schedule,
+            arguments.scoring.lists,
+            queue,
+            arguments.counter,
+            arguments.order,
         )
         self._draw(scheduler)
         for _, tile in queue.follow():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import tilewright.language as T
 from tilewright._kernels.attention.seqlen import Queries, Sequences, Tables
 from tilewright._kernels.attention_bwd.arguments import stats_parameter
-from tilewright._kernels.attention_bwd.blocks import Blocks
+from tilewright._kernels.attention_bwd.blocks import Blocks, order_parameter, place_in_order
 from tilewright._kernels.attention_bwd.config import LINE
 from tilewright._kernels.attention_bwd.dq_sums import sums_parameter
 from tilewright._kernels.common.integers import natural, positive
@@ -35,7 +35,7 @@ def own_block(sequences: Sequences, block_m: int) -> QueryBlock:
     return QueryBlock(T.get_block_binding() % heads, block, sequences.queries(sequence), first_row)
 
 
-def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, tables: Tables) -> T.Program:
+def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, block_n: int, tables: Tables) -> T.Program:
     @T.prim_func
     def attention_bwd_preprocess(
         o: operand("o", dtype),
@@ -46,6 +46,7 @@ def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, tables: Tables)
         stats: stats_parameter(block_m),
         dq_sums: sums_parameter(),
         dq_turns: table("dq_turns", 2, T.int32),
+        order: order_parameter(tables),
         lse_unit: FLOAT,
         is_ordered: BOOL,
         sequences: Sequences.parameters(tables),
@@ -76,6 +77,9 @@ def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, tables: Tables)
             if not is_ordered and first_row < queries.length:
                 for line in T.serial(0, dq_sums.shape[2], 4):
                     T.clear(dq_sums[head, block, line : line + 4, :LINE])
+            if order is not None and T.get_block_binding() < order.shape[0] and row < 32:
+                keys = Blocks(sequences.k_starts, sequences.batch, sequences.max_seqlen_k, block_n)
+                place_in_order(order, keys, T.get_block_binding())
 
     return attention_bwd_preprocess
 

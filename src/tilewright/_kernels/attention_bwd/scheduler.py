@@ -12,7 +12,7 @@ from tilewright._kernels.attention.block_lists import BlockLists
 from tilewright._kernels.attention.seqlen import Keys, Queries, Sequences, block_range
 from tilewright._kernels.attention.tile_scheduler import longest_first
 from tilewright._kernels.attention.work import WorkQueue
-from tilewright._kernels.attention_bwd.blocks import Blocks
+from tilewright._kernels.attention_bwd.blocks import Blocks, find_in_order
 from tilewright._kernels.attention_bwd.config import Config
 from tilewright._kernels.common.divisor import Divisor
 from tilewright._kernels.common.integers import natural, positive
@@ -35,6 +35,8 @@ class KeyTile(NamedTuple):
     first_key: T.Int  # within the sequence
     first_m: T.Int  # its blocks of queries, within the sequence, or their places in its list
     end_m: T.Int
+    is_ascending: T.Int  # for these two, see `Step`
+    rotation: T.Int
     line: T.Int  # of `BlockLists`
     prior_end_m: T.Int  # the tile before it meets the blocks below this one too
     q_block: T.Int  # the sequence's first, among all `Blocks` of queries
@@ -49,13 +51,14 @@ class Schedule(NamedTuple):
     heads_per_tile: T.Int  # query heads; it divides the group
     heads_multiplier: T.Int  # with these two it is a `Divisor`
     heads_shift: T.Int
-    heads_at_once: T.Int  # in tiles' shares of them
     is_ordered: T.Bool  # sums in global memory are made in the order of the keys, and of the heads
-    is_ascending: T.Bool  # see `Step`
+    heads_at_once: T.Int  # in tiles' shares of them
+    alternates: T.Bool  # see `Step`
+    period: T.Int  # of the rotation, in blocks of queries; 0 for none
 
     @staticmethod
     def parameters() -> "Schedule":
-        return Schedule(INT, INT, INT, UINT, INT, INT, BOOL, BOOL)
+        return Schedule(INT, INT, INT, UINT, INT, BOOL, INT, BOOL, INT)
 
     @property
     def by_heads(self) -> Divisor:
@@ -65,8 +68,9 @@ class Schedule(NamedTuple):
 class Step:
     """One query head's block of queries. For want of registers, a walk holds only how many steps are `left` after it.
 
-    From the last queries down, the tiles of a causal sequence walk side by side, and share their loads in L2. A
-    sliding window's tiles ascend: each then starts where those before it have got to.
+    Tiles share their queries and dQ's sums in L2 only if they walk side by side. Causal tiles that start together do
+    so from the last queries down. They end one after the other, so the next wave's tiles start one after the other and
+    end together: those ascend. Tiles of a sliding window each *rotate* their walk, to start where the others now are.
     """
 
     def __init__(self, tile: KeyTile, schedule: Schedule, left: T.Expr, entry: T.Expr | None = None) -> None:
@@ -84,8 +88,10 @@ class Step:
         """The block of queries, within the sequence."""
         if self.entry is not None:
             return self.entry // 2
-        place = self.place()
-        return natural(self.tile.end_m - 1 - place if self.schedule.is_ascending else self.tile.first_m + place)
+        tile, place = self.tile, self.place()
+        rotated = tile.first_m + place + tile.rotation
+        descending = rotated if rotated < tile.end_m else rotated - tile.end_m + tile.first_m
+        return natural(tile.end_m - 1 - place if tile.is_ascending else descending)
 
     def is_partial(self) -> T.Bool:
         """Whether a list says that its mask must run."""
@@ -111,10 +117,13 @@ def steps(tile: KeyTile, schedule: Schedule, lists: BlockLists | None) -> Iterat
 
 @T.macro
 def steps_left_in(tile: KeyTile, schedule: Schedule, first: T.Int, end: T.Int) -> tuple[T.Int, T.Int]:
-    """The range of `Step.left` in which a tile with no list meets this range of blocks."""
-    first, end = [T.clamp(m, tile.first_m, tile.end_m) for m in (first, end)]
-    low = tile.end_m - end if schedule.is_ascending else first - tile.first_m
-    return low * schedule.heads_per_tile, (low + end - first) * schedule.heads_per_tile
+    """The range of `Step.left` in which a tile with no list meets this range of blocks. It may wrap around."""
+    first = T.clamp(first, tile.first_m, tile.end_m)
+    count, length = T.clamp(end, first, tile.end_m) - first, tile.end_m - tile.first_m
+    low = tile.end_m - first - count if tile.is_ascending else first - tile.first_m - tile.rotation
+    begin = 0 if count == length else low + length if low < 0 else low
+    end = begin + count - length if begin + count > length else begin + count
+    return begin * schedule.heads_per_tile, end * schedule.heads_per_tile
 
 
 def prior_turn(tile: KeyTile, step: Step, lists: BlockLists | None, block_n: int) -> T.Expr:
@@ -137,6 +146,7 @@ def keeps_order(schedule: Schedule, sequences: Sequences) -> T.Expr:
 class Scheduler:
     """One thread runs it."""
 
+    @T.macro
     def __init__(
         self,
         config: Config,
@@ -145,10 +155,12 @@ class Scheduler:
         lists: BlockLists | None,
         queue: WorkQueue,
         counter: T.GlobalTensor,
+        order: T.GlobalTensor | None,
     ) -> None:
         """`counter[0]` is zero, and stays so."""
         self.config, self.sequences, self.schedule, self.lists = config, sequences, schedule, lists
-        self.queue, self.counter, self.state = queue, counter, PipelineState(queue.pipeline)
+        self.queue, self.counter, self.order, self.state = queue, counter, order, PipelineState(queue.pipeline)
+        self.clock = T.alloc_var(T.int32)  # the blocks of queries that its tiles have met, modulo the period
         self.q_blocks = Blocks(sequences.q_starts, sequences.batch, sequences.max_seqlen_q, config.block_m)
         self.k_blocks = Blocks(sequences.k_starts, sequences.batch, sequences.max_seqlen_k, config.block_n)
 
@@ -189,13 +201,22 @@ class Scheduler:
         self._describe(k_batch=keys.batch, k_start=keys.start, k_length=keys.length)
         if self.lists is None:
             first_m, end_m = self._met_blocks(queries, keys, n * block_n)
-            self._describe(first_m=first_m, end_m=end_m)
+            self._describe(first_m=first_m, end_m=end_m, rotation=self._rotation(first_m, end_m))
             prior_first_m, prior_end_m = self._met_blocks(queries, keys, T.max(n - 1, 0) * block_n)
             self._describe(prior_end_m=prior_end_m if n > 0 and prior_end_m > prior_first_m else 0)
         else:
             line = self.lists.line(sequence, share * self.schedule.heads_per_tile, n)
             self._describe(line=line, first_m=0, end_m=self.lists.length(line))
         return exists & (n * block_n < keys.length)
+
+    @T.macro
+    def _rotation(self, first_m: T.Expr, end_m: T.Expr) -> T.Int:
+        """At one time, all tiles are at blocks that lie whole periods apart."""
+        rotation, period = T.alloc_var(T.int32), positive(self.schedule.period)
+        if self.schedule.period > 0:
+            rotation = period - natural(self.clock + first_m) % period
+            self.clock = natural(self.clock + end_m - first_m) % period
+        return rotation if rotation < end_m - first_m else 0
 
     @T.macro
     def _met_blocks(self, queries: Queries, keys: Keys, first_key: T.Expr) -> tuple[T.Expr, T.Expr]:
@@ -208,10 +229,17 @@ class Scheduler:
     def _locate(self, index: T.Expr, shares: T.Expr) -> tuple[T.Expr, T.Expr, T.Expr, T.Expr]:
         """A tile's sequence, its share of the heads, its block of keys, and whether there is such a tile."""
         blocks, is_packed = self.k_blocks, is_given(self.sequences.k_starts)
-        sequence = blocks.owner(index // shares) if is_packed else 0
-        first = blocks.first(sequence)
-        n_blocks, own = positive(T.max(blocks.first(sequence + 1) - first, 1)), index - first * shares
+        sequence, first = T.alloc_var(T.int32), T.alloc_var(T.int32)
+        if self.order is not None and is_packed:
+            sequence, first = find_in_order(self.order, index // shares)
+        sequence = natural(sequence)
+        n_blocks, own = positive(T.max(blocks.owned_by(sequence), 1)), index - first * shares
         all_shares = positive(shares if is_packed else shares * self.sequences.batch)
         share, from_end = longest_first(natural(T.max(own, 0)), all_shares, n_blocks, self.schedule.heads_at_once)
         found = natural(T.max(share, 0))
-        return sequence + found // shares, found % shares, natural(n_blocks - 1 - from_end), (share >= 0) & (own >= 0)
+        n, width = natural(n_blocks - 1 - from_end), positive(T.min(self.schedule.heads_at_once, all_shares))
+        if self.lists is None:
+            among_heads = n * width + width - 1 - natural(all_shares - 1 - found) % width
+            wave = natural(among_heads) // positive(self.schedule.workers)
+            self._describe(is_ascending=wave % 2 if self.schedule.alternates else 0)
+        return sequence + found // shares, found % shares, n, (share >= 0) & (own >= 0)

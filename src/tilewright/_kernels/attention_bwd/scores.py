@@ -45,7 +45,9 @@ class KeyScores:
         )
         if self.scoring.lists is None:
             bounds = steps_left_in(tile, block.arguments.schedule, *bounds)
-        self.first_open, self.end_open = [T.uniform(bound) for bound in bounds]
+        else:
+            bounds = bounds[0], T.max(*bounds)
+        self.first_open, self.open_count = T.uniform(bounds[0]), T.uniform(bounds[1] - bounds[0])
 
     def _first_key(self) -> T.Expr:
         return (self.tile.first_key // WARPGROUP_M + self.consumer) * WARPGROUP_M
@@ -76,7 +78,7 @@ class KeyScores:
         at = step.left if lists is None else step.m()
         if lists is not None and step.is_partial():
             yield self._mask(step, self._seen_columns(step), (*mods, *lists.mask))
-        elif (at < self.first_open) | (at >= self.end_open):
+        elif T.uint32(at - self.first_open) >= T.uint32(self.open_count):  # a range that wraps has a negative count
             yield self._mask(step, self._seen_columns(step), mods)
         else:
             yield self._mask(step, None, mods) if mods else None

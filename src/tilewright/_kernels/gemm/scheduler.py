@@ -58,7 +58,7 @@ class Scheduler:
             tiles_m = self._tiles_m(group)
             while deal.index < first + tiles_m * tiles_n:
                 piece = deal.take()
-                row, column = self._corner(*_rasterize(natural(piece.index - first), tiles_m, tiles_n, raster))
+                row, column = self._corner(*_rasterize(natural(piece.tile - first), tiles_m, tiles_n, raster))
                 yield from self.resolve(self._cut(group._replace(row=group.row + row, column=column), piece))
             first += tiles_m * tiles_n
 
@@ -110,8 +110,8 @@ class Batched(Scheduler):
         per_matrix, raster = positive(tiles_m * tiles_n), T.max(problem.raster_m // self.height, 1)
         while deal.index < self._count_tiles():
             piece = deal.take()
-            row, column = self._corner(*_rasterize(piece.index % per_matrix, tiles_m, tiles_n, raster))
-            tile = WorkTile(piece.index // per_matrix, row, problem.m, column, 0, problem.k)
+            row, column = self._corner(*_rasterize(piece.tile % per_matrix, tiles_m, tiles_n, raster))
+            tile = WorkTile(piece.tile // per_matrix, row, problem.m, column, 0, problem.k)
             yield from self.resolve(self._cut(tile, piece))
 
     def _count_tiles(self) -> T.Int:

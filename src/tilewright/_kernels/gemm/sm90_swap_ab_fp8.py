@@ -70,7 +70,13 @@ class MainLoop(sm90_swap_ab.MainLoop):
 
     @T.macro
     def _accumulate(
-        self, state: PipelineState, iterations: T.Int, consumer: T.Int, first_row: T.Int, acc: Sums
+        self,
+        state: PipelineState,
+        iterations: T.Int,
+        consumer: T.Int,
+        first_row: T.Int,
+        acc: Sums,
+        clears: T.Bool = True,
     ) -> None:
         """A consumer's 128 rows are two halves: the gate's and those of `up`, or the upper and the lower."""
         width, tops = acc.width, T.static_range(0, self.tiling.warpgroup_m, 64)

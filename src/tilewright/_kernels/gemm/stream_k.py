@@ -29,7 +29,7 @@ class StreamArguments(NamedTuple):
     @staticmethod
     def of(config: Config) -> "StreamArguments":
         sums = T.Tensor((T.dynamic("handovers"), *handover_shape(config)), "float32")
-        return StreamArguments(sums, T.Tensor(T.dynamic("flag_count"), "int32"))
+        return StreamArguments._make((sums, T.Tensor(T.dynamic("flag_count"), "int32")))
 
 
 def handover_shape(config: Config) -> tuple[int, int, int]:
@@ -40,7 +40,7 @@ def handover_shape(config: Config) -> tuple[int, int, int]:
 class Piece(NamedTuple):
     """A range of a tile's k, which may end past the tile's."""
 
-    index: T.Int
+    tile: T.Int
     k_begin: T.Int = 0
     k_end: T.Int = _NEVER
     resumes: T.Bool = False  # from another worker's sums

@@ -52,7 +52,7 @@ def _block_m(shape: Shape, is_deterministic: bool) -> int:
         return 32
     if max(head_dim, head_dim_v) > 64:
         if shape.is_uneven:  # 80 wastes more along a mask's edge, and ordered sums wait for the late dQ
-            is_long = min(shape.q_length, shape.seen_keys) >= 4096 and not (shape.k_is_packed or is_deterministic)
+            is_long = min(shape.q_length, shape.seen_keys) >= 6144 and not (shape.k_is_packed or is_deterministic)
         else:
             is_long = shape.q_length >= 1024
         return 80 if is_lean and is_long else 64
@@ -120,16 +120,16 @@ def _with_stages(config: Config) -> Config:
 def divide(shape: Shape, config: Config, sms: int, is_deterministic: bool, needs_one_head: bool) -> Schedule:
     """A tile that takes a group's heads together writes dK and dV once, and needs no scratch for them."""
     n_blocks = Blocks.total(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
-    seen_queries = _seen_queries(shape)
-    steps, is_triangular = cdiv(seen_queries, config.block_m), shape.is_uneven and seen_queries == shape.q_length
+    steps, is_triangular = cdiv(_seen_queries(shape), config.block_m), _is_triangular(shape)
 
     def time(heads: int) -> float:
-        """In steps. Tiles of many lengths go longest first, and end together if each worker has a few."""
+        """In steps. Tiles of many lengths go longest first, and end together after an even number of waves."""
         ending = _TILE_STEPS if heads == shape.group else _SPLIT_STEPS + _SCRATCH_STEPS * heads / shape.group
         tiles, each = n_blocks * shape.heads / heads, heads * steps / (2 if is_triangular else 1) + ending
         each *= 1 if heads == shape.group else _SPLIT_SLOWDOWN
         if is_triangular:
-            return each * max(tiles / sms + (1 if shape.k_is_packed else 0), 2 if heads == shape.group else 3.6)
+            waves = max(tiles / sms, 2 if heads == shape.group else 3.6)
+            return each * (waves + (1 if shape.k_is_packed else math.sin(math.pi * waves / 2) ** 2 / waves))
         return each * math.ceil(tiles / sms)
 
     divisors = [heads for heads in range(1, 2 if needs_one_head else shape.group + 1) if shape.group % heads == 0]
@@ -138,11 +138,38 @@ def divide(shape: Shape, config: Config, sms: int, is_deterministic: bool, needs
     # Ordered sums need no clearing, which pays as long as few tiles queue for each.
     has_short_queues = shape.seen_keys <= 8 * config.block_n and not (shape.k_is_packed or shape.is_listed)
     is_ordered = is_deterministic or (has_short_queues and heads_per_tile == shape.group)
+    walk = _walk(shape, config, sms, heads_per_tile, is_ordered)
+    return Schedule(min(sms, tiles), tiles, *Divisor.of(heads_per_tile), is_ordered, *walk)
+
+
+def _is_triangular(shape: Shape) -> bool:
+    return shape.is_uneven and _seen_queries(shape) == shape.q_length
+
+
+def _walk(shape: Shape, config: Config, sms: int, heads_per_tile: int, is_ordered: bool) -> tuple[int, bool, int]:
+    """The schedule's `heads_at_once`, `alternates` and `period`, which decide how often a step misses L2."""
     query_bytes = 6 * shape.head_dim + 2 * shape.head_dim_v  # q, dO and dQ's sums
-    fit_l2 = L2_BYTES // max(heads_per_tile * seen_queries * query_bytes, 1)
-    # The last heads' longest tiles must start early enough. Without a split, that matters more than L2.
-    two_rounds = cdiv(2 * sms, cdiv(max(shape.k_length, 1), config.block_n))
-    least = _ORDERED_HEADS if is_ordered or heads_per_tile == shape.group > 1 else min(two_rounds, _ORDERED_HEADS)
-    heads_at_once = max(fit_l2, least) if is_triangular or is_ordered else 1
-    is_ascending = shape.is_uneven and not (is_triangular or is_ordered or shape.is_listed)
-    return Schedule(min(sms, tiles), tiles, *Divisor.of(heads_per_tile), heads_at_once, is_ordered, is_ascending)
+    fit_l2 = L2_BYTES // max(heads_per_tile * _seen_queries(shape) * query_bytes, 1)
+    if shape.is_uneven and not _is_triangular(shape):  # a window, whose tiles all start on queries of their own
+        rotates = not (is_ordered or shape.is_listed)
+        return 1, False, cdiv(_seen_queries(shape), config.block_m) + 1 if rotates else 0
+    if is_ordered:
+        return max(fit_l2, _ORDERED_HEADS), False, 0
+    if not shape.is_uneven:
+        return 1, False, 0
+    if shape.k_is_packed or shape.is_listed:
+        return max(fit_l2, 2), False, 0
+    heads, n_blocks = shape.batch * shape.heads // heads_per_tile, cdiv(shape.max_seqlen_k, config.block_n)
+    paired = _heads_in_wave_pairs(heads, n_blocks, sms)
+    return max(fit_l2, paired), fit_l2 < paired, 0
+
+
+def _heads_in_wave_pairs(heads: int, n_blocks: int, sms: int) -> int:
+    """How many causal heads run at once, longest tiles first. If they make an even number of whole waves, all blocks
+    end together, and the next heads' tiles start side by side. The more heads, the fewer tiles share a load."""
+
+    def misses(at_once: int) -> float:
+        pairs = at_once * n_blocks / (2 * sms)
+        return (0 if at_once == heads else 1 - pairs / max(math.ceil(pairs), 1)) + 1.3 * at_once / sms
+
+    return min((count for count in range(1, min(heads, sms) + 1) if heads % count == 0), key=misses)

@@ -55,6 +55,8 @@ def plan_backward(
         config = replace(config, functions=config.functions._replace(listed_mask=listed_mask))
     lse_unit = 1.0 if config.functions.score_mods else LOG2_E
     stats, sums = _scratch(plan, shape, config)
+    order = {"order": plan.scratch((shape.batch, 2), torch.int32) if shape.k_is_packed else None}
+    order = {} if config.tables == "none" else order
     dout = batched(addressable(plan, call.dout), 4)
     if delta is not None and shape.q_is_packed:
         plan.apply(Tensor.zero_, delta)
@@ -63,13 +65,14 @@ def plan_backward(
         for name, x in (("lse", call.lse), ("dlse", call.dlse), ("delta", delta))
     }
     plan.launch(
-        kernel_for(preprocess_kernel, config.dtype, config.head_dim_v, config.block_m, config.tables),
+        kernel_for(preprocess_kernel, config.dtype, config.head_dim_v, config.block_m, config.block_n, config.tables),
         o=batched(addressable(plan, call.o), 4),
         dout=dout,
         stats=stats,
         lse_unit=lse_unit,
         is_ordered=is_ordered,
         **rows,
+        **order,
         **sums,
         **where,
     )
@@ -83,7 +86,7 @@ def plan_backward(
     if dk.numel():
         arguments: dict[str, Any] = {name: batched(addressable(plan, getattr(call, name)), 4) for name in "qkv"}
         arguments |= {"dout": dout, "counter": plan.counters(), "scale_log2": score_scale(forward) * LOG2_E}
-        arguments |= where | scoring(forward) | mods.arguments | schedule._asdict()
+        arguments |= where | order | scoring(forward) | mods.arguments | schedule._asdict()
         for part, first_slab in heuristics.launches(config):
             own: dict[str, Any] = {"dk": views["dk"], **sums} if part.dk_columns else {}
             own |= {"dv": views["dv"]} if part.dv_columns else {}
