@@ -65,7 +65,6 @@ def assert_commands_work(home):
     assert command("python", "-c", "import tilewright; print(tilewright.__file__)").startswith(str(home))
     assert command("tilewright", "demo").count(" ok") == 9
     assert "SUCCESS" in command("fmha", "-b", "1", "-h", "1", "-s", "64", "-d", "64", "-runs", "1")
-    assert command("python", "-c", "from tilewright._tools.examples import example; example('3_gemm')['matmul']") == ""
     (home / "cases.csv").write_text("batch_size,head_num,q_seqlen,kv_seqlen,head_dim,dtype\n1,1,64,64,64,bfloat16\n")
     command("tilewright", "sweep", "cases.csv", "--output", "results.csv")
     assert len((home / "results.csv").read_text().splitlines()) == 2

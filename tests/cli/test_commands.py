@@ -154,7 +154,7 @@ def test_a_killed_process_leaves_no_worker():
 
 @pytest.mark.nvrtc
 def test_warm_fills_the_cache_and_clear_empties_it(tilewright, folder):
-    assert "2 kernels, 2 new" in in_a_new_process("warm", "matmul", "dtype=bf16,fp16", "--jobs", "2")
+    assert "2 kernels, 2 new" in in_a_new_process("warm", "quantize", "dtype=bf16,fp16", "--jobs", "2")
     (folder / "notes.txt").write_text("not ours")
     whole, damaged = cache.entries()
     damaged.write_bytes(damaged.read_bytes()[:100])

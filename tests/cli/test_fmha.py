@@ -2,10 +2,12 @@
 
 import re
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from sampling import slow
 
 import tilewright as tw
 from tilewright._tools import testbed
@@ -43,23 +45,33 @@ def break_kernels(monkeypatch, change):
         monkeypatch.setattr(module, name, lambda *tensors, real=real, **options: real(*tensors, **change(options)))
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "-fp16 -causal-mask -mqa -pad-s",
-        "-fp16 -v1 -softcapping-scale-bmm1 3 -save-softmax",
-        "-fp16 -h 3 -alibi -sliding-window-size 40",
-        "-fp16 -h 4 -grouped-query-attention 2.0 -chunked-attention-size 32 -use-attention-sinks",
-        "-fp16 -contiguous-q-kv -s-q 70 -causal-mask",
-        "-fp16 -separate-q-k-v -custom-mask",
-        "-bf16 -paged-kv -d 40 -dv 32",
-        "-e4m3 -scale-softmax 2",
-        "-e4m3 -bf16-output -causal-mask",
-        "-int8 -il",
-        "-int8 -h 4 -gqa 2 -pad-s -chunked-attention-size 50",
-        "-int8 -v1 -alibi -sliding-window-size 40",
-    ],
-)
+FLAGS = [
+    "-fp16 -causal-mask -mqa -pad-s",
+    "-fp16 -h 4 -grouped-query-attention 2.0 -chunked-attention-size 32 -use-attention-sinks",
+    "-e4m3 -scale-softmax 2",
+    "-int8 -il",
+    "-int8 -h 4 -gqa 2 -pad-s -chunked-attention-size 50",
+    "-int8 -v1 -alibi -sliding-window-size 40",
+]
+MORE_FLAGS = [
+    "-fp16 -v1 -softcapping-scale-bmm1 3 -save-softmax",
+    "-fp16 -h 3 -alibi -sliding-window-size 40",
+    "-fp16 -contiguous-q-kv -s-q 70 -causal-mask",
+    "-fp16 -separate-q-k-v -custom-mask",
+    "-bf16 -paged-kv -d 40 -dv 32",
+    "-e4m3 -bf16-output -causal-mask",
+]
+
+
+@pytest.mark.parametrize("flags", MORE_FLAGS)
+def test_flags_become_the_right_options(simulated, tilewright, monkeypatch, flags):
+    """On the plain form of attention, which needs no kernel traced."""
+    monkeypatch.setattr(testbed.Testbed, "kernels", lambda self: nullcontext())
+    ended = tilewright("fmha", *SMALL.split(), *flags.split())
+    assert ended.status == 0 and "Checks........: SUCCESS" in ended.out, ended
+
+
+@pytest.mark.parametrize("flags", [*FLAGS, *map(slow, MORE_FLAGS)])
 def test_flags_run_on_our_kernels_and_pass(fmha, flags):
     ended = fmha(f"{SMALL} {flags}")
     assert ended.status == 0, ended

@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from sampling import slow
 
 import tilewright
 
@@ -205,7 +206,7 @@ def test_report_counts_the_kernels_of_a_tilelang_program(tmp_path):
     assert "calls on our kernels: 2, on PyTorch: 0" in run("--report", sys.executable, program).stderr
 
 
-@pytest.mark.parametrize("first", ["torch", pytest.param("flash_attn", marks=pytest.mark.slow), "tilewright._api"])
+@pytest.mark.parametrize("first", [slow("torch"), slow("flash_attn"), "tilewright._api"])
 def test_pytorchs_attention_becomes_ours_whoever_imports_pytorch(first):
     source = f"""
         import sys

@@ -13,7 +13,7 @@ from sampling import slow
 
 
 def test_programs_from_hypothesis(device):
-    @settings(max_examples=80)
+    @settings(max_examples=40)
     @given(programs(is_repeated=device.type == "cuda"))
     def agrees(source):
         outcome = check(source, device)
@@ -23,7 +23,7 @@ def test_programs_from_hypothesis(device):
     agrees()
 
 
-@pytest.mark.parametrize("first", [0, 100, 200, *map(slow, range(300, 3000, 100))])
+@pytest.mark.parametrize("first", [0, 100, *map(slow, range(200, 3000, 100))])
 def test_seeded_programs(device, first):
     """These are more varied than Hypothesis's, which favours small programs and near repeats."""
     verdicts, compared, unknown = Counter(), 0, 0

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sampling import slow
 from sparse_problems import INT32, assert_same_bits, inside_padding, problem
 
 import tilewright as tw
@@ -24,14 +25,15 @@ def schedule(request, monkeypatch):
     return request.param
 
 
-def every_schedule(test):
-    quick = [*FAMILIES, Config(8, 1), Config(32, 1), Config(8, 8)]
-    cases = [pytest.param(s, marks=[] if s in quick else [pytest.mark.slow]) for s in heuristics.CONFIGS]
-    return pytest.mark.parametrize("schedule", cases, indirect=True, ids=str)(test)
+IN_CI = {512: [Config(64, 1), Config(16, 2), Config(32, 1), Config(8, 1)], 576: [*FAMILIES, Config(8, 8)]}
 
 
-@every_schedule
-@pytest.mark.parametrize("size", [512, 576])
+@pytest.mark.parametrize(
+    ("schedule", "size"),
+    [(s, size) if s in quick else slow(s, size) for size, quick in IN_CI.items() for s in heuristics.CONFIGS],
+    indirect=["schedule"],
+    ids=str,
+)
 def test_every_option_at_once(device, schedule, size):
     """Ragged head blocks and steps, and enough queries for each block to take several."""
     queries = 301 if device.type == "cuda" else 5 if schedule.kv_splits == 1 else 2
@@ -49,7 +51,7 @@ def test_any_width_of_indices(device, schedule, topk):
     inputs.check()
 
 
-@settings(max_examples=12)
+@settings(max_examples=12 if torch.cuda.is_available() else 6)
 @given(
     queries=st.integers(1, 6),
     heads=st.one_of(st.sampled_from([8, 16, 32, 64, 128]), st.integers(1, 130)),

@@ -1,6 +1,6 @@
 """What test_processes.py starts under `tilewright run`: a program that knows FlashAttention, and not Tilewright.
 
-Its argument is the library to try. It prints how many attentions it asked FlashAttention for.
+Its arguments are the libraries to try. It prints how many attentions it asked FlashAttention for.
 """
 
 import sys
@@ -72,4 +72,4 @@ def try_diffusers():
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.no_grad():
-        print({"transformers": try_transformers, "diffusers": try_diffusers}[sys.argv[1]]())
+        print(sum({"transformers": try_transformers, "diffusers": try_diffusers}[name]() for name in sys.argv[1:]))

@@ -76,7 +76,9 @@ def test_opcheck(name, place):
     with Recorder() as recorder:
         function(*make(place, 24))
     ((operator, arguments),) = recorder.calls
-    checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    if place == "cuda":  # on the CPU, this would repeat the test of one graph for all lengths
+        checks.append("test_aot_dispatch_dynamic")
     in_fp8 = any(getattr(x, "dtype", None) == torch.float8_e4m3fn for x in arguments)  # the first check takes none
     torch.library.opcheck(operator, arguments, test_utils=checks[1:] if in_fp8 else checks)
 

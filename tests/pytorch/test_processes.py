@@ -29,6 +29,7 @@ def test_sharded_on_gpus():
     torchrun(min(torch.cuda.device_count(), 2), HERE / "sharded_program.py", "cuda")
 
 
+@pytest.mark.slow
 def test_a_sequence_split_over_two_processes():
     assert torchrun(2, ROOT / "examples" / "split_sequence.py").stdout.count("relative error") == 2
 
@@ -39,13 +40,12 @@ def test_training_follows_pytorch():
     assert served["kernel"] - launched == 7 * steps  # three products, their weights' gradients, and the hidden layer's
 
 
-@pytest.mark.parametrize("library", ["transformers", "diffusers"])
-def test_flash_attention_is_found_under_run(library):
-    if not find_spec(library):
-        pytest.skip(f"needs {library}")
+def test_flash_attention_is_found_under_run():
+    if not (libraries := list(filter(find_spec, ["transformers", "diffusers"]))):
+        pytest.skip("needs Transformers or Diffusers")
     options = ["--report"] if torch.cuda.is_available() else ["--report", "--simulate"]
     options += ["--only", "flash_attn,flash_attn_interface"]  # PyTorch's own attention is the reference
-    ended = python("-m", "tilewright", "run", *options, sys.executable, HERE / "flash_program.py", library)
+    ended = python("-m", "tilewright", "run", *options, sys.executable, HERE / "flash_program.py", *libraries)
     assert f"calls on our kernels: {int(ended.stdout)}, on PyTorch: 0," in ended.stderr
 
 

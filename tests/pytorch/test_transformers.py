@@ -1,11 +1,13 @@
 """`attn_implementation="tilewright"`, against `sdpa` in bfloat16 and `eager` in float32."""
 
 import copy
+from contextlib import nullcontext
 
 import model_sweep
 import pytest
 import torch
 import transformers
+from sampling import slow
 
 import tilewright as tw
 import tilewright.compat.transformers
@@ -184,7 +186,7 @@ def test_generate(device, cache):
     assert (torch.stack(made.logits)[:, 1] - alone).norm() < 0.03 * alone.norm()
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", [slow("dynamic"), "static"])
 def test_compiled_whole(cache):
     def run(model):
         if model.config._attn_implementation == "tilewright":
@@ -269,7 +271,8 @@ def test_every_model_agrees_with_eager_or_is_refused(family):
         pytest.skip("no small instance was found that runs with eager attention")
 
 
-def test_a_pretrained_model_in_the_simulator():
+@pytest.mark.parametrize("is_simulated", [False, slow(True)])
+def test_a_pretrained_model(is_simulated):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -282,7 +285,8 @@ def test_a_pretrained_model_in_the_simulator():
         ours[:] = model(**inputs).logits
         return torch.stack(ours)[inputs.attention_mask.bool()]
 
-    with tw.simulate() as simulation:
-        assert_as_accurate(model, run)
-    assert len(simulation.launches) == model.config.num_hidden_layers
+    launched = served["kernel"]
+    with tw.simulate() if is_simulated else nullcontext():
+        assert_as_accurate(model, run, on_kernels=is_simulated)
+    assert served["kernel"] - launched == model.config.num_hidden_layers * is_simulated
     assert [tokenizer.decode(logits[-1].argmax()) for logits in ours] == [" Paris", " oxygen"]

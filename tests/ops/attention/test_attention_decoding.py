@@ -1,5 +1,7 @@
 """The schedule for a few queries to a sequence."""
 
+from itertools import product
+
 import pytest
 import torch
 from attention_oracle import assert_accurate, check_attention, ints, randn
@@ -21,9 +23,12 @@ def choices(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("splits", [1, 3])
-@pytest.mark.parametrize("size", [128, slow(40), slow(192)])
-@pytest.mark.parametrize("layout", LAYOUTS)
+IN_CI = [("dense", 128, 1), ("lengths", 128, 3), ("packed", 128, 3), ("cache", 128, 3), ("paged", 128, 1)]
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "splits"), [x if x in IN_CI else slow(*x) for x in product(LAYOUTS, (40, 128, 192), (1, 3))]
+)
 def test_layouts_masks_and_scores(device, choices, monkeypatch, layout, size, splits):
     monkeypatch.setattr(division, "_decode_splits", lambda *sizes: splits)
     kind = {"sizes": [(size, size)], "dtypes": [torch.bfloat16], "layouts": [layout], "longest": 500}
@@ -35,7 +40,7 @@ def test_layouts_masks_and_scores(device, choices, monkeypatch, layout, size, sp
     pytest.fail("no problem took the decoding schedule")
 
 
-@pytest.mark.parametrize(("queries", "heads"), [(1, 1), (1, 9), (3, 21)])
+@pytest.mark.parametrize(("queries", "heads"), [(1, 1), slow(1, 9), (3, 21)])
 def test_more_splits_than_a_combine_takes_at_once(device, choices, monkeypatch, queries, heads):
     """The second sequence has fewer blocks of keys than splits, and the third has none."""
     monkeypatch.setattr(division, "_decode_splits", lambda *sizes: 19)

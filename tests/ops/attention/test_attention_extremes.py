@@ -3,6 +3,7 @@
 import pytest
 import torch
 from attention_oracle import E4M3, assert_accurate, check_attention, ints, randn
+from sampling import slow
 
 import tilewright as tw
 from tilewright._runtime.kernel import collecting
@@ -35,14 +36,14 @@ def test_a_masked_key_has_no_weight_however_large_its_value(device):
 
 @pytest.mark.parametrize(
     ("queries", "heads", "size"),
-    [(1, 20, 64), (1, 6, 40), (2, 7, 256), (100, 1, 64), pytest.param(100, 1, 512, marks=pytest.mark.slow)],
+    [(1, 20, 64), (1, 6, 40), (2, 7, 256), (100, 1, 64), slow(100, 1, 512)],
 )
 def test_few_tiles_share_their_keys_and_repeat_their_bits(device, queries, heads, size):
     q, (k, v) = randn(1, queries, heads, size, device=device), randn(2, 1, 1500, 1, size, device=device)
     assert torch.equal(check_attention(q, k, v), tw.attention(q, k, v))
 
 
-@pytest.mark.parametrize(("queries", "size", "sms"), [(2, 32, 1), (70, 32, 1), (2, 144, 2)])
+@pytest.mark.parametrize(("queries", "size", "sms"), [(2, 32, 1), (70, 32, 1), slow(2, 144, 2)])
 def test_float8_sums_are_promoted_under_a_moving_maximum(queries, size, sms):
     q, (k, v) = randn(1, queries, 1, size, dtype=torch.float32), randn(2, 1, 4300, 1, size, dtype=torch.float32)
     q[..., 0], k[..., 0] = 2, torch.linspace(16, 0, 4300)[:, None]

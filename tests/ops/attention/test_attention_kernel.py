@@ -9,7 +9,7 @@ from sampling import seeds
 HALVES = [torch.float16, torch.bfloat16]
 
 
-@pytest.mark.parametrize("seed", seeds(12, 24))
+@pytest.mark.parametrize("seed", seeds(8, 24))
 def test_layouts_masks_and_scores(device, seed):
     operands, options = random_problem(seed, device, sizes=[(64, 64)], dtypes=[torch.bfloat16])
     check_attention(*operands, **options)

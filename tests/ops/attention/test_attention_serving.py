@@ -6,7 +6,7 @@ import pytest
 import torch
 from attention_oracle import E4M3, assert_accurate, assert_accurate_lse, ints, prefix_sums, randn
 from attention_problems import engine_step
-from sampling import seeds
+from sampling import seeds, slow
 
 import tilewright as tw
 from tilewright._ops.attention.call import Call
@@ -136,7 +136,7 @@ def check_invariance(device, dtype, kv_dtype, size, length, cuts, window):
     return q, cache, table[:1], options, whole[0]
 
 
-@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("window", [slow(None), 100])
 def test_batch_invariant_bits_do_not_depend_on_chunks(device, window):
     check_invariance(device, FP16, FP16, 64, 272, [0, 1, 131, 132, 271], window)
 
