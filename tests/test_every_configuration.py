@@ -96,6 +96,18 @@ def check_shard(cases, shard, check):
             raise
 
 
+def gemm_sizes(config):
+    """m, n and the multiprocessors. Under stream-K, two workers share three tiles."""
+    tiling = config.tiling
+    if tiling.stream_k:
+        return tiling.block_m * tiling.cluster_m - 8, 2 * tiling.block_n * tiling.cluster_n + 24, 2 * config.cluster
+    return 5 if tiling.tiny_m else tiling.block_m + 8, tiling.block_n + 24, config.cluster
+
+
+def gemm_steps(config):
+    return 8 if config.tiling.stream_k else config.stages // 2 + 1
+
+
 def gemm_configs():
     """Each tiling once, for one of the kinds of product that may use it."""
     rng = random.Random(0)
@@ -122,8 +134,8 @@ def gemm_configs():
 def test_gemm(config):
     """Ragged edges, more tiles than blocks, and a ring that wraps."""
     form, tiling, turned = config.grouping.name, config.tiling, not config.a_k_major
-    m, n = 5 if tiling.tiny_m else tiling.block_m + 8, tiling.block_n + 24
-    k = SPLIT_K if config.k_splits > 1 else tiling.block_k * (config.stages // 2 + 1) + 8
+    m, n, sms = gemm_sizes(config)
+    k = SPLIT_K if config.k_splits > 1 else tiling.block_k * gemm_steps(config) + 8
     a = integers(*[2] * (form == "counts"), m, k, transposed=turned)
     b = integers(*[2] * (form in FORMS["ends"]), k, n, transposed=config.b_k_major)
     length = k if form in FORMS["depth_ends"] else m
@@ -137,7 +149,7 @@ def test_gemm(config):
         out.check(expected(form, a, b, groups, None, out.view))
         return []
 
-    under_every_order(run, sms=config.cluster)
+    under_every_order(run, sms)
 
 
 def fp8_configs():
@@ -156,8 +168,8 @@ def fp8_configs():
 )
 def test_fp8_gemm(config):
     form, tiling = config.grouping.name, config.tiling
-    m, n = 5 if tiling.tiny_m else tiling.block_m + 8, tiling.block_n + 24
-    k = SPLIT_K if config.k_splits > 1 else min(tiling.block_k * (config.stages // 2 + 1), 1920) + 16
+    m, n, sms = gemm_sizes(config)
+    k = SPLIT_K if config.k_splits > 1 else min(tiling.block_k * gemm_steps(config), 1920) + 16
     of_a, of_b, columns = (
         [2] * (form == "counts"),
         [2] * (form != "dense"),
@@ -180,7 +192,7 @@ def test_fp8_gemm(config):
             assert_product(out[rows], left[rows], right[group])
         return [out]
 
-    under_every_order(run, sms=config.cluster)
+    under_every_order(run, sms)
 
 
 @cache

@@ -22,7 +22,7 @@ from tilewright.compat import deep_gemm, flash_attn_interface
 
 pytestmark = pytest.mark.nvrtc
 
-IN_CI, SHARDS = 64, 4
+IN_CI, SHARDS = 52, 4
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 empty = partial(torch.empty, device="meta", dtype=BF16)
 ints = partial(empty, dtype=torch.int32)

@@ -64,6 +64,7 @@ KINDS = {
     "top_indices": Kind(partial(latent.top_indices, most_rows=3)),
     "top_indices_many": Kind(partial(latent.top_indices, most_rows=160)),
     "matmul": Kind(partial(products, form="dense"), rounds=5),
+    "matmul_large": Kind(partial(products, form="dense", is_large=True), rounds=2, variants=3),
     "matmul_stacks": Kind(partial(products, form="stacks")),
     "groups_of_rows": Kind(partial(products, form="ends"), rounds=2),
     "groups_along_k": Kind(partial(products, form="depth_ends"), rounds=2),

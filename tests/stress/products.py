@@ -20,10 +20,16 @@ def _cuts(dice, count, length, *, rising):
     return cuts
 
 
-def _sizes(dice, form):
+def _sizes(dice, form, is_large=False):
     """A function that draws m, n, k and the groups. Most are multiples of 8, which need no copy."""
     most = 3072 if form == "dense" else 1280
     tops = dice.between(4, most, small=72), dice.between(64, most, small=136), dice.between(64, 2 * most, small=272)
+    if is_large:  # a few waves on a long k, so that blocks hand sums to each other
+        tops = (
+            dice.between(2500, 5000, small=72),
+            dice.between(2500, 4000, small=136),
+            dice.between(6000, 9000, small=272),
+        )
     groups = dice.between(2, 12, small=2)
     return lambda: (*(dice.near(top, 1 if dice.chance(0.15) else 8) for top in tops), dice.randint(groups // 2, groups))
 
@@ -39,9 +45,9 @@ def _stacks(form, count):
     return [[count] * (form in ("stacks", "counts", *more)) for more in ((), ("ends",), ("depth_ends",))]
 
 
-def products(dice, form):
+def products(dice, form, is_large=False):
     dtype, turns = dice.choice([BF16, BF16, FP16]), [dice.chance(0.3), dice.chance(0.6)]
-    out_dtype, sizes = dice.choice([dtype, dtype, FP32]), _sizes(dice, form)
+    out_dtype, sizes = dice.choice([dtype, dtype, FP32]), _sizes(dice, form, is_large)
     adds = "none" if form == "counts" else dice.choice(["none", "none", "whole", "row", "out"])
 
     def operand(*shape, dtype=dtype, transposed=False):

@@ -1,8 +1,9 @@
 """Fits the GEMM cost model to the times from `measure.py`, and judges the fit on problems that it has not seen."""
 
 import argparse
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from measurements import Problem, Times, read
@@ -10,82 +11,90 @@ from scipy.optimize import least_squares
 
 from tilewright._ops.gemm.cost import HOPPER, HOPPER_FP8, Candidates, Constants
 from tilewright._ops.gemm.heuristics import modelled_size
+from tilewright._ops.route import H100_SMS
 
 FOLDS = 4
 NOISE = 0.02  # of a time; an error well above it counts less than its square
 PULL = 0.05  # towards the first guess, which settles the constants that the times leave open
 
+Measured = list[tuple[Problem, Times]]
 
-class Case(NamedTuple):
-    candidates: Candidates
-    size: tuple[int, int, int, int]
-    times: np.ndarray
+
+class Batch:
+    """Problems of one kind. Their tilings lie end to end, so that the model takes them in one call."""
+
+    def __init__(self, measured: Measured) -> None:
+        counts = [len(times) for _, times in measured]
+        configs = [problem.kind._replace(tiling=tiling) for problem, times in measured for tiling in times]
+        sizes = [modelled_size(problem.kind.grouping, problem.shape) for problem, _ in measured]
+        self.candidates, self.sizes = Candidates(configs, H100_SMS), np.repeat(sizes, counts, axis=0).T
+        self.times = np.array([time for _, times in measured for time in times.values()])
+        self.starts, self.owners = np.cumsum([0, *counts[:-1]]), np.repeat(range(len(counts)), counts)
+        self.slowdowns = self.times / np.minimum.reduceat(self.times, self.starts)[self.owners]
 
     def predicted(self, constants: Constants) -> np.ndarray:
-        return self.candidates.times(*self.size, constants=constants)
+        return self.candidates.times(*self.sizes.astype(float), constants=constants)
+
+    def errors(self, constants: Constants) -> np.ndarray:
+        """Only the order within a problem counts, and most among the tilings that are or seem the fastest."""
+        predicted = self.predicted(constants)
+        seeming = predicted / np.minimum.reduceat(predicted, self.starts)[self.owners]
+        weights, error = np.minimum(self.slowdowns, seeming) ** -4, np.log(predicted / self.times)
+        common = np.add.reduceat(error * weights**2, self.starts) / np.add.reduceat(weights**2, self.starts)
+        return weights * (error - common[self.owners])
+
+    def losses(self, constants: Constants) -> np.ndarray:
+        """How much longer than each problem's fastest measured tiling the model's choice among them takes."""
+        return self.slowdowns[np.lexsort((self.predicted(constants), self.owners))[self.starts]] - 1
 
 
-def make_cases(measured: dict[Problem, Times], sms: int) -> list[Case]:
-    return [
-        Case(
-            Candidates([problem.kind._replace(tiling=tiling) for tiling in times], sms),
-            modelled_size(problem.kind.grouping, problem.shape),
-            np.array(list(times.values())),
-        )
-        for problem, times in measured.items()
-    ]
+def batches(measured: Measured) -> list[Batch]:
+    by_kind = defaultdict(list)
+    for problem, times in measured:
+        by_kind[problem.kind].append((problem, times))
+    return [Batch(alike) for alike in by_kind.values()]
 
 
-def read_cases(path: Path) -> list[Case]:
-    sms, measured = read(path)
-    return make_cases(measured, sms)
+def read_all(paths: Iterable[Path]) -> Measured:
+    return [pair for path in paths for pair in read(path)[1].items()]
 
 
-def errors(case: Case, constants: Constants) -> np.ndarray:
-    """Only the order within a problem counts, and most among its fastest tilings. So their common error is free."""
-    weights = (case.times.min() / case.times) ** 4
-    error = np.log(case.predicted(constants) / case.times)
-    return weights * (error - np.average(error, weights=weights**2))
-
-
-def fit(cases: list[Case], guess: Constants = HOPPER) -> Constants:
-    def constants_at(logs: np.ndarray) -> Constants:
-        return Constants(*(float(f"{value:.3g}") for value in guess * np.exp(logs)))
+def fit(measured: Measured, guess: Constants = HOPPER) -> Constants:
+    every = batches(measured)
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         constants = Constants(*guess * np.exp(logs))
-        return np.concatenate([*(errors(case, constants) for case in cases), PULL * logs])
+        return np.concatenate([*(batch.errors(constants) for batch in every), PULL * logs])
 
-    solution = least_squares(residuals, np.zeros(len(guess)), loss="soft_l1", f_scale=NOISE, ftol=1e-3, max_nfev=15)
-    return constants_at(solution.x)
-
-
-def losses(cases: list[Case], constants: Constants) -> list[float]:
-    """How much longer than each problem's fastest measured tiling the model's choice among them takes."""
-    return [case.times[case.predicted(constants).argmin()] / case.times.min() - 1 for case in cases]
+    solution = least_squares(residuals, np.zeros(len(guess)), loss="soft_l1", f_scale=NOISE, ftol=1e-4, max_nfev=25)
+    return Constants(*(float(f"{value:.3g}") for value in guess * np.exp(solution.x)))
 
 
-def held_out_losses(cases: list[Case], guess: Constants) -> list[float]:
+def losses(measured: Measured, constants: Constants) -> np.ndarray:
+    return np.concatenate([batch.losses(constants) for batch in batches(measured)])
+
+
+def held_out_losses(measured: Measured, guess: Constants) -> np.ndarray:
     found = []
     for fold in range(FOLDS):
-        others = [case for index, case in enumerate(cases) if index % FOLDS != fold]
-        found += losses(cases[fold::FOLDS], fit(others, guess))
-    return found
+        others = [pair for index, pair in enumerate(measured) if index % FOLDS != fold]
+        found.append(losses(measured[fold::FOLDS], fit(others, guess)))
+    return np.concatenate(found)
 
 
-def summary(found: list[float]) -> str:
+def summary(found: np.ndarray) -> str:
     return f"mean {np.mean(found):.2%}, 95th percentile {np.quantile(found, 0.95):.1%}, worst {max(found):.1%}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurements", type=Path, nargs="+", help="all for BF16, or all for FP8")
-    cases = [case for path in parser.parse_args().measurements for case in read_cases(path)]
-    present = HOPPER_FP8 if cases[0].candidates.kind.is_scaled else HOPPER
-    print(f"Time lost against the fastest tiling, on {len(cases)} problems")
-    print(f"  present constants: {summary(losses(cases, present))}")
-    print(f"  refitted, on held-out problems: {summary(held_out_losses(cases, present))}")
-    print(f"Fitted to all of them:\n{fit(cases, present)}")
+    measured = read_all(parser.parse_args().measurements)
+    present = HOPPER_FP8 if measured[0][0].b_scales else HOPPER
+    print(f"Time lost against the fastest tiling, on {len(measured)} problems")
+    print(f"  present constants: {summary(losses(measured, present))}")
+    print(f"  refitted, on held-out problems: {summary(held_out_losses(measured, present))}")
+    print(f"Fitted to all of them:\n{fit(measured, present)}")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ Times = dict[Tiling, float]  # in microseconds
 
 
 def _label(tiling: Tiling) -> str:
-    return " ".join(str(int(field) if isinstance(field, bool) else field or "-") for field in tiling)
+    return " ".join(str(int(field) if isinstance(field, int) else field or "-") for field in tiling)
 
 
 def _tiling(label: str) -> Tiling:

@@ -153,7 +153,7 @@ def _lower_to_threads(c: Compilation) -> None:
 
 PASSES = (
     Pass("trace", lambda c: None),
-    Pass("unpack_float4", _unpack_nibbles),
+    Pass("unpack_nibbles", _unpack_nibbles),
     Pass("expand_reducers", lambda c: expand_reducers(c.program), removes=(Finalize,)),
     Pass("approximate_math", lambda c: approximate_math(c.program)),
     Pass("rasterize", lambda c: rasterize(c.program)),

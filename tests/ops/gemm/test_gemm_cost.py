@@ -28,7 +28,7 @@ def test_a_measured_call_runs_the_configuration_that_it_is_filed_under(script, i
         plan = measure.forcing(tiling).plan(measure.make_call(problem, memory, rng))
         name = "fp8_gemm" if is_fp8 else "gemm"
         assert [repr(kernel) for kernel in plan.kernels] == [f"{name}({problem.kind._replace(tiling=tiling)})"]
-        assert not plan.allocations
+        assert tiling.stream_k or not plan.allocations
 
 
 def test_the_fit_finds_the_constants_behind_made_up_times(script, tmp_path):
@@ -40,7 +40,10 @@ def test_the_fit_finds_the_constants_behind_made_up_times(script, tmp_path):
     assert measurements.read(tmp_path / "times") == (132, measured)
 
     truth = HOPPER._replace(ping_pong_factor=0.8, store_rate=8, stage_time=500, latency=4000)
-    cases = [case._replace(times=case.predicted(truth)) for case in fit.make_cases(measured, 132)]
+    cases = [
+        (problem, dict(zip(times, fit.Batch([(problem, times)]).predicted(truth), strict=True)))
+        for problem, times in measured.items()
+    ]
     assert np.mean(fit.losses(cases, HOPPER)) > 0.01
     assert np.mean(fit.losses(cases, fit.fit(cases))) < np.mean(fit.losses(cases, HOPPER)) / 4
 
@@ -49,6 +52,6 @@ def test_the_fit_finds_the_constants_behind_made_up_times(script, tmp_path):
 def test_the_constants_fit_the_measured_times(script, name, constants):
     pytest.importorskip("scipy")
     fit = script("fit")
-    sms, measured = script("measurements").read(TOOLS / f"{name}.jsonl")
-    assert all(problem.n % 512 and problem.k % 512 for problem in measured)
-    assert np.mean(fit.losses(fit.make_cases(measured, sms), constants)) < 0.04
+    measured = fit.read_all([TOOLS / f"{name}.jsonl"])
+    assert all(problem.n % 512 and problem.k % 512 for problem, _ in measured)
+    assert np.mean(fit.losses(measured, constants)) < 0.04

@@ -2,12 +2,12 @@ from unittest import mock
 
 import pytest
 import torch
-from gemm_problems import BF16, FP32
+from gemm_problems import BF16, FP32, tiled
 
 from tilewright._kernels.gemm.config import Config
 from tilewright._kernels.gemm.grouping import DENSE
 from tilewright._ops.gemm.call import Call
-from tilewright._ops.gemm.heuristics import UNTILED, Shape, choose, k_splits
+from tilewright._ops.gemm.heuristics import UNTILED, Shape, choose, k_splits, tilings
 from tilewright._ops.gemm.torch_ops import gemm_op
 from tilewright._ops.plan import LaunchOptions, Plan
 
@@ -25,6 +25,14 @@ def test_aligned_operands_take_one_launch_and_no_scratch(m):
     plan = gemm_op.plan(Call(a, b, out=out, accumulate=True))
     assert len(plan.kernels) == 1
     assert not plan.allocations
+
+
+def test_stream_k_takes_no_more_scratch_than_the_manual_says():
+    a, out = torch.empty(2, 8192, 8192, dtype=BF16, device="meta")
+    for tiling in filter(lambda x: x.stream_k, tilings(DENSE, False)):
+        with tiled(tiling):
+            plan = gemm_op.plan(Call(a, a.T, out=out))
+        assert 0 < sum(x.nbytes for x in plan.stand_ins[-len(plan.allocations) :]) <= 18e6
 
 
 @pytest.mark.parametrize("sms", [2, 4, 16, 100])

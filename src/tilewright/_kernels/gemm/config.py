@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.common.activation import Activation
-from tilewright._kernels.common.epilogue import PANEL_BYTES
+from tilewright._kernels.common.epilogue import PANEL_BYTES, panels
 from tilewright._kernels.gemm.grouping import Grouping
 
 SHARED_BYTES = 232448
@@ -14,7 +14,6 @@ MAX_STAGES = 16
 TINY_M = 8
 SPLIT_K_BYTES = 256  # the splits of k are multiples of this, so that every `block_k` cuts them alike
 SCALE_BLOCK = 128  # the run of k that one scale of FP8 covers, and the columns of b that may share it
-STRIP_N = 64
 WIDTH_STEP = 16  # with swapped operands, a tile's width is a multiple of this
 
 # Where b's scales differ along n: from block to block of 128 columns, or from column to column. Those of "epilogue"
@@ -133,15 +132,25 @@ class Config(NamedTuple):
         return self.tiling.block_n // self.columns_per_scale if self.b_scales in ("block", "column") else 0
 
     @property
-    def sums_in_strips(self) -> bool:
-        """Scales by column make promotion too long for another consumer to hide. Block scales gain nothing by it."""
-        return self.b_scales == "column" and not self.swap_ab and self.tiling[:4] == (2, 64, 2 * STRIP_N, SCALE_BLOCK)
+    def holds_all_scales(self) -> bool:
+        """With scales by column, the registers have room for each element's, so promotion is one instruction."""
+        return self.b_scales == "column" and self.tiling[:4] == (2, 64, 128, SCALE_BLOCK) and self.k_splits == 1
+
+    @property
+    def reads_scales_ahead(self) -> bool:
+        """Two consumers must each promote within the other's `wgmma`s, so they have no time to wait for a load."""
+        return (
+            self.b_scales != "column"
+            and self.tiling.consumers == 2
+            and self.tiling.block_n >= 128
+            and self.scale_blocks == 1
+        )
 
     @property
     def partial_n(self) -> int:
         """The width of a partial accumulator. A wide tile takes two turns, since its sums leave too few registers."""
         block_n = self.tiling.block_n
-        return STRIP_N if self.sums_in_strips else block_n if block_n <= 192 else block_n // 2
+        return block_n if block_n <= 192 else block_n // 2
 
     @property
     def stages(self) -> int:
@@ -157,7 +166,16 @@ class Config(NamedTuple):
         return min((SHARED_BYTES - epilogue_bytes - BARRIER_BYTES) // stage_bytes, MAX_STAGES)
 
     @property
+    def out_panels(self) -> int:
+        """The tiling's, and as many more as cost no stage, up to a whole tile's."""
+        tiling = self.tiling
+        whole = tiling.warpgroup_m // 64 * len(list(panels(tiling.block_n, self.out_dtype)))
+        more = range(tiling.out_panels, whole + 1)
+        fitting = (x for x in more if self._replace(tiling=tiling._replace(out_panels=x)).stages == self.stages)
+        return max(fitting, default=tiling.out_panels)
+
+    @property
     def accumulator_registers(self) -> int:
         accumulators = 2 if self.serial_k_splits > 1 else self.a_matrices
-        partials = (2 if self.sums_in_strips else self.scale_blocks) * 64 * self.partial_n
+        partials = self.scale_blocks * 64 * self.partial_n
         return (accumulators * self.tiling.warpgroup_m * self.tiling.block_n + partials) // 128

@@ -42,16 +42,28 @@ def _b_matrix(config: Config, tile: WorkTile) -> T.Int:
 
 
 class Partial:
-    """The tensor cores' sums of one run of k, and their scales, in registers.
+    """The tensor cores' `sums` of one run of k, and their scales, in registers.
 
-    With scales by column, `rows` holds a's alone. Otherwise it has a's times b's, for each strip of columns.
+    `of_a` and `of_b` are as they were read. `rows` holds a's times b's for each strip of columns, or else a's alone.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, sums: T.RegisterTile | None = None) -> None:
+        self.b_scales, shape = config.b_scales, (64, config.partial_n)
         strips = config.partial_n // config.columns_per_scale if config.b_scales == "block" else 1
-        self.sums = T.alloc_fragment((64, config.partial_n), "float32")
-        self.rows = [T.alloc_fragment(64, "float32") for _ in range(strips)]
-        self.columns = T.alloc_fragment(config.partial_n, "float32") if config.b_scales == "column" else None
+        self.sums = T.alloc_fragment(shape, "float32") if sums is None else sums
+        self.of_a, *self.rows = [T.alloc_fragment(64, "float32") for _ in range(1 + strips)]
+        is_by_column = config.b_scales == "column"
+        self.of_b = T.alloc_fragment(config.partial_n, "float32") if is_by_column else T.alloc_local(strips, "float32")
+        self.elements = T.alloc_fragment(shape, "float32") if config.holds_all_scales else None
+
+    @T.macro
+    def multiply_scales(self) -> None:
+        for strip, rows in enumerate(self.rows):
+            for i in T.Parallel(64):
+                rows[i] = T.rounded_mul(self.of_a[i], self.of_b[strip]) if self.b_scales == "block" else self.of_a[i]
+        if self.elements is not None:
+            for i, j in T.Parallel(*self.elements.shape):
+                self.elements[i, j] = T.rounded_mul(self.of_a[i], self.of_b[j])
 
     @T.macro
     def promote(self, acc: T.RegisterTile, top: int, left: int) -> None:
@@ -59,8 +71,9 @@ class Partial:
         width = self.sums.shape[1] // len(self.rows)
         for strip, rows in enumerate(self.rows):
             for i, j in T.Parallel(64, width):
-                column = strip * width + j
-                scale = rows[i] if self.columns is None else T.rounded_mul(rows[i], self.columns[j])
+                column, scale = strip * width + j, rows[i] if self.elements is None else self.elements[i, j]
+                if self.b_scales == "column" and self.elements is None:
+                    scale = T.rounded_mul(scale, self.of_b[j])
                 acc[top + i, left + column] = T.fma(self.sums[i, column], scale, acc[top + i, left + column])
 
 
@@ -100,12 +113,13 @@ class Scales:
         config, place, height = self.config, stage * self.config.scale_blocks + block, self.config.tiling.loaded_m
         first = place * config.b_scales_per_tile + left // config.columns_per_scale
         for i in T.Parallel(64):
-            of_a = self.a_scales[place * height + (i % height if config.tiling.tiny_m else top + i)]
-            for strip, rows in enumerate(partial.rows):
-                rows[i] = T.rounded_mul(of_a, self.b_scales[first + strip, 0]) if config.b_scales == "block" else of_a
-        if partial.columns is not None:
+            partial.of_a[i] = self.a_scales[place * height + (i % height if config.tiling.tiny_m else top + i)]
+        if config.b_scales == "column":
             for j in T.Parallel(config.partial_n):
-                partial.columns[j] = self.b_scales[first + j]
+                partial.of_b[j] = self.b_scales[first + j]
+        elif config.b_scales == "block":
+            for strip in T.static_range(len(partial.rows)):
+                partial.of_b[strip] = self.b_scales[first + strip, 0]
 
 
 def _load_rows(

@@ -60,9 +60,6 @@ class MainLoop:
     def load_beside(self, scheduler: Scheduler) -> None:
         """TMA loads everything."""
 
-    def before_refill(self) -> None:
-        """Only `wgmma` has read the stage, so TMA needs no fence."""
-
     def release(self, stage: T.Int) -> None:
         self.pipeline.consumer_release(stage)
 
@@ -88,7 +85,6 @@ class MainLoop:
             k = k_begin + iteration * self.tiling.block_k
             a_index, b_index, k = self._in_stacks(k) if grouping.sums_batches else (a_matrix, b_matrix, k)
             slot = state.producer_acquire(self.a.stage_bytes // whole * boxes + self.b.stage_bytes)
-            self.before_refill()
             self.b.load(b, b_index, tile.column, k, slot, tile.shares_b)
             if boxes == whole:
                 self.a.load(a, a_index, tile.row, k, slot)

@@ -8,10 +8,10 @@ whatever the tiling, so a row's bits never depend on m.
 from itertools import product
 
 import tilewright.language as T
-from tilewright._kernels.common.pipeline import PipelineState
+from tilewright._kernels.common.pipeline import PipelineState, SchedulingBarrier
 from tilewright._kernels.gemm import roles, sm90
 from tilewright._kernels.gemm.arguments import Arguments
-from tilewright._kernels.gemm.config import SCALE_BLOCK, STRIP_N, Config
+from tilewright._kernels.gemm.config import SCALE_BLOCK, Config
 from tilewright._kernels.gemm.epilogue import chained, make_epilogue
 from tilewright._kernels.gemm.scales import LOADERS, Partial, ScaleArguments, Scales
 from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
@@ -22,7 +22,7 @@ def fp8_gemm(config: Config) -> T.Program:
     def program(arguments: Arguments.of(config), scales: ScaleArguments.annotations()) -> None:
         with T.ClusterKernel(arguments.blocks, cluster_dims=config.cluster, threads=roles.threads(config)):
             scheduler = arguments.scheduler(config)
-            loop = (StripLoop if config.sums_in_strips else MainLoop)(config, arguments, scales)
+            loop = (ReadAheadLoop if config.reads_scales_ahead else MainLoop)(config, arguments, scales)
             fused = chained(scales.in_epilogue(config), arguments.adding(config))
             epilogue = make_epilogue(config, arguments.out, fused)
             roles.run(config, scheduler, loop, epilogue)
@@ -38,6 +38,7 @@ class MainLoop(sm90.MainLoop):
     def __init__(self, config: Config, arguments: Arguments, scales: ScaleArguments) -> None:
         sm90.MainLoop.__init__(self, config, arguments)
         self.scales = Scales(config, scales)
+        self.scheduling_barrier = SchedulingBarrier() if config.holds_all_scales else None
 
     def _arrivals(self) -> tuple[int, int]:
         return 4 * self.tiling.consumers, 1 + LOADERS
@@ -87,12 +88,12 @@ class MainLoop(sm90.MainLoop):
         the next `wgmma`s, which would else stand between them and leave the tensor cores idle."""
         config = self.config
         partials = [Partial(config) for _ in T.static_range(config.scale_blocks)]
-        last_corner = acc.shape[0] - 64, acc.shape[1] - config.partial_n
+        last_corner = self._corners(acc)[-1]
         if clears:
             T.clear(acc)
         if iterations > 0:
             self._sum_stage(state.consumer_wait(), first_row, partials, acc)
-            for _ in T.serial(iterations - 1, unroll=False):
+            for _ in T.serial(iterations - 1, 0, -1, unroll=False):  # ptxas would load a bound between two `wgmma`s
                 stage = state.consumer_wait()
                 partials[-1].promote(acc, *last_corner)
                 self._sum_stage(stage, first_row, partials, acc)
@@ -101,20 +102,31 @@ class MainLoop(sm90.MainLoop):
     @T.macro
     def _sum_stage(self, stage: T.Int, first_row: T.Int, partials: list[Partial], acc: T.RegisterTile) -> None:
         """All but the last promotion. The runs of k start together, so a narrow tile waits for their latency once."""
-        tops, lefts = T.static_range(0, acc.shape[0], 64), T.static_range(0, acc.shape[1], self.config.partial_n)
-        corners = list(product(tops, lefts))
+        corners = self._corners(acc)
         for top, left in corners:
-            # On an H200, a tile of two turns is up to 7% faster with its scales read first, and others 2% slower.
             steps = [self._multiply, self.scales.read]
-            for step in reversed(steps) if len(lefts) > 1 else steps:
+            for step in reversed(steps) if len(corners) > 1 or self.config.holds_all_scales else steps:
                 for block, partial in enumerate(partials):
                     step(stage, block, first_row + top, left, partial)
+            self._keep_order()
+            for partial in partials:
+                partial.multiply_scales()
+            self._keep_order()
             for block, partial in enumerate(partials):
                 T.wait_wgmma(len(partials) - 1 - block)
                 if partial is partials[-1] and (top, left) == corners[-1]:
                     self.release(stage)
                 else:
                     partial.promote(acc, top, left)
+
+    def _corners(self, acc: T.RegisterTile) -> list[tuple[int, int]]:
+        """Of the parts of a consumer's sums, which take turns on the tensor cores."""
+        return list(product(range(0, acc.shape[0], 64), range(0, acc.shape[1], self.config.partial_n)))
+
+    def _keep_order(self) -> None:
+        """Many products of scales must run under the `wgmma`s, and neither between nor behind them."""
+        if self.scheduling_barrier is not None:
+            self.scheduling_barrier.cross()
 
     def _multiply(self, stage: T.Int, block: int, top: T.Int, left: int, partial: Partial) -> None:
         run = slice(block * SCALE_BLOCK, (block + 1) * SCALE_BLOCK)
@@ -123,14 +135,8 @@ class MainLoop(sm90.MainLoop):
         T.wgmma_gemm(a, b, partial.sums, transpose_B=True, clear_accum=True)
 
 
-class StripLoop(MainLoop):
-    """A consumer promotes one strip of its tile while the tensor cores sum the other.
-
-    It holds a in registers, since a `wgmma` this narrow would else wait for shared memory.
-    """
-
-    def before_refill(self) -> None:
-        T.fence_proxy_async()  # the consumers have read a with ordinary loads
+class ReadAheadLoop(MainLoop):
+    """A stage's scales are read under the `wgmma`s of the stage before it. A stage is one run of k."""
 
     @T.macro
     def _accumulate(
@@ -142,32 +148,38 @@ class StripLoop(MainLoop):
         acc: T.RegisterTile,
         clears: T.Bool = True,
     ) -> None:
-        a, left, right = (
-            T.alloc_fragment((64, SCALE_BLOCK), self.config.dtype),
-            Partial(self.config),
-            Partial(self.config),
-        )
+        corners, next_stage = self._corners(acc), T.alloc_local(1, "int32")
+        last = Partial(self.config)
+        turns = [*[Partial(self.config, last.sums) for _ in corners[1:]], last]
 
         @T.macro
-        def sum_stage(is_first: bool) -> None:
+        def read_ahead() -> None:
             stage = state.consumer_wait()
-            T.copy(self.a.tiles[stage, first_row : first_row + 64, :], a)
-            T.wgmma_gemm(a, self.b.tiles[stage, :STRIP_N, :], left.sums, transpose_B=True, clear_accum=True)
-            if not is_first:
-                T.wait_wgmma(1)
-                right.promote(acc, 0, STRIP_N)
-            self.scales.read(stage, 0, first_row, 0, left)
-            T.wgmma_gemm(a, self.b.tiles[stage, STRIP_N:, :], right.sums, transpose_B=True, clear_accum=True)
-            T.wait_wgmma(1)
-            left.promote(acc, 0, 0)
-            self.scales.read(stage, 0, first_row, STRIP_N, right)
-            T.wait_wgmma(0)
-            self.release(stage)
+            next_stage[0] = stage
+            for (top, left), turn in zip(corners, turns, strict=True):
+                self.scales.read(stage, 0, first_row + top, left, turn)
+
+        @T.macro
+        def sum_stage(has_next: T.Bool) -> None:
+            stage = T.assume_within(next_stage[0], 0, self.pipeline.stages - 1)
+            for turn in turns:
+                turn.multiply_scales()
+            for (top, left), turn in zip(corners, turns, strict=True):
+                self._multiply(stage, 0, first_row + top, left, turn)
+                if turn is last and has_next:
+                    read_ahead()
+                T.wait_wgmma(0)
+                if turn is last:
+                    self.release(stage)
+                else:
+                    turn.promote(acc, top, left)
 
         if clears:
             T.clear(acc)
         if iterations > 0:
-            sum_stage(is_first=True)
-            for _ in T.serial(iterations - 1, unroll=False):
-                sum_stage(is_first=False)
-            right.promote(acc, 0, STRIP_N)
+            read_ahead()
+            sum_stage(iterations > 1)
+            for remaining in T.serial(iterations - 1, 0, -1, unroll=False):
+                last.promote(acc, *corners[-1])
+                sum_stage(remaining > 1)
+            last.promote(acc, *corners[-1])

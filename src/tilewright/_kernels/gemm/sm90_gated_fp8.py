@@ -49,7 +49,7 @@ class GateAndUp(Operand):
             self._load(tensor, matrix, (row, k), target, slot, BOTH_BLOCKS if self.multicast else None)
 
 
-class MainLoop(sm90_fp8.MainLoop):
+class MainLoop(sm90_fp8.ReadAheadLoop):
     operand_b = GateAndUp
 
     def _block_of_strip(self, tile: WorkTile, strip: T.Int) -> T.Int:

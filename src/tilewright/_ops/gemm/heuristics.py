@@ -10,16 +10,17 @@ import numpy as np
 from tilewright._ir.integers import cdiv, round_up
 from tilewright._kernels.gemm.config import TINY_M, Config, Tiling
 from tilewright._kernels.gemm.grouping import DENSE, Grouping
-from tilewright._ops.gemm.cost import Candidates
+from tilewright._ops.gemm.cost import RASTER_M, Candidates
 from tilewright._ops.route import H100_SMS, STREAM_BYTES
 
 UNTILED = Tiling(1, 64, 8)  # stands in a `Config` whose tiling is still to be chosen, which is called a kind
-RASTER_M = 2048
+_LONE_RASTER = 6  # tiles, in a few waves without multicast. On an H200, taller groups took up to 44% longer.
 KEPT_BYTES = 18_000_000  # of a matrix that can stay in L2
 SHORTLIST = 8  # configurations for all the row counts of one (n, k)
 _ROW_COUNTS = np.r_[1, 16, 32, 64:1024:64, 64 * np.geomspace(16, 256, 49).round()].astype(int)
-# The shortlist serves one token and powers of two first: they are what models use.
-_WEIGHTS = np.select([_ROW_COUNTS == 1, _ROW_COUNTS & _ROW_COUNTS - 1 == 0], [20, 4], 1)
+# The shortlist serves one token, decoding's other batches and powers of two first: they are what models use.
+_WEIGHTS = np.select([_ROW_COUNTS == 1, _ROW_COUNTS <= 256], [5, 2.5], 1)
+_WEIGHTS *= np.where(_ROW_COUNTS & _ROW_COUNTS - 1, 1, 4)
 
 
 class Shape(NamedTuple):
@@ -55,9 +56,10 @@ def batch_parts(count: int, m: int, n: int) -> int:
 
 
 def tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
-    """The kinds that won on some shape on an H100."""
+    """The kinds that won on some shape, on an H100 or an H200."""
     # A cluster along m would double the overhang of a group's last tile.
     along_m: Any = ("",) if grouping.restarts_tiles else ("", "b")
+    either: Any = (*along_m, "a")
     for block_n in (16, 24, 32, 48, 56, 64, 96, 128, 192, 256) if grouping.is_dense else (64, 96, 128, 192, 256):
         block_k = 128 if block_n <= 96 else 64
         yield Tiling(1, 64, block_n, block_k)
@@ -71,18 +73,30 @@ def tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
     for block_n in range(32, 257, 16) if grouping.is_dense else (128, 160, 192, 208, 224, 256):
         yield from (Tiling(2, 64, block_n, multicast=multicast) for multicast in along_m)
     widths = (128, 160, 192) if grouping.labels_rows else (128, 160, 192, 208)
-    for block_n, multicast in product(widths, (*along_m, "a")):
-        yield Tiling(2, 128, block_n, multicast=multicast)
+    for block_n, multicast in product(widths, either):
+        if block_n <= 192 or grouping.is_dense:  # beyond that, the walk through the groups spills
+            yield Tiling(2, 128, block_n, multicast=multicast)
         yield Tiling(3, 64, block_n, multicast=multicast)
-        if not splits_k and multicast != "a":
-            out_panels = {128: 4, 208: 1}.get(block_n, 2)
-            yield Tiling(2, 128, block_n, multicast=multicast, ping_pong=True, out_panels=out_panels)
+    if splits_k:
+        yield from (Tiling(2, 64, 192, multicast=multicast, stream_k=True) for multicast in either)
+        return
+    can_stream = grouping.axis != "k" and not grouping.sums_batches
+    for block_n, multicast in product((*widths, 144, 176) if grouping.is_dense else widths, either):
+        ping_pong = Tiling(2, 128, block_n, 64, multicast, True, out_panels={128: 4, 208: 1}.get(block_n, 2))
+        yield ping_pong
+        if can_stream and block_n in (128, 192):
+            yield ping_pong._replace(stream_k=True)
+    yield Tiling(2, 64, 256, multicast="a")
+    if can_stream:
+        yield from (Tiling(2, 64, 256, multicast=multicast, stream_k=True) for multicast in along_m)
 
 
 def fp8_tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
     """The kinds that won on some shape on an H200."""
     along_m: Any = ("",) if grouping.restarts_tiles else ("", "b")
     either: Any = (*along_m, "a")
+    # Where it also walks through groups, or compares two blocks' labels, the scales' loader would spill.
+    can_stream = grouping.labels_rows or (grouping.is_dense and not grouping.sums_batches)
     # A lone consumer has nobody to hide its promotion behind, so its stages hold several runs of k.
     for block_n in (16, 24, 32, 48, 56, 64, 96, 128) if grouping.is_dense else (64, 96, 128):
         block_k = 512 if block_n <= 32 and not splits_k else 256
@@ -97,9 +111,14 @@ def fp8_tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
         for multicast in either if block_n >= 128 else along_m:
             # Staging for a whole tile lets its store run beside the next tile's products.
             out_panels = 2 if block_n == 256 else cdiv(block_n, 64)
-            yield Tiling(2, 64, block_n, 128, multicast, out_panels=out_panels)
+            tiling = Tiling(2, 64, block_n, 128, multicast, out_panels=out_panels)
+            yield tiling
+            if can_stream and block_n in (128, 192, 256) and (grouping.is_dense or multicast != "b"):
+                yield tiling._replace(stream_k=True)
     if not splits_k:
         yield from (Tiling(3, 64, block_n, 128, multicast) for block_n, multicast in product((96, 128), either))
+        if can_stream:
+            yield Tiling(3, 64, 128, 128, stream_k=True)
 
 
 def _most_accumulator_registers(config: Config) -> int:
@@ -118,7 +137,6 @@ def is_legal(config: Config, alignment: int) -> bool:
     return (
         config.accumulator_registers <= _most_accumulator_registers(config)
         and config.stages >= 3
-        and not (config.sums_in_strips and tiling.multicast == "a")  # a block could overwrite what its twin reads
         and (config.b_k_major or tiling.block_n % 32 == 0 or tiling.block_n in (144, 176))
         and (config.a_k_major or not tiling.tiny_m)
         and (not config.grouping.labels_rows or alignment % tiling.block_m == 0)
@@ -173,7 +191,8 @@ def choose(kind: Config, shape: Shape, sms: int, is_capped: bool = False) -> Til
 @lru_cache(maxsize=4096)
 def _fastest(kind: Config, size: tuple[int, int, int, int], alignment: int, sms: int) -> Config:
     _, n, k, _ = size
-    allowed = _shortlist(kind, n, k, sms) if kind.grouping is DENSE else candidates(kind, alignment, sms)
+    has_any_rows = kind.grouping is DENSE and kind.a_k_major  # in a weight's gradient the tokens are k
+    allowed = _shortlist(kind, n, k, sms) if has_any_rows else candidates(kind, alignment, sms)
     return allowed.configs[int(allowed.times(*size).argmin())]
 
 
@@ -195,8 +214,9 @@ def cache_hints(config: Config, shape: Shape, sms: int) -> CacheHints:
     is_one_wave = shape.groups * tiles_m * tiles_n * config.k_splits // config.serial_k_splits <= sms
     # A float32 output pushes much through L2, and a low raster group lets a small b stay there.
     keeps_b = config.out_dtype == "float32" and b_bytes <= shape.groups * KEPT_BYTES
+    tiling, is_lone = config.tiling, not config.tiling.multicast and tiles_m * tiles_n <= 4 * sms
     return CacheHints(
-        raster_m=RASTER_M // 4 if keeps_b else RASTER_M,
+        raster_m=min(RASTER_M // 4 if keeps_b else RASTER_M, _LONE_RASTER * tiling.block_m if is_lone else RASTER_M),
         evict_a_first=tiles_n <= 4 and a_bytes < STREAM_BYTES and (is_one_wave or a_bytes > b_bytes),
         evict_b_first=tiles_m <= 4 and b_bytes < STREAM_BYTES and (is_one_wave or b_bytes >= a_bytes),
     )

@@ -21,7 +21,7 @@ _MOST_OF_ONE, _DV_STEPS = 256, 2
 _TILE_STEPS, _SPLIT_STEPS = 1, 3  # what it costs to end a tile: by storing dK and dV, and by adding to them
 _SCRATCH_STEPS = 7  # and to clear and convert their sums, which a group's tiles share
 _SPLIT_SLOWDOWN = 1.05  # as those sums take room in L2
-_ORDERED_HEADS = 8  # that run at once even if they do not fit in L2, so that few tiles queue for each sum
+_LEAST_HEADS = 8  # at once, so that few tiles queue for each ordered sum, and that lists of any length end together
 
 
 class Launch(NamedTuple):
@@ -153,11 +153,11 @@ def _walk(shape: Shape, config: Config, sms: int, heads_per_tile: int, is_ordere
     if shape.is_uneven and not _is_triangular(shape):  # a window, whose tiles all start on queries of their own
         rotates = not (is_ordered or shape.is_listed)
         return 1, False, cdiv(_seen_queries(shape), config.block_m) + 1 if rotates else 0
-    if is_ordered:
-        return max(fit_l2, _ORDERED_HEADS), False, 0
+    if is_ordered or shape.is_listed:
+        return max(fit_l2, _LEAST_HEADS), False, 0
     if not shape.is_uneven:
         return 1, False, 0
-    if shape.k_is_packed or shape.is_listed:
+    if shape.k_is_packed:
         return max(fit_l2, 2), False, 0
     heads, n_blocks = shape.batch * shape.heads // heads_per_tile, cdiv(shape.max_seqlen_k, config.block_n)
     paired = _heads_in_wave_pairs(heads, n_blocks, sms)
