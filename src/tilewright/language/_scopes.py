@@ -43,17 +43,28 @@ class Scope:
         return other is not None and (other is self or self.holds(other.parent))
 
     def stays_skipped(self, loop: Scope) -> bool:
-        """Whether this branch provably runs only in the first iterations of the loop."""
-        test = None if self.condition is None else expand(self.condition)
-        if loop.counter is None or not isinstance(test, Op) or test.op not in ("lt", "le") or not test.pure:
-            return False
+        """Whether this branch provably runs only in the first iterations of the loop, if any."""
+        return (trend := self._trend(loop)) is not None and trend <= 0
+
+    def stays_taken(self, loop: Scope) -> bool:
+        """Whether this branch provably runs only in the last iterations of the loop, if any."""
+        return (trend := self._trend(loop)) is not None and trend >= 0
+
+    def _trend(self, loop: Scope) -> int | None:
+        """How much each iteration adds to the margin by which the condition holds; None if that is not known."""
+        if self.condition is None or not (test := expand(self.condition)).pure:
+            return None
         inner, scope = set[Var](), self.parent
         while scope and loop.holds(scope):
             inner, scope = inner | scope.variables, scope.parent
+        if not test.free & inner:
+            return 0
+        if loop.counter is None or not isinstance(test, Op) or test.op not in ("lt", "le"):
+            return None
         if test.args[0].dtype not in (int32, int64) or test.free & inner != {loop.counter}:
-            return False
+            return None
         margin = test.args[1] - test.args[0]
-        return (constant(substitute(margin, {loop.counter: loop.counter + 1}) - margin) or 0) < 0
+        return constant(substitute(margin, {loop.counter: loop.counter + 1}) - margin)
 
 
 class EagerStyle(Protocol):

@@ -8,7 +8,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright._ir import arith, builder
@@ -65,22 +65,32 @@ def _frozen(value: Any, name: str) -> Any:
     return builder.let(value, name) if isinstance(value, Expr) and not value.pure else value
 
 
-@dataclass
+@dataclass(eq=False)
 class _Binding:
     value: Any
     scope: Scope
     earlier: _Binding | None
     is_reference: bool = False
-    read_in: set[Scope] = field(default_factory=set)  # the blocks that have read it
 
-    def depends_on_its_block(self) -> bool:
-        """Whether the name would hold something else, had its run-time block not run."""
-        binding, earlier = self, self.earlier
-        while earlier and earlier.value is self.value and not earlier.scope.is_open:
-            if earlier.scope is binding.scope.alternative:
-                return False
-            binding, earlier = earlier, earlier.earlier
-        return earlier is not None and earlier.value is not self.value
+    def candidates(self) -> Iterator[_Binding]:
+        """Those that may hold here, latest first: a block that has ended may not have run."""
+        binding: _Binding | None = self
+        binders: list[Scope] = []  # the blocks that bind the name whenever they run
+        while binding:
+            if not any(binder.holds(binding.scope) for binder in binders):
+                yield binding
+                scope = binding.scope
+                while scope.parent and any(binder.alternative is scope for binder in binders):
+                    scope = scope.parent
+                if scope.is_open:
+                    return
+                binders.append(scope)
+            binding = binding.earlier
+
+
+def _is_a_change(old: Any, new: Any) -> bool:
+    """A number may hide a buffer, since no loop could carry that."""
+    return old is not new and not (isinstance(old, Buffer) and isinstance(new, Expr))
 
 
 def _carried(name: str, how: str) -> KernelError:
@@ -97,6 +107,7 @@ class Frame:
         self.trace = current()
         self.home, self.depth = self.trace.scopes[-1], len(self.trace.containers.blocks)
         self.bindings: dict[str, _Binding] = {}
+        self.reads: dict[tuple[str, Scope], set[tuple[_Binding, Scope]]] = {}  # in each loop, of what came from outside
         self.held: dict[str, Any] = {}  # what Python itself holds under each name
         self.loops: list[tuple[tuple[str, ...], Scope | None]] = []  # what leaves each at run time, or its own block
         self.exited: list[int] = []  # for each run-time `break` and `continue` so far, how many loops stood around it
@@ -121,13 +132,36 @@ class Frame:
         return self._loaded(name, value)
 
     def _loaded(self, name: str, value: Any) -> Any:
-        if (binding := self._binding(name)) is None:
+        binding, since = self._binding(name), self.home
+        for candidate in binding.candidates() if binding else ():
+            if binding and candidate.value is not binding.value:
+                raise _carried(name, "inside a run-time block and used after it")
+            since = candidate.scope
+        if loop := self._loop_since(since):
+            if self._is_rebound_beside(name, binding, loop):
+                raise _carried(name, "by one side of a branch in a run-time loop and read by another")
+            if binding:
+                self.reads.setdefault((name, loop), set()).add((binding, self.trace.scopes[-1]))
+        if binding is None:
             return value
-        if binding.scope.is_open:
-            binding.read_in.add(self.trace.scopes[-1])
-        elif binding.depends_on_its_block():
-            raise _carried(name, "inside a run-time block and used after it")
         return active.tracer.read(binding.value) if binding.is_reference else binding.value
+
+    def _loop_since(self, since: Scope) -> Scope | None:
+        """The outermost open loop that does not hold this block."""
+        return next((scope for scope in self.trace.scopes if scope.repeats and not scope.holds(since)), None)
+
+    def _sides_passed_in(self, loop: Scope) -> list[Scope]:
+        return [side for scope in self.trace.scopes if (side := scope.alternative) and loop.holds(side)]
+
+    def _is_rebound_beside(self, name: str, binding: _Binding | None, loop: Scope) -> bool:
+        """Whether an earlier iteration may have rebound it, in a branch that this path has passed over."""
+        other = self.bindings.get(name)
+        while other and other is not binding:
+            sides = (side for side in self._sides_passed_in(loop) if side.holds(other.scope))
+            if not binding or (other.value is not binding.value and not all(x.stays_taken(loop) for x in sides)):
+                return True
+            other = other.earlier
+        return False
 
     def bind(self, name: str, value: Any, declares: bool = False) -> Any:
         self.held[name] = self._bound(name, value, declares)
@@ -142,23 +176,18 @@ class Frame:
             if not declares and earlier.is_reference:
                 builder.store(earlier.value, value)
                 return earlier.value
-            hides_a_buffer = isinstance(earlier.value, Buffer) and isinstance(value, Expr)  # no loop could carry that
-            if self._is_read_again(earlier) and not hides_a_buffer:
-                raise _carried(name, "in a run-time loop that has already read it")
+        if any(self._is_read_again(name, value, scope) for scope in self.trace.scopes if (name, scope) in self.reads):
+            raise _carried(name, "in a run-time loop that has already read it")
         value = capture(value, name)
         self.trace.containers.meet(value, name)
         self.bindings[name] = _Binding(value, self.trace.scopes[-1], self.bindings.get(name))
         return value
 
-    def _is_read_again(self, binding: _Binding) -> bool:
-        """Whether a loop may go from here to an earlier line that reads it."""
-        inner = self.trace.scopes[self.trace.scopes.index(binding.scope) + 1 :]
-        loops = [scope for scope in inner if scope.repeats]
-        reads = [scope for scope in binding.read_in if loops and loops[0].holds(scope)]
-        if not reads:
-            return False
-        past = (side for scope in inner if (side := scope.alternative) and side.stays_skipped(loops[0]))
-        return not any(all(map(side.holds, reads)) for side in past)
+    def _is_read_again(self, name: str, value: Any, loop: Scope) -> bool:
+        """Whether the loop may go from here to an earlier line that has read something else."""
+        reads = [scope for old, scope in self.reads[name, loop] if _is_a_change(old.value, value)]
+        past = (side for side in self._sides_passed_in(loop) if side.stays_skipped(loop))
+        return bool(reads) and not any(all(map(side.holds, reads)) for side in past)
 
     def _owner(self, name: str, value: Any) -> Frame | None:
         """The enclosing function whose name this is, if that is a rewritten one."""
