@@ -56,6 +56,19 @@ def test_elements_keep_their_sign_and_are_computed_in_int32(device):
     assert torch.equal(mixed.long(), x * x - ~x + torch.where(x < 0, -x, -7))
 
 
+def test_a_byte_beside_them_is_widened_too(device):
+    @tw.jit
+    def dequantize(X: T.Tensor((16,), T.int4)):
+        Out = T.empty((3, 16), T.int32)
+        with T.Kernel(1, threads=32):
+            for j in T.Parallel(16):
+                Out[0, j], Out[1, j], Out[2, j] = X[j] - T.uint8(3), X[j] * T.int8(100), X[j] < T.uint8(2)
+        return Out
+
+    x = torch.arange(-8, 8)
+    assert torch.equal(dequantize(packed(x).to(device)).cpu().long(), torch.stack([x - 3, x * 100, x < 2]))
+
+
 def test_a_stored_integer_wraps_and_a_float_saturates(device):
     @tw.jit
     def narrow(X: T.Tensor((2, 20), T.int32)):

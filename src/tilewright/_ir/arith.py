@@ -126,6 +126,8 @@ def common_type(a: DType, b: DType) -> DType:
         return b
     if a.is_float != b.is_float:
         return a if a.is_float else b
+    if int4 in (a, b):
+        return common_type(int32, b if a is int4 else a)
     if a.bits != b.bits:
         return a if a.bits > b.bits else b
     return float32 if a.is_float else a if a.startswith("u") else b
