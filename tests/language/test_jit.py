@@ -86,6 +86,13 @@ def test_pointers_and_tables(device, as_address):
     assert (described.dtype, list(described.shape)) == ("int64", [2])
 
 
+def test_the_simulator_finds_a_tensor_that_the_garbage_collector_has_frozen():
+    rows, out = whole(2, 40), torch.zeros(2, 40)
+    gc.freeze()
+    tw.compile(gather_rows)(torch.tensor([rows.data_ptr() + 160, rows.data_ptr()]), out, 40)
+    assert torch.equal(out, rows.flip(0))
+
+
 def test_a_pointer_to_nothing_is_an_error_in_the_simulator():
     with pytest.raises(tw.SimulationError, match="make_tensor"):
         tw.compile(gather_rows)(torch.tensor([4096, 4096]), torch.zeros(2, 40), 40)

@@ -1,7 +1,7 @@
 """A launch in the simulator, prepared up to its addresses."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,15 @@ from tilewright._simulator.machine import Launch, Simulator
 from tilewright._simulator.memory import Span
 
 
+def _live_objects() -> Iterator[Any]:
+    yield from gc.get_objects()
+    if gc.get_freeze_count():  # these are not listed. To freeze them again would leak all garbage made since.
+        gc.unfreeze()
+        yield from gc.get_objects()
+
+
 def _live_tensor_at(address: int) -> Span | None:
-    for thing in gc.get_objects():
+    for thing in _live_objects():
         if type(thing) in (torch.Tensor, torch.nn.Parameter) and thing.is_cpu and thing.layout is torch.strided:
             try:
                 storage = thing.untyped_storage()
