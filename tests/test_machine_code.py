@@ -73,6 +73,7 @@ def gated_layers():
     for tokens in 1, 64, 256, 8192:
         warmup.moe(tokens, dtype=E4M3)
         warmup.moe(tokens, train=tokens > 256)
+    warmup.moe(4096, experts=8, topk=2, f=14336, train=True)
     warmup.moe(16, experts=32, gpt_oss=True, train=True)
     warmup.moe(16, experts=2048, dtype=FP16, gelu_tanh=True)
     warmup.gated_linear(1, dtype=E4M3)

@@ -9,7 +9,8 @@ import numpy as np
 from measurements import Problem, Times, read
 from scipy.optimize import least_squares
 
-from tilewright._ops.gemm.cost import HOPPER, HOPPER_FP8, Candidates, Constants
+from tilewright._ops.gemm.cost import Candidates
+from tilewright._ops.gemm.cost_constants import HOPPER, HOPPER_FP8, Constants
 from tilewright._ops.gemm.heuristics import modelled_size
 from tilewright._ops.route import H100_SMS
 
@@ -33,7 +34,7 @@ class Batch:
         self.slowdowns = self.times / np.minimum.reduceat(self.times, self.starts)[self.owners]
 
     def predicted(self, constants: Constants) -> np.ndarray:
-        return self.candidates.times(*self.sizes.astype(float), constants=constants)
+        return self.candidates.times(*self.sizes.astype(float), constants=constants._replace(sustained_drag=0))
 
     def errors(self, constants: Constants) -> np.ndarray:
         """Only the order within a problem counts, and most among the tilings that are or seem the fastest."""

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from programs import ROOT
 
-from tilewright._ops.gemm.cost import HOPPER, HOPPER_FP8
+from tilewright._ops.gemm.cost_constants import HOPPER, HOPPER_FP8
 
 TOOLS = ROOT / "tools" / "gemm_cost"
 
@@ -23,7 +23,7 @@ def test_a_measured_call_runs_the_configuration_that_it_is_filed_under(script, i
     measure, rng = script("measure"), random.Random(1)
     memory = measure.random_memory(is_fp8, "meta")
     for _ in range(40):
-        problem = measure.draw_problem(rng, is_fp8)
+        problem = rng.choice([measure.draw_problem, measure.draw_large_problem])(rng, is_fp8)
         tiling = rng.choice(measure.plausible_tilings(problem))
         plan = measure.forcing(tiling).plan(measure.make_call(problem, memory, rng))
         name = "fp8_gemm" if is_fp8 else "gemm"
@@ -48,7 +48,16 @@ def test_the_fit_finds_the_constants_behind_made_up_times(script, tmp_path):
     assert np.mean(fit.losses(cases, fit.fit(cases))) < np.mean(fit.losses(cases, HOPPER)) / 4
 
 
-@pytest.mark.parametrize(("name", "constants"), [("h100", HOPPER), ("h200", HOPPER), ("h200_fp8", HOPPER_FP8)])
+@pytest.mark.parametrize(
+    ("name", "constants"),
+    [
+        ("h100", HOPPER),
+        ("h200", HOPPER),
+        ("h200_large", HOPPER),
+        ("h200_fp8", HOPPER_FP8),
+        ("h200_fp8_large", HOPPER_FP8),
+    ],
+)
 def test_the_constants_fit_the_measured_times(script, name, constants):
     pytest.importorskip("scipy")
     fit = script("fit")

@@ -9,6 +9,8 @@ from moe_problems import GRADIENT_FACTOR, TOLERANCE, assert_right_in_fp8, error,
 from sampling import seeds
 
 import tilewright as tw
+from tilewright._ops import op
+from tilewright._ops.moe import heuristics
 from tilewright._ops.route import served
 
 
@@ -93,6 +95,25 @@ def assert_gradients(function, oracle, tensors, **options):
 def test_random_gradients(device, seed):
     tensors, options = random_layer(200 + seed, device, most_tokens=None if seed else 40)
     assert_gradients(tw.moe, problems.moe, tensors, **options)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 5))
+def test_tokens_that_are_sorted_first_give_the_bits_of_gathered_ones(device, seed, monkeypatch):
+    tensors, options = random_layer(300 + seed, device, most_tokens=None if seed else 40)
+    results = []
+    for dispatches in False, True:
+        monkeypatch.setattr(heuristics, "dispatches", lambda *sizes, answer=dispatches: answer)
+        monkeypatch.setattr(op, "_plans", {})
+        torch.manual_seed(seed)
+        results.append(assert_gradients(tw.moe, problems.moe, tensors, **options))
+    for name, gathered in results[0].items():
+        assert torch.equal(results[1][name], gathered), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "f"), [(900, 2560), (2500, 1400)])
+def test_large_experts(tokens, f):
+    assert_gradients(tw.moe, problems.moe, layer("cuda", tokens, 6, 2, 520, f, biased=True))
 
 
 @pytest.mark.slow

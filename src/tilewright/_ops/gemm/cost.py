@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tilewright._kernels.gemm.config import TINY_M, Config
 from tilewright._kernels.gemm.operand import box_extent
 from tilewright._kernels.gemm.stream_k import LEAST_SAVED_BYTES
+from tilewright._ops.gemm.cost_constants import HOPPER, HOPPER_FP8, Constants
 
 Values = NDArray[np.float64]  # the last axis has one for each configuration
 Size = int | Values
@@ -25,150 +26,9 @@ _KEPT_BYTES = 24e6  # of operands, that stay in L2 from wave to wave
 _REREAD_FACTOR = 3  # for those that do not, against their first reading
 # For reading only one step of each row of b at a time. It counts where 512 divides k, which no fitted problem has.
 _SHORT_READ_FACTOR = 1.04
+_LEAST_GAP = 500  # an estimate, between two main loops. It counts on a k shorter than any that was fitted.
 _GROUP_TIME = 100  # an estimate, to count a group's tiles before stream-K can start
 _RAGGED_SPREAD = np.linspace(0.7, 1.3, 13)  # of ragged groups' rows, around their mean
-
-
-class Constants(NamedTuple):
-    """Times are in cycles, and rates in bytes a cycle."""
-
-    # The tensor cores
-    smem_row_time: float  # for `wgmma` to read a row from shared memory
-    three_consumer_factor: float  # these three are against two consumers of 64 rows each
-    tall_accumulator_factor: float
-    ping_pong_factor: float
-    lone_tile_factor: float  # for ping-pong with no second tile
-    multicast_a_factor: float
-    multicast_b_factor: float
-    l2_row_drag: float  # power is limited, so each row that the GPU reads from L2 slows the tensor cores
-    idle_sm_gain: float  # and multiprocessors that idle in a lone wave speed the others up
-    idle_tail_gain: float  # the same in the last of several
-    ragged_blur: float  # how far ragged groups' tiles stray from their expected number
-    # The producer
-    stage_time: float  # to fill a stage
-    zero_row_time: float  # for TMA to fill a row of a with zeros
-    zero_column_time: float  # and one of b
-    small_boxes_time: float  # more for a stage whose a comes in small boxes
-    box_time: float  # to issue a TMA load
-    latency: float  # of memory, which the stages in flight must cover
-    multicast_latency_factor: float
-    shared_latency_factor: float  # where other blocks read the same b
-    l2_row_time: float  # for L2 to deliver a row to each multiprocessor
-    turned_row_factor: float  # for one of an operand whose k is not contiguous
-    narrow_box_factor: float  # and again, if its boxes are half a line wide
-    # Memory
-    memory_rate: float
-    # The epilogue
-    store_rate: float
-    ragged_store_factor: float  # for tiles that end within a line of the cache
-    panel_wait: float  # more, for each panel that waits for an earlier one to leave its staging
-    ping_pong_exposure: float  # the part of a store that the other consumer does not hide
-    split_drain_time: float  # between two splits of k in one block
-    reduction_time: float  # of a cluster split-K
-    reduction_rate: float
-    crowding: float  # of large clusters that fill more than half of the GPU
-    # Stream-K
-    handover_time: float
-    handover_rate: float
-    stream_drag: float  # blocks that are out of step share less in L2
-    stream_reread: float  # and read this part of their operands again
-    # The whole launch
-    launch_time: float
-    fill_steps: float  # that are multiplied after the last load has landed
-    step_norm: float  # the p-norms in which limits add: 1 if they do not overlap at all
-    memory_norm: float
-    # FP8 alone
-    promotion_time: float = 0  # for each column of a partial accumulator
-    column_promotion_time: float = 0  # the same, where each column has its own scale
-    promotion_latency: float = 0  # to wait for a partial accumulator, and to start the next
-
-
-# Fitted to the times in `tools/gemm_cost`. They are effective values: only the order of a problem's tilings was fitted.
-HOPPER = Constants(
-    smem_row_time=1.23,
-    three_consumer_factor=0.996,
-    tall_accumulator_factor=1.01,
-    ping_pong_factor=0.97,
-    lone_tile_factor=1.04,
-    multicast_a_factor=1.05,
-    multicast_b_factor=1.03,
-    l2_row_drag=0.35,
-    idle_sm_gain=0.199,
-    idle_tail_gain=0.0665,
-    ragged_blur=0.542,
-    stage_time=322,
-    zero_row_time=0.52,
-    zero_column_time=1.35,
-    small_boxes_time=91.2,
-    box_time=102,
-    latency=2630,
-    multicast_latency_factor=0.931,
-    shared_latency_factor=0.862,
-    l2_row_time=2.11,
-    turned_row_factor=0.724,
-    narrow_box_factor=2.72,
-    memory_rate=2080,
-    store_rate=54.5,
-    ragged_store_factor=1.18,
-    panel_wait=0.692,
-    ping_pong_exposure=0.334,
-    split_drain_time=177,
-    reduction_time=1040,
-    reduction_rate=5.46,
-    crowding=0.308,
-    handover_time=4560,
-    handover_rate=96.8,
-    stream_drag=0.0893,
-    stream_reread=0.305,
-    launch_time=9010,
-    fill_steps=2.83,
-    step_norm=9.03,
-    memory_norm=6.38,
-)
-HOPPER_FP8 = Constants(
-    smem_row_time=1.25,
-    three_consumer_factor=1.01,
-    tall_accumulator_factor=1.3,
-    ping_pong_factor=0.988,
-    lone_tile_factor=1,
-    multicast_a_factor=0.995,
-    multicast_b_factor=1.02,
-    l2_row_drag=0.275,
-    idle_sm_gain=0.0773,
-    idle_tail_gain=0.0031,
-    ragged_blur=0.728,
-    stage_time=375,
-    zero_row_time=1.09,
-    zero_column_time=0.667,
-    small_boxes_time=1.53,
-    box_time=48,
-    latency=1050,
-    multicast_latency_factor=1.16,
-    shared_latency_factor=1.13,
-    l2_row_time=0.168,
-    turned_row_factor=0.8,
-    narrow_box_factor=2.3,
-    memory_rate=2010,
-    store_rate=39.1,
-    ragged_store_factor=1.44,
-    panel_wait=0.0462,
-    ping_pong_exposure=0.297,
-    split_drain_time=40.7,
-    reduction_time=1220,
-    reduction_rate=6.21,
-    crowding=0.447,
-    handover_time=97.7,
-    handover_rate=9.48,
-    stream_drag=0.0114,
-    stream_reread=0.0223,
-    launch_time=10700,
-    fill_steps=1.34,
-    step_norm=2.35,
-    memory_norm=4.41,
-    promotion_time=0.802,
-    column_promotion_time=0.00864,
-    promotion_latency=6.91,
-)
 
 
 class Waves(NamedTuple):
@@ -222,11 +82,11 @@ class Candidates:
         self.steps_in_flight = each(lambda c: c.stages - 1) * self.stage_steps
         self.box_m = each(lambda c: box_extent(c.tiling.loaded_m, c.a_k_major))
         self.boxes = each(_boxes_per_step)
+        self.is_padded = each(lambda c: c.loaded_n) > self.block_n
+        self.strips = each(lambda c: c.b_scales_per_tile if c.b_scales == "block" else 0)
         self.is_tall = each(lambda c: c.tiling.warpgroup_m) > 64
-        self.consumers, self.partials = (
-            each(lambda c: c.tiling.consumers),
-            each(lambda c: c.tiling.block_n / c.partial_n),
-        )
+        self.consumers = each(lambda c: c.tiling.consumers)
+        self.partials = each(lambda c: c.tiling.block_n / c.partial_n)
         self.ping_pong = np.array([config.tiling.ping_pong for config in configs])
         self.cluster_split_k = np.array([config.tiling.cluster_split_k for config in configs])
         self.out_panels = each(lambda c: c.out_panels)
@@ -249,7 +109,8 @@ class Candidates:
         exposure = np.where(self.ping_pong, constants.ping_pong_exposure, 1)
         handover = constants.handover_time + exposure * 4 * waves.live_m * self.block_n / constants.handover_rate
         handover += _GROUP_TIME * groups * self.kind.grouping.restarts_tiles
-        compute = main_loops * main_loop + (waves.most - 1) * exposure * epilogue + streams * handover
+        gaps = (waves.most - 1) * exposure * np.maximum(epilogue, _LEAST_GAP)
+        compute = main_loops * main_loop + gaps + streams * handover
         moved = groups * self._memory_bytes(m, n, k_bytes)
         streamed = streams * moved * np.minimum(2 / waves.mean, 1)
         memory = (moved + constants.stream_reread * streamed * _evicted(streamed)) / constants.memory_rate
@@ -283,7 +144,8 @@ class Candidates:
         most = np.where(streams, spans + constants.stream_drag * np.minimum(spans, 2), waves.most)
         idle_gain = np.where(waves.mean > 1, constants.idle_tail_gain, constants.idle_sm_gain)
         lone_factor = np.where(self.ping_pong & (waves.mean <= 1), constants.lone_tile_factor, 1)
-        return streams, (most - idle_gain * (most - waves.mean)) * lone_factor
+        kernel_factor = lone_factor * np.where(self.stream_k, constants.stream_factor, 1)
+        return streams, (most - idle_gain * (most - waves.mean)) * kernel_factor
 
     def _mma_time(self, waves: Waves, constants: Constants) -> Values:
         """The tensor cores' time for a step: their arithmetic, unless reading shared memory takes longer."""
@@ -293,19 +155,21 @@ class Candidates:
             [constants.ping_pong_factor, constants.tall_accumulator_factor, constants.three_consumer_factor],
             1,
         )
-        multicast_factor = constants.multicast_a_factor ** (self.cluster_n - 1) * constants.multicast_b_factor ** (
-            self.cluster_m - 1
-        )
+        multicast_factor = np.where(self.cluster_n > 1, constants.multicast_a_factor, 1)
+        multicast_factor = np.where(self.cluster_m > 1, constants.multicast_b_factor, multicast_factor)
         rows_from_l2 = (waves.live_m / self.cluster_n + waves.live_n / self.cluster_m) * waves.busy
         undragged = self.block_m / 64 * per_64_rows * schedule_factor * multicast_factor
+        undragged *= np.where(self.is_padded, constants.padded_factor, 1)
         if self.kind.is_scaled:
             undragged = _norm(constants.step_norm, undragged, per_64_rows + self._promotion_time(constants))
-        return undragged + constants.l2_row_drag * rows_from_l2
+        drag = constants.l2_row_drag + constants.sustained_drag * np.clip((waves.mean - 1) / 3, 0, 1)
+        return undragged + drag * rows_from_l2
 
     def _promotion_time(self, constants: Constants) -> Values:
         """For which a consumer leaves the tensor cores to the others, in each step."""
         per_column = constants.column_promotion_time if self.kind.b_scales == "column" else constants.promotion_time
-        return per_column * self.block_n + constants.promotion_latency * self.partials / self.stage_steps
+        latency = constants.promotion_latency * self.partials / self.stage_steps
+        return per_column * self.block_n + constants.strip_time * self.strips + latency
 
     def _load_times(self, m: Size, waves: Waves, constants: Constants) -> tuple[Values, ...]:
         """The producer's limits on a step: filling it, waiting for memory, issuing its loads, and L2's bandwidth."""
@@ -316,7 +180,8 @@ class Candidates:
         shared_factor = np.where(waves.tiles_m > 1, constants.shared_latency_factor, 1)
         wait = constants.latency / self.steps_in_flight * multicast_factor * shared_factor
         of_a, of_b = (1 if x else constants.turned_row_factor for x in (self.kind.a_k_major, self.kind.b_k_major))
-        narrow_factor = np.where(self.boxes - 1 > np.ceil(self.block_n / 64), constants.narrow_box_factor, 1)
+        is_narrow = self.boxes - 1 > np.ceil(self.block_n / 64)
+        narrow_factor = constants.narrow_box_factor ** (is_narrow * np.minimum(waves.tiles_m / 8, 1))
         rows = of_a * waves.live_m / self.cluster_n + of_b * narrow_factor * waves.live_n / self.cluster_m
         from_l2 = constants.l2_row_time * rows * waves.busy
         return per_stage / self.stage_steps + zeros, wait, constants.box_time * self.boxes, from_l2

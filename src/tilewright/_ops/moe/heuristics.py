@@ -12,6 +12,8 @@ from tilewright._ops.route import STREAM_BYTES
 
 _NARROW = 16, 32, 64  # the widths at which reading the weights is all that takes time
 _WIDE, _WIDE_FP8 = 176, 112  # the most that leaves four stages; and registers for a partial accumulator
+_PING_PONG_ROWS = 480  # with fewer, a group's tiles are too narrow for one consumer's
+_DISPATCH_FEATURES = 134  # copying a row takes as long as so many features of the gated product
 
 
 class Load(NamedTuple):
@@ -49,7 +51,7 @@ def _shared(operand: str, load: Load, beyond: float = 0) -> Any:
 
 
 def first_tiling(load: Load, features: int, is_gated: bool, quantizes: bool = False) -> Tiling:
-    """For a product that gathers its tokens, or a dense gated one. Its result has `features` columns."""
+    """For a product that gathers its tokens. Its result has `features` columns."""
     warpgroup_m, width = 64 if is_gated else 128, _narrow_width(load)
     if load.is_fp8:
         consumers = (
@@ -61,6 +63,21 @@ def first_tiling(load: Load, features: int, is_gated: bool, quantizes: bool = Fa
         return Tiling(1, warpgroup_m, width, 128) if width < _NARROW[-1] else Tiling(2, warpgroup_m, width)
     multicast = _shared("a", load, beyond=_WIDE)
     return Tiling(2, warpgroup_m, _WIDE, 64, multicast, out_panels=1, panel_rows=32)
+
+
+def dispatches(load: Load, features: int) -> bool:
+    """Whether to copy 16-bit tokens into sorted rows first, so that TMA can load them. Gathering would cost more."""
+    if load.is_fp8 or load.mean_rows <= _WIDE:
+        return False
+    gain = 0.06 if load.mean_rows < _PING_PONG_ROWS else 0.1 if load.mean_rows < 1000 else 0.15  # of the product's time
+    return gain * features > _DISPATCH_FEATURES
+
+
+def sorted_gated_tiling(load: Load, features: int) -> Tiling:
+    """For a gated product whose rows need no gathering."""
+    if load.is_fp8 or load.mean_rows < _PING_PONG_ROWS:
+        return first_tiling(load, features, is_gated=True)
+    return Tiling(2, 64, 192, 64, _shared("b", load), ping_pong=True, out_panels=1)
 
 
 def second_tiling(load: Load, features: int, k: int) -> Tiling:

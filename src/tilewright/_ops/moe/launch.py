@@ -1,10 +1,11 @@
-"""The plans of gated layers. A layer of experts is four launches: the sort, two products, and the weighted sum."""
+"""The plans of gated layers. A layer of experts is a sort, two products, and a weighted sum."""
 
 import torch
 from torch import Tensor
 
 from tilewright._kernels.gemm.config import SCALE_BLOCK
 from tilewright._kernels.gemm.grouping import K_GROUPED
+from tilewright._kernels.moe.sort import Tables
 from tilewright._ops.gemm.call import Call as Product
 from tilewright._ops.gemm.checks import FP8
 from tilewright._ops.gemm.launch import plan_gemm, stacked
@@ -26,15 +27,21 @@ def _gate_and_up(call: Layer | Gated, bias: Tensor | None) -> Weights:
     return Weights(matrices, whole_scale(call.gate_up_scale, call.gate_up), bias)
 
 
+def _by_pair(plan: Plan, rows: Rows, tables: Tables, room: Tensor | None) -> tuple[Rows, Tensor | None]:
+    """The tokens' rows, and the list by which a product gathers them. If there is `room`, they are sorted into it."""
+    if room is None:
+        return rows, tables.tokens
+    return Rows(products.plan_dispatch(plan, rows.values, tables, room)), None
+
+
 def plan_layer(plan: Plan, call: Layer, out: Tensor, preactivation: Tensor | None) -> None:
     if call.ids.numel() == 0:
         plan.apply(Tensor.zero_, out)
         return
     load, (_, d, f) = _load(plan, call), call.down.shape
-    first, second = (
-        heuristics.first_tiling(load, f, is_gated=True, quantizes=load.is_fp8),
-        heuristics.second_tiling(load, d, f),
-    )
+    dispatches, second = heuristics.dispatches(load, f), heuristics.second_tiling(load, d, f)
+    gathering = heuristics.first_tiling(load, f, is_gated=True, quantizes=load.is_fp8)
+    first = heuristics.sorted_gated_tiling(load, f) if dispatches else gathering
     tables = products.plan_sort(plan, call.ids, load, (first, second))
     shapes = (load.pairs, d), (load.pairs, f), (f // SCALE_BLOCK, load.pairs) if load.is_fp8 else (1,)
     results, values, scales = plan.scratches(shapes, [out.dtype, call.down.dtype, torch.float32])
@@ -42,15 +49,16 @@ def plan_layer(plan: Plan, call: Layer, out: Tensor, preactivation: Tensor | Non
     if call.gate_up_bias is None and heuristics.prefers_wide_fp8(load):
         wide_fp8.plan_gate_and_up(plan, call, wide_fp8.plan_dispatch(plan, call, tables), hidden, tables.ends)
     else:
+        rows, listed = _by_pair(plan, input_rows(plan, call.x, load.is_fp8), tables, results if dispatches else None)
         plan_product(
             plan,
-            input_rows(plan, call.x, load.is_fp8),
+            rows,
             _gate_and_up(call, call.gate_up_bias),
             hidden,
             load,
             first,
             tiles=tables.tiles[0],
-            listed=tables.tokens,
+            listed=listed,
             activation=activation_of(call),
             preactivation=preactivation,
         )
@@ -79,11 +87,15 @@ def plan_layer_backward(
                 plan.apply(Tensor.zero_, result)
         return
     load, (_, d, f), dtype = _load(plan, call), call.down.shape, call.x.dtype
-    first, second = heuristics.first_tiling(load, f, is_gated=False), heuristics.second_tiling(load, d, 2 * f)
-    tables, gradient = products.plan_sort(plan, call.ids, load, (first, second)), input_rows(plan, call.gradient)
+    dispatches, second = heuristics.dispatches(load, f), heuristics.second_tiling(load, d, 2 * f)
+    first = heuristics.second_tiling(load, f, d) if dispatches else heuristics.first_tiling(load, f, is_gated=False)
+    tables = products.plan_sort(plan, call.ids, load, (first, second))
     hidden, of_pre = plan.scratch((load.pairs, f), dtype), plan.scratch((load.pairs, 2, f), dtype)
+    by_pair = plan.scratch((load.pairs, d), dtype) if dispatches or of_x is not None else None
+    room = by_pair if dispatches else None  # for the gradient, then for x, and last for the gradient of x
+    gradient, listed = _by_pair(plan, input_rows(plan, call.gradient), tables, room)
     plan_product(
-        plan, gradient, Weights((call.down.mT,)), Rows(hidden), load, first, tiles=tables.tiles[0], listed=tables.tokens
+        plan, gradient, Weights((call.down.mT,)), Rows(hidden), load, first, tiles=tables.tiles[0], listed=listed
     )
     products.plan_activation_backward(
         plan,
@@ -97,15 +109,15 @@ def plan_layer_backward(
     )
     of_pre = (packed(plan, of_pre.mT) if call.interleaved else of_pre).view(load.pairs, 2 * f)
     if of_down is not None:
-        products.plan_weight_gradient(plan, hidden, gradient.values, tables, of_down.mT)
+        products.plan_weight_gradient(plan, hidden, gradient.values, listed, tables.ends, of_down.mT)
     if of_gate_up is not None:
-        products.plan_weight_gradient(plan, of_pre, input_rows(plan, call.x).values, tables, of_gate_up)
+        x, listed = _by_pair(plan, input_rows(plan, call.x), tables, room)
+        products.plan_weight_gradient(plan, of_pre, x.values, listed, tables.ends, of_gate_up)
     if of_bias is not None:
         ones = plan.scratch((load.pairs, 8), dtype)
         plan.apply(lambda tensor: tensor.fill_(1), ones)
         plan_gemm(plan, Product(ones[:, :1].T, of_pre, K_GROUPED.name, tables.ends), of_bias[:, None])
-    if of_x is not None:
-        by_pair = plan.scratch((load.pairs, d), dtype)
+    if of_x is not None and by_pair is not None:
         plan_product(
             plan, Rows(of_pre), Weights((call.gate_up.mT,)), Rows(by_pair), load, second, tiles=tables.tiles[1]
         )
@@ -121,7 +133,7 @@ def plan_gated(plan: Plan, call: Gated, out: Tensor, preactivation: Tensor | Non
     if call.bias is None and heuristics.prefers_wide_fp8(load):
         wide_fp8.plan_gate_and_up(plan, call, x, Rows(target))
     else:
-        weights, tiling = _gate_and_up(call, call.bias), heuristics.first_tiling(load, out.shape[1], is_gated=True)
+        weights, tiling = _gate_and_up(call, call.bias), heuristics.sorted_gated_tiling(load, out.shape[1])
         plan_product(
             plan, x, weights, Rows(target), load, tiling, activation=activation_of(call), preactivation=preactivation
         )

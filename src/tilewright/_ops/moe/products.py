@@ -11,10 +11,11 @@ from tilewright._kernels.gemm import gather
 from tilewright._kernels.gemm.config import SCALE_BLOCK, Config, Tiling
 from tilewright._kernels.gemm.grouping import DENSE, K_GROUPED, N_GROUPED
 from tilewright._kernels.gemm.scheduler import TILE_FIELDS
-from tilewright._kernels.moe import activation_backward, combine, sort
+from tilewright._kernels.moe import activation_backward, combine, dispatch, sort
+from tilewright._ops.gemm.call import Call as Product
 from tilewright._ops.gemm.checks import FP8
 from tilewright._ops.gemm.heuristics import RASTER_M, Shape, clusters_needed
-from tilewright._ops.gemm.launch import gemm_kernel, operand, persistent_blocks, stacked
+from tilewright._ops.gemm.launch import gemm_kernel, operand, persistent_blocks, plan_gemm, stacked
 from tilewright._ops.moe import heuristics
 from tilewright._ops.moe.checks import scale_shape
 from tilewright._ops.plan import Plan
@@ -73,6 +74,12 @@ def plan_sort(plan: Plan, ids: Tensor, load: heuristics.Load, tilings: tuple[Til
     kernel = kernel_for(sort.sort_by_expert, config)
     plan.launch(kernel, ids=flat, topk=ids.shape[1], span=span, **heights, **tables._asdict())
     return tables
+
+
+def plan_dispatch(plan: Plan, x: Tensor, tables: sort.Tables, out: Tensor) -> Tensor:
+    """`x` is from `input_rows`. Returns `out`, which has a row for each pair."""
+    plan.launch(kernel_for(dispatch.dispatch, dtype_name(x.dtype)), x=x, rows=tables.rows.view(len(x), -1), values=out)
+    return out
 
 
 def plan_product(
@@ -149,10 +156,15 @@ def plan_activation_backward(plan: Plan, activation: Activation, **tensors: Tens
     plan.launch(kernel_for(activation_backward.activation_backward, config), **tensors)
 
 
-def plan_weight_gradient(plan: Plan, by_pair: Tensor, by_token: Tensor, tables: sort.Tables, out: Tensor) -> None:
-    """`out[expert] = by_pair[rows].T @ by_token[tokens[rows]]`, over the expert's rows."""
+def plan_weight_gradient(
+    plan: Plan, by_pair: Tensor, other: Tensor, listed: Tensor | None, ends: Tensor, out: Tensor
+) -> None:
+    """`out[expert] = by_pair[rows].T @ other[listed[rows]]`, over the expert's rows. Without a list it is sorted."""
     gathers: Any = "b" if out.stride(2) == 1 else "a"
-    a, b, out = (by_pair, by_token, out) if gathers == "b" else (by_token, by_pair, out.mT)
+    a, b, out = (by_pair, other, out) if gathers == "b" else (other, by_pair, out.mT)
+    if listed is None:
+        plan_gemm(plan, Product(a.T, b, K_GROUPED.name, ends), out)
+        return
     dtype, tiling = dtype_name(out.dtype), heuristics.gradient_tiling(gathers, plan.sms)
     config = Config(K_GROUPED, dtype, dtype, False, False, "", False, 1, tiling, gathers=gathers)
     clusters = clusters_needed(config, Shape(out.shape[1], out.shape[2], len(by_pair), len(out)))
@@ -161,8 +173,8 @@ def plan_weight_gradient(plan: Plan, by_pair: Tensor, by_token: Tensor, tables: 
         a=a[None],
         b=b[None],
         out=out,
-        groups=tables.ends,
-        listed=tables.tokens,
+        groups=ends,
+        listed=listed,
         alignment=1,
         blocks=persistent_blocks(plan, config, clusters),
         raster_m=RASTER_M,

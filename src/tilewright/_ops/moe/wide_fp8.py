@@ -6,7 +6,7 @@ from torch import Tensor
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.gemm.config import SCALE_BLOCK, Config
 from tilewright._kernels.gemm.grouping import DENSE, M_GROUPED_ALIGNED
-from tilewright._kernels.moe.dispatch import dispatch
+from tilewright._kernels.moe.dispatch import dispatch_fp8
 from tilewright._kernels.moe.sort import Tables
 from tilewright._ops.gemm.call import Call as Product
 from tilewright._ops.gemm.checks import FP8
@@ -26,7 +26,7 @@ def plan_dispatch(plan: Plan, call: Layer, tables: Tables) -> Rows:
     x, (pairs, d) = call.x, (call.ids.numel(), call.x.shape[1])
     values, scales = plan.scratches([(pairs, d), (cdiv(d, SCALE_BLOCK), pairs)], [FP8, torch.float32])
     plan.launch(
-        kernel_for(dispatch, dtype_name(x.dtype)),
+        kernel_for(dispatch_fp8, dtype_name(x.dtype)),
         x=x if has_aligned_rows(x) else plan.aligned_copy(x),
         rows=tables.rows.view(call.ids.shape),
         values=values,

@@ -1,0 +1,156 @@
+"""The constants of the model in `cost.py`, which says what a step and a row are."""
+
+from typing import NamedTuple
+
+
+class Constants(NamedTuple):
+    """Times are in cycles, and rates in bytes a cycle."""
+
+    # The tensor cores
+    smem_row_time: float  # for `wgmma` to read a row from shared memory
+    three_consumer_factor: float  # these three are against two consumers of 64 rows each
+    tall_accumulator_factor: float
+    ping_pong_factor: float
+    lone_tile_factor: float  # for ping-pong with no second tile
+    padded_factor: float  # for a tile whose b is loaded wider than it is
+    multicast_a_factor: float
+    multicast_b_factor: float
+    l2_row_drag: float  # power is limited, so each row that the GPU reads from L2 slows the tensor cores
+    idle_sm_gain: float  # and multiprocessors that idle in a lone wave speed the others up
+    idle_tail_gain: float  # the same in the last of several
+    ragged_blur: float  # how far ragged groups' tiles stray from their expected number
+    # The producer
+    stage_time: float  # to fill a stage
+    zero_row_time: float  # for TMA to fill a row of a with zeros
+    zero_column_time: float  # and one of b
+    small_boxes_time: float  # more for a stage whose a comes in small boxes
+    box_time: float  # to issue a TMA load
+    latency: float  # of memory, which the stages in flight must cover
+    multicast_latency_factor: float
+    shared_latency_factor: float  # where other blocks read the same b
+    l2_row_time: float  # for L2 to deliver a row to each multiprocessor
+    turned_row_factor: float  # for one of an operand whose k is not contiguous
+    narrow_box_factor: float  # and again, if its boxes are half a line wide and 8 tiles or more read them
+    # Memory
+    memory_rate: float
+    # The epilogue
+    store_rate: float
+    ragged_store_factor: float  # for tiles that end within a line of the cache
+    panel_wait: float  # more, for each panel that waits for an earlier one to leave its staging
+    ping_pong_exposure: float  # the part of a store that the other consumer does not hide
+    split_drain_time: float  # between two splits of k in one block
+    reduction_time: float  # of a cluster split-K
+    reduction_rate: float
+    crowding: float  # of large clusters that fill more than half of the GPU
+    # Stream-K
+    stream_factor: float  # such a kernel is a little slower in every step
+    handover_time: float
+    handover_rate: float
+    stream_drag: float  # blocks that are out of step share less in L2
+    stream_reread: float  # and read this part of their operands again
+    # The whole launch
+    launch_time: float
+    fill_steps: float  # that are multiplied after the last load has landed
+    step_norm: float  # the p-norms in which limits add: 1 if they do not overlap at all
+    memory_norm: float
+    # More `l2_row_drag` in a long launch, which pays for its own power. Tilings that are timed in turns share one
+    # clock, so this is set by hand.
+    sustained_drag: float = 0.25
+    # FP8 alone
+    promotion_time: float = 0  # for each column of a partial accumulator
+    column_promotion_time: float = 0  # the same, where each column has its own scale
+    strip_time: float = 0  # to read and multiply the scale of a strip of columns
+    promotion_latency: float = 0  # to wait for a partial accumulator, and to start the next
+
+
+# Fitted to the times in `tools/gemm_cost`. They are effective values: only the order of a problem's tilings was fitted.
+HOPPER = Constants(
+    smem_row_time=1.26,
+    three_consumer_factor=1,
+    tall_accumulator_factor=1.01,
+    ping_pong_factor=0.983,
+    lone_tile_factor=1.03,
+    padded_factor=1.07,
+    multicast_a_factor=1.04,
+    multicast_b_factor=1.02,
+    l2_row_drag=0.202,
+    idle_sm_gain=0.208,
+    idle_tail_gain=0.0324,
+    ragged_blur=0.557,
+    stage_time=286,
+    zero_row_time=0.074,
+    zero_column_time=1.27,
+    small_boxes_time=88.1,
+    box_time=84.7,
+    latency=2400,
+    multicast_latency_factor=0.913,
+    shared_latency_factor=0.851,
+    l2_row_time=1.84,
+    turned_row_factor=0.713,
+    narrow_box_factor=3.07,
+    memory_rate=2180,
+    store_rate=57.3,
+    ragged_store_factor=1.14,
+    panel_wait=0.147,
+    ping_pong_exposure=0.054,
+    split_drain_time=322,
+    reduction_time=961,
+    reduction_rate=6.53,
+    crowding=0.339,
+    stream_factor=1.01,
+    handover_time=3970,
+    handover_rate=31.7,
+    stream_drag=0.0814,
+    stream_reread=0.293,
+    launch_time=8360,
+    fill_steps=2.56,
+    step_norm=7.57,
+    memory_norm=5.38,
+)
+HOPPER_FP8 = Constants(
+    smem_row_time=1.3,
+    three_consumer_factor=1.05,
+    tall_accumulator_factor=1.3,
+    ping_pong_factor=0.988,
+    lone_tile_factor=1,
+    padded_factor=1.03,
+    multicast_a_factor=0.985,
+    multicast_b_factor=0.984,
+    l2_row_drag=0.0133,
+    idle_sm_gain=0.0437,
+    idle_tail_gain=0.00207,
+    ragged_blur=0.921,
+    stage_time=387,
+    zero_row_time=0.656,
+    zero_column_time=0.422,
+    small_boxes_time=1.04,
+    box_time=15.6,
+    latency=1430,
+    multicast_latency_factor=1.12,
+    shared_latency_factor=1.03,
+    l2_row_time=0.133,
+    turned_row_factor=0.8,
+    narrow_box_factor=2.3,
+    memory_rate=2350,
+    store_rate=75.7,
+    ragged_store_factor=1.35,
+    panel_wait=0.0157,
+    ping_pong_exposure=0.297,
+    split_drain_time=22.9,
+    reduction_time=1260,
+    reduction_rate=7.22,
+    crowding=0.679,
+    stream_factor=1.03,
+    handover_time=87.1,
+    handover_rate=10.9,
+    stream_drag=0.00464,
+    stream_reread=0.0909,
+    launch_time=10900,
+    fill_steps=1.15,
+    step_norm=3.27,
+    memory_norm=4.49,
+    promotion_time=1.01,
+    column_promotion_time=0.006,
+    strip_time=11.1,
+    promotion_latency=2.12,
+)
