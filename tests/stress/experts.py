@@ -12,7 +12,7 @@ from stress.trials import Trial, described
 _DENSE_NAMES = {"gate_up": "gate_up", "gate_up_scale": "gate_up_scale", "gate_up_bias": "bias"}
 
 
-def experts(dice, tokens, is_dense=False, is_fp8=False, trains=False, small=20):
+def experts(dice, tokens, is_dense=False, is_fp8=False, trains=False, small=20, features=(64, 600)):
     """About so many `tokens`, which choose the tilings."""
     dtype, biased = BF16 if is_fp8 else dice.choice([BF16, BF16, FP16]), not is_fp8 and dice.chance(0.4)
     options, tokens = (
@@ -24,7 +24,7 @@ def experts(dice, tokens, is_dense=False, is_fp8=False, trains=False, small=20):
 
     def draw():
         d = dice.near(dice.between(128, 1100, small=128), 16)
-        f = 128 * dice.between(1, 3, small=1) if is_fp8 else dice.near(dice.between(64, 600, small=64), 8)
+        f = 128 * dice.between(1, 3, small=1) if is_fp8 else dice.near(dice.between(*features, small=features[0]), 8)
         tensors = layer(dice.device, dice.near(tokens), count, topk, d, f, dtype, biased)
         skewed = torch.rand(tensors["ids"].shape, device=dice.device) ** dice.choice([1, 3])
         tensors["ids"] = (skewed * (count + 0.5)).long()  # some name no expert

@@ -25,6 +25,9 @@ _DECODING = {"queries": (1, 4), "keys": (800, 6000)}
 
 KINDS = {
     "moe_backward": Kind(partial(experts, tokens=600, trains=True), variants=1),
+    "moe_large_backward": Kind(
+        partial(experts, tokens=1500, trains=True, small=450, features=(3200, 4000)), variants=1
+    ),
     "moe_prefill": Kind(partial(experts, tokens=2500), variants=1),
     "moe_fp8": Kind(partial(experts, tokens=100, is_fp8=True), variants=1),
     "moe_fp8_prefill": Kind(partial(experts, tokens=1500, is_fp8=True, small=520), variants=1),
