@@ -17,7 +17,7 @@ from tilewright._kernels.gemm.stream_k import LEAST_SAVED_BYTES
 from tilewright._ops.gemm.cost_constants import HOPPER, HOPPER_FP8, Constants
 
 Values = NDArray[np.float64]  # the last axis has one for each configuration
-Size = int | Values
+Size = float | Values
 
 STEP_BYTES = 128
 RASTER_M = 2048
@@ -122,6 +122,8 @@ class Candidates:
         is_ragged = self.kind.grouping.is_ragged
         heights = np.multiply.outer(_RAGGED_SPREAD if is_ragged else [1], np.atleast_1d(m))
         each_tiles_m = np.ceil(heights / (self.block_m * self.cluster_m))
+        if self.kind.grouping.labels_rows:  # tiles run on from group to group
+            each_tiles_m = np.ceil(heights * groups / (self.block_m * self.cluster_m) - 1e-6) / groups
         tiles_m, tiles_n = each_tiles_m.mean(0), np.ceil(n / (self.block_n * self.cluster_n))
         # A cluster lies within one GPC, and large ones leave a few multiprocessors of each over.
         usable_sms = np.where(self.cluster > 2, self.sms * 10 // 11, self.sms)
@@ -129,8 +131,8 @@ class Candidates:
         most = np.ceil(mean)
         if is_ragged:
             most = _blurred_ceil(mean, constants.ragged_blur * mean * each_tiles_m.std(0) / tiles_m / np.sqrt(groups))
-        missing = -heights % self.block_m
-        zero_rows = np.where(2 * missing < self.block_m, missing, -heights % self.box_m).mean(0)
+        missing = -heights % self.block_m * (not self.kind.grouping.labels_rows)
+        zero_rows = np.where(2 * missing < self.block_m, missing, missing % self.box_m).mean(0)
         zero_columns = np.minimum(-n % (self.block_n * self.cluster_n), self.block_n)
         live = m / (tiles_m * self.cluster_m), n / (tiles_n * self.cluster_n)
         zeros = zero_rows / np.minimum(tiles_m, most), zero_columns / np.minimum(tiles_n, most)
@@ -172,7 +174,7 @@ class Candidates:
         return per_column * self.block_n + constants.strip_time * self.strips + latency
 
     def _load_times(self, m: Size, waves: Waves, constants: Constants) -> tuple[Values, ...]:
-        """The producer's limits on a step: filling it, waiting for memory, issuing its loads, and L2's bandwidth."""
+        """The producer's limits on a step: filling it, its zeros, memory's latency, issuing loads, and L2."""
         has_small_boxes = (2 * m <= self.block_m) & ~self.tiny_m
         per_stage = constants.stage_time + np.where(has_small_boxes, constants.small_boxes_time, 0)
         zeros = constants.zero_row_time * waves.zero_rows + constants.zero_column_time * waves.zero_columns
@@ -184,7 +186,8 @@ class Candidates:
         narrow_factor = constants.narrow_box_factor ** (is_narrow * np.minimum(waves.tiles_m / 8, 1))
         rows = of_a * waves.live_m / self.cluster_n + of_b * narrow_factor * waves.live_n / self.cluster_m
         from_l2 = constants.l2_row_time * rows * waves.busy
-        return per_stage / self.stage_steps + zeros, wait, constants.box_time * self.boxes, from_l2
+        all_zeros = constants.zero_row_limit * waves.zero_rows * waves.busy * np.minimum(waves.most / waves.tiles_m, 1)
+        return per_stage / self.stage_steps + zeros, all_zeros, wait, constants.box_time * self.boxes, from_l2
 
     def _epilogue_time(self, waves: Waves, main_loop: Values, constants: Constants) -> Values:
         elements = waves.live_m * self.block_n

@@ -172,9 +172,11 @@ def _typical_group(grouping: Grouping, shape: Shape) -> tuple[int, int]:
     return max(min(shape.expected_rows or even, shape.m), shape.alignment), shape.k
 
 
-def modelled_size(grouping: Grouping, shape: Shape) -> tuple[int, int, int, int]:
+def modelled_size(grouping: Grouping, shape: Shape) -> tuple[float, int, int, int]:
     """The cost model's m, n, k and groups. m is rounded up, so that a new row count is seldom a new question."""
     m, k = _typical_group(grouping, shape)
+    if grouping.labels_rows and not shape.expected_rows and shape.m >= shape.groups * shape.alignment:
+        return shape.m / shape.groups, shape.n, k, shape.groups  # the rows are whole blocks already
     return round_up(m, TINY_M if m <= 256 else 64), shape.n, k, shape.groups
 
 
@@ -189,7 +191,7 @@ def choose(kind: Config, shape: Shape, sms: int, is_capped: bool = False) -> Til
 
 
 @lru_cache(maxsize=4096)
-def _fastest(kind: Config, size: tuple[int, int, int, int], alignment: int, sms: int) -> Config:
+def _fastest(kind: Config, size: tuple[float, int, int, int], alignment: int, sms: int) -> Config:
     _, n, k, _ = size
     is_weight_gradient = not kind.a_k_major or (
         kind.b_scales == "column" and kind.add == "in place"
