@@ -12,6 +12,11 @@ def box_extent(extent: int, k_major: bool) -> int:
     return min(max(extent // 4, 8) if k_major else 64, extent)
 
 
+def most_boxes(box: int, boxes: int) -> int:
+    """Beyond so many, a tile comes whole. Small boxes would take longer to issue than their zeros to fill."""
+    return boxes - 1 if box >= 32 else boxes // 2
+
+
 class Operand:
     """Each stage has `extent` rows of a, or columns of b, by `block_k`."""
 

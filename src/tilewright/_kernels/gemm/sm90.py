@@ -12,7 +12,7 @@ from tilewright._kernels.gemm import roles
 from tilewright._kernels.gemm.arguments import Arguments
 from tilewright._kernels.gemm.config import Config
 from tilewright._kernels.gemm.epilogue import make_epilogue
-from tilewright._kernels.gemm.operand import Operand
+from tilewright._kernels.gemm.operand import Operand, most_boxes
 from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
 from tilewright._kernels.gemm.stream_k import Handover
 
@@ -80,7 +80,7 @@ class MainLoop:
         if grouping.is_batched:  # a stack of one matrix serves the whole batch
             a_matrix, b_matrix = T.min(a_matrix, a.shape[0] - 1), T.min(b_matrix, b.shape[0] - 1)
         needed, whole = T.ceildiv(T.max(tile.row_end - tile.row, 0), self.a.box), self.a.boxes
-        boxes = needed if needed <= whole // 2 else whole  # more would take longer to issue than the zeros to fill
+        boxes = needed if needed <= most_boxes(self.a.box, whole) else whole
         for iteration in T.serial(self.iterations(k_begin, k_end), unroll=False):
             k = k_begin + iteration * self.tiling.block_k
             a_index, b_index, k = self._in_stacks(k) if grouping.sums_batches else (a_matrix, b_matrix, k)

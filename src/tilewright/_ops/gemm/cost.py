@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright._kernels.gemm.config import TINY_M, Config
-from tilewright._kernels.gemm.operand import box_extent
+from tilewright._kernels.gemm.operand import box_extent, most_boxes
 from tilewright._kernels.gemm.stream_k import LEAST_SAVED_BYTES
 from tilewright._ops.gemm.cost_constants import HOPPER, HOPPER_FP8, Constants
 
@@ -61,6 +61,12 @@ def _evicted(size: Size) -> Values:
     return np.square(size, dtype=float) / (np.square(size, dtype=float) + _KEPT_BYTES**2)
 
 
+def _most_boxed_rows(config: Config) -> int:
+    """Of a tile whose a comes in small boxes."""
+    box = box_extent(config.tiling.loaded_m, config.a_k_major)
+    return box * most_boxes(box, config.tiling.loaded_m // box)
+
+
 def _boxes_per_step(config: Config) -> int:
     b_boxes = 1 if config.b_k_major else config.loaded_n // math.gcd(config.loaded_n, 64)
     return 1 + b_boxes
@@ -81,6 +87,7 @@ class Candidates:
         self.stage_steps = each(lambda c: c.tiling.block_k * c.operand_bytes / STEP_BYTES)
         self.steps_in_flight = each(lambda c: c.stages - 1) * self.stage_steps
         self.box_m = each(lambda c: box_extent(c.tiling.loaded_m, c.a_k_major))
+        self.most_boxed_rows = each(_most_boxed_rows)
         self.boxes = each(_boxes_per_step)
         self.is_padded = each(lambda c: c.loaded_n) > self.block_n
         self.strips = each(lambda c: c.b_scales_per_tile if c.b_scales == "block" else 0)
@@ -132,7 +139,8 @@ class Candidates:
         if is_ragged:
             most = _blurred_ceil(mean, constants.ragged_blur * mean * each_tiles_m.std(0) / tiles_m / np.sqrt(groups))
         missing = -heights % self.block_m * (not self.kind.grouping.labels_rows)
-        zero_rows = np.where(2 * missing < self.block_m, missing, missing % self.box_m).mean(0)
+        is_whole = (self.block_m - missing > self.most_boxed_rows) & ~self.tiny_m
+        zero_rows = np.where(is_whole, missing, missing % self.box_m).mean(0)
         zero_columns = np.minimum(-n % (self.block_n * self.cluster_n), self.block_n)
         live = m / (tiles_m * self.cluster_m), n / (tiles_n * self.cluster_n)
         zeros = zero_rows / np.minimum(tiles_m, most), zero_columns / np.minimum(tiles_n, most)
@@ -175,7 +183,7 @@ class Candidates:
 
     def _load_times(self, m: Size, waves: Waves, constants: Constants) -> tuple[Values, ...]:
         """The producer's limits on a step: filling it, its zeros, memory's latency, issuing loads, and L2."""
-        has_small_boxes = (2 * m <= self.block_m) & ~self.tiny_m
+        has_small_boxes = m <= self.most_boxed_rows
         per_stage = constants.stage_time + np.where(has_small_boxes, constants.small_boxes_time, 0)
         zeros = constants.zero_row_time * waves.zero_rows + constants.zero_column_time * waves.zero_columns
         multicast_factor = np.where(self.cluster_m * self.cluster_n > 1, constants.multicast_latency_factor, 1)
