@@ -4,6 +4,7 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from measurements import Problem, Times, read
@@ -12,24 +13,30 @@ from scipy.optimize import least_squares
 from tilewright._ops.gemm.cost import Candidates
 from tilewright._ops.gemm.cost_constants import HOPPER, HOPPER_FP8, Constants
 from tilewright._ops.gemm.heuristics import modelled_size
-from tilewright._ops.route import H100_SMS
 
 FOLDS = 4
 NOISE = 0.02  # of a time; an error well above it counts less than its square
 PULL = 0.05  # towards the first guess, which settles the constants that the times leave open
 
-Measured = list[tuple[Problem, Times]]
+
+class Case(NamedTuple):
+    problem: Problem
+    times: Times
+    sms: int  # of the GPU that took them
+
+
+Measured = list[Case]
 
 
 class Batch:
-    """Problems of one kind. Their tilings lie end to end, so that the model takes them in one call."""
+    """Problems of one kind, on GPUs of one size. Their tilings lie end to end, for one call of the model."""
 
     def __init__(self, measured: Measured) -> None:
-        counts = [len(times) for _, times in measured]
-        configs = [problem.kind._replace(tiling=tiling) for problem, times in measured for tiling in times]
-        sizes = [modelled_size(problem.kind.grouping, problem.shape) for problem, _ in measured]
-        self.candidates, self.sizes = Candidates(configs, H100_SMS), np.repeat(sizes, counts, axis=0).T
-        self.times = np.array([time for _, times in measured for time in times.values()])
+        counts = [len(case.times) for case in measured]
+        configs = [case.problem.kind._replace(tiling=tiling) for case in measured for tiling in case.times]
+        sizes = [modelled_size(case.problem.kind.grouping, case.problem.shape) for case in measured]
+        self.candidates, self.sizes = Candidates(configs, measured[0].sms), np.repeat(sizes, counts, axis=0).T
+        self.times = np.array([time for case in measured for time in case.times.values()])
         self.starts, self.owners = np.cumsum([0, *counts[:-1]]), np.repeat(range(len(counts)), counts)
         self.slowdowns = self.times / np.minimum.reduceat(self.times, self.starts)[self.owners]
 
@@ -51,13 +58,13 @@ class Batch:
 
 def batches(measured: Measured) -> list[Batch]:
     by_kind = defaultdict(list)
-    for problem, times in measured:
-        by_kind[problem.kind].append((problem, times))
+    for case in measured:
+        by_kind[case.problem.kind, case.sms].append(case)
     return [Batch(alike) for alike in by_kind.values()]
 
 
 def read_all(paths: Iterable[Path]) -> Measured:
-    return [pair for path in paths for pair in read(path)[1].items()]
+    return [Case(*pair, sms) for sms, measured in map(read, paths) for pair in measured.items()]
 
 
 def fit(measured: Measured, guess: Constants = HOPPER) -> Constants:
@@ -78,7 +85,7 @@ def losses(measured: Measured, constants: Constants) -> np.ndarray:
 def held_out_losses(measured: Measured, guess: Constants) -> np.ndarray:
     found = []
     for fold in range(FOLDS):
-        others = [pair for index, pair in enumerate(measured) if index % FOLDS != fold]
+        others = [case for index, case in enumerate(measured) if index % FOLDS != fold]
         found.append(losses(measured[fold::FOLDS], fit(others, guess)))
     return np.concatenate(found)
 
@@ -91,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurements", type=Path, nargs="+", help="all for BF16, or all for FP8")
     measured = read_all(parser.parse_args().measurements)
-    present = HOPPER_FP8 if measured[0][0].b_scales else HOPPER
+    present = HOPPER_FP8 if measured[0].problem.b_scales else HOPPER
     print(f"Time lost against the fastest tiling, on {len(measured)} problems")
     print(f"  present constants: {summary(losses(measured, present))}")
     print(f"  refitted, on held-out problems: {summary(held_out_losses(measured, present))}")

@@ -41,11 +41,22 @@ def test_the_fit_finds_the_constants_behind_made_up_times(script, tmp_path):
 
     truth = HOPPER._replace(ping_pong_factor=0.8, store_rate=8, stage_time=500, latency=4000)
     cases = [
-        (problem, dict(zip(times, fit.Batch([(problem, times)]).predicted(truth), strict=True)))
-        for problem, times in measured.items()
+        case._replace(times=dict(zip(case.times, fit.Batch([case]).predicted(truth), strict=True)))
+        for case in fit.read_all([tmp_path / "times"])
     ]
     assert np.mean(fit.losses(cases, HOPPER)) > 0.01
     assert np.mean(fit.losses(cases, fit.fit(cases))) < np.mean(fit.losses(cases, HOPPER)) / 4
+
+
+def test_each_file_is_fitted_on_the_multiprocessors_of_its_own_gpu(script, tmp_path):
+    pytest.importorskip("scipy")
+    measure, fit = script("measure"), script("fit")
+    problem = measure.draw_problem(random.Random(0))
+    measured = {problem: dict.fromkeys(measure.plausible_tilings(problem), 1.5)}
+    for sms in 114, 132:
+        script("measurements").write(tmp_path / str(sms), "a GPU", sms, measured)
+    batches = fit.batches(fit.read_all([tmp_path / "114", tmp_path / "132"]))
+    assert [batch.candidates.sms for batch in batches] == [114, 132]
 
 
 @pytest.mark.parametrize(
@@ -62,5 +73,5 @@ def test_the_constants_fit_the_measured_times(script, name, constants):
     pytest.importorskip("scipy")
     fit = script("fit")
     measured = fit.read_all([TOOLS / f"{name}.jsonl"])
-    assert all(problem.n % 512 and problem.k % 512 for problem, _ in measured)
+    assert all(problem.n % 512 and problem.k % 512 for problem, _, _ in measured)
     assert np.mean(fit.losses(measured, constants)) < 0.04
