@@ -7,6 +7,7 @@ import pytest
 import torch
 from attention_gradients import assert_accurate_gradients, check_gradients, check_random_gradients, gradients
 from attention_oracle import E4M3, ints, prefix_sums, randn
+from sampling import seeds, slow
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
@@ -15,7 +16,6 @@ from tilewright._ops.attention.backward import heuristics
 
 COMMON = [(64, 64), (128, 128), (40, 72)]
 WIDE = [(192, 128), (256, 256), (128, 256), (320, 512), (512, 64)]
-slow = pytest.mark.slow
 
 
 def operands(device, batch=1, queries=140, keys=200, heads=2, kv_heads=1, size=64, dtype=torch.bfloat16):
@@ -33,13 +33,13 @@ def test_random_problems_in_plain_pytorch(seed):
     check_random_gradients(seed, "cpu", [(8, 8), (24, 40)], longest=100)
 
 
-@pytest.mark.parametrize("seed", [2, *(pytest.param(seed, marks=slow) for seed in range(5, 30))])
+@pytest.mark.parametrize("seed", [2, *map(slow, range(5, 30))])
 def test_random_problems_in_the_simulator(seed):
     with tw.simulate(seed=seed):
         check_random_gradients(seed, "cpu", COMMON)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12, 24))
 def test_wide_heads_in_the_simulator(seed):
     with tw.simulate(seed=seed):
@@ -62,9 +62,9 @@ def test_tiles_add_in_order_under_a_window_that_hides_the_first_keys(device):
     [
         ((1, True, 0), {"causal": True}),
         ((1, False, 3), {"window": (200, 30)}),
-        pytest.param((2, True, 0), {"window": (300, 0)}, marks=slow),
-        pytest.param((1, False, 5), {}, marks=slow),
-        pytest.param((1, False, 2), {"causal": True}, marks=slow),
+        slow((2, True, 0), {"window": (300, 0)}),
+        slow((1, False, 5), {}),
+        slow((1, False, 2), {"causal": True}),
     ],
     ids=str,
 )
@@ -92,15 +92,15 @@ def test_more_sequences_than_are_sorted_together():
     check_gradients(*tensors, **sequences, causal=True, deterministic=True)
 
 
-@pytest.mark.parametrize("options", [{"causal": True}, pytest.param({"deterministic": True}, marks=slow)], ids=str)
+@pytest.mark.parametrize("options", [{"causal": True}, slow({"deterministic": True})], ids=str)
 def test_dq_a_step_late(device, options):
     """The schedule of long sequences, on a short one."""
     with mock.patch.object(heuristics, "_block_m", return_value=80), mock.patch.object(op, "_plans", {}):
         check_gradients(*operands(device, queries=250, keys=250, heads=1, size=128), **options)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 6))])
-@pytest.mark.parametrize(("size", "turn"), [(64, "scores"), pytest.param(128, "softmax", marks=slow)])
+@pytest.mark.parametrize("seed", seeds(1, 6))
+@pytest.mark.parametrize(("size", "turn"), [(64, "scores"), slow(128, "softmax")])
 def test_consumers_that_take_turns(size, turn, seed):
     """Another schedule of long sequences. Its tiles have no step, one step, and several."""
     tensors, sequences = packed("cpu", [0, 20, 260], [40, 30, 150], heads=1 + seed % 2, size=size)
@@ -143,7 +143,7 @@ def test_deterministic_gradients_have_the_same_bits(size, options):
         assert all(map(torch.equal, first, gradients(attend, tensors, dout)))
 
 
-@pytest.mark.parametrize("size", [256, *(pytest.param(size, marks=slow) for size in (64, 128, 192, 512))])
+@pytest.mark.parametrize("size", [256, *map(slow, (64, 128, 192, 512))])
 def test_keys_that_no_query_sees_before_others_in_one_block(size):
     """Wide heads send their gradients out through the values' tile, which the next keys' values come into."""
     tensors, sequences = packed("cpu", [0, 20, 0, 20], [40, 30, 9, 30], heads=1, size=size)
@@ -222,7 +222,7 @@ def _kept(q, k, seed, **options):
     return torch.cat(seen, -1)[..., :keys].transpose(1, 2)
 
 
-@pytest.mark.parametrize("size", [64, pytest.param(128, marks=slow), pytest.param(256, marks=slow)])
+@pytest.mark.parametrize("size", [64, slow(128), slow(256)])
 def test_dropout_uses_one_mask_in_both_passes(device, size):
     q, k, v = operands(device, batch=2, queries=70, keys=100, size=size)
     kept, dout = _kept(q, k, 7, dropout=0.3), torch.randn_like(q)

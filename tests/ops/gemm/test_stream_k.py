@@ -6,6 +6,7 @@ import pytest
 import torch
 from fp8_problems import assert_product, blocks, dequantized, scales, values
 from gemm_problems import BF16, FP32, Guarded, expected, integers, tiled
+from sampling import slow
 
 import tilewright as tw
 from tilewright._kernels.gemm.config import Tiling
@@ -17,7 +18,6 @@ from tilewright._ops.plan import LaunchOptions
 PLAIN = Tiling(2, 64, 32)
 MULTICAST = Tiling(3, 64, 32, multicast="a")
 PING_PONG = Tiling(2, 128, 32, ping_pong=True)
-slow = pytest.mark.slow
 
 
 @contextmanager
@@ -46,8 +46,8 @@ def streaming(tiling, device, sms=4):
         (MULTICAST, 70, 136, 520),
         (PING_PONG, 9, 264, 456),
         pytest.param(PLAIN, 9, 136, 2056, id="k in four parts"),
-        pytest.param(Tiling(2, 128, 208, multicast="b"), 1030, 208, 1000, marks=slow),
-        pytest.param(Tiling(2, 128, 192, multicast="b", ping_pong=True), 1030, 192, 1000, marks=slow),
+        slow(Tiling(2, 128, 208, multicast="b"), 1030, 208, 1000),
+        slow(Tiling(2, 128, 192, multicast="b", ping_pong=True), 1030, 192, 1000),
     ],
     ids=str,
 )
@@ -73,8 +73,8 @@ def test_what_is_added_is_added_once(device):
     [
         (Tiling(2, 64, 32, 128), 136, 1100, False),
         pytest.param(Tiling(2, 64, 32, 128), 136, 2100, False, id="an empty last part of k"),
-        pytest.param(Tiling(2, 64, 128, 128), 600, 1100, True, marks=slow),
-        pytest.param(Tiling(2, 64, 256, 128, "a"), 1100, 1100, False, marks=slow),
+        slow(Tiling(2, 64, 128, 128), 600, 1100, True),
+        slow(Tiling(2, 64, 256, 128, "a"), 1100, 1100, False),
     ],
     ids=str,
 )
@@ -98,7 +98,7 @@ def test_groups_of_rows(device, ends):
     out.check(expected("ends", a, b, ends, add, out.view))
 
 
-@slow
+@pytest.mark.slow
 def test_masked_groups(device):
     a, b = integers(3, 140, 520, device=device), integers(3, 520, 64, device=device)
     counts, out = torch.tensor([130, 0, 7], dtype=torch.int32, device=device), Guarded((3, 140, 64), BF16, device)
@@ -107,7 +107,7 @@ def test_masked_groups(device):
     out.check(expected("counts", a, b, counts, None, out.view))
 
 
-@slow
+@pytest.mark.slow
 def test_labelled_rows_with_tiles_of_padding(device):
     a, b = integers(640, 520, device=device), integers(2, 520, 32, device=device)
     labels = torch.tensor([1, 0, -1, 0, 1], dtype=torch.int32, device=device).repeat_interleave(128)

@@ -193,14 +193,9 @@ def choose(kind: Config, shape: Shape, sms: int, is_capped: bool = False) -> Til
 @lru_cache(maxsize=4096)
 def _fastest(kind: Config, size: tuple[float, int, int, int], alignment: int, sms: int) -> Config:
     _, n, k, _ = size
-    is_weight_gradient = not kind.a_k_major or (
-        kind.b_scales == "column" and kind.add == "in place"
-    )  # its tokens are k
-    allowed = (
-        _shortlist(kind, n, k, sms)
-        if kind.grouping is DENSE and not is_weight_gradient
-        else candidates(kind, alignment, sms)
-    )
+    is_weight_gradient = not kind.a_k_major or (kind.b_scales == "column" and kind.add == "in place")
+    varies_in_m = kind.grouping is DENSE and not is_weight_gradient  # whose tokens are k
+    allowed = _shortlist(kind, n, k, sms) if varies_in_m else candidates(kind, alignment, sms)
     return allowed.configs[int(allowed.times(*size).argmin())]
 
 
