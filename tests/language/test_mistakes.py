@@ -204,6 +204,61 @@ def test_a_mistake_names_its_line(name):
     assert "body(x)" in str(caught.value)
 
 
+BAD_SETTINGS = {
+    "a grid or a block must be an integer from 0 to 2, not -1": [
+        lambda x: T.get_block_binding(-1),  # here
+        lambda x: T.get_thread_binding(-1),  # here
+        lambda x: T.get_grid_extent(-1),  # here
+    ],
+    r"a tensor of shape \(128,\) has no axis": [
+        lambda x: T.bounded(x, 1, 5),  # here
+        lambda x: T.bounded(x, -2, 5),  # here
+    ],
+    "that a wait leaves must be an integer": [
+        lambda x: T.ptx_wait_group(-1),  # here
+        lambda x: T.ptx_wait_group(1.5),  # here
+        lambda x: T.tma_store_wait(-1),  # here
+        lambda x: T.wait_wgmma(8),  # here
+    ],
+    "must be an integer of at least": [
+        lambda x: T.alloc_named_barrier(128, 0),  # here
+        lambda x: T.dynamic("n", multiple=0),  # here
+        lambda x: T.wgmma_layout((64, 64), 0),  # here
+        lambda x: T.row_layout((64, 64), 8, -2),  # here
+        lambda x: T.dec_max_nreg(128 / 2),  # here
+    ],
+    "counts whole warps": [
+        lambda x: T.alloc_named_barrier(2048),  # here
+        lambda x: T.sync_threads(1, 0),  # here
+    ],
+    "an integer, not float32": [
+        lambda x: T.dynamic("n", "float32"),  # here
+        lambda x: T.uniform(x[0] * 1.5),  # here
+    ],
+    "a reducer holds numbers of at least 8 bits": [
+        lambda x: T.alloc_reducer(2, "int4"),  # here
+        lambda x: T.alloc_reducer(2, "float4_e2m1fn", "max"),  # here
+        lambda x: T.alloc_reducer(2, "bool"),  # here
+        lambda x: T.alloc_reducer(2, "float16x2"),  # here
+    ],
+    "from 1 to 32, not 0": [lambda x: T.annotate_min_blocks_per_sm(0)],  # here
+    "takes the whole fragment": [lambda x: T.merge_partials(T.alloc_fragment(8, "float32")[:4])],  # here
+}
+
+
+@pytest.mark.parametrize(("words", "body"), [(words, body) for words in BAD_SETTINGS for body in BAD_SETTINGS[words]])
+def test_a_bad_setting_is_named_where_it_is_given(words, body):
+    with pytest.raises(tw.KernelError, match=words) as caught:
+        kernel_of(body)
+    assert marks(caught.value.site) == {"here"}
+
+
+@pytest.mark.parametrize("threads", [(2, 2, 2, 16), (-2, -64), ()])
+def test_a_block_has_up_to_three_positive_extents(threads):
+    with pytest.raises(tw.KernelError, match="1 to 3 positive extents"):
+        kernel_of(lambda x: None, threads)
+
+
 @pytest.mark.parametrize(
     "error",
     [

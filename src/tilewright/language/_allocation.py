@@ -11,6 +11,7 @@ from tilewright._ir.layouts import Layout, SharedLayout, coalesced_layout, matri
 from tilewright._ir.program import shared_tile
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Let
+from tilewright.language._checks import axis_of, integer
 from tilewright.language._program import TensorType, extents, ptr
 from tilewright.language._reads import Variable
 from tilewright.language._scopes import UNNAMED, current, current_threads
@@ -50,13 +51,14 @@ def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment", *, lay
 def wgmma_layout(shape: tuple[int, int], run: int = 2) -> Layout:
     """How a warpgroup holds an accumulator or a register operand, with `run` neighbouring columns to a thread."""
     rows, columns = _static(shape)
-    if rows % 64 or columns % (4 * run):
+    if rows % 64 or columns % (4 * integer(run, "a thread's run", 1)):
         raise KernelError(f"a wgmma tile has 64m rows and {4 * run}n columns, not {shape}")
     return matrix_layout(rows, columns, run)
 
 
 def row_layout(shape: tuple[int, int], row_threads: int, run: int) -> Layout:
     """The role's threads take whole rows in groups of `row_threads`, with `run` neighbouring columns to a thread."""
+    run = integer(run, "a thread's run", 1)
     return coalesced_layout(_static(shape), current_threads().count, run, row_threads)
 
 
@@ -90,7 +92,7 @@ def bounded(tensor: Buffer, axis: int, end: Any) -> Buffer:
     """A view of a global tensor that ends at a run-time index on one axis. TMA clips there too."""
     if not isinstance(tensor, Buffer) or tensor.scope is not Scope.GLOBAL or tensor.bounded_axis is not None:
         raise KernelError("T.bounded takes a whole global tensor, and bounds one axis")
-    axis, shape = axis % len(tensor.shape), list(tensor.shape)
+    axis, shape = axis_of(tensor.shape, axis, "tensor"), list(tensor.shape)
     shape[axis] = builder.let(arith.binary("min", arith.binary("max", end, 0), shape[axis]), "end")
     return replace(tensor, shape=tuple(shape), parent=tensor, bounded_axis=axis)
 

@@ -18,7 +18,7 @@ from tilewright.language._scopes import current
 _ORDERS = "relaxed", "acquire", "release", "acq_rel"
 
 
-def _on_element(element: Any, instruction: Atomic | AcquireLoad, *args: Expr) -> Expr:
+def _on_element(element: Load, instruction: Atomic | AcquireLoad, *args: Expr) -> Expr:
     """An element out of bounds is left alone, and reads as zero."""
     buffer, old = element.buffer, Var("old", element.dtype)
     call = Call(instruction, (buffer.locate(element.args), *args), (old,), (buffer,))

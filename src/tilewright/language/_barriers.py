@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Scope
@@ -15,6 +15,7 @@ from tilewright._ir.program import Barriers
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Call, Sync
 from tilewright.language._allocation import alloc_shared
+from tilewright.language._checks import integer
 from tilewright.language._scopes import current
 from tilewright.language._staging import capture
 
@@ -26,7 +27,7 @@ class _Indexed:
     length: int
     index: Expr | None
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Expr | int) -> Self:
         position = arith.cast(index + self.length if isinstance(index, int) and index < 0 else index, int32)
         if self.index is not None or position.hi < 0 or position.lo >= self.length:
             raise KernelError(
@@ -42,7 +43,7 @@ class _Indexed:
             raise KernelError(f"choose one of these {self.length} barriers by an index")
         return arith.lift(0) if self.index is None else self.index
 
-    def captured(self, name: str) -> Any:
+    def captured(self, name: str) -> Self:
         return self if self.index is None or self.index.pure else replace(self, index=capture(self.index, name))
 
 
@@ -50,7 +51,7 @@ class _Indexed:
 class Mbarrier(_Indexed):
     barriers: Barriers
 
-    def captured(self, name: str) -> Any:
+    def captured(self, name: str) -> Self:
         capture(self.barriers.buffer, name)
         return super().captured(name)
 
@@ -109,8 +110,9 @@ def mbarrier_wait_parity(mbarrier: Any, parity: Any, *, cluster_scope: bool = Fa
 
 def alloc_named_barrier(threads: int, count: int = 1) -> Any:
     """A hardware barrier for `threads` threads, or an array of them, with numbers that nothing else uses."""
-    if threads % 32 or threads <= 0:
-        raise KernelError(f"a named barrier counts whole warps, not {threads} threads")
+    if threads % 32 or not 0 < threads <= 1024:
+        raise KernelError(f"a named barrier counts whole warps of one block, not {threads} threads")
+    count = integer(count, "the count of named barriers", 1)
     first, trace = Var("barriers", int32, (1, 15)), current()
     trace.program.named_barriers.append((first, count))
     trace.visible.add(first)
@@ -124,7 +126,7 @@ def _named(barrier: Any, threads: Any, wait: bool) -> None:
         arith.cast(barrier, int32),
         arith.cast(current().program.threads if threads is None else threads, int32),
     )
-    if number.hi < 0 or number.lo > 15 or (count.lo == count.hi and count.lo % 32):
+    if number.hi < 0 or number.lo > 15 or count.hi <= 0 or (count.lo == count.hi and count.lo % 32):
         raise KernelError("a named barrier has a number from 0 to 15, and counts whole warps")
     builder.call(sync.NamedBarrier(wait), number, count)
 

@@ -15,6 +15,7 @@ from tilewright._ir.dtypes import DType, as_dtype, int64
 from tilewright._ir.expr import Expr, Var, constant
 from tilewright._ir.program import Pointer, Program, Size
 from tilewright._ir.source import KernelError, Site
+from tilewright.language._checks import integer
 from tilewright.language._rewrite import rewritten
 from tilewright.language._scopes import Trace, is_tracing, tracing
 
@@ -96,7 +97,9 @@ def dynamic(name: str, dtype: Any = "int32", *, multiple: int = 1) -> Any:
 
     A call checks `multiple`, and the compiler relies on it for wide accesses.
     """
-    kind = as_dtype(dtype)
+    kind, multiple = as_dtype(dtype), integer(multiple, "a size's multiple", 1)
+    if not kind.is_integer:
+        raise KernelError(f"a run-time size is an integer, not {kind}")
     sizes = tuple(Size(part, kind, (0, kind.limits[1]), multiple) for part in name.replace(",", " ").split())
     return sizes if len(sizes) > 1 else sizes[0]
 

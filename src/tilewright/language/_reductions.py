@@ -11,6 +11,7 @@ from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assign, Finalize, MergePartials, Reduce, Stmt
 from tilewright.language._allocation import alloc_fragment, alloc_local
+from tilewright.language._checks import axis_of
 from tilewright.language._hints import ignore
 from tilewright.language._loops import every_index, grid, serial
 from tilewright.language._reads import Variable, destination, referent
@@ -60,13 +61,6 @@ def _magnitudes(tile: Tile) -> Buffer:
     return _mapped(tile, magnitude, "abs", unsigned)
 
 
-def _axis(tile: Tile, dim: int) -> int:
-    shape = region(tile).shape
-    if not -len(shape) <= dim < len(shape):
-        raise KernelError(f"a tile of shape {shape} has no axis {dim}")
-    return dim % len(shape)
-
-
 def _reduce_privately(op: str, source: Region, target: Region, axis: int, clear: bool) -> None:
     """Each thread reduces its own array."""
     if not _is_private(target):
@@ -89,7 +83,7 @@ def _reduce(op: str, source: Tile, target: Tile, dim: int, clear: bool, partial:
         _reduce(op, source, single, dim, clear)
         target.set(single[0])
         return
-    shape, axis = region(source).shape, _axis(source, dim)
+    shape, axis = region(source).shape, axis_of(region(source).shape, dim)
     allowed = (*shape[:axis], *shape[axis + 1 :]), (*shape[:axis], 1, *shape[axis + 1 :])
     if region(target).shape not in allowed:
         raise KernelError(f"reducing axis {axis} of {shape} gives {allowed[0]} or {allowed[1]}, not {target.shape}")
@@ -165,6 +159,8 @@ def merge_partials(buffer: Buffer, op: str = "sum") -> None:
     """Combines the threads' shares of a partial reduction by "sum", "max" or "min"."""
     if op not in ("sum", "max", "min"):
         raise KernelError(f'partial results merge by "sum", "max" or "min", not {op!r}')
+    if not isinstance(buffer, Buffer):
+        raise KernelError("T.merge_partials takes the whole fragment that a partial reduction has filled")
     builder.emit(MergePartials("add" if op == "sum" else op, buffer))
 
 
@@ -173,6 +169,8 @@ def alloc_reducer(shape: Any, dtype: Any, op: str = "sum", replication: str | No
     if op not in ("sum", "max", "min"):
         raise KernelError(f'a reducer combines by "sum", "max" or "min", not {op!r}')
     reducer = alloc_fragment(shape, dtype)
+    if reducer.dtype.bits < 8 or not (reducer.dtype.is_integer or reducer.dtype.is_float):
+        raise KernelError(f"a reducer holds numbers of at least 8 bits, not {reducer.dtype}; reduce in a wider type")
     reducer.reduces = "add" if op == "sum" else op
     return reducer
 
@@ -200,7 +198,7 @@ def cumsum(src: Tile, dst: Any = None, dim: int = 0, reverse: bool = False, **hi
         raise KernelError("T.cumsum takes a fragment or a shared tile; scan a local array in a loop")
     wraps_alike = source.dtype is target.dtype and source.dtype.is_integer
     dtype = source.dtype if wraps_alike else arith.accumulator_type(source.dtype, target.dtype)
-    axis, sums = _axis(source, dim), _fragment_like(source, "sums", dtype)
+    axis, sums = axis_of(source.shape, dim), _fragment_like(source, "sums", dtype)
     passed, length = scratch_like(sums, "passed"), sums.shape[axis]
     copy(source, sums)
     for doubling in range((length - 1).bit_length()):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from tilewright._ir import arith, builder
 from tilewright._ir.dtypes import int32, uint32, uint64
@@ -14,6 +14,7 @@ from tilewright._ir.instructions.warp import Ballot, ElectLane, Shuffle, Vote, W
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import BLOCK, CLUSTER_RANK, THREAD, WARPGROUP, Role, ThreadSet
+from tilewright.language._checks import integer, launch_axis
 from tilewright.language._exits import without_returns
 from tilewright.language._reads import resolve_reads
 from tilewright.language._scopes import current, current_threads
@@ -44,6 +45,8 @@ def ClusterKernel(*grid: Any, cluster_dims: Any = 1, threads: Any = 128) -> Iter
     program.cluster = int(sizes[0])
     if len(grid) > 3 or not all(extent.pure and extent.dtype.is_integer for extent in program.grid):
         raise KernelError("a grid has up to 3 integer extents, which follow from the parameters' sizes and values")
+    if not 1 <= len(program.block_shape) <= 3 or min(program.block_shape) < 0:
+        raise KernelError(f"a block has 1 to 3 positive extents, not {threads}")
     if not 1 <= program.threads <= 1024:
         raise KernelError(f"a block has 1 to 1024 threads, not {program.threads}")
     if not 1 <= program.cluster <= 8 or math.prod(sizes) != program.cluster:
@@ -91,16 +94,16 @@ def replicated(*groups: int, auto_sync: bool = True) -> AbstractContextManager[E
 
 def get_thread_binding(dim: int = 0) -> Expr:
     """The thread's index in its block."""
-    shape = (*current().program.block_shape, 1, 1)
+    shape, dim = (*current().program.block_shape, 1, 1), launch_axis(dim)
     return arith.within(THREAD, 0, current().program.threads - 1) // math.prod(shape[:dim]) % shape[dim]
 
 
 def get_block_binding(dim: int = 0) -> Expr:
-    return _block_index(dim)
+    return _block_index(launch_axis(dim))
 
 
 def get_grid_extent(dim: int = 0) -> Expr:
-    return (*current().program.grid, arith.lift(1), arith.lift(1))[dim]
+    return (*current().program.grid, arith.lift(1), arith.lift(1))[launch_axis(dim)]
 
 
 def block_rank_in_cluster() -> Expr:
@@ -129,6 +132,8 @@ def elect_lane() -> Expr:
 
 def uniform(value: Any) -> Expr:
     """An int32 that is the same throughout each warpgroup. ptxas can then use uniform registers and branches."""
+    if (dtype := arith.lift(value).dtype).is_float:
+        raise KernelError(f"T.uniform takes an integer, not {dtype}")
     return builder.let(arith.rebuild("uniform", (arith.cast(value, int32),), int32), "uniform")
 
 
@@ -142,14 +147,14 @@ def anew() -> None:
 
 def annotate_min_blocks_per_sm(count: int) -> None:
     """Limits a thread's registers, so that this many blocks fit on a multiprocessor."""
-    current().program.blocks_per_sm = count
+    current().program.blocks_per_sm = integer(count, "the blocks on a multiprocessor", 1, 32)
 
 
 def set_max_nreg(count: int, is_inc: Any) -> None:
     """Sets the register budget of each thread in the role."""
     if count % 8 or not 24 <= count <= 256:
         raise KernelError(f"a register budget is a multiple of 8 from 24 to 256, not {count}")
-    builder.call(SetRegisters(count, bool(is_inc)))
+    builder.call(SetRegisters(integer(count, "a register budget", 24), bool(is_inc)))
 
 
 def inc_max_nreg(count: int) -> None:
@@ -170,7 +175,7 @@ def allow_next_grid() -> None:
     builder.call(GridDependency(wait=False))
 
 
-def _shuffle(mode: Any, value: Any, lane: Any, width: int) -> Expr:
+def _shuffle(mode: Literal["bfly", "idx", "up", "down"], value: Any, lane: Any, width: int) -> Expr:
     if int(width) not in (1, 2, 4, 8, 16, 32):
         raise KernelError(f"the width of a shuffle is a power of two up to 32, not {width}")
     source = arith.lift(value)

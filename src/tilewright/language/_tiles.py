@@ -16,6 +16,7 @@ from tilewright._ir.program import Pointer
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert, Copy, Gemm, Let, TmaCopy, WaitWgmma, Wgmma
 from tilewright.language._barriers import mbarrier_address
+from tilewright.language._checks import integer
 from tilewright.language._hints import GemmWarpPolicy, ignore
 from tilewright.language._reads import Variable, destination
 from tilewright.language._regions import Tile, early_ends, in_registers_like, matched, may_overlap, region, regions
@@ -99,7 +100,7 @@ def transpose_bytes(src: Tile, dst: Tile) -> None:
 
 def ptx_wait_group(pending: int) -> None:
     """Waits until at most `pending` of this thread's groups of asynchronous copies are still under way."""
-    builder.call(AsyncCopyWait(pending))
+    builder.call(AsyncCopyWait(integer(pending, "the groups that a wait leaves", 0)))
 
 
 def fill(buffer: Any, value: Any) -> None:
@@ -191,7 +192,7 @@ def tma_prefetch(element: Any, count: Any) -> None:
 
 def tma_store_wait(count: int = 0, read: bool = True) -> None:
     """Waits until all but `count` of this thread's TMA stores have read their tiles, or, if not `read`, have landed."""
-    builder.call(TmaStoreWait(count, read))
+    builder.call(TmaStoreWait(integer(count, "the stores that a wait leaves", 0), read))
 
 
 def _operand(tile: Any) -> Region:
@@ -233,6 +234,4 @@ def wgmma_gemm(
 
 def wait_wgmma(pending: int = 0) -> None:
     """Waits until at most the last `pending` GEMMs are still running."""
-    if not 0 <= pending <= 7:
-        raise KernelError(f"a wait can leave 0 to 7 GEMMs running, not {pending}")
-    builder.emit(WaitWgmma(pending))
+    builder.emit(WaitWgmma(integer(pending, "the GEMMs that a wait leaves", 0, 7)))

@@ -10,6 +10,7 @@ from tilewright import language as T
 from tilewright._ir import arith, builder, statements
 from tilewright._ir.expr import Const, constant
 from tilewright._ir.source import KernelError
+from tilewright.language._checks import launch_axis
 from tilewright.language._loops import RunTimeLoop
 from tilewright.language._scopes import Scope, current
 
@@ -119,7 +120,7 @@ def thread_binding(start: Any, stop: Any = None, thread: str | None = None, *, a
 
 
 def get_thread_extent(dim: int = 0) -> int:
-    return (*current().program.block_shape, 1, 1)[dim]
+    return (*current().program.block_shape, 1, 1)[launch_axis(dim)]
 
 
 def evaluate(value: Any) -> None:
