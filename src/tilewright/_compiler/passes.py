@@ -38,7 +38,7 @@ from tilewright._ir.buffers import Buffer
 from tilewright._ir.expr import Expr
 from tilewright._ir.printer import print_ir
 from tilewright._ir.program import Lowered, Program
-from tilewright._ir.statements import Copy, Fill, Finalize, For, Gemm, Stmt, ThreadSet, walk
+from tilewright._ir.statements import Copy, Fill, Finalize, For, Gemm, Stmt, walk
 from tilewright._ir.target import HOPPER, Feature, Target
 from tilewright._ir.verifier import verify
 
@@ -55,10 +55,6 @@ class Compilation:
     specialization: Specialization | None = None
     layouts: Layouts = field(default_factory=dict)
     lowered: Lowered | None = None
-
-    @property
-    def everyone(self) -> ThreadSet:
-        return ThreadSet(0, self.program.threads)
 
 
 class Pass(NamedTuple):
@@ -88,7 +84,7 @@ def _merge_aliases(c: Compilation) -> None:
 
 
 def _assign_thread_sets(c: Compilation) -> None:
-    c.varies = assign_thread_sets(c.program.body, c.everyone)
+    c.varies = assign_thread_sets(c.program.body, c.program.everyone)
 
 
 def _join_barriers(c: Compilation) -> None:
@@ -173,7 +169,7 @@ PASSES = (
     Pass("infer_layouts", _infer_layouts),
     Pass("convert_layouts", lambda c: convert_layouts(c.program, c.layouts, c.varies)),
     Pass("reuse_shared_memory", _reuse_shared_memory),
-    Pass("insert_barriers", lambda c: insert_barriers(c.program.body, c.everyone, c.is_inferred)),
+    Pass("insert_barriers", lambda c: insert_barriers(c.program.body, c.program.everyone, c.is_inferred)),
     Pass("ping_pong", _ping_pong),
     Pass("mark_finished_wgmmas", lambda c: mark_finished_wgmmas(c.program.body)),
     Pass("check_register_budgets", lambda c: check_register_budgets(c.program)),

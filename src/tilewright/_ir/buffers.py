@@ -83,6 +83,11 @@ class Buffer(_Indexable):
         return math.prod(self.shape) * self.dtype.bytes
 
     @property
+    def has_contiguous_rows(self) -> bool:
+        """Of a global tensor."""
+        return not self.placement and constant(arith.lift(self.strides[-1])) == 1
+
+    @property
     def in_memory(self) -> bool:
         return self.scope not in (Scope.FRAGMENT, Scope.LOCAL)
 

@@ -223,8 +223,8 @@ OPERATORS: dict[str, Operator] = {
     "truncate_to_float16": Operator(_truncated_to_float16, ptx="cvt.rz.f16.f32 $1, $0;", result=dtypes.float16),
     # The same value, which ptxas now knows to be uniform over the warp and may keep in a uniform register.
     "uniform": Operator(lambda x: x, "__shfl_sync(~0u, {0}, 0)"),
-    # The same 64-bit integer, but NVRTC cannot regroup the arithmetic before it with the arithmetic after it.
     "float_bits": Operator(lambda x: np.asarray(x).view(np.int32)[()], ptx="mov.b32 $1, $0;", result=dtypes.int32),
+    # The same 64-bit integer, but NVRTC cannot regroup the arithmetic before it with the arithmetic after it.
     "opaque": Operator(lambda x: x, ptx="mov.b64 $1, $0;"),
     "within": Operator(lambda x, low, high: x, "{0}"),
     "from_float16": Operator(_widened, ptx="cvt.f32.f16 $1, $0;", result=dtypes.float32),

@@ -40,7 +40,7 @@ def print_ir(kernel: Program | Lowered, layouts: Mapping[Buffer, Layout] | None 
     printer = _Printer()
     parameters = ", ".join(printer.parameter(var, program.buffer_map.get(var)) for var in program.params)
     head = f"kernel {program.name}({parameters}), grid={printer.part(program.grid)}, threads={program.threads}:"
-    body = list(printer.block(kernel.body, ThreadSet(0, program.threads)))
+    body = list(printer.block(kernel.body, program.everyone))
     tiles = [printer.declaration(buffer, layouts or {}) for buffer in printer.on_chip]
     return "\n".join([head, *(f"  {line}" for line in tiles + body), ""])
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, field
 
 from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.dtypes import DType, int32
-from tilewright._ir.expr import Expr, Var
+from tilewright._ir.expr import Expr, Var, expand
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.overloads import overloads
 from tilewright._ir.source import KernelError, Site
-from tilewright._ir.statements import Role, Stmt, walk
+from tilewright._ir.statements import Role, Stmt, ThreadSet, walk
 from tilewright._ir.target import Target
 
 
 class Pointer(Var):
     """An address that the caller passes. If the kernel relies on its `multiple`, a launch checks that."""
+
+
+def pointers_in(address: Expr) -> set[Var]:
+    """The parameters that an address follows from."""
+    return {var for var in expand(address).free if isinstance(var, Pointer)}
 
 
 class Size(Var):
@@ -108,8 +114,11 @@ class Program:
 
     @property
     def threads(self) -> int:
-        x, y, z = (*self.block_shape, 1, 1)[:3]
-        return x * y * z
+        return math.prod(self.block_shape)
+
+    @property
+    def everyone(self) -> ThreadSet:
+        return ThreadSet(0, self.threads)
 
 
 @dataclass(frozen=True, eq=False)

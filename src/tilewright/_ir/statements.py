@@ -37,6 +37,21 @@ class ThreadSet:
     divergent: bool = field(default=False, compare=False)
 
     @property
+    def end(self) -> int:
+        """One past the last thread of the first copy."""
+        return self.first + self.count
+
+    def is_whole(self, unit: int) -> bool:
+        """Whether it consists of whole warps (32) or whole warpgroups (128)."""
+        return self.first % unit == self.count % unit == 0
+
+    def runs_as_whole(self, unit: int) -> bool:
+        return self.is_whole(unit) and not self.divergent
+
+    def covers(self, other: ThreadSet) -> bool:
+        return self.first <= other.first and other.end <= self.end
+
+    @property
     def rank(self) -> Expr:
         offset = THREAD - self.first
         return within(offset % 128 if self.copies > 1 else offset, 0, self.count - 1)
@@ -46,7 +61,7 @@ class ThreadSet:
         return within(WARPGROUP - self.first // 128, 0, self.copies - 1)
 
     def __str__(self) -> str:
-        return f"threads {self.first} to {self.first + self.count - 1}"
+        return f"threads {self.first} to {self.end - 1}"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -64,6 +79,10 @@ class Stmt:
         for name in _operand_fields(type(self)):  # type: ignore[arg-type]
             _add_expressions(getattr(self, name), found)
         return found
+
+    def nodes(self) -> Iterator[Expr]:
+        """Every node of those expressions."""
+        return (node for value in self.expressions() for node in walk_expr(value))
 
 
 @cache

@@ -6,7 +6,6 @@ from tilewright._ir import statements as ir
 from tilewright._ir.buffers import Buffer, Load, Region, Scope
 from tilewright._ir.dtypes import boolean
 from tilewright._ir.expr import Const, Expr, Op, Sum, Var
-from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.program import Lowered, Program, Size
 from tilewright._ir.source import Site
 
@@ -104,7 +103,7 @@ class _Verifier:
             yield f"a {type(stmt).__name__} has no loop to leave"
         yield from _type_problems(stmt)
         values = list(stmt.expressions())
-        nodes = [node for value in values for node in walk_expr(value)]
+        nodes = list(stmt.nodes())
         for node in nodes:
             if not isinstance(node, self.nodes):
                 yield f"a {type(node).__name__} does not belong at this stage"

@@ -256,11 +256,8 @@ class Actions:
 
     @staticmethod
     def _fold(stmt: Fold) -> Action:
-        value, initial, combine = (
-            compile_value(stmt.value),
-            compile_value(stmt.initial),
-            meaning(stmt.op, stmt.var.dtype),
-        )
+        value, initial = compile_value(stmt.value), compile_value(stmt.initial)
+        combine = meaning(stmt.op, stmt.var.dtype)
         iterations = np.arange(stmt.count, dtype=np.int32)[:, None, None]
         assert isinstance(combine, np.ufunc)
 

@@ -283,7 +283,7 @@ class DivergentPath:
             self._release(threads, barrier.gathered, _ORDER_ALONE, FENCED)
             barrier.update(threads.size * arrivals, 0)
 
-    def phase_obstacle(self, address: Any, parity: Any) -> Any:
+    def phase_obstacle(self, address: Any, parity: Any) -> Mbarrier | None:
         pairs = self._by_barrier(address, parity) if address.ndim or parity.ndim else [(int(address), int(parity))]
         for where, wanted, *_ in pairs:
             if not (barrier := self._mbarrier(where)).has_passed(wanted):
@@ -320,7 +320,7 @@ class DivergentPath:
                 raise SimulationError("deadlock", "this waits at the cluster's barrier without having arrived there")
             yield warp, self.group.joined[warp, number]
 
-    def barrier_obstacle(self, number: int | None) -> Any:
+    def barrier_obstacle(self, number: int | None) -> Round | None:
         return next((joined for _, joined in self._rounds(number) if not joined.complete), None)
 
     def pass_barrier(self, number: int | None) -> None:

@@ -1,6 +1,7 @@
 """Finds races: remembers who last touched each granule of a buffer, and when."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -43,7 +44,7 @@ class Shadow:
         self.writes = np.zeros(size + 15 >> 4 if self.pages is None else 0, np.int64)
         self.uses: dict[Use, dict[int, Array]] = defaultdict(dict)  # each agent's last of each kind
 
-    def _reshape(self, change: Any) -> None:
+    def _reshape(self, change: Callable[[Array], Array]) -> None:
         self.writes = change(self.writes)
         for rows in self.uses.values():
             rows.update({agent: change(row) for agent, row in rows.items()})

@@ -5,7 +5,7 @@ from typing import Any
 from tilewright._compiler.normalize.copies import paired_extents
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Region, Scope
-from tilewright._ir.expr import Expr, Var, constant
+from tilewright._ir.expr import Expr, Var
 from tilewright._ir.instructions.memory import ATOMIC_TYPES, AcquireLoad, Atomic
 from tilewright._ir.instructions.vector_add import VectorAdd
 from tilewright._ir.source import KernelError
@@ -89,8 +89,7 @@ def atomic_add_vector(first: Any, *values: Any) -> None:
     if not isinstance(first, Load) or first.buffer.scope is not Scope.GLOBAL or first.dtype != "float32":
         raise KernelError("T.atomic_add_vector takes an element of a global float32 tensor")
     tensor = first.buffer
-    is_contiguous = not tensor.placement and constant(arith.lift(tensor.strides[-1])) == 1
-    if len(values) != 4 or not is_contiguous or arith.lift(tensor.shape[-1]).multiple % 4:
+    if len(values) != 4 or not tensor.has_contiguous_rows or arith.lift(tensor.shape[-1]).multiple % 4:
         raise KernelError(f"T.atomic_add_vector takes four values, and rows of `{tensor.name}` that are whole vectors")
     operands = tensor.locate(first.args), *(arith.cast(value, first.dtype) for value in values)
     with builder.when(tensor.contains(first.args)):

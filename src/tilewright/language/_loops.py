@@ -48,7 +48,7 @@ class _Serial(RunTimeLoop):
         if any(bound.dtype.is_float for bound in bounds) or constant(bounds[2]) == 0:
             raise KernelError("a loop's bounds must be integers, and its step cannot be zero")
         dtype = int64 if any(bound.dtype.bits == 64 or bound.hi > int32.limits[1] for bound in bounds) else int32
-        if _steps_past_int32(*bounds):
+        if _steps_past_int32(*bounds[1:]):
             dtype = int64
         start, stop, step = (arith.cast(bound, dtype) for bound in bounds)
         start, stop, step = (x if x.pure else builder.let(x, "bound") for x in (start, stop, step))
@@ -63,7 +63,7 @@ class _Serial(RunTimeLoop):
             yield var
 
 
-def _steps_past_int32(start: Expr, stop: Expr, step: Expr) -> bool:
+def _steps_past_int32(stop: Expr, step: Expr) -> bool:
     """Whether the step after the last iteration may overflow, because the step is huge or the end is known to be."""
     low, high = int32.limits
     size = constant(step)

@@ -51,7 +51,7 @@ def ClusterKernel(*grid: Any, cluster_dims: Any = 1, threads: Any = 128) -> Iter
         raise KernelError(f"a block has 1 to 1024 threads, not {program.threads}")
     if not 1 <= program.cluster <= 8 or math.prod(sizes) != program.cluster:
         raise KernelError(f"a cluster has 1 to 8 blocks along x, not {cluster_dims}")
-    trace.threads = ThreadSet(0, program.threads)
+    trace.threads = program.everyone
     trace.kernel_scope = trace.scopes[-1]
     indices = tuple(_block_index(axis) for axis in range(len(program.grid)))
     program.body, visible = list(trace.opening), set(trace.visible)

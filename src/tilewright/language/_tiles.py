@@ -8,11 +8,11 @@ from tilewright._compiler.normalize.copies import paired_extents
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.dtypes import boolean, int32, int64
-from tilewright._ir.expr import Expr, Var, constant, expand
+from tilewright._ir.expr import Expr, Var
 from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, BulkPrefetch, LinePrefetch
 from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
-from tilewright._ir.program import Pointer
+from tilewright._ir.program import pointers_in
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert, Copy, Gemm, Let, TmaCopy, WaitWgmma, Wgmma
 from tilewright.language._barriers import mbarrier_address
@@ -48,7 +48,7 @@ def _with_whole_rows(source: Region, target: Region) -> Region:
 def _with_checked_alignment(source: Region) -> Region:
     """No call can check an address that the kernel has read from a table, so the kernel does."""
     tensor, length = source.buffer, source.extents[-1]
-    if any(isinstance(var, Pointer) for var in expand(tensor.address).free) or not isinstance(length, int):
+    if pointers_in(tensor.address) or not isinstance(length, int):
         return source
     aligned = Var("aligned", int64, multiple=math.gcd(16, length * tensor.dtype.bytes))
     message = f"an asynchronous copy needs `{tensor.name}` to start on a {aligned.multiple}-byte boundary"
@@ -181,7 +181,7 @@ def tma_prefetch(element: Any, count: Any) -> None:
     if not isinstance(element, Load) or element.buffer.scope is not Scope.GLOBAL:
         raise KernelError("T.tma_prefetch takes an element of a global tensor")
     tensor = element.buffer
-    if tensor.placement or constant(arith.lift(tensor.strides[-1])) != 1:
+    if not tensor.has_contiguous_rows:
         raise KernelError(f"T.tma_prefetch needs the last axis of `{tensor.name}` to have stride 1")
     with builder.when(tensor.contains(element.args)):
         inside = arith.binary("min", arith.binary("max", count, 0), tensor.shape[-1] - element.args[-1])

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tilewright._ir.buffers import Buffer, Gather, Load, Region
+from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.expr import Expr, Op
-from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.instructions.memory import AsyncCopy
+from tilewright._ir.program import pointers_in
 from tilewright._ir.statements import Call, Copy, Parallel, Stmt, Store, loads, walk
 
 
@@ -62,10 +62,16 @@ def changed_by(block: Iterable[Stmt]) -> set[Buffer]:
     return {buffer for stmt in walk(block) for buffer, changes in own_footprint(stmt) if changes}
 
 
+def may_change(tensor: Buffer, changed: Iterable[Buffer]) -> bool:
+    """Two parameters are taken not to overlap, but an address from a table may lie anywhere."""
+    ours = pointers_in(tensor.root.address)
+    others = (pointers_in(other.root.address) for other in changed if other.scope is Scope.GLOBAL)
+    return any(not ours or not theirs or ours & theirs for theirs in others)
+
+
 def has_conditional_reads(stmt: Stmt) -> bool:
     """Whether a test within the statement may keep some of its reads from happening."""
-    nodes = (node for value in stmt.expressions() for node in walk_expr(value))
-    return any(isinstance(node, Op) and node.op in ("select", "and", "or") for node in nodes)
+    return any(isinstance(node, Op) and node.op in ("select", "and", "or") for node in stmt.nodes())
 
 
 def is_async_copy(stmt: Stmt) -> bool:

@@ -67,7 +67,7 @@ def _are_apart(accesses: list[Access], counters: set[Var], fixed: frozenset[Var]
     for access, axes in zip(accesses, indices, strict=True):
         threads = access.stmt.threads
         named = list({var for terms, _ in axes for atom, _ in terms if is_tried(atom) for var in atom.free} - {THREAD})
-        ranges = [range(threads.first, threads.first + threads.count), *(range(x.lo, x.hi + 1) for x in named)]
+        ranges = [range(threads.first, threads.end), *(range(x.lo, x.hi + 1) for x in named)]
         if threads.copies > 1 or math.prod(map(len, ranges)) > _MOST_TRIED:
             return False
         grids = np.meshgrid(*ranges)

@@ -14,7 +14,9 @@ _PLACING = "parent", "address", "shape", "strides", "safe_value"
 class Rewriter:
     """Puts `values` in place of variables and `buffers` in place of buffers. Subclasses can also change indices."""
 
-    def __init__(self, values: Mapping[Var, Expr] | None = None, buffers: Mapping[Buffer, Buffer] | None = None):
+    def __init__(
+        self, values: Mapping[Var, Expr] | None = None, buffers: Mapping[Buffer, Buffer] | None = None
+    ) -> None:
         self.values, self.buffers = dict(values or {}), dict(buffers or {})
 
     def buffer(self, buffer: Buffer) -> Buffer:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from tilewright._ir.expr import Op
-from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.operators import OPERATORS
 from tilewright._ir.program import Lowered
 from tilewright._ir.source import KernelError
@@ -14,8 +13,7 @@ from tilewright._ir.target import Feature, Target
 def _needs(stmt: Stmt) -> Iterator[Feature | None]:
     if isinstance(stmt, Call):
         yield stmt.instruction.needs()
-    nodes = (node for value in stmt.expressions() for node in walk_expr(value))
-    yield from (OPERATORS[node.op].feature for node in nodes if isinstance(node, Op) and node.op in OPERATORS)
+    yield from (OPERATORS[node.op].feature for node in stmt.nodes() if isinstance(node, Op) and node.op in OPERATORS)
 
 
 def check_features(kernel: Lowered, target: Target) -> None:

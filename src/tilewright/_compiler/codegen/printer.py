@@ -8,7 +8,6 @@ from tilewright._ir import arith
 from tilewright._ir.buffers import Scope
 from tilewright._ir.dtypes import tensor_map
 from tilewright._ir.expr import Const, Var
-from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.instructions.base import Anew
 from tilewright._ir.instructions.memory import LoadWords, StoreWords
 from tilewright._ir.program import Lowered
@@ -75,7 +74,7 @@ def print_cuda(lowered: Lowered, read_through: str | None = None, narrow_through
 
 
 def _arrays(stmt: Stmt) -> Iterator[Registers]:
-    spaces = [node.space for value in stmt.expressions() for node in walk_expr(value) if isinstance(node, Read)]
+    spaces = [node.space for node in stmt.nodes() if isinstance(node, Read)]
     if isinstance(stmt, Write):
         spaces.append(stmt.space)
     if isinstance(stmt, Call):
@@ -109,8 +108,7 @@ def _is_plain_access(call: Call) -> bool:
     """Whether it is better predicated. Behind a branch, each of a tile's accesses would work out its whole address."""
     if not isinstance(call.instruction, LoadWords | StoreWords) or call.instruction.space is not Scope.GLOBAL:
         return False
-    nodes = (node for value in call.expressions() for node in walk_expr(value))
-    return not any(isinstance(node, Read) and isinstance(node.space, Scope) for node in nodes)
+    return not any(isinstance(node, Read) and isinstance(node.space, Scope) for node in call.nodes())
 
 
 class _Printer:

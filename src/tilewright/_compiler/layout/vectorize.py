@@ -86,13 +86,7 @@ def vector_atom(loop: Parallel, *elements: Load) -> CopyAtom | None:
 def _matrix_atom(loop: Parallel, element: Load, stores: bool) -> CopyAtom | None:
     layout, threads, packing = loop.layout, loop.threads, 4 // element.dtype.bytes
     assert layout
-    if (
-        element.buffer.scope is not Scope.SHARED
-        or not packing
-        or threads.first % 32
-        or threads.count % 32
-        or threads.divergent
-    ):
+    if element.buffer.scope is not Scope.SHARED or not packing or not threads.runs_as_whole(32):
         return None
     if len(layout.thread_digits) < 2 or not layout.register_digits or (stores and layout.copies > 1):
         return None

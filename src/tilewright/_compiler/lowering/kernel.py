@@ -16,7 +16,6 @@ from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.dtypes import int32
 from tilewright._ir.expr import Var, expand
-from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.instructions.sync import ClusterArrive, ClusterWait, MbarrierInit, MbarrierInitFence
 from tilewright._ir.instructions.tma import TensorMapPrefetch
 from tilewright._ir.instructions.warp import Shuffle
@@ -49,7 +48,7 @@ from tilewright._ir.target import Feature, Target
 def _parts_warps(branch: If) -> bool:
     """Whether some whole warps of a role take a branch, by their index."""
     outer, inner = branch.threads, branch.body[0].threads if branch.body else branch.threads
-    whole = not any(threads.divergent or threads.first % 32 or threads.count % 32 for threads in (outer, inner))
+    whole = outer.runs_as_whole(32) and inner.runs_as_whole(32)
     return whole and inner.count % 128 != 0 and inner != outer and expand(branch.condition).free == {THREAD}
 
 
@@ -144,7 +143,7 @@ def _start_barriers(resources: Resources) -> None:
         builder.call(ClusterArrive(relaxed=True))
         builder.call(ClusterWait())
     elif program.barriers:
-        resources.sync(ThreadSet(0, program.threads))
+        resources.sync(program.everyone)
 
 
 def lower_to_threads(program: Program, layouts: Layouts, target: Target) -> Lowered:
@@ -162,7 +161,7 @@ def lower_to_threads(program: Program, layouts: Layouts, target: Target) -> Lowe
             builder.emit(Let(WARPGROUP, arith.rebuild("uniform", (THREAD // 128,), int32)))
     body = opening + body
     params = set(program.params)
-    nodes = (node for stmt in walk(body) for value in stmt.expressions() for node in walk_expr(value))
+    nodes = (node for stmt in walk(body) for node in stmt.nodes())
     used = dict.fromkeys(node for node in nodes if isinstance(node, Size) or (isinstance(node, Var) and node in params))
     maps = list(resources.tensor_maps.values())
     arguments = [tensor_map.var for tensor_map in maps] + sorted(used, key=lambda var: -var.dtype.bits)

@@ -41,9 +41,7 @@ def _across_threads(
     threads, far = stmt.threads, []
     for digit, weight in digits:
         extent = digit.extent
-        while extent % 2 == 0 and weight in (1, 2, 4, 8, 16) and threads.first % 32 == 0 and values.dtype.bits == 32:
-            if threads.count % 32:
-                break
+        while extent % 2 == 0 and weight in (1, 2, 4, 8, 16) and threads.is_whole(32) and values.dtype.bits == 32:
             with builder.each(values.count) as i:
                 own = Read(values, i, values.dtype)
                 other = builder.compute(Shuffle("bfly"), values.dtype, own, weight)

@@ -4,11 +4,11 @@ from tilewright._compiler.layout.inference import Layouts
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer
 from tilewright._ir.dtypes import DType, int32, uint64
-from tilewright._ir.expr import Expr, Mutable, Var, expand
+from tilewright._ir.expr import Mutable, Var, expand
 from tilewright._ir.instructions.sync import MbarrierArrive, MbarrierWait, NamedBarrier, WarpSync
 from tilewright._ir.integers import round_up
 from tilewright._ir.layouts import SharedLayout, replicated_layout
-from tilewright._ir.program import Allocation, Barriers, Pointer, Program, TensorMap, shared_tile
+from tilewright._ir.program import Allocation, Barriers, Program, TensorMap, pointers_in, shared_tile
 from tilewright._ir.source import KernelError, Site
 from tilewright._ir.statements import Assign, Call, Registers, ThreadSet, walk
 from tilewright._ir.target import HOPPER, Feature, Target
@@ -30,7 +30,7 @@ class Resources:
         self.written: set[Var] = set()
         self._registers: dict[Buffer, Registers] = {}
         self._scratch: dict[tuple[object, ...], Buffer] = {}
-        self._barrier_of: dict[ThreadSet, int] = {ThreadSet(0, program.threads): 0}
+        self._barrier_of: dict[ThreadSet, int] = {program.everyone: 0}
         self._mbarrier_of: dict[ThreadSet, tuple[Buffer, Mutable]] = {}  # with the parity of its next phase
         self._free_barriers = set(range(1, NAMED_BARRIERS))
         unnumbered = {var for var, _ in program.named_barriers}
@@ -60,7 +60,7 @@ class Resources:
         if threads.first % 32 == 0 and threads.count == 32:
             builder.call(WarpSync())
             return
-        if threads.first % 32 or (threads.count % 32 and threads.first + threads.count != self.program.threads):
+        if threads.first % 32 or (threads.count % 32 and threads.end != self.program.threads):
             self._sync_parts_of_warps(threads)
             return
         if threads not in self._barrier_of:
@@ -91,11 +91,11 @@ class Resources:
         return self._scratch[key]
 
     def rely_on_alignment(self, buffer: Buffer, size: int) -> None:
-        for var in _pointers(buffer.address):
+        for var in pointers_in(buffer.address):
             self.alignment[var] = max(self.alignment.get(var, 1), size)
 
     def note_write(self, buffer: Buffer) -> None:
-        self.written |= _pointers(buffer.address)
+        self.written |= pointers_in(buffer.address)
 
     def place_shared_memory(self) -> list[Allocation]:
         """Most aligned first, which leaves no gaps worth having."""
@@ -110,7 +110,3 @@ class Resources:
             largest = max(self.program.tiles, key=lambda tile: tile.bytes)
             raise OutOfSharedMemory(f"the kernel needs {end} bytes of shared memory, of {limit}: {sizes}", largest.site)
         return allocations
-
-
-def _pointers(address: Expr) -> set[Var]:
-    return {var for var in expand(arith.lift(address)).free if isinstance(var, Pointer)}

@@ -12,7 +12,7 @@ from tilewright._ir.expr import Expr, Var, constant, expand
 from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import TmaLoad, TmaStore, TmaStoreCommit
 from tilewright._ir.integers import cdiv
-from tilewright._ir.program import Pointer, Program, Size, TensorMap
+from tilewright._ir.program import Program, Size, TensorMap, pointers_in
 from tilewright._ir.source import KernelError
 from tilewright._ir.statements import Assert, TmaCopy
 
@@ -50,7 +50,7 @@ def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swiz
         return resources.tensor_maps[key]
     if not is_known_to_host(resources, whole.address, *whole.shape, *whole.strides):
         raise KernelError(f"TMA needs the address, sizes and strides of `{tensor.name}` to follow from the parameters")
-    if whole.placement or constant(arith.lift(whole.strides[-1])) != 1:
+    if not whole.has_contiguous_rows:
         raise KernelError(f"TMA needs the last axis of `{tensor.name}` to have stride 1")
     if any((known := constant(stride)) and known % 16 for stride in _byte_strides(whole)):
         raise KernelError(f"TMA needs the strides of `{tensor.name}` to be multiples of 16 bytes")
@@ -105,7 +105,7 @@ def fits_tma(program: Program, tensor: Region, tile: Region, stores: bool = Fals
     """Whether TMA can make this copy, whatever the sizes of a call."""
     whole, item, layout = tensor.buffer, tensor.dtype.bytes, tile.buffer.shared_layout
     assert layout
-    pointers = [var for var in expand(whole.address).free if isinstance(var, Pointer)]
+    pointers = list(pointers_in(whole.address))
     if len(pointers) != 1 or pointers[0] in (expand(whole.address) - pointers[0]).free or layout.bytes % 128:
         return False
     steps = (arith.lift(step) for step in (*whole.strides[:-1], tensor.starts[-1]))

@@ -45,7 +45,7 @@ def check_register_budgets(program: Program) -> None:
     for stmt in walk(program.body):
         if isinstance(stmt, Call) and isinstance(stmt.instruction, SetRegisters):
             count, increase, last_change = stmt.instruction.count, stmt.instruction.increase, stmt
-            if stmt.threads.first % 128 or stmt.threads.count % 128 or stmt.threads.divergent:
+            if not stmt.threads.runs_as_whole(128):
                 raise KernelError("a register budget belongs to whole warpgroups", stmt.site)
             for group in _warpgroups(stmt.threads):
                 if count < budgets[group] if increase else count > budgets[group]:

@@ -136,7 +136,7 @@ class _Selector:
 
     def place_accumulator(self, gemm: Gemm) -> None:
         c, threads = gemm.c.buffer, gemm.threads
-        if c in self.tilings or gemm.a.dtype not in OPERAND_TYPES or threads.first % 32 or threads.count % 32:
+        if c in self.tilings or gemm.a.dtype not in OPERAND_TYPES or not threads.is_whole(32):
             return
         if self.fits_wgmma(gemm):
             self.tilings[c] = self.wgmma_tiling(_as_wgmma(gemm))

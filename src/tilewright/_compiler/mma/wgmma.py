@@ -48,7 +48,7 @@ def instruction_width(gemm: Wgmma) -> int:
 
 def _check(gemm: Wgmma) -> None:
     a, b, c, threads = gemm.a, gemm.b, gemm.c, gemm.threads
-    if threads.divergent or threads.first % 128 or threads.count % 128:
+    if not threads.runs_as_whole(128):
         raise KernelError(f"wgmma needs whole warpgroups of 128 threads that run together, but here {threads} may run")
     kind = OPERAND_TYPES.get(a.dtype)
     mixable = a.dtype.bits == b.dtype.bits == 8 and a.dtype.is_float == b.dtype.is_float and b.dtype in OPERAND_TYPES

@@ -6,8 +6,7 @@ from dataclasses import replace
 from tilewright._compiler.analysis.accesses import changed_by, touched_by
 from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._ir.buffers import Buffer, Scope
-from tilewright._ir.expr import expand
-from tilewright._ir.program import Pointer, Program
+from tilewright._ir.program import Program, pointers_in
 
 
 def _overlapping_tensors(program: Program) -> list[list[Buffer]]:
@@ -15,7 +14,7 @@ def _overlapping_tensors(program: Program) -> list[list[Buffer]]:
     origins: dict[object, list[Buffer]] = defaultdict(list)
     for tensor in touched_by(program.body):
         if tensor.scope is Scope.GLOBAL:
-            names = frozenset(var.name for var in expand(tensor.address).free if isinstance(var, Pointer))
+            names = frozenset(var.name for var in pointers_in(tensor.address))
             origins[program.overlapping if names & program.overlapping else names].append(tensor)
     changed = changed_by(program.body)
     return [group for group in origins.values() if len(group) > 1 and not changed.isdisjoint(group)]

@@ -12,7 +12,6 @@ from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Scope, in_pairs
 from tilewright._ir.dtypes import float4_e2m1fn, float16, float32, int4, int8, int32, uint8, uint16
 from tilewright._ir.expr import Const, Expr, Mutable, Op, Var, expand, substitute
-from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.layouts import SharedLayout
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
@@ -72,7 +71,7 @@ def _is_product(stmt: Stmt) -> bool:
 
 
 def unpack_nibbles(program: Program) -> None:
-    nodes = (node for stmt in walk(program.body) for value in stmt.expressions() for node in walk_expr(value))
+    nodes = (node for stmt in walk(program.body) for node in stmt.nodes())
     if not any(map(_names_nibbles, walk(program.body))) and all(node.dtype not in _ON_CHIP for node in nodes):
         return
     codes = _Codes(program)

@@ -45,7 +45,6 @@ from tilewright._ir.statements import (
     Role,
     Stmt,
     Store,
-    ThreadSet,
     Wgmma,
     walk,
 )
@@ -88,7 +87,7 @@ def serialize_private_operations(program: Program) -> None:
         for new in builder.expanded(expand_copies([stmt]), Parallel, partial(serialize, unroll=unroll)):
             builder.emit(new)
 
-    assign_thread_sets(program.body, ThreadSet(0, program.threads))
+    assign_thread_sets(program.body, program.everyone)
     program.body = builder.expanded(program.body, Copy | Fill | Parallel, visit)
 
 
@@ -121,8 +120,7 @@ class _Use:
 
     def covers(self, other: "_Use") -> bool:
         """Whether all of the other's threads run this one too."""
-        ours, theirs = self.stmt.threads, other.stmt.threads
-        return ours.first <= theirs.first and theirs.first + theirs.count <= ours.first + ours.count
+        return self.stmt.threads.covers(other.stmt.threads)
 
 
 def _uses(block: list[Stmt], role: Role | None, conditions: tuple[Expr, ...]) -> Iterator[tuple[Buffer, _Use]]:
@@ -172,7 +170,7 @@ def _must_be_shared(fragment: Buffer, uses: list[_Use], dependence: ThreadDepend
 def _are_rivals(one: _Use, other: _Use) -> bool:
     """Whether separate threads store to the same element, each for itself."""
     a, b = one.stmt, other.stmt
-    if a.threads.first < b.threads.first + b.threads.count and b.threads.first < a.threads.first + a.threads.count:
+    if a.threads.first < b.threads.end and b.threads.first < a.threads.end:
         return False
     if isinstance(a, Store) and isinstance(b, Store):
         return all(x is y for x, y in zip(a.indices, b.indices, strict=True))
@@ -208,7 +206,7 @@ def _is_handed_over(store: Store, reads: list[_Use]) -> bool:
 
 def share_fragments(program: Program) -> None:
     """Moves a fragment to shared memory if only some of its holders change it, and others read that."""
-    assign_thread_sets(program.body, ThreadSet(0, program.threads))
+    assign_thread_sets(program.body, program.everyone)
     uses: dict[Buffer, list[_Use]] = defaultdict(list)
     for fragment, use in _uses(program.body, None, ()):
         uses[fragment].append(use)

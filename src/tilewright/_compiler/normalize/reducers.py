@@ -12,7 +12,6 @@ from tilewright._compiler.normalize.thread_sets import assign_thread_sets
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Scope
 from tilewright._ir.expr import Expr, Op, Sum, expand
-from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.layouts import Digit, Layout, replicated_layout
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError
@@ -29,7 +28,7 @@ class _Opening:
 
 def expand_reducers(program: Program) -> None:
     if any(buffer.root.reduces for stmt in walk(program.body) for buffer, _ in own_operands(stmt)):
-        assign_thread_sets(program.body, ThreadSet(0, program.threads))
+        assign_thread_sets(program.body, program.everyone)
         program.body = _Reducers().block(program.body)
 
 
@@ -47,8 +46,7 @@ def _operands(value: Expr, op: str) -> list[Expr]:
 def _is_update(stmt: Stmt, reducer: Buffer) -> bool:
     if not isinstance(stmt, Store) or stmt.buffer is not reducer or not reducer.reduces:
         return False
-    reads = [x for value in stmt.expressions() for x in walk_expr(value) if isinstance(x, Load)]
-    own = [read for read in reads if read.buffer.root is reducer]
+    own = [node for node in stmt.nodes() if isinstance(node, Load) and node.buffer.root is reducer]
     if len(own) != 1 or not any(operand is own[0] for operand in _operands(stmt.value, reducer.reduces)):
         return False
     return all(map(_are_alike, own[0].args, stmt.indices))
@@ -98,9 +96,8 @@ class _Reducers:
         if not _is_update(stmt, reducer):
             update = _SPELLINGS[str(reducer.reduces)].format(name)
             raise KernelError(f"until T.finalize_reducer, the reducer `{name}` takes only updates such as `{update}`")
-        ours, all_of_them = stmt.threads, opening.threads
-        if ours.first < all_of_them.first or ours.first + ours.count > all_of_them.first + all_of_them.count:
-            raise KernelError(f"{ours} update the reducer `{name}`, but only {all_of_them} have filled it")
+        if not opening.threads.covers(stmt.threads):
+            raise KernelError(f"{stmt.threads} update the reducer `{name}`, but only {opening.threads} have filled it")
         return Rewriter(buffers={reducer: opening.share}).statement(stmt)[0]
 
     def finalize(self, reducer: Buffer, threads: ThreadSet) -> None:

@@ -9,7 +9,7 @@ from tilewright._ir import arith
 from tilewright._ir.buffers import Scope
 from tilewright._ir.expr import Var
 from tilewright._ir.program import Program
-from tilewright._ir.statements import Copy, If, Let, Stmt, ThreadSet, walk
+from tilewright._ir.statements import Copy, If, Let, Stmt, walk
 
 
 def branch_on_alignment(program: Program) -> None:
@@ -19,7 +19,7 @@ def branch_on_alignment(program: Program) -> None:
     names = [stmt for stmt in program.body if isinstance(stmt, Let) and stmt.var in used and not stmt.value.pure]
     if not names:
         return
-    varies = assign_thread_sets(program.body, ThreadSet(0, program.threads))
+    varies = assign_thread_sets(program.body, program.everyone)
     if not (names := [name for name in names if not varies(name.var)]):
         return
     aligned = {name.var: Var(name.var.name, name.var.dtype, multiple=16) for name in names}

@@ -29,7 +29,7 @@ def expand_transposition(copy: Copy) -> None:
 
 
 def _check(source: Region, target: Region, threads: ThreadSet) -> None:
-    if threads.first % 32 or threads.count % 32 or threads.divergent:
+    if not threads.runs_as_whole(32):
         raise KernelError(f"T.transpose_bytes needs whole warps that run together, but here {threads} may run")
     for side in source, target:
         rank = len(side.buffer.shape)

@@ -3,14 +3,13 @@
 from dataclasses import replace
 from itertools import groupby
 
-from tilewright._compiler.analysis.accesses import changed_by, touched_by
+from tilewright._compiler.analysis.accesses import changed_by, may_change, touched_by
 from tilewright._compiler.analysis.control_flow import leaves_its_loop
 from tilewright._compiler.analysis.rewriter import Rewriter
 from tilewright._compiler.layout.inference import coalesced_for
 from tilewright._compiler.layout.vectorize import vector_atom
 from tilewright._compiler.normalize.copies import expand_copies
 from tilewright._compiler.pipelining.candidates import InStage, Refill, drop_unused_tiles, staged_tile
-from tilewright._compiler.pipelining.producer_slice import may_change
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Load, Scope
 from tilewright._ir.expr import Expr

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tilewright._compiler.analysis.accesses import changed_by, own_accesses
+from tilewright._compiler.analysis.accesses import changed_by, may_change, own_accesses
 from tilewright._compiler.analysis.control_flow import leaves_its_loop
 from tilewright._ir.buffers import Buffer, Region, Scope
-from tilewright._ir.expr import Var, expand
-from tilewright._ir.program import Pointer, Program
+from tilewright._ir.expr import Var
+from tilewright._ir.program import Program
 from tilewright._ir.statements import (
     THREAD,
     WARPGROUP,
@@ -28,20 +28,9 @@ from tilewright._ir.statements import (
 )
 
 
-def may_change(tensor: Buffer, changed: Iterable[Buffer]) -> bool:
-    """Two parameters are taken not to overlap, but an address from a table may lie anywhere."""
-
-    def origin(buffer: Buffer) -> set[Var]:
-        return {var for var in expand(buffer.root.address).free if isinstance(var, Pointer)}
-
-    ours = origin(tensor)
-    others = (origin(other) for other in changed if other.scope is Scope.GLOBAL)
-    return any(not ours or not theirs or ours & theirs for theirs in others)
-
-
 class Slicer:
     def __init__(self, program: Program) -> None:
-        self.body, self.everyone, self.changed = program.body, ThreadSet(0, program.threads), changed_by(program.body)
+        self.body, self.everyone, self.changed = program.body, program.everyone, changed_by(program.body)
         self.parents = {inner: stmt for stmt in walk(program.body) for block in stmt.blocks for inner in block}
         self.setters: dict[Var | Buffer, list[Stmt]] = defaultdict(list)
         for stmt in walk(program.body):

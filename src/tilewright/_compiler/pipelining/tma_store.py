@@ -1,9 +1,8 @@
 """Stores a block's results by TMA. An accumulator first passes through the shared memory that its loop has left."""
 
-from tilewright._compiler.analysis.accesses import own_footprint, touched_by
+from tilewright._compiler.analysis.accesses import may_change, own_footprint, touched_by
 from tilewright._compiler.lowering.tma import fits_tma
 from tilewright._compiler.normalize.copies import paired_extents, with_extents
-from tilewright._compiler.pipelining.producer_slice import may_change
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Region, Scope
 from tilewright._ir.expr import expand

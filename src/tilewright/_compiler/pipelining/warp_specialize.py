@@ -1,6 +1,6 @@
 """Warp specialization: a producer role loads a loop's tiles by TMA, some stages ahead of the author's threads."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from tilewright._compiler.analysis.accesses import touched_by
@@ -133,7 +133,7 @@ def _leaves_registers(program: Program) -> bool:
 
 class _Specializer:
     def __init__(self, program: Program, refills: list[Refill], most_stages: int) -> None:
-        self.program, self.consumers = program, ThreadSet(0, program.threads)
+        self.program, self.consumers = program, program.everyone
         self.groups = self._grouped(refills)
         self.pipelines: dict[Buffer, _Pipeline] = {}
         self.stages: dict[Stmt, list[InStage]] = defaultdict(list)  # where each statement finds its tiles
@@ -148,9 +148,7 @@ class _Specializer:
     @staticmethod
     def _grouped(refills: list[Refill]) -> list[list[Refill]]:
         """Neighbouring copies whose tiles are needed and freed together share their barriers."""
-        counts: dict[Buffer, int] = defaultdict(int)
-        for refill in refills:
-            counts[refill.tile] += 1
+        counts = Counter(refill.tile for refill in refills)
         groups: list[list[Refill]] = []
         for refill in refills:
             last = groups[-1][-1] if groups else None

@@ -193,6 +193,8 @@ class BulkPrefetch(Instruction):
         return "cp.async.bulk.prefetch.L2.global [$0], $1;"
 
 
+_COMPARED = {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"}
+_COMPARED |= {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
 ATOMIC_TYPES = {
     "add": {
         "int32": "s32",
@@ -204,13 +206,10 @@ ATOMIC_TYPES = {
         "float32": "f32",
         "float64": "f64",
     },
-    "max": {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"},
-    "min": {"int32": "s32", "uint32": "u32", "int64": "s64", "uint64": "u64"},
+    "max": _COMPARED,
+    "min": _COMPARED,
     "exch": {"int32": "b32", "uint32": "b32", "float32": "b32", "int64": "b64", "uint64": "b64"},
 }
-_FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
-for _op in "max", "min":
-    ATOMIC_TYPES[_op] |= _FLOATS
 _COMBINE = {"add": np.add, "max": np.fmax, "min": np.fmin, "exch": lambda old, new: new}
 
 

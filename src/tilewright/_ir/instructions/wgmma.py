@@ -121,9 +121,8 @@ class WgmmaMmaAsync(Instruction):
             a = self._from_shared(hardware, self.a, a_operand + a_advance, 64, self.a_type)
         else:
             run = 4 // self.a_type.bytes
-            held = operand_values(a_operand.lend(read=True, written=False).view(np.uint8), self.a_type).reshape(
-                4, 128, run
-            )
+            words = a_operand.lend(read=True, written=False)
+            held = operand_values(words.view(np.uint8), self.a_type).reshape(4, 128, run)
             a = np.empty((64, 8 * run))
             a.ravel()[_positions(8 * run, run)] = held.swapaxes(1, 2).reshape(-1, 128)
         b = self._from_shared(hardware, self.b, b_operand + b_advance, self.n, self.b_type)
