@@ -20,6 +20,7 @@ from tilewright._runtime.processes import cores
 from tilewright._tools.bench import compiling, host, results, timing
 from tilewright._tools.bench.families import FAMILIES, choose_families, workloads
 from tilewright._tools.bench.measure import measure
+from tilewright._tools.bench.plot import plot as draw
 from tilewright._tools.bench.rig import OURS, PEERS, Rig
 from tilewright._tools.bench.session import Session
 from tilewright._tools.bench.workers import Workers
@@ -61,9 +62,7 @@ def _summary(timings: Sequence[results.Timing]) -> Table:
     for name, family in results.comparisons(timings).items():
         verdict = ["", "", "no peer"]
         if ratios := results.ratios_of(family):
-            worst = min(
-                (comparison for comparison in family if comparison.peer), key=lambda comparison: comparison.ratio
-            )
+            worst = min((each for each in family if each.peer), key=lambda each: each.ratio)
             assert worst.peer
             verdict = [
                 f"{geometric_mean(ratios):.3f}",
@@ -78,7 +77,7 @@ def _report(timings: Sequence[results.Timing], plot: Path | None, title: str) ->
     if timings:
         say(_summary(timings))
     if plot:
-        results.plot(timings, plot, title)
+        draw(timings, plot, title)
 
 
 def _report_saved(
@@ -94,11 +93,10 @@ def _report_saved(
         raise ValueError(f"{' and '.join(map(str, paths))} holds no timing of Tilewright for these workloads")
     order = {name: place for place, name in enumerate(families)}
     _report(sorted(timings, key=lambda each: order[each.family]), plot, "Tilewright beside the fastest peer")
-    timed = {each[:2] for each in timings if each.contender == OURS}
-    if others := {each[:2] for each in timings} - timed:
-        say(
-            f"Left out, with no time of Tilewright: {counted(len(others), 'workload')}, such as {' '.join(min(others))}"
-        )
+    timed = {each.workload for each in timings if each.contender == OURS}
+    if others := {each.workload for each in timings} - timed:
+        count, example = counted(len(others), "workload"), " ".join(min(others))
+        say(f"Left out, with no time of Tilewright: {count}, such as {example}")
 
 
 def _rig(peers: frozenset[str]) -> Rig:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright._ir.dtypes import as_dtype
-from tilewright._runtime.interface import Interface, MapRecipe, Parameter, affine_parts, calculator
+from tilewright._runtime.formulas import affine_parts, calculator
+from tilewright._runtime.interface import Interface, MapRecipe, Parameter
 from tilewright._runtime.recent import Recent
 
 _GRID_LIMITS = 2**31 - 1, 65535, 65535

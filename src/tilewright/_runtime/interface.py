@@ -1,22 +1,13 @@
-"""What the host must know to launch a kernel. It is plain data, so a cached kernel needs no tracing.
-
-A *formula* is a number, a symbol's name, or a list of an operator's name and its arguments.
-"""
+"""What the host must know to launch a kernel. It is plain data, so a cached kernel needs no tracing."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tilewright._ir.dtypes import as_dtype
 from tilewright._ir.expr import Const, Expr, Op, Sum, Var, expand
-from tilewright._ir.integers import cdiv
-from tilewright._ir.operators import meaning
 from tilewright._ir.program import Lowered, Pointer, Size
 from tilewright._ir.source import KernelError
-
-Formula = Any
+from tilewright._runtime.formulas import ON_PYTHON_NUMBERS, Formula, affine_parts, symbol
 
 
 class Parameter(NamedTuple):
@@ -61,67 +52,6 @@ class Interface(NamedTuple):
         )
 
 
-def symbol(var: Var) -> str:
-    """Sizes of one name are the same size, and never collide with a parameter."""
-    return f"#{var.name}" if isinstance(var, Size) else var.name
-
-
-def _written(function: str, separator: str) -> Callable[[Iterable[str]], str]:
-    return lambda args: f"{function}({separator.join(args)})"
-
-
-_ON_PYTHON_NUMBERS = {
-    "sum": _written("", " + "),
-    "mul": _written("", " * "),
-    "floordiv": _written("", " // "),
-    "floormod": _written("", " % "),
-    "ceildiv": _written("cdiv", ", "),
-    "min": _written("min", ", "),
-    "max": _written("max", ", "),
-}
-
-
-def _typed(op: str, result: str, *args: tuple[str, Any]) -> Any:
-    return meaning(op, as_dtype(result))(*[as_dtype(dtype).numpy.type(arg) for dtype, arg in args]).item()
-
-
-def _source(formula: Formula) -> str:
-    match formula:
-        case str():
-            return f"values[{formula!r}]"
-        case tuple():
-            return f"({''.join(f'{_source(part)}, ' for part in formula)})"
-        case ["typed", op, result, *args]:
-            return f"typed({op!r}, {result!r}, {', '.join(f'({dtype!r}, {_source(arg)})' for dtype, arg in args)})"
-        case [op, *args]:
-            return _ON_PYTHON_NUMBERS[op](map(_source, args))
-    return f"float('{formula}')" if type(formula) is float else repr(formula)
-
-
-@lru_cache(maxsize=4096)
-def _function(source: str) -> Callable[[dict[str, Any]], Any]:
-    return eval(f"lambda values: {source}", {"typed": _typed, "cdiv": cdiv})
-
-
-def calculator(formula: Formula) -> Callable[[dict[str, Any]], Any]:
-    """A formula, or tuples of them, as one function of the symbols' values: a call with a new size has many to do."""
-    return _function(_source(formula))
-
-
-def calculate(formula: Formula, values: dict[str, Any]) -> Any:
-    return calculator(formula)(values)
-
-
-def affine_parts(formula: Formula) -> tuple[str, int, int] | None:
-    """For `factor * size + offset`, those three: the size can be worked out from its value."""
-    match formula:
-        case ["sum", offset, str(size)] if size[0] == "#":
-            return size, 1, offset
-        case ["sum", offset, ["mul", str(size), int(factor)]] if size[0] == "#":
-            return size, factor, offset
-    return None
-
-
 def describe(kernel: Lowered) -> Interface:
     program, sizes = kernel.program, {}
 
@@ -142,7 +72,7 @@ def describe(kernel: Lowered) -> Interface:
         assert isinstance(node, Op)
         if node.op == "within" or (node.op == "cast" and node.dtype == "int64" and node.args[0].dtype.is_integer):
             return args[0]
-        if node.op in _ON_PYTHON_NUMBERS and node.dtype in ("int32", "int64"):  # the other types wrap or round
+        if node.op in ON_PYTHON_NUMBERS and node.dtype in ("int32", "int64"):  # the other types wrap or round
             return [node.op, *args]
         return ["typed", node.op, node.dtype, *([arg.dtype, text] for arg, text in zip(node.args, args, strict=True))]
 
@@ -160,12 +90,8 @@ def describe(kernel: Lowered) -> Interface:
         pointers = [var for var in made.address.free if isinstance(var, Pointer)]
         if len(pointers) != 1 or pointers[0] in (made.address - pointers[0]).free:
             raise KernelError(f"TMA needs `{made.name}` to lie in one of the kernel's parameters", program.site)
-        offset, lengths, steps = (
-            formula(made.address - pointers[0]),
-            map(formula, made.sizes),
-            map(formula, made.strides),
-        )
-        geometry = [*lengths], [*steps], [*made.box], made.swizzle
+        offset = formula(made.address - pointers[0])
+        geometry = [*map(formula, made.sizes)], [*map(formula, made.strides)], [*made.box], made.swizzle
         maps.append(MapRecipe(made.name, made.dtype, pointers[0].name, offset, *geometry, made.stores))
     arguments = [(formula(var), str(var.dtype)) for var in kernel.arguments[len(maps) :]]
     grid = [*map(formula, program.grid), 1, 1][:3]

@@ -9,7 +9,7 @@ import torch
 from tilewright._ir.dtypes import as_dtype
 from tilewright._ir.instructions.base import SimulatedMap
 from tilewright._runtime.binding import Binding
-from tilewright._runtime.interface import symbol
+from tilewright._runtime.formulas import symbol
 from tilewright._runtime.simulation import Simulation, active_simulation
 from tilewright._runtime.tensors import reach
 from tilewright._simulator.machine import Launch, Simulator

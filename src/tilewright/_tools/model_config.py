@@ -9,7 +9,7 @@ import torch
 
 from tilewright._ops import warmup
 from tilewright._tools.refusal import Refusal, quoted
-from tilewright._tools.text import read_text
+from tilewright._tools.text import parse_file
 
 Settings = dict[str, Any]
 
@@ -67,14 +67,12 @@ def serve(
 
 def read_layers(path: Path, tensor_parallel: int = 1) -> list[Layer]:
     """The distinct layers of the model in this folder or file, with their heads dealt to `tensor_parallel` GPUs."""
-    file = path / "config.json" if path.is_dir() else path
-    text = read_text(file)
-    try:
+
+    def layers(text: str) -> list[Layer]:
         settings = _text_settings(_parse(text))
-        layers = [_layer(each, mask, tensor_parallel) for each, mask in _attention_layers(settings)]
-    except Refusal as refusal:
-        raise Refusal(f"{file}: {refusal}") from None
-    return list(dict.fromkeys(layers))
+        return list(dict.fromkeys(_layer(each, mask, tensor_parallel) for each, mask in _attention_layers(settings)))
+
+    return parse_file(path / "config.json" if path.is_dir() else path, layers)
 
 
 def _parse(text: str) -> Any:

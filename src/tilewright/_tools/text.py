@@ -2,12 +2,15 @@
 
 import io
 import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import charset_normalizer
 
 from tilewright._tools.refusal import Refusal
 
+Parsed = TypeVar("Parsed")
 MAX_FILE_BYTES = 64 << 20
 
 # All that counts in our files is ASCII, so titles and notes in another encoding may come out garbled. Among all its
@@ -33,3 +36,12 @@ def read_text(path: Path) -> str:
         raise Refusal(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
     # `cat` leaves the second file's byte-order mark inside, and Windows's `copy` puts a Ctrl-Z at the end.
     return decode(data, path).replace("\ufeff", "").rstrip("\x1a")
+
+
+def parse_file(path: Path, parse: Callable[[str], Parsed]) -> Parsed:
+    """A refusal of its text names the file."""
+    text = read_text(path)
+    try:
+        return parse(text)
+    except Refusal as refusal:
+        raise Refusal(f"{path}: {refusal}") from None

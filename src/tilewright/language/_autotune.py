@@ -104,6 +104,11 @@ class Trial:
         return best
 
 
+def with_passes(options: Mapping[str, Any], passes: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `compile`, with a configuration's `pass_configs` over their own."""
+    return {**options, "pass_configs": {**(options.get("pass_configs") or {}), **passes}}
+
+
 class TunedFunction:
     """What `@autotune` makes of a `@jit` function."""
 
@@ -112,19 +117,20 @@ class TunedFunction:
             raise TypeError("@autotune goes above @jit")
         functools.update_wrapper(self, jitted.func)
         self.jit_impl, self.configs, self.unspecialised, self.trial = jitted, configs, unspecialised, trial
+        self._variants: dict[Hashable, JITFunction] = {}  # by a configuration's `pass_configs`
         self._winners: dict[Hashable, Config] = {}
         self._latencies: dict[Hashable, tuple[float | None, float | None]] = {}
 
     def _build(self, given: Mapping[str, Any], config: Config) -> JITKernel:
         function, values = self.jit_impl, {**given, **config}
         if "pass_configs" in values and "pass_configs" not in function.signature.parameters:
-            function = self._with_passes(frozen(passes := values.pop("pass_configs")), passes)
+            function = self._with_passes(values.pop("pass_configs"))
         return function.compile(**values)
 
-    def _with_passes(self, key: Hashable, passes: Mapping[str, Any]) -> JITFunction:
-        options = self.jit_impl.options
-        merged = {**options, "pass_configs": {**(options.get("pass_configs") or {}), **passes}}
-        return vars(self).setdefault(f"with {key}", JITFunction(self.jit_impl.func, merged))
+    def _with_passes(self, passes: Mapping[str, Any]) -> JITFunction:
+        if (key := frozen(passes)) not in self._variants:
+            self._variants[key] = JITFunction(self.jit_impl.func, with_passes(self.jit_impl.options, passes))
+        return self._variants[key]
 
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The fastest kernel for these arguments. Tuned values that the call gives stay, unless `unspecialised`."""

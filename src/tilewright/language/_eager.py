@@ -15,8 +15,9 @@ from tilewright._ir.dtypes import DType
 from tilewright._ir.program import Program
 from tilewright._ir.source import KernelError, Site
 from tilewright.language._program import Annotation, TensorType, declare, finished, ptr
-from tilewright.language._rewrite import annotated_in_body, constants_in_shapes, rewritten
+from tilewright.language._rewrite import rewritten
 from tilewright.language._scopes import UNNAMED, current, tracing
+from tilewright.language._source import annotated_in_body, constants_in_shapes
 
 _FIRST_GUESS = 1024  # for a constant that a call does not show
 _MOST_GUESSES = 512

@@ -41,7 +41,8 @@ def _structured(block: list[Stmt], has_returned: Mutable, in_loop: bool) -> list
         return block
     before, stmt, rest, site = block[:position], block[position], block[position + 1 :], block[position].site
     if isinstance(stmt, _Return):
-        return [*before, Assign(has_returned, arith.lift(True), site=site), *[Break(site=site)] * in_loop]
+        noted = [*before, Assign(has_returned, arith.lift(True), site=site)]
+        return [*noted, Break(site=site)] if in_loop else noted
     if isinstance(stmt, Parallel):
         place = next(inner.site for inner in walk([stmt]) if isinstance(inner, _Return))
         raise KernelError("T.thread_return cannot stand inside T.Parallel; put the rest of it under an `if`", place)
@@ -52,6 +53,8 @@ def _structured(block: list[Stmt], has_returned: Mutable, in_loop: bool) -> list
     for inner in stmt.blocks:
         inner[:] = _structured(inner, has_returned, in_loop or is_loop)
     rest = _structured(rest, has_returned, in_loop)
-    if in_loop:
-        return [*before, stmt, *[If(has_returned, body=[Break(site=site)], site=site)] * is_loop, *rest]
-    return [*before, stmt, *[If(arith.rebuild("not", (has_returned,), boolean), body=rest, site=site)] * bool(rest)]
+    if in_loop and is_loop:
+        rest = [If(has_returned, body=[Break(site=site)], site=site), *rest]
+    elif rest and not in_loop:
+        rest = [If(arith.rebuild("not", (has_returned,), boolean), body=rest, site=site)]
+    return [*before, stmt, *rest]

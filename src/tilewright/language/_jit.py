@@ -80,13 +80,14 @@ def compile(
     return JITKernel(programs, [index % len(func.params) for index in outputs])
 
 
-def prepared(kernels: Sequence[JITKernel], workers: int | None = None) -> list[Exception | None]:
+def prepared(kernels: Sequence[JITKernel], workers: int | None = None) -> list[BaseException | None]:
     """Compiles kernels side by side for the current GPU, and returns each one's error."""
     if not torch.cuda.is_available():
         return [None] * len(kernels)
     device = torch.cuda.current_device()
     with ThreadPoolExecutor(workers) as pool:
-        return [job.exception() for job in [pool.submit(kernel.prepare, device) for kernel in kernels]]  # type: ignore[misc]
+        jobs = [pool.submit(kernel.prepare, device) for kernel in kernels]
+        return [job.exception() for job in jobs]
 
 
 def par_compile(funcs: Iterable[Program], num_workers: int | None = None, **options: Any) -> list[JITKernel]:

@@ -14,8 +14,9 @@ from tilewright._ir.dtypes import float4_e2m1fn_x2
 from tilewright._ir.program import Program
 from tilewright._ir.target import HOPPER
 from tilewright._runtime.binding import read_arguments
+from tilewright._runtime.formulas import calculate, symbol
 from tilewright._runtime.in_place import Pair, overlapping, pairs_to_watch
-from tilewright._runtime.interface import Parameter, calculate, symbol
+from tilewright._runtime.interface import Parameter
 from tilewright._runtime.kernel import Kernel, Plan, device_of, load, plan
 from tilewright._runtime.recent import Recent
 from tilewright._runtime.served import served

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright._ir.dtypes import DType, as_dtype
-from tilewright._runtime.interface import Parameter, calculate
+from tilewright._runtime.formulas import calculate
+from tilewright._runtime.interface import Parameter
 from tilewright._runtime.kernel import device_of
 from tilewright._runtime.timing import Stopwatch
 
@@ -177,8 +178,8 @@ class Profiler:
                 raise AssertionError(f"the kernel gives {len(results)} results, and the reference {len(expected)}")
             for result, wanted in zip(results, expected, strict=True):
                 if wanted is not None:
-                    names = {"base_name": "the kernel", "ref_name": "the reference"}
-                    torch_assert_close(result, wanted, rtol, atol, max_mismatched_ratio, **names)  # type: ignore[arg-type]
+                    limits = rtol, atol, max_mismatched_ratio
+                    torch_assert_close(result, wanted, *limits, base_name="the kernel", ref_name="the reference")
 
         self.manual_assert_close(reference_program, input_tensors, compare)
 

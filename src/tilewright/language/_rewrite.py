@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ast
 import builtins
-import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from tilewright._ir.source import KernelError, Site
+from tilewright.language._source import definition
 from tilewright.language._staging import Frame
 
 _FRAME, _FRAME_CLASS = "_tw_frame", "_tw_frame_class"
@@ -344,24 +343,10 @@ class _Rewriter(ast.NodeTransformer):
         return ast.Expr(_frame("check", self.test(node.test), _lazy(message)))
 
 
-def _definition(code: CodeType) -> ast.FunctionDef:
-    try:
-        lines, first = inspect.getsourcelines(code)
-    except OSError:
-        site = Site(code.co_filename, code.co_firstlineno)
-        raise KernelError(
-            f"the source of `{code.co_name}` cannot be read; define it in a file or a notebook", site
-        ) from None
-    if lines[0][0].isspace():
-        lines, first = ["if True:\n", *lines], first - 1
-    tree = ast.increment_lineno(ast.parse("".join(lines)), first - 1)
-    return next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-
-
 @lru_cache(maxsize=1024)
 def _rewritten_code(code: CodeType, file: str) -> CodeType:
     """`file` is part of the key, since code objects from different files can compare equal."""
-    function = _definition(code)
+    function = definition(code)
     signature = [node for node in ast.walk(function.args) if isinstance(node, ast.arg)]
     named = function.args.posonlyargs + function.args.args + function.args.kwonlyargs
     inner = [node for stmt in function.body for node in ast.walk(stmt) if isinstance(node, ast.FunctionDef)]
@@ -386,26 +371,6 @@ def _rewritten_code(code: CodeType, file: str) -> CodeType:
         c for c in compile(ast.fix_missing_locations(module), file, "exec").co_consts if isinstance(c, CodeType)
     )
     return next(c for c in enclosing.co_consts if isinstance(c, CodeType)).replace(co_name=name)
-
-
-def annotated_in_body(function: Callable[..., Any]) -> set[str]:
-    """The parameters that a statement such as `A: T.Tensor(...)` describes."""
-    statements = (node for node in ast.walk(_definition(function.__code__)) if isinstance(node, ast.AnnAssign))
-    names = {node.target.id for node in statements if isinstance(node.target, ast.Name) and node.value is None}
-    return names & set(inspect.signature(function).parameters)
-
-
-def constants_in_shapes(function: Callable[..., Any]) -> Iterator[tuple[str, tuple[str, int]]]:
-    """The constants that a statement such as `A: T.Tensor((M, K))` names, each with that parameter and its axis."""
-    for node in ast.walk(_definition(function.__code__)):
-        match node:
-            case ast.AnnAssign(
-                target=ast.Name(id=tensor),
-                annotation=ast.Call(args=[shape, *_]) | ast.Subscript(slice=ast.Tuple(elts=[ast.Tuple() as shape, *_])),
-                value=None,
-            ) if isinstance(shape, ast.Tuple | ast.List):
-                sizes = enumerate(shape.elts)
-                yield from ((size.id, (tensor, axis)) for axis, size in sizes if isinstance(size, ast.Name))
 
 
 def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:

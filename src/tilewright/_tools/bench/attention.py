@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tilewright._tools.bench.rig import FLASH_ATTENTION, Calls, Rig
+from tilewright._tools.bench.rig import BF16, FLASH_ATTENTION, FP8, FP16, Calls, Rig
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, first, require_finite, spread
 from tilewright._tools.testbed import pytorch_attention
 
-FP16, FP8 = torch.float16, torch.float8_e4m3fn
 FAST_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "fa2": SDPBackend.FLASH_ATTENTION}
 _WIDE_BACKENDS = {"efficient": SDPBackend.EFFICIENT_ATTENTION}  # the only one for heads beyond 256
 _NOT_CALLED = "The benchmark does not call it on this family."
@@ -58,7 +57,7 @@ def contest(calls: Calls, q: Sequence[Tensor], k: Sequence[Tensor], v: Sequence[
 
 
 def batched(
-    rig: Rig, b: int, h: int, s_q: int, s_kv: int, d: int, causal: bool = False, dtype: torch.dtype = torch.bfloat16
+    rig: Rig, b: int, h: int, s_q: int, s_kv: int, d: int, causal: bool = False, dtype: torch.dtype = BF16
 ) -> Contest:
     q, k, v = (rig.randn(b, length, h, d).to(dtype) for length in (s_q, s_kv, s_kv))
     calls = rig.each(FLASH_ATTENTION, "flash_attn_func", q, k, v, causal=causal)
@@ -173,7 +172,7 @@ def _spread(deviation: float, first_key: int, causal: bool, dtype: torch.dtype) 
 
 def _draw_spread(rng: random.Random) -> Sizes:
     deviation, first_key = between(rng, 15, 120) / 10, rng.choice([0, rng.randint(6, 16)])
-    return _spread(deviation, first_key, rng.random() < 0.5, rng.choice([torch.bfloat16, FP8]))
+    return _spread(deviation, first_key, rng.random() < 0.5, rng.choice([BF16, FP8]))
 
 
 _SPREADS = [(3, 0, False), (6, 0, True), (12, 0, False), (2, 14, True)]
@@ -212,6 +211,6 @@ FAMILIES = {
         _draw_decode,
     ),
     "attention_spread": Family(
-        spread_scores, [_spread(*scores, dtype) for dtype in (torch.bfloat16, FP8) for scores in _SPREADS], _draw_spread
+        spread_scores, [_spread(*scores, dtype) for dtype in (BF16, FP8) for scores in _SPREADS], _draw_spread
     ),
 }

@@ -4,14 +4,15 @@ import random
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import accumulate
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright._ir.integers import cdiv
-from tilewright._tools.bench.attention import FP8, sample_sequence
-from tilewright._tools.bench.rig import FLASH_ATTENTION, OURS, Calls, Rig
+from tilewright._tools.bench.attention import sample_sequence
+from tilewright._tools.bench.rig import BF16, FLASH_ATTENTION, FP8, OURS, Calls, Rig
 from tilewright._tools.bench.workload import (
     Contest,
     Family,
@@ -24,7 +25,6 @@ from tilewright._tools.bench.workload import (
     uneven,
 )
 
-BF16 = torch.bfloat16
 _MOST_DRAWN_ELEMENTS = 1 << 29  # of the decoding sequences' keys
 
 
@@ -64,7 +64,7 @@ def _calls(rig: Rig, step: Step) -> Calls:
     return calls
 
 
-def _vllm_plan(vllm: Any, step: Step) -> Any:
+def _vllm_plan(vllm: ModuleType, step: Step) -> Any:
     (_, heads, head_dim), (_, page, kv_heads, _) = step.q.shape, step.k.shape
     sizes = len(step.k_lengths), step.max_seqlen_q, step.max_seqlen_k, heads, kv_heads, head_dim
     return vllm.get_scheduler_metadata(

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import cache, partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, be
 from tilewright.compat import flex_attention as drop_in
 
 Forward = Callable[[], Tensor]
+ScoreMod = Callable[..., Tensor] | None
 
 _FRAME = 6, 10  # the tiles of a video, down and across
 _TILE = 384  # tokens
@@ -31,7 +33,9 @@ def document_lengths(total: int, shortest: int, longest: int) -> list[int]:
     return lengths[1:]
 
 
-def _flex(function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, score_mod: Any, mask: BlockMask | None) -> Any:
+def _flex(
+    function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, score_mod: ScoreMod, mask: BlockMask | None
+) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return function(q, k, v, score_mod=score_mod, block_mask=mask, enable_gqa=q.size(1) != k.size(1)).transpose(1, 2)
 
@@ -41,14 +45,14 @@ def _compiled_flex() -> Callable[..., Any]:
     return compiled(flex_attention)
 
 
-def pytorch_flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any, mask: BlockMask | None) -> Any:
+def pytorch_flex(q: Tensor, k: Tensor, v: Tensor, score_mod: ScoreMod, mask: BlockMask | None) -> Tensor:
     return _flex(_compiled_flex(), q, k, v, score_mod, mask)
 
 
 class _Functions(NamedTuple):
     table: Tensor | None  # what they read
     pattern: Pattern | None = None
-    score_mod: Callable[..., Tensor] | None = None
+    score_mod: ScoreMod = None
 
 
 @cache
@@ -114,7 +118,9 @@ def _preparations(rig: Rig, kind: str, inputs: list[Tensor], functions: _Functio
     return found
 
 
-def _cudnn_on_blocks(library: Any, pattern: Pattern, inputs: list[Tensor], dout: Tensor | None) -> Callable[[], Any]:
+def _cudnn_on_blocks(
+    library: ModuleType, pattern: Pattern, inputs: list[Tensor], dout: Tensor | None
+) -> Callable[[], Any]:
     """For a mask whose rows all have as many blocks, and none partial."""
     (*_, counts, indices), operands = pattern.lists(), [x.detach() for x in inputs]
     b, _, h, _ = inputs[0].shape
@@ -151,7 +157,8 @@ def flex(rig: Rig, kind: str, b: int, h: int, h_kv: int, s: int, d: int, *, trai
         out, *gradients = call()
         require_finite([out])
         yield from definition.sample_rows(out, gradients[0] if trains else None)
-        yield from definition.sample_sums(*gradients[:3]) if trains else ()
+        if trains:
+            yield from definition.sample_sums(*gradients[:3])
 
     return Contest((14 if trains else 4) * b * h * d * (pattern.pairs if pattern else s * s), calls, sample, q.dtype)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tilewright._ops.quantize.api import quantize
-from tilewright._tools.bench.gemm import BF16, FP32, checked_gemms, uneven
-from tilewright._tools.bench.rig import DEEP_GEMM, OURS, Rig, compiled
+from tilewright._tools.bench.gemm import checked_gemms, uneven
+from tilewright._tools.bench.rig import BF16, DEEP_GEMM, FP8, FP32, OURS, Rig, compiled
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, spread
 
 Pair = tuple[Tensor, Tensor]  # values and scales
@@ -70,7 +70,7 @@ def weight_gradient(rig: Rig, groups: int, m: int, n: int, mean_k: int) -> Conte
 
 
 def _joined(pairs: Sequence[Pair]) -> Pair:
-    values = torch.cat([x.view(torch.uint8).flatten() for x, _ in pairs]).view(torch.float8_e4m3fn)
+    values = torch.cat([x.view(torch.uint8).flatten() for x, _ in pairs]).view(FP8)
     return values, torch.cat([scales.T for _, scales in pairs]).T
 
 
@@ -97,7 +97,7 @@ def m_masked(rig: Rig, groups: int, mean_m: int, n: int, k: int) -> Contest:
 def cast_rows(x: Tensor) -> Pair:
     runs = x.float().unflatten(1, (-1, 128))
     scales = runs.abs().amax(2).clamp_min(1e-4) / 448
-    return (runs / scales[..., None]).to(torch.float8_e4m3fn).flatten(1), scales
+    return (runs / scales[..., None]).to(FP8).flatten(1), scales
 
 
 def cast(rig: Rig, m: int, k: int) -> Contest:
@@ -112,7 +112,7 @@ def cast(rig: Rig, m: int, k: int) -> Contest:
         (values, scales), rows = call(), spread(m, 64)
         return [(values.float()[rows] * scales[rows].repeat_interleave(128, 1), x[rows].float())]
 
-    return Contest(m * k, calls, sample, torch.float8_e4m3fn)
+    return Contest(m * k, calls, sample, FP8)
 
 
 def einsum(rig: Rig, expr: str, b: int, h: int, r: int, d: int) -> Contest:

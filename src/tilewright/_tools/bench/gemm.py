@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._tools.bench.rig import DEEP_GEMM, Calls, Rig
+from tilewright._tools.bench.rig import BF16, DEEP_GEMM, FP32, Calls, Rig
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread, uneven
 
-BF16, FP32 = torch.bfloat16, torch.float32
 _MASKED_ROWS = 4096
 
 

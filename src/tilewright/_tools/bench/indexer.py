@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import accumulate
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from tilewright._ir.integers import cdiv
 from tilewright._ops.indexer.api import top_indices
 from tilewright._ops.indexer.call import unpack
-from tilewright._tools.bench.rig import DEEP_GEMM, OURS, Calls, Rig
+from tilewright._tools.bench.rig import BF16, DEEP_GEMM, FP8, FP32, OURS, Calls, Rig
 from tilewright._tools.bench.workload import (
     Contest,
     Family,
@@ -25,17 +26,16 @@ from tilewright._tools.bench.workload import (
     uneven,
 )
 
-_FP8 = torch.float8_e4m3fn
 _HEAD_DIM, _PAGE = 128, 64
 _LONGEST_CONTEXT = 163840  # DeepSeek-V3.2's, which is the width of an engine's scores
 _DISTINCT_PAGES = 1024
-_PRECISION = torch.bfloat16  # the reference has the same float8 inputs, but the tensor cores truncate their sums
+_PRECISION = BF16  # the reference has the same float8 inputs, but the tensor cores truncate their sums
 
 
 def _keys(rig: Rig, count: int) -> tuple[Tensor, Tensor]:
-    keys = rig.randn(count, _HEAD_DIM, dtype=torch.float32)
-    scales = keys.abs().amax(1) / torch.finfo(_FP8).max
-    return (keys / scales[:, None]).to(_FP8), scales
+    keys = rig.randn(count, _HEAD_DIM, dtype=FP32)
+    scales = keys.abs().amax(1) / torch.finfo(FP8).max
+    return (keys / scales[:, None]).to(FP8), scales
 
 
 def _scores(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def _require_written(out: Tensor, ends: Tensor) -> None:
 
 def prefill(rig: Rig, s_q: int, s_kv: int, h: int) -> Contest:
     """The last `s_q` tokens of one causal sequence."""
-    q, weights = rig.randn(s_q, h, _HEAD_DIM).to(_FP8), rig.randn(s_q, h, dtype=torch.float32)
+    q, weights = rig.randn(s_q, h, _HEAD_DIM).to(FP8), rig.randn(s_q, h, dtype=FP32)
     (keys, scales), lengths = _keys(rig, s_kv), range(s_kv - s_q + 1, s_kv + 1)
     starts, ends = rig.ints([0] * s_q), rig.ints(lengths)
     calls = rig.each(DEEP_GEMM, "fp8_mqa_logits", q, (keys, scales), weights, starts, ends, clean_logits=False)
@@ -76,10 +76,10 @@ def _paged_cache(rig: Rig, lengths: list[int]) -> tuple[Tensor, Tensor]:
 def paged(rig: Rig, b: int, s_q: int, mean_kv: int, h: int) -> Contest:
     lengths = uneven(mean_kv, b) if b > 1 else [mean_kv]
     (pages, table), width = _paged_cache(rig, lengths), max(_LONGEST_CONTEXT, *lengths)
-    q, weights = rig.randn(b, s_q, h, _HEAD_DIM).to(_FP8), rig.randn(b * s_q, h, dtype=torch.float32)
+    q, weights = rig.randn(b, s_q, h, _HEAD_DIM).to(FP8), rig.randn(b * s_q, h, dtype=FP32)
     ends = rig.ints(length - s_q + 1 + query for length in lengths for query in range(s_q)).view(b, s_q)
 
-    def call_of(library: Any) -> Callable[[], Any]:
+    def call_of(library: ModuleType) -> Callable[[], Any]:
         """A server makes the schedule once for all layers, so it is not timed."""
         schedule = cache(lambda: library.get_paged_mqa_logits_metadata(ends, _PAGE, library.get_num_sms()))
         score = partial(library.fp8_paged_mqa_logits, q, pages, weights, ends, table, clean_logits=False)
@@ -101,7 +101,7 @@ def paged(rig: Rig, b: int, s_q: int, mean_kv: int, h: int) -> Contest:
 
 def top_k(rig: Rig, rows: int, s_kv: int, topk: int) -> Contest:
     """Full rows, since `torch.topk` takes no lengths. vLLM's kernel is the one that it uses in prefill."""
-    scores = rig.randn(rows, s_kv, dtype=torch.float32)
+    scores = rig.randn(rows, s_kv, dtype=FP32)
     calls: Calls = {"torch": partial(torch.topk, scores, topk, sorted=False), OURS: partial(top_indices, scores, topk)}
     adapters: dict[str, Any] = {"torch": lambda result: result.indices}
     if vllm := rig.vllm("_custom_ops"):

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ _DEVIATION = 0.1  # of queries and keys, as in the benchmarks of FlashMLA
 def _flash_mla(rig: Rig, q: Tensor, padded_q: Tensor, *paged: Tensor | None, **options: Any) -> Calls:
     """The peer's first call fills its schedule, and the timed ones use that again, as a server's layers do."""
 
-    def bound(module: Any, queries: Tensor) -> Callable[[], Any]:
+    def bound(module: ModuleType, queries: Tensor) -> Callable[[], Any]:
         arguments = queries, *paged, HEAD_DIM_V, module.get_mla_metadata()[0]
         return partial(module.flash_mla_with_kvcache, *arguments, **options, use_legacy=True)
 

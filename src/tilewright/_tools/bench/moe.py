@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -116,7 +117,9 @@ def _weighted_sum(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     return (rows[places].view(*weights.shape, -1) * weights[..., None]).sum(1).to(rows.dtype)
 
 
-def _on_deep_gemm(library: Any, x: Tensor, gate_up: Any, down: Any, ids: Tensor, weights: Tensor) -> Callable[[], Any]:
+def _on_deep_gemm(
+    library: ModuleType, x: Tensor, gate_up: Any, down: Any, ids: Tensor, weights: Tensor
+) -> Callable[[], Any]:
     """Its two grouped products, with all that lies around them compiled."""
     group, activate, combine = compiled(_padded_groups), compiled(_activated_rows), compiled(_weighted_sum)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 OURS = "tilewright"
+FP8, FP16, BF16, FP32 = torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32
 Calls = dict[str, Callable[[], Any]]
 
 
@@ -110,7 +111,7 @@ class Rig:
         bindings = self.optional("nvmath.bindings.cublasLt", "cublas", "To add it: pip install nvmath-python")
         return bindings and self.ours(DEEP_GEMM)
 
-    def randn(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    def randn(self, *shape: int, dtype: torch.dtype = BF16) -> torch.Tensor:
         return torch.randn(shape, dtype=dtype, device=self.device)
 
     def ints(self, values: Iterable[int]) -> torch.Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -83,14 +84,16 @@ class _Problem:
 
         return call
 
-    def flash_attention_4(self, library: Any, q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None = None) -> Tensor:
+    def flash_attention_4(
+        self, library: ModuleType, q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None = None
+    ) -> Tensor:
         function = library.flash_attn_func if self.starts is None else library.flash_attn_varlen_func
         options = {"causal": self.causal, "window_size": self.sides or (None, None), "softcap": self.softcap}
         return function(
             q, k, v, learnable_sink=sink, deterministic=self.deterministic, **options, **self._flash_tables()
         )[0]
 
-    def cudnn_frontend(self, library: Any) -> Callable[[], Any]:
+    def cudnn_frontend(self, library: ModuleType) -> Callable[[], Any]:
         options: dict[str, Any] = {"is_causal": self.causal, "window_left": self.window or -1}
         if self.starts is not None:
             options |= {"cu_seqlens_q": self.starts, "cu_seqlens_kv": self.starts}
@@ -183,7 +186,8 @@ def backward(
         """Each library drops other weights, so with dropout only the sums are judged."""
         dq, dk, dv = (x[None] if longest else x for x in call()[:3])
         yield from definition.sample_sums(dq, dk, dv, drops=dropout > 0)
-        yield from () if dropout else definition.sample_rows(None, dq)
+        if not dropout:
+            yield from definition.sample_rows(None, dq)
 
     def pairs(length: int) -> int:
         seen = min(length, window or length)
@@ -199,7 +203,7 @@ def sparse_backward(rig: Rig, s_q: int, s_kv: int, topk: int, h: int, d: int) ->
     def ours(q: Tensor, kv: Tensor, sink: Tensor) -> Tensor:
         return sparse_attention(q, kv[:, None], indices[:, None], scale=scale, sink=sink)[0]
 
-    def cudnn_frontend(library: Any) -> Callable[[], Any]:
+    def cudnn_frontend(library: ModuleType) -> Callable[[], Any]:
         """It has no forward kernel for Hopper."""
         parts = [
             attend_to_rows(x, kv[rows], scale, sink) for x, rows in zip(q.split(64), indices.split(64), strict=True)

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from tilewright._tools.bench import attention
-from tilewright._tools.bench.rig import FLASH_ATTENTION, OURS, Calls, Rig
+from tilewright._tools.bench.rig import FLASH_ATTENTION, FP16, OURS, Calls, Rig
 from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, require_finite, spread
 from tilewright._tools.examples import example
-
-FP16 = torch.float16
 
 
 def _by_rows(flops: int, calls: Calls, x: Tensor, reference: Callable[[Tensor], Tensor]) -> Contest:

@@ -83,9 +83,8 @@ class Workers(ExitStack):
 
         threads = ThreadPoolExecutor(len(self._pools))
         try:
-            for done in as_completed(
-                [threads.submit(prepare_one, workload) for workload in _in_order_of_preparation(workloads)]
-            ):
+            jobs = [threads.submit(prepare_one, workload) for workload in _in_order_of_preparation(workloads)]
+            for done in as_completed(jobs):
                 yield done.result()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewright._tools.limits import MAX_BATCH, MAX_CASES, MAX_HEAD_DIM, MAX_HEADS, MAX_SEQLEN
 from tilewright._tools.refusal import Refusal, quoted
 from tilewright._tools.tables import Table, as_csv, cells_of, plain
-from tilewright._tools.text import read_text
+from tilewright._tools.text import parse_file, read_text
 
 
 class Case(NamedTuple):
@@ -76,11 +76,7 @@ def write_enumeration(path: Path, cases: Sequence[Case]) -> None:
 
 def read_cases(path: Path) -> tuple[list[Case], list[int]]:
     """The cases, and the line on which each stands."""
-    text = read_text(path)
-    try:
-        return _parse(text)
-    except Refusal as refusal:
-        raise Refusal(f"{path}: {refusal}") from None
+    return parse_file(path, _parse)
 
 
 def _looks_like_case(line: str, delimiter: str) -> bool:

@@ -20,6 +20,7 @@ from tilewright._ops.warmup import kernels_for
 from tilewright._runtime import cache
 from tilewright._runtime.kernel import Kernel, is_cached, load
 from tilewright.compat._engines.hooks import warn_once
+from tilewright.compat._launcher import OPTIONS_VARIABLE
 
 _FEW_KERNELS = 2  # compile sooner than a new process imports PyTorch
 
@@ -90,7 +91,7 @@ def _compile_side_by_side(kernels: list[Kernel]) -> int:
                 if missing := [kernel for kernel in missing if not is_cached(kernel)]:
                     command = [sys.executable, "-m", f"{__package__}.compiler"]
                     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-                    environment.pop("TILEWRIGHT_RUN", None)
+                    environment.pop(OPTIONS_VARIABLE, None)
                     subprocess.run(command, input=pickle.dumps(missing), env=environment, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             warn_once(f"Tilewright compiles its kernels one after another, since doing so side by side failed: {error}")

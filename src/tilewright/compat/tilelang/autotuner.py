@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tilewright._ir.program import Program
 from tilewright.compat._hooks.drop_in import not_offered
 from tilewright.language._autotune import Config, Trial, autotune, set_autotune_inputs
+from tilewright.language._autotune import with_passes as _with_passes
 from tilewright.language._jit import compile
 from tilewright.language._jit_kernel import JITKernel
 
@@ -42,8 +43,7 @@ class AutoTuner:
 
     def _compiled(self, config: Config) -> JITKernel:
         values = dict(config)
-        passes = {**(self._options.get("pass_configs") or {}), **values.pop("pass_configs", {})}
-        options: dict[str, Any] = {**self._options, "pass_configs": passes}
+        options = _with_passes(self._options, values.pop("pass_configs", {}))
         return compile(self._function(**values), **options)
 
     def run(self, warmup: float = 25, rep: float = 100, **scheduling: Any) -> AutotuneResult:
