@@ -15,8 +15,12 @@ from typer.testing import CliRunner
 from tilewright._cli.app import build_app
 from tilewright._tools.sweep import worker
 
-RELEASES = sorted((ROOT / "tests/released").iterdir())
-for_each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+def for_each_release_with(file):
+    """A release leaves out the files whose form it has not changed."""
+    folders = sorted(path.parent for path in ROOT.glob(f"tests/released/*/{file}"))
+    assert folders
+    return pytest.mark.parametrize("release", folders, ids=lambda folder: folder.name)
 
 
 def command(*words):
@@ -29,7 +33,7 @@ def present():
     return json.loads(python(ROOT / "tests/surface.py").stdout)
 
 
-@for_each_release
+@for_each_release_with("surface.json")
 def test_programs_written_against_it_keep_working(release, present):
     assert list(broken(json.loads((release / "surface.json").read_text()), present)) == []
 
@@ -60,7 +64,7 @@ def test_a_lost_name_operator_or_flag_is_found():
     assert len(list(broken(released, present))) == 3
 
 
-@for_each_release
+@for_each_release_with("sweep_results.csv")
 def test_its_sweep_results_resume(release, tmp_path, monkeypatch):
     monkeypatch.setattr(worker, "BENCH", "scripted_bench:Bench")
     stored = (release / "sweep_results.csv").read_bytes()
@@ -71,7 +75,7 @@ def test_its_sweep_results_resume(release, tmp_path, monkeypatch):
     assert [row["kv_seqlen"] for row in csv.DictReader(results.read_text().splitlines())] == ["50", "130", "96"]
 
 
-@for_each_release
+@for_each_release_with("bench_times.csv")
 def test_its_timings_open_whole(release):
     ended = command("bench", "--from", release / "bench_times.csv")
     shown = " ".join(ended.output.split())

@@ -102,7 +102,9 @@ class _Reducers:
 
     def finalize(self, reducer: Buffer, threads: ThreadSet) -> None:
         if (opening := self.open.pop(reducer, None)) is None:
-            raise KernelError(f"the reducer `{reducer.name}` needs a T.fill or a T.clear before its updates")
+            raise KernelError(
+                f"the reducer `{reducer.name}` needs a T.fill or a T.clear of its whole before its updates"
+            )
         if threads != opening.threads or threads.divergent or opening.threads.divergent:
             raise KernelError(f"all the threads that fill the reducer `{reducer.name}` must finalize it together")
         op, shape, share = str(reducer.reduces), (threads.count, *reducer.shape), opening.share
