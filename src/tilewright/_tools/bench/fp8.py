@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tilewright._ops.quantize.api import quantize
-from tilewright._tools.bench.gemm import checked_gemms, uneven
+from tilewright._tools.bench.gemm import checked_gemms
 from tilewright._tools.bench.rig import BF16, DEEP_GEMM, FP8, FP32, OURS, Rig, compiled
-from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, spread
+from tilewright._tools.bench.workload import Contest, Family, Samples, Sizes, between, spread, uneven
 
 Pair = tuple[Tensor, Tensor]  # values and scales
 _MASKED_ROWS = 1024
