@@ -263,6 +263,7 @@ class PVWarpgroup:
     @T.macro
     def start_pv(self, stage: T.Expr) -> None:
         tile, acc_o, rescales = self.stages.tiles[stage], self.acc_o, T.alloc_var(T.bool)
+        T.anew()  # no register is left to keep these addresses in
         T.copy(self.stages.alpha(self.state), self.factors)
         for row in T.Parallel(BLOCK_M):
             rescales |= self.factors[row] != 1
