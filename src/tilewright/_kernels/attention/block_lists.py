@@ -6,7 +6,7 @@ duplicate and no block size but its own.
 """
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.attention.mask import MaskMod, Place
@@ -31,7 +31,7 @@ class BlockLists(NamedTuple):
     mask: tuple[MaskMod]
 
     @staticmethod
-    def parameters(mask: Any, priors: bool) -> "BlockLists":
+    def parameters(mask: MaskMod, priors: bool) -> "BlockLists":
         return BlockLists(table("block_lists", 4, T.int32), table("priors", 4, T.int32, priors), (mask.parameters(),))
 
     def line(self, sequence: T.Int, head: T.Int, tile: T.Int) -> T.Expr:
@@ -104,18 +104,15 @@ def scatter_kernel() -> T.Program:
     return block_states
 
 
-def classify_kernel(mask: Any, block_m: int, block_n: int) -> T.Program:
+def classify_kernel(mask: MaskMod, block_m: int, block_n: int) -> T.Program:
     """From the mask function, which runs once on every pair of a query and a key."""
 
     @T.prim_func
     def block_states(keeps: mask.parameters(), states: table("states", 4, T.uint8), queries: INT, keys: INT) -> None:
         with T.Kernel(states.shape[0] * states.shape[1] * states.shape[2] * states.shape[3], threads=_THREADS) as block:
             columns = positive(states.shape[3])
-            (sequence, head, row), column, kept = (
-                _place_in(states, block // columns),
-                block % columns,
-                T.alloc_var(T.int32),
-            )
+            sequence, head, row = _place_in(states, block // columns)
+            column, kept = block % columns, T.alloc_var(T.int32)
             key = T.min(column * block_n + T.thread_in_role() % block_n, keys - 1)  # repeating an edge changes nothing
             for top in T.serial(0, block_m, 16, unroll=False):
                 for i in T.unroll(16):

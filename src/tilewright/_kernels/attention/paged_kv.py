@@ -106,10 +106,8 @@ class TmaPageLoader(Loader):
             if is_whole:
                 self._load_whole(source, slot, page, token, head)
             elif lane < self.boxes:
-                box, top = (
-                    self._box(source, T.bounded(source.tensor, 1, end), (page, token, head), rows),
-                    lane % self.boxes * rows,
-                )
+                box = self._box(source, T.bounded(source.tensor, 1, end), (page, token, head), rows)
+                top = lane % self.boxes * rows
                 T.tma_load(box, source.staged.tiles[slot.stage, top : top + rows, :], slot.full)
             T.sync_warp()
 

@@ -166,8 +166,8 @@ class Config(NamedTuple):
         return min((SHARED_BYTES - epilogue_bytes - BARRIER_BYTES) // stage_bytes, MAX_STAGES)
 
     @property
-    def out_panels(self) -> int:
-        """The tiling's, and as many more as cost no stage, up to a whole tile's."""
+    def staged_panels(self) -> int:
+        """The tiling's `out_panels`, and as many more as cost no stage, up to a whole tile's."""
         tiling = self.tiling
         whole = tiling.warpgroup_m // 64 * len(list(panels(tiling.block_n, self.out_dtype)))
         more = range(tiling.out_panels, whole + 1)

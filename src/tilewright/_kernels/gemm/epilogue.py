@@ -31,7 +31,7 @@ class TmaEpilogue:
 
     def __init__(self, config: Config, out: T.GlobalTensor, fused: Fused | None) -> None:
         self.config, self.out, self.fused = config, out, fused
-        self.staging = Epilogue(config.tiling.consumers, config.out_panels, config.out_dtype)
+        self.staging = Epilogue(config.tiling.consumers, config.staged_panels, config.out_dtype)
 
     @T.macro
     def store(self, consumer: T.Int, tile: WorkTile, first_row: T.Int, acc: T.RegisterTile) -> None:

@@ -83,8 +83,9 @@ class MainLoop(sm90_swap_ab.MainLoop):
         halves = [
             _Half(self, matrix, first_row, sums, top, width) for matrix, sums in enumerate(acc.accs) for top in tops
         ]
-        for sums in acc.accs:
-            T.clear(sums[:, :width])
+        if clears:
+            for sums in acc.accs:
+                T.clear(sums[:, :width])
         if width <= _NARROW:
             self._together(state, iterations, halves)
         else:
@@ -122,14 +123,8 @@ class _Half:
     def __init__(
         self, loop: MainLoop, matrix: int, first_row: T.Int, sums: T.RegisterTile, top: int, width: int
     ) -> None:
-        self.loop, self.matrix, self.first_row, self.sums, self.top, self.width = (
-            loop,
-            matrix,
-            first_row,
-            sums,
-            top,
-            width,
-        )
+        self.loop, self.matrix, self.first_row = loop, matrix, first_row
+        self.sums, self.top, self.width = sums, top, width
         self.partial = T.alloc_fragment((64, width), "float32")
 
     def multiply(self, stage: T.Int) -> None:

@@ -96,7 +96,7 @@ class Candidates:
         self.partials = each(lambda c: c.tiling.block_n / c.partial_n)
         self.ping_pong = np.array([config.tiling.ping_pong for config in configs])
         self.cluster_split_k = np.array([config.tiling.cluster_split_k for config in configs])
-        self.out_panels = each(lambda c: c.out_panels)
+        self.staged_panels = each(lambda c: c.staged_panels)
         self.stream_k = np.array([config.tiling.stream_k for config in configs])
         self.tiny_m = np.array([config.tiling.tiny_m for config in configs])
         passes = 2 if self.kind.add else 1
@@ -201,7 +201,7 @@ class Candidates:
         elements = waves.live_m * self.block_n
         ragged_factor = np.where(self.block_n % 64, constants.ragged_store_factor, 1)
         store = elements * self.out_bytes / constants.store_rate * ragged_factor
-        store *= 1 + constants.panel_wait / self.out_panels
+        store *= 1 + constants.panel_wait / self.staged_panels
         reduction = constants.reduction_time + elements * 4 / constants.reduction_rate
         crowding = constants.crowding * np.maximum(waves.busy - 0.6, 0) * main_loop
         return np.where(self.cluster_split_k, reduction + crowding, store)

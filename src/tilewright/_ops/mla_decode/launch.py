@@ -66,10 +66,8 @@ def _launch(
     grid = Grid._make((division.shares, division.team, *Divisor.of(group)))._asdict()
     partials: Arguments = dict.fromkeys(Partials._fields)
     if division.splits:
-        shapes, dtypes = (
-            Partials.shapes(2 * division.shares * division.team),
-            (torch.float16, torch.float32, torch.int32),
-        )
+        shapes = Partials.shapes(2 * division.shares * division.team)
+        dtypes = torch.float16, torch.float32, torch.int32
         partials = Partials._make(plan.scratches(shapes, dtypes))._asdict()
     plan.launch(kernel, **inputs, **grid, **results, **partials)
     if division.splits:

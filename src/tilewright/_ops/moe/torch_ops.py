@@ -92,10 +92,8 @@ def _gated_backward(ctx: Any, gradient: Tensor | None, unused: None) -> tuple[Te
     if not ctx.has_preactivation:
         preactivation = gated_op.call(Gated(x, gate_up, bias, activation, limit, interleaved, True))[1]
     (of_pre,) = gated_backward_op.call(GatedBackward(gradient, preactivation, activation, limit))
-    of_pre, (wants_x, wants_gate_up, wants_bias) = (
-        (of_pre.mT if interleaved else of_pre).flatten(1),
-        ctx.needs_input_grad[:3],
-    )
+    of_pre = (of_pre.mT if interleaved else of_pre).flatten(1)
+    wants_x, wants_gate_up, wants_bias = ctx.needs_input_grad[:3]
     return (
         matmul(of_pre, gate_up) if wants_x else None,
         matmul(of_pre.T, x) if wants_gate_up else None,
