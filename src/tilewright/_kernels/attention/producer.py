@@ -40,9 +40,9 @@ class Producer:
         self.queries: GatheredQueries | TmaQueries
         if config.pack_gqa:
             self.queries = GatheredQueries(config, operands.q, arguments.sequences.by_group)
-            self.nearly_loaded = T.alloc_barrier([1] * WorkQueue.STAGES)
         else:
             self.queries = TmaQueries(config, operands.q)
+        self.nearly_loaded = T.alloc_barrier([1] * WorkQueue.STAGES)
 
     @T.macro
     def run(self) -> None:
@@ -86,7 +86,8 @@ class Producer:
             BatchScheduler(*parts).run(self.plan, self.queries, self.nearly_loaded, partials)
         else:
             assert isinstance(self.schedule, Division)
-            TileScheduler(*parts).run(self.schedule, self.config.split_kv, self.arguments.scoring.lists)
+            lists = self.arguments.scoring.lists
+            TileScheduler(*parts).run(self.schedule, self.config.split_kv, lists, self.nearly_loaded)
 
     def _loader(self, sources: list[Source], rows: range) -> Loader:
         config, operands = self.config, self.arguments.operands
@@ -97,7 +98,7 @@ class Producer:
 
     @T.macro
     def _load(self, sources: list[Source], rows: range, leads: bool) -> None:
-        """The warp that `leads` also loads a head's queries, or tells the scheduler when to draw."""
+        """The warp that `leads` also loads a head's queries, and tells the scheduler when to draw."""
         block_n, loader, q_state = self.config.block_n, self._loader(sources, rows), self.queries.staged.state()
         if leads and not self.config.pack_gqa:
             self.arguments.sequences.prefetch()
@@ -109,7 +110,7 @@ class Producer:
             walk = None if lists is None else KeyWalk(lists, work, self.config.tile)
             loader.look_up(work, T.assume_within(highest, 0) if walk is None else walk.first_key())
             for key in T.serial(highest, lowest - 1, -block_n, unroll=False):
-                if leads and self.config.pack_gqa and key == T.min(lowest + _LEAD_STEPS * block_n, highest):
+                if leads and key == T.min(lowest + _LEAD_STEPS * block_n, highest):
                     if T.elect_lane():
                         T.mbarrier_arrive(self.nearly_loaded[stage])
                     T.sync_warp()

@@ -87,7 +87,9 @@ class Division(NamedTuple):
     whole_tiles: T.Int
     shares: T.Int
     heads_at_once: T.Int
-    look_ahead: T.Int  # how many tiles a block draws before it needs them; with 0, they go round in a fixed order
+    # How many tiles a block draws before it needs them. With 1 it draws as late as it can, and with 0 never: tiles then
+    # go round in a fixed order.
+    look_ahead: T.Int
 
     @staticmethod
     def parameters() -> "Division":
@@ -96,7 +98,14 @@ class Division(NamedTuple):
 
 class TileScheduler(Scheduler):
     @T.macro
-    def run(self, division: Division, split_kv: bool, lists: BlockLists | None = None) -> None:
+    def run(
+        self,
+        division: Division,
+        split_kv: bool,
+        lists: BlockLists | None = None,
+        nearly_loaded: T.Mbarrier | None = None,
+    ) -> None:
+        """A loader may arrive on a work's `nearly_loaded`."""
         self.lists = lists
         index, count = T.alloc_var(T.int32, T.get_block_binding() // self.tile.cluster), division.whole_tiles
         while index < count + division.shares:
@@ -108,7 +117,7 @@ class TileScheduler(Scheduler):
                 self.describe(splits=1)
                 self._post(division, natural(index), None)
             if division.look_ahead > 0:
-                self._wait_until_wanted(division.look_ahead)
+                self._wait_until_wanted(division.look_ahead, nearly_loaded)
                 index = self.draw(count + division.shares)
             else:
                 index = self.back_and_forth(index)
@@ -117,12 +126,16 @@ class TileScheduler(Scheduler):
         self._publish()
 
     @T.macro
-    def _wait_until_wanted(self, look_ahead: T.Int) -> None:
+    def _wait_until_wanted(self, look_ahead: T.Int, nearly_loaded: T.Mbarrier | None) -> None:
         """A tile that is drawn early is one that an idle block lacks."""
-        finished = PipelineState(self.queue.pipeline)
-        finished.stage, finished.phase = self.state.stage, self.state.phase
-        finished.skip(WorkQueue.STAGES - 1 - look_ahead)
-        self.queue.wait_for_room(finished)
+        earlier = PipelineState(self.queue.pipeline)
+        earlier.stage, earlier.phase = self.state.stage, self.state.phase
+        if nearly_loaded is not None and look_ahead == 1:
+            earlier.skip(2 * WorkQueue.STAGES - 1)  # to the last work: stage and phase repeat after two rounds
+            T.mbarrier_wait_parity(nearly_loaded[earlier.stage], earlier.phase)
+        else:
+            earlier.skip(WorkQueue.STAGES - 1 - look_ahead)
+            self.queue.wait_for_room(earlier)
 
     def _publish(self) -> None:
         T.mbarrier_arrive(self.queue.pipeline.full[self.state.stage])
