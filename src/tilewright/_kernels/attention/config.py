@@ -75,7 +75,7 @@ class Config:
         """Two consumers leave the producer what they can spare, and three take nearly all there is."""
         held = (self.head_dim_v + self.block_n) // 2 + (self.head_dim // 4 if self.q_in_regs else 0)
         if self.consumers == 3:
-            return Registers.split(3, 160)
+            return Registers.split(3, 152 if self.pack_gqa else 160)  # a batch's scheduler needs more than 32
         return Registers.split(2, 232 if held > (160 if self.pack_gqa else 128) else 224)
 
     def first_column(self, columns: int) -> T.Int:
