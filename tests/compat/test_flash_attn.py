@@ -193,3 +193,9 @@ def test_rotary_leaves_tokens_beyond_its_tables():
     assert torch.equal(turned, x * signs)
     assert torch.equal(torch.autograd.grad(turned.sum(), x)[0], signs)
     assert torch.equal(apply_rotary_emb(x[0], cos[:3], sin[:3], cu_seqlens=ints([0, 5])), turned[0])
+
+
+def test_a_tensor_of_several_numbers_is_no_integer():
+    x = torch.zeros(1, 4, 1, 32, dtype=torch.float16)
+    with pytest.raises(ValueError, match=r"window_size.*one integer"):
+        fa2.flash_attn_func(x, x, x, window_size=(torch.tensor([1, 2]), 0))

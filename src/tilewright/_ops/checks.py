@@ -69,6 +69,8 @@ def as_integer(name: str, value: object) -> int:
     """An int, from a number or from a tensor of one element."""
     if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):  # a traced size stays symbolic
         return value  # type: ignore[return-value]
+    if isinstance(value, torch.Tensor) and value.numel() != 1:
+        raise ArgumentError(name, f"must be one integer, not a tensor of shape {tuple(value.shape)}")
     if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "is_floating_point", bool)():
         raise ArgumentError(name, f"must be an integer, not {type(value).__name__}")
     return int(value)
