@@ -159,6 +159,5 @@ def runner(
 
     parameters = ", ".join(f"value{index}" for index in range(len(values)))
     body = "".join(f"        {line}\n" for line in lines)
-    return _function("make", f"def make({parameters}):\n    def run(call, {_slots(given)}):\n{body}    return run")(
-        *values
-    )
+    make = _function("make", f"def make({parameters}):\n    def run(call, {_slots(given)}):\n{body}    return run")
+    return make(*values)

@@ -19,6 +19,7 @@ WIDTH_STEP = 16  # with swapped operands, a tile's width is a multiple of this
 # Where b's scales differ along n: from block to block of 128 columns, or from column to column. Those of "epilogue"
 # differ by column but not along k, so they are applied once, to the sums.
 BScales = Literal["", "block", "column", "epilogue"]
+Multicast = Literal["", "a", "b"]
 
 
 class Tiling(NamedTuple):
@@ -28,7 +29,7 @@ class Tiling(NamedTuple):
     warpgroup_m: int  # the rows of each one's accumulator
     block_n: int
     block_k: int = 64
-    multicast: Literal["", "a", "b"] = ""  # the operand that a cluster of two blocks loads once for both
+    multicast: Multicast = ""  # the operand that a cluster of two blocks loads once for both
     ping_pong: bool = False  # each consumer has whole tiles, and stores one while the other multiplies
     tiny_m: bool = False  # m is at most TINY_M: a stage holds only those rows of a, and so there are more stages
     cluster_split_k: bool = False  # the splits of k go to the blocks of a cluster, and not one after the other

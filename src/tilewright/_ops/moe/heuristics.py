@@ -3,16 +3,19 @@
 The choices won on an H200, on the layers of Qwen3-30B-A3B, OLMoE and Mixtral, with even and with skewed routing.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright._ir.integers import cdiv
-from tilewright._kernels.gemm.config import SCALE_BLOCK, Tiling
+from tilewright._kernels.gemm.config import SCALE_BLOCK, Multicast, Tiling
 from tilewright._kernels.gemm.sm90_gated_fp8 import BLOCK_N
 from tilewright._ops.route import STREAM_BYTES
 
 _NARROW = 16, 32, 64  # the widths at which reading the weights is all that takes time
 _WIDE, _WIDE_FP8 = 176, 112  # the most that leaves four stages; and registers for a partial accumulator
 _PING_PONG_ROWS = 480  # with fewer, a group's tiles are too narrow for one consumer's
+# For the second product: up to so many rows, an expert takes narrow tiles, one pair of blocks, or wide tiles.
+_FEW_ROWS, _PAIR_ROWS, _MANY_ROWS = 96, 300, 384
+_LONG_K = 4096  # beyond which a tile's stores are too rare for ping-pong to pay
 _DISPATCH_FEATURES = 134  # copying a row takes as long as so many features of the gated product
 
 
@@ -45,7 +48,7 @@ def _narrow_width(load: Load) -> int | None:
     return next((width for width in _NARROW if likely <= width), None)
 
 
-def _shared(operand: str, load: Load, beyond: float = 0) -> Any:
+def _shared(operand: Multicast, load: Load, beyond: float = 0) -> Multicast:
     """The operand that a pair of blocks loads once for both, if a group has more rows than `beyond`."""
     return operand if load.sms > 1 and load.mean_rows > beyond else ""
 
@@ -84,12 +87,13 @@ def second_tiling(load: Load, features: int, k: int) -> Tiling:
     """For a product whose rows lie sorted. TMA fills a tile's spare rows with zeros, so here a wide one has a cost."""
     if load.is_fp8 or _narrow_width(load):
         return first_tiling(load, features, is_gated=False)
-    if load.mean_rows <= 96:
+    if load.mean_rows <= _FEW_ROWS:
         return Tiling(2, 128, 64)
-    if load.mean_rows < 384:
-        block_n, operand, panels = (160, "a", 2) if _WIDE < load.mean_rows <= 300 else (_WIDE, "b", 1)
-        return Tiling(2, 128, block_n, 64, _shared(operand, load), out_panels=panels, panel_rows=32)
-    if k > 4096:
+    if _WIDE < load.mean_rows <= _PAIR_ROWS:
+        return Tiling(2, 128, 160, 64, _shared("a", load), panel_rows=32)
+    if load.mean_rows < _MANY_ROWS:
+        return Tiling(2, 128, _WIDE, 64, _shared("b", load), out_panels=1, panel_rows=32)
+    if k > _LONG_K:
         return Tiling(2, 64, 256, 64, _shared("b", load))
     return Tiling(2, 128, 192, 64, _shared("b", load), ping_pong=True, out_panels=1)  # storing would else take a fifth
 
@@ -101,7 +105,7 @@ def prefers_wide_fp8(load: Load) -> bool:
 
 def wide_fp8_tiling(columns: int, is_grouped: bool, sms: int) -> Tiling:
     """A cluster along m would double the overhang of a group's last tile."""
-    multicast: Any = "b" if not is_grouped else "a" if columns % (2 * BLOCK_N) == 0 else ""
+    multicast: Multicast = "b" if not is_grouped else "a" if columns % (2 * BLOCK_N) == 0 else ""
     return Tiling(2, 64, BLOCK_N, SCALE_BLOCK, multicast if sms > 1 else "")
 
 
@@ -112,6 +116,6 @@ def gradient_tiling(gathers: str, sms: int) -> Tiling:
     return Tiling(2, 128, 128, multicast="a" if sms > 1 else "")
 
 
-def streams(load: Load, tiling: Tiling, weight_bytes: int) -> bool:
+def evicts_weights_first(load: Load, tiling: Tiling, weight_bytes: int) -> bool:
     """Whether the weights should pass through L2 without staying."""
     return load.mean_rows <= tile_rows(tiling) and weight_bytes < STREAM_BYTES

@@ -134,7 +134,7 @@ def plan_product(
         out=out.values[None],
         blocks=persistent_blocks(plan, config, tiles_n * cdiv(features, tiling.block_m * tiling.cluster_m)),
         raster_n=RASTER_M,
-        evict_a_first=heuristics.streams(load, tiling, weight_bytes),
+        evict_a_first=heuristics.evicts_weights_first(load, tiling, weight_bytes),
         **{name: tensor for name, tensor in optional.items() if tensor is not None},
     )
 
