@@ -8,6 +8,7 @@ import torch
 from tilewright._ops import op
 from tilewright._ops.gemm import launch
 from tilewright._ops.gemm.call import Call
+from tilewright._ops.gemm.heuristics import Choice
 from tilewright._ops.gemm.reference import reference
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -46,5 +47,5 @@ def expected(form, a, b, groups, add, like, alignment=1):
 @contextmanager
 def tiled(tiling):
     """Makes every product use this tiling."""
-    with mock.patch.object(launch, "choose", return_value=tiling), mock.patch.object(op, "_plans", {}):
+    with mock.patch.object(launch, "choose", return_value=Choice(tiling)), mock.patch.object(op, "_plans", {}):
         yield

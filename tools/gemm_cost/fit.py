@@ -41,7 +41,8 @@ class Batch:
         self.slowdowns = self.times / np.minimum.reduceat(self.times, self.starts)[self.owners]
 
     def predicted(self, constants: Constants) -> np.ndarray:
-        return self.candidates.times(*self.sizes.astype(float), constants=constants._replace(sustained_drag=0))
+        as_measured = constants._replace(sustained_drag=0, stream_bandwidth=1)
+        return self.candidates.estimate(*self.sizes.astype(float), fitted=as_measured).times
 
     def errors(self, constants: Constants) -> np.ndarray:
         """Only the order within a problem counts, and most among the tilings that are or seem the fastest."""

@@ -4,9 +4,10 @@ import pytest
 import torch
 from gemm_problems import BF16, FP32, tiled
 
-from tilewright._kernels.gemm.config import Config
+from tilewright._kernels.gemm.config import Config, Tiling
 from tilewright._kernels.gemm.grouping import DENSE
 from tilewright._ops.gemm.call import Call
+from tilewright._ops.gemm.cost import Candidates
 from tilewright._ops.gemm.heuristics import UNTILED, Shape, choose, k_splits, tilings
 from tilewright._ops.gemm.torch_ops import gemm_op
 from tilewright._ops.plan import LaunchOptions, Plan
@@ -15,7 +16,7 @@ from tilewright._ops.plan import LaunchOptions, Plan
 @pytest.mark.parametrize(("n", "k"), [(576, 7168), (7168, 2048), (129280, 7168)])
 def test_every_row_count_shares_eight_kernels(n, k):
     kind = Config(DENSE, "bfloat16", "bfloat16", True, True, "", False, k_splits(DENSE, n, k), UNTILED)
-    assert len({choose(kind, Shape(m, n, k), 132) for m in range(1, 16385)}) <= 8
+    assert len({choose(kind, Shape(m, n, k), 132).tiling for m in range(1, 16385)}) <= 8
 
 
 @pytest.mark.parametrize("m", [1, 128, 4096])
@@ -33,6 +34,12 @@ def test_stream_k_takes_no_more_scratch_than_the_manual_says():
         with tiled(tiling):
             plan = gemm_op.plan(Call(a, a.T, out=out))
         assert 0 < sum(x.nbytes for x in plan.stand_ins[-len(plan.allocations) :]) <= 18e6
+
+
+@pytest.mark.parametrize(("tiles", "is_wanted"), [(140, True), (258, False)])
+def test_stream_k_is_asked_for_only_where_the_last_wave_is_empty_enough(tiles, is_wanted):
+    kind = Config(DENSE, "bfloat16", "bfloat16", True, True, "", False, 1, Tiling(2, 64, 256, stream_k=True))
+    assert Candidates([kind], 132).estimate(256, 128 * tiles, 16384).streams.item() == is_wanted
 
 
 @pytest.mark.parametrize("sms", [2, 4, 16, 100])

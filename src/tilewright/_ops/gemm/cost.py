@@ -17,6 +17,7 @@ from tilewright._kernels.gemm.stream_k import LEAST_SAVED_BYTES
 from tilewright._ops.gemm.cost_constants import HOPPER, HOPPER_FP8, Constants
 
 Values = NDArray[np.float64]  # the last axis has one for each configuration
+Flags = NDArray[np.bool_]
 Size = float | Values
 
 STEP_BYTES = 128
@@ -27,6 +28,9 @@ _REREAD_FACTOR = 3  # for those that do not, against their first reading
 # For reading only one step of each row of b at a time. It counts where 512 divides k, which no fitted problem has.
 _SHORT_READ_FACTOR = 1.04
 _LEAST_GAP = 500  # an estimate, between two main loops. It counts on a k shorter than any that was fitted.
+# A batch of products with a short k is bound by its stores. These two are from an H200, at k=128.
+_RUN_BYTES = 64  # that each row of a tile wastes
+_CLUSTER_WRITES = 0.1  # more, since a cluster's blocks wait for each other's stores
 _GROUP_TIME = 100  # an estimate, to count a group's tiles before stream-K can start
 _RAGGED_SPREAD = np.linspace(0.7, 1.3, 13)  # of ragged groups' rows, around their mean
 
@@ -43,6 +47,11 @@ class Waves(NamedTuple):
     live_n: Values
     zero_rows: Values  # that TMA fills in, for each step
     zero_columns: Values
+
+
+class Estimate(NamedTuple):
+    times: Values
+    streams: Flags  # whether stream-K pays. Where it does not, its kernel is told to leave the tiles whole.
 
 
 def _norm(power: float, *limits: Values) -> Values:
@@ -102,28 +111,39 @@ class Candidates:
         passes = 2 if self.kind.add else 1
         self.out_bytes = passes * (4 if self.kind.out_dtype == "float32" else 2)  # moved for each element
 
-    def times(self, m: Size, n: Size, k: Size, groups: Size = 1, constants: Constants | None = None) -> Values:
-        """For `groups` GEMMs of this size. `m` may be a column of sizes, each of which gives a row of times."""
-        constants = constants or (HOPPER_FP8 if self.kind.is_scaled else HOPPER)
+    def times(self, m: Size, n: Size, k: Size, groups: Size = 1) -> Values:
+        return self.estimate(m, n, k, groups).times
+
+    def estimate(self, m: Size, n: Size, k: Size, groups: Size = 1, fitted: Constants | None = None) -> Estimate:
+        """For `groups` GEMMs of this size. `m` may be a column of sizes, each of which gives a row of times.
+
+        With constants that are being `fitted`, stream-K streams wherever it can, as it does when it is measured.
+        """
+        constants = fitted or (HOPPER_FP8 if self.kind.is_scaled else HOPPER)
         waves, k_bytes = self._waves(m, n, groups, constants), k * self.kind.operand_bytes
         mma = self._mma_time(waves, constants)
         step = _norm(constants.step_norm, mma, *self._load_times(m, waves, constants))
         steps = np.ceil(k_bytes / STEP_BYTES * self.serial_k_splits / self.kind.k_splits)
         main_loop = steps * step + constants.split_drain_time * (self.serial_k_splits - 1)
         epilogue = self._epilogue_time(waves, main_loop, constants)
-
-        streams, main_loops = self._main_loops(waves, k_bytes, constants)
-        exposure = np.where(self.ping_pong, constants.ping_pong_exposure, 1)
-        handover = constants.handover_time + exposure * 4 * waves.live_m * self.block_n / constants.handover_rate
-        handover += _GROUP_TIME * groups * self.kind.grouping.restarts_tiles
-        gaps = (waves.most - 1) * exposure * np.maximum(epilogue, _LEAST_GAP)
-        compute = main_loops * main_loop + gaps + streams * handover
         moved = groups * self._memory_bytes(m, n, k_bytes)
-        streamed = streams * moved * np.minimum(2 / waves.mean, 1)
-        memory = (moved + constants.stream_reread * streamed * _evicted(streamed)) / constants.memory_rate
+
+        exposure = np.where(self.ping_pong, constants.ping_pong_exposure, 1)
+        loops = self._main_loops(waves, waves.most, constants) * main_loop
+        streams = np.zeros(loops.shape, bool)
+        if self.stream_k.any():
+            spans, streams = self._spans(waves, k_bytes)
+            handover = constants.handover_time + exposure * 4 * waves.live_m * self.block_n / constants.handover_rate
+            handover += _GROUP_TIME * groups * self.kind.grouping.restarts_tiles
+            streamed = self._main_loops(waves, spans + constants.stream_drag * np.minimum(spans, 2), constants)
+            streamed = streamed * main_loop + handover + self._starved_time(waves, moved, k_bytes, main_loop, constants)
+            if fitted is None:
+                streams &= streamed < loops
+            loops = np.where(streams, streamed, loops)
+        compute = loops + (waves.most - 1) * exposure * np.maximum(epilogue, _LEAST_GAP)
         head_and_tail = constants.launch_time + constants.fill_steps * self.stage_steps * mma + epilogue
-        total = head_and_tail + _norm(constants.memory_norm, compute, memory)
-        return np.where(self.tiny_m & (m > TINY_M), np.inf, total)
+        total = head_and_tail + _norm(constants.memory_norm, compute, moved / constants.memory_rate)
+        return Estimate(np.where(self.tiny_m & (m > TINY_M), np.inf, total), streams)
 
     def _waves(self, m: Size, n: Size, groups: Size, constants: Constants) -> Waves:
         is_ragged = self.kind.grouping.is_ragged
@@ -146,16 +166,32 @@ class Candidates:
         zeros = zero_rows / np.minimum(tiles_m, most), zero_columns / np.minimum(tiles_n, most)
         return Waves(tiles_m, tiles_n, mean, most, np.minimum(mean, 1), *live, *zeros)
 
-    def _main_loops(self, waves: Waves, k_bytes: Size, constants: Constants) -> tuple[Values, Values]:
-        """Whether the last waves stream k, and how many whole main loops the launch lasts."""
+    def _spans(self, waves: Waves, k_bytes: Size) -> tuple[Values, Flags]:
+        """The tiles of each cluster under stream-K, and whether its kernel would share them out so."""
         parts = self.serial_k_splits
         spans = np.where(parts > 1, np.ceil(waves.mean * parts) / parts, waves.mean)
-        streams = self.stream_k & (waves.mean > 1) & ((waves.most - spans) * k_bytes >= LEAST_SAVED_BYTES)
-        most = np.where(streams, spans + constants.stream_drag * np.minimum(spans, 2), waves.most)
+        return spans, self.stream_k & (waves.mean > 1) & ((waves.most - spans) * k_bytes >= LEAST_SAVED_BYTES)
+
+    def _main_loops(self, waves: Waves, most: Values, constants: Constants) -> Values:
+        """How many whole main loops the launch lasts, if the cluster that ends last has the `most` tiles."""
         idle_gain = np.where(waves.mean > 1, constants.idle_tail_gain, constants.idle_sm_gain)
         lone_factor = np.where(self.ping_pong & (waves.mean <= 1), constants.lone_tile_factor, 1)
         kernel_factor = lone_factor * np.where(self.stream_k, constants.stream_factor, 1)
-        return streams, (most - idle_gain * (most - waves.mean)) * kernel_factor
+        return (most - idle_gain * (most - waves.mean)) * kernel_factor
+
+    def _starved_time(
+        self, waves: Waves, moved: Values, k_bytes: Size, main_loop: Values, constants: Constants
+    ) -> Values:
+        """How much longer stream-K's spans take for want of operands.
+
+        Their first and last pieces are in step along k. A whole tile between those is not, and so shares little in L2.
+        """
+        span = np.maximum(waves.mean - waves.most + 2, 1)
+        shared = moved * np.minimum(2 / waves.mean, 1)
+        own = self.sms * (waves.live_m / self.cluster_n + waves.live_n / self.cluster_m) * k_bytes
+        read = shared + constants.stream_reread * (span - 1) * own * _evicted(shared)
+        reading = read / (constants.memory_rate * constants.stream_bandwidth)
+        return _norm(constants.memory_norm, span * main_loop, reading) - span * main_loop
 
     def _mma_time(self, waves: Waves, constants: Constants) -> Values:
         """The tensor cores' time for a step: their arithmetic, unless reading shared memory takes longer."""
@@ -213,4 +249,9 @@ class Candidates:
         wide = np.minimum(self.sms * self.block_m * self.block_n / high, n)
         a_again = m * (n / wide - 1) * _evicted((high + wide) * k_bytes)
         b_again = n * (m / high - 1) * _evicted((high + n) * k_bytes)
-        return (m + n * b_factor + _REREAD_FACTOR * (a_again + b_again)) * k_bytes + m * n * self.out_bytes
+        written = m * n * self.out_bytes
+        if self.kind.grouping.is_batched:
+            written = written * (
+                1 + _RUN_BYTES / (self.block_n * self.out_bytes) + _CLUSTER_WRITES * (self.cluster - 1)
+            )
+        return (m + n * b_factor + _REREAD_FACTOR * (a_again + b_again)) * k_bytes + written

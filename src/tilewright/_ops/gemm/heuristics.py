@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright._ir.integers import cdiv, round_up
-from tilewright._kernels.gemm.config import TINY_M, Config, Tiling
+from tilewright._kernels.gemm.config import TINY_M, Config, Multicast, Tiling
 from tilewright._kernels.gemm.grouping import DENSE, Grouping
 from tilewright._ops.gemm.cost import RASTER_M, Candidates
 from tilewright._ops.route import H100_SMS, STREAM_BYTES
@@ -32,6 +32,11 @@ class Shape(NamedTuple):
     groups: int = 1
     expected_rows: int | None = None
     alignment: int = 1
+
+
+class Choice(NamedTuple):
+    tiling: Tiling
+    may_stream: bool = True  # a kernel with stream-K also serves row counts for which that would cost time
 
 
 class CacheHints(NamedTuple):
@@ -58,8 +63,8 @@ def batch_parts(count: int, m: int, n: int) -> int:
 def tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
     """The kinds that won on some shape, on an H100 or an H200."""
     # A cluster along m would double the overhang of a group's last tile.
-    along_m: Any = ("",) if grouping.restarts_tiles else ("", "b")
-    either: Any = (*along_m, "a")
+    along_m: tuple[Multicast, ...] = ("",) if grouping.restarts_tiles else ("", "b")
+    either: tuple[Multicast, ...] = (*along_m, "a")
     for block_n in (16, 24, 32, 48, 56, 64, 96, 128, 192, 256) if grouping.is_dense else (64, 96, 128, 192, 256):
         block_k = 128 if block_n <= 96 else 64
         yield Tiling(1, 64, block_n, block_k)
@@ -93,8 +98,8 @@ def tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
 
 def fp8_tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
     """The kinds that won on some shape on an H200."""
-    along_m: Any = ("",) if grouping.restarts_tiles else ("", "b")
-    either: Any = (*along_m, "a")
+    along_m: tuple[Multicast, ...] = ("",) if grouping.restarts_tiles else ("", "b")
+    either: tuple[Multicast, ...] = (*along_m, "a")
     # Where it also walks through groups, or compares two blocks' labels, the scales' loader would spill.
     can_stream = grouping.labels_rows or (grouping.is_dense and not grouping.sums_batches)
     # A lone consumer has nobody to hide its promotion behind, so its stages hold several runs of k.
@@ -122,6 +127,7 @@ def fp8_tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
 
 
 def _most_accumulator_registers(config: Config) -> int:
+    """What a consumer's share leaves, beside its addresses and its epilogue's values. With more, ptxas spills."""
     if config.is_scaled:  # scales by column take a register for every four columns
         most = 128 if config.tiling.consumers == 3 else 192
         return most - (config.scale_blocks * config.tiling.block_n // 4 if config.b_scales == "column" else 0)
@@ -151,7 +157,7 @@ def candidates(kind: Config, alignment: int, sms: int) -> Candidates:
 
 
 @lru_cache(maxsize=1024)
-def _shortlist(kind: Config, n: int, k: int, sms: int) -> Candidates:
+def shortlist(kind: Config, n: int, k: int, sms: int) -> Candidates:
     """The few configurations that together lose least, over all row counts, against the best for each."""
     legal = candidates(kind, 1, sms)
     times = legal.times(_ROW_COUNTS[:, None], n, k)
@@ -180,23 +186,26 @@ def modelled_size(grouping: Grouping, shape: Shape) -> tuple[float, int, int, in
     return round_up(m, TINY_M if m <= 256 else 64), shape.n, k, shape.groups
 
 
-def choose(kind: Config, shape: Shape, sms: int, is_capped: bool = False) -> Tiling:
+def choose(kind: Config, shape: Shape, sms: int, is_capped: bool = False) -> Choice:
     """If `is_capped`, the GPU has more than `sms` multiprocessors, so a launch must not have more blocks."""
     size = modelled_size(kind.grouping, shape)
-    config = _fastest(kind, size, shape.alignment, sms)
+    choice = _fastest(kind, size, shape.alignment, sms)
+    config = kind._replace(tiling=choice.tiling)
     if is_capped and config.tiling.cluster_split_k and clusters_needed(config, shape) * config.cluster > sms:
         legal = candidates(kind, 1, sms)
-        config = legal.configs[int(np.where(legal.cluster_split_k, np.inf, legal.times(*size)).argmin())]
-    return config.tiling
+        return Choice(legal.configs[int(np.where(legal.cluster_split_k, np.inf, legal.times(*size)).argmin())].tiling)
+    return choice
 
 
 @lru_cache(maxsize=4096)
-def _fastest(kind: Config, size: tuple[float, int, int, int], alignment: int, sms: int) -> Config:
+def _fastest(kind: Config, size: tuple[float, int, int, int], alignment: int, sms: int) -> Choice:
     _, n, k, _ = size
     is_weight_gradient = not kind.a_k_major or (kind.b_scales == "column" and kind.add == "in place")
     varies_in_m = kind.grouping is DENSE and not is_weight_gradient  # whose tokens are k
-    allowed = _shortlist(kind, n, k, sms) if varies_in_m else candidates(kind, alignment, sms)
-    return allowed.configs[int(allowed.times(*size).argmin())]
+    allowed = shortlist(kind, n, k, sms) if varies_in_m else candidates(kind, alignment, sms)
+    times, streams = allowed.estimate(*size)
+    best = int(times.argmin())
+    return Choice(allowed.configs[best].tiling, kind.grouping.is_ragged or bool(streams[best]))  # the GPU counts those
 
 
 def clusters_needed(config: Config, shape: Shape) -> int:

@@ -17,7 +17,7 @@ from tilewright._kernels.gemm.sm90_swap_ab_fp8 import swapped_fp8_gemm
 from tilewright._kernels.gemm.stream_k import FLAGS_PER_BLOCK, handover_shape
 from tilewright._ops import counters
 from tilewright._ops.gemm.call import Call, has_column_scales, whole_scales
-from tilewright._ops.gemm.heuristics import UNTILED, Shape, cache_hints, choose, clusters_needed, k_splits
+from tilewright._ops.gemm.heuristics import UNTILED, Choice, Shape, cache_hints, choose, clusters_needed, k_splits
 from tilewright._ops.plan import Plan
 from tilewright._runtime.kernel import Kernel, kernel_for
 from tilewright._runtime.tensors import VECTOR_BYTES, dtype_name, has_aligned_rows, has_whole_rows, padded_shape
@@ -64,7 +64,8 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
     shape = Shape(out.shape[-2], n, k, max(len(b), len(targets)), call.expected_rows, call.alignment)
     if grouping.sums_batches:
         shape = shape._replace(k=k * cdiv(len(b), len(targets)), groups=len(targets))
-    config = kind._replace(tiling=tiling or choose(kind, shape, plan.sms, is_capped=plan.options.sm_limit > 0))
+    choice = Choice(tiling) if tiling else choose(kind, shape, plan.sms, is_capped=plan.options.sm_limit > 0)
+    config = kind._replace(tiling=choice.tiling)
     optional = {name: tensor for name, tensor in {"add": add, "groups": groups}.items() if tensor is not None}
     blocks = _blocks(plan, config, shape)
     plan.launch(
@@ -77,7 +78,7 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
         **cache_hints(config, shape, plan.sms)._asdict(),
         **optional,
         **scales,
-        **_stream_arguments(plan, config, shape, blocks),
+        **_stream_arguments(plan, config, shape, blocks, choice.may_stream),
     )
     if target is not out:
         plan.copy(target[..., :n], out)
@@ -133,10 +134,13 @@ def _blocks(plan: Plan, config: Config, shape: Shape) -> int:
     return clusters * config.cluster if config.tiling.cluster_split_k else persistent_blocks(plan, config, clusters)
 
 
-def _stream_arguments(plan: Plan, config: Config, shape: Shape, blocks: int) -> dict[str, Tensor | None]:
+def _stream_arguments(
+    plan: Plan, config: Config, shape: Shape, blocks: int, may_stream: bool
+) -> dict[str, Tensor | None]:
     if not config.tiling.stream_k:
         return {}
-    if clusters_needed(config, shape) * config.cluster <= blocks or blocks * FLAGS_PER_BLOCK > counters.COUNT:
+    is_one_wave = clusters_needed(config, shape) * config.cluster <= blocks
+    if not may_stream or is_one_wave or blocks * FLAGS_PER_BLOCK > counters.COUNT:
         return {"sums": None, "flags": None}
     return {"sums": plan.scratch((blocks, *handover_shape(config)), torch.float32), "flags": plan.counters()}
 

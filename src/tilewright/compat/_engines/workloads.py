@@ -41,7 +41,7 @@ def linear(n: int, k: int, dtype: torch.dtype, bias: bool = False, fp8: bool = F
     (kernel,) = warmup.kernels_for([lambda: tw.matmul(x, weight.T, add=add, out_dtype=dtype, **scales)])
     assert kernel._recipe is not None
     kind = kernel._recipe[1]._replace(tiling=heuristics.UNTILED)
-    collect([gemm_kernel(config) for config in heuristics._shortlist(kind, n, k, _sms()).configs])
+    collect([gemm_kernel(config) for config in heuristics.shortlist(kind, n, k, _sms()).configs])
 
 
 def packed_prompts(h: int, d: int, d_v: int, dtype: torch.dtype, batch_invariant: bool) -> None:
