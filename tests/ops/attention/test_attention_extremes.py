@@ -27,6 +27,15 @@ def test_scores_that_rise_or_fall_along_the_keys(device, dtype, slope):
     check_attention(q.to(dtype), k.to(dtype), v.to(dtype))
 
 
+@pytest.mark.parametrize("size", [80, slow(128)])
+def test_a_rows_bits_stay_when_its_neighbours_rescale(device, size):
+    q, k, v = (randn(1, n, 4, size, device=device) for n in (128, 512, 512))
+    k[..., 0] = torch.linspace(8, 0, 512, device=device)[:, None]
+    calm = check_attention(q, k, v)
+    q[:, 1::2, :, 0] = 200  # these rows' scores soar from block to block
+    assert torch.equal(check_attention(q, k, v)[:, ::2], calm[:, ::2])
+
+
 def test_a_masked_key_has_no_weight_however_large_its_value(device):
     q, k, v = randn(3, 1, 400, 1, 64, device=device)
     expected = tw.attention(q, k, v, window=(150, 0))

@@ -26,6 +26,7 @@ class Config:
     q_stages: int = 1
     out_stages: int = 0  # panels of shared memory for each consumer, on the output's way
     q_in_regs: bool = False  # spares shared memory's bandwidth
+    early_columns: int = 0  # of a block's scores, which are exponentiated while the last block's P V runs
     cluster: int = 1  # with 2, each block takes `head_dim` and `head_dim_v` columns of a wide head
     pack_gqa: bool = False  # a tile's rows are the query heads that share a key head, token after token
     split_kv: bool = False  # blocks may share a tile's keys, and combine them. With `pack_gqa` a second kernel does.
@@ -74,6 +75,7 @@ class Config:
     def registers(self) -> Registers:
         """Two consumers leave the producer what they can spare, and three take nearly all there is."""
         held = (self.head_dim_v + self.block_n) // 2 + (self.head_dim // 4 if self.q_in_regs else 0)
+        held += self.early_columns // 4
         if self.consumers == 3:
             return Registers.split(3, 152 if self.pack_gqa else 160)  # a batch's scheduler needs more than 32
         return Registers.split(2, 232 if held > (160 if self.pack_gqa else 128) else 224)

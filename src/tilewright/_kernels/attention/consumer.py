@@ -23,7 +23,7 @@ class Tile:
         self.walk = None if arguments.scoring.lists is None else KeyWalk(arguments.scoring.lists, work, config.tile)
         self.scores = TileScores(arguments.scoring, arguments.sequences.window, self.rows, config.block_n, self.walk)
         self.softmax = OnlineSoftmax(self.scores.softmax_scale, WARPGROUP_M, config.dtype)
-        self.softmax.begin()
+        self.softmax.begin(config.early_columns)
         self.highest, self.lowest = T.uniform(work.highest_key), T.uniform(work.lowest_key)
         self.next_stop = T.alloc_var(T.int32, self.highest)  # blocks above this key need no mask and no promotion
         self.acc_o_is_empty = T.alloc_var(T.bool, True)
@@ -162,6 +162,8 @@ class Consumer:
                 softmax.find_max(self.acc_s)
             softmax.rescale(self.acc_s, self.acc_o)
             softmax.exponentiate(self.acc_s, self.p, keeps)  # on both sides, so that the rescaling fills its gaps
+        elif self.config.early_columns:
+            softmax.exponentiate_rest(self.acc_s, self.p)
         else:
             softmax.exponentiate(self.acc_s, self.p, keeps)
 

@@ -1,6 +1,5 @@
 """What turns q . k into a score: the scale, the functions that a kernel may take, and the masks."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import tilewright.language as T
@@ -11,6 +10,7 @@ from tilewright._kernels.attention.seqlen import Rows
 from tilewright._kernels.attention.traced import Traced
 from tilewright._kernels.attention.window import LocalWindow
 from tilewright._kernels.common.parameters import FLOAT, table
+from tilewright._kernels.common.softmax import Keeps
 
 FOLDABLE_SCALES = 1e-30, 1e30  # what the softmax can take into its exponent
 
@@ -141,7 +141,7 @@ class TileScores:
         self.window.apply(acc_s, first_key)
 
     @T.macro
-    def dropout(self, key: T.Expr) -> Callable[[T.Expr, T.Expr], T.Expr] | None:
+    def dropout(self, key: T.Expr) -> Keeps | None:
         """Says which of a block's weights are kept. Its tiles have one head, and start at multiples of 16."""
         if self.stream is None:
             return None

@@ -31,6 +31,7 @@ class PingPongConsumer(Consumer):
     @T.macro
     def attend(self, tile: Tile) -> T.Bool:
         key = T.alloc_var(T.int32, tile.highest)
+        holds_turn = self.config.consumers == 3  # until P V ends, or all three would want exponentials at once
         while True:
             self.softmax(tile, key)  # P = exp(S - row_max)
             if key == tile.lowest:
@@ -39,16 +40,22 @@ class PingPongConsumer(Consumer):
             key -= self.config.block_n
             tile.go_to(key)
             self.k_stage = self.k_state.consumer_wait()
-            with self.ping_pong.turn(self.index, tile.takes_turns):
-                self.start_qk()  # S = Q K, for the next block
-                v_stage = self.v_state.consumer_wait()
-                self.start_pv(tile, v_stage)  # O += P V
+            self.ping_pong.wait(self.index, tile.takes_turns)
+            self.start_qk()  # S = Q K, for the next block
+            v_stage = self.v_state.consumer_wait()
+            self.start_pv(tile, v_stage)  # O += P V
+            if not holds_turn:
+                self.ping_pong.pass_on(self.index, tile.takes_turns)
             T.wait_wgmma(1)
             self.keys.release(self.k_stage)
             self.release_queries(tile, key)
             tile.softmax.glance(self.acc_s)  # while P V runs
+            if self.config.early_columns:
+                tile.softmax.exponentiate_early(self.acc_s)
             self.block.scheduling_barrier.cross()
             T.wait_wgmma(0)
+            if holds_turn:
+                self.ping_pong.pass_on(self.index, tile.takes_turns)
             self.values.release(v_stage)
 
         has_next = self.last_turn(tile)

@@ -15,6 +15,8 @@ FUSABLE = 1024.0
 # e4m3 ends at 448 and has few values below 1. bfloat16 is bounded only so that the float32 sums have room.
 _RANGES = {"float8_e4m3fn": (6, math.log2(7)), "float16": (0, 15.0), "bfloat16": (0, 32.0)}
 
+Keeps = Callable[[T.Expr, T.Expr], T.Expr]  # whether dropout keeps the weight of a row and a column
+
 
 class Partial(NamedTuple):
     """A finalized softmax over some of the keys."""
@@ -34,7 +36,7 @@ class OnlineSoftmax:
     @T.macro
     def __init__(self, scale: T.Float, rows: int, dtype: str) -> None:
         """`scale` must be positive. `dtype` is that of P; an 8-bit P has its keys in the order of `T.row_in_slot`."""
-        self.rows, self.scale, self.is_fp8 = rows, scale, T.dtype(dtype).bits == 8
+        self.rows, self.scale, self.dtype, self.is_fp8 = rows, scale, dtype, T.dtype(dtype).bits == 8
         self.bias, self.slack = _RANGES[dtype]
         self.scale_log2 = scale * LOG2_E
         self.row_max = T.alloc_fragment(rows, T.float32)
@@ -46,13 +48,18 @@ class OnlineSoftmax:
         T.clear(self.row_sum)
 
     @T.macro
-    def begin(self) -> None:
+    def begin(self, early_columns: int = 0) -> None:
         """Before the first block of scores."""
         self.offset, self.block_max = T.alloc_fragment(self.rows, T.float32), T.alloc_fragment(self.rows, T.float32)
         T.clear(self.offset)
         T.clear(self.block_max)
         self.top_power = T.alloc_var(T.float32)  # of 2, in this thread's largest weight as things stand
         self.needs_true_max = T.alloc_var(T.bool, True)  # the same in a whole warp
+        if early_columns:
+            self.early_p = T.alloc_fragment((self.rows, early_columns), self.dtype)
+            self.early_sum = T.alloc_fragment(self.rows, T.float32)
+            T.clear(self.early_p)
+            T.clear(self.early_sum)
 
     @T.macro
     def glance(self, acc_s: T.RegisterTile) -> None:
@@ -112,17 +119,35 @@ class OnlineSoftmax:
                 acc_s[i, j] -= subtracted[i]
 
     @T.macro
-    def exponentiate(
-        self, acc_s: T.RegisterTile, p: T.RegisterTile, keeps: Callable[[T.Expr, T.Expr], T.Expr] | None = None
+    def exponentiate(self, acc_s: T.RegisterTile, p: T.RegisterTile, keeps: Keeps | None = None) -> None:
+        """A weight that dropout does not keep still counts in the sum."""
+        self._weigh(acc_s, 0, p, self.row_sum, keeps)
+
+    @T.macro
+    def exponentiate_early(self, acc_s: T.RegisterTile) -> None:
+        """The first columns, in the hope that nothing must be rescaled. Like a glance, it changes no state."""
+        T.copy(self.row_sum, self.early_sum)
+        self._weigh(acc_s[:, : self.early_p.shape[1]], 0, self.early_p, self.early_sum)
+
+    @T.macro
+    def exponentiate_rest(self, acc_s: T.RegisterTile, p: T.RegisterTile) -> None:
+        """If that hope was right. The bits are those of `exponentiate`."""
+        T.copy(self.early_sum, self.row_sum)
+        T.copy(self.early_p, p[:, : self.early_p.shape[1]])
+        self._weigh(acc_s, self.early_p.shape[1], p, self.row_sum)
+
+    @T.macro
+    def _weigh(
+        self, acc_s: T.Tile, first: int, p: T.RegisterTile, row_sum: T.RegisterTile, keeps: Keeps | None = None
     ) -> None:
-        """Dropout's `keeps` takes a row and a column. A weight that it drops still counts in the sum."""
-        powers = T.alloc_fragment(acc_s.shape, T.float32)
-        for i, j in T.Parallel(*acc_s.shape):
-            powers[i, j] = T.exp2(T.fma(acc_s[i, j], self.scale_log2, self.offset[i]))
-        T.reduce_sum(powers, self.row_sum, clear=False, partial=True)
-        for i, slot in T.Parallel(*p.shape):
+        """The columns from `first` on."""
+        powers = T.alloc_fragment((self.rows, acc_s.shape[1] - first), T.float32)
+        for i, j in T.Parallel(*powers.shape):
+            powers[i, j] = T.exp2(T.fma(acc_s[i, first + j], self.scale_log2, self.offset[i]))
+        T.reduce_sum(powers, row_sum, clear=False, partial=True)
+        for i, slot in T.Parallel(*powers.shape):
             power = powers[i, T.row_in_slot(slot) if self.is_fp8 else slot]
-            p[i, slot] = power if keeps is None or keeps(i, slot) else 0.0
+            p[i, first + slot] = power if keeps is None or keeps(i, first + slot) else 0.0
 
     def _lag(self, i: T.Int, score: T.Expr) -> T.Expr:
         return T.rounded_mul(score - self.row_max[i], self.scale_log2)

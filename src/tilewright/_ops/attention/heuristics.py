@@ -179,7 +179,7 @@ def batch_config(shape: Shape) -> Config:
     q_in_regs = consumers == 2 and shape.widest <= 128 and shape.is_lean
     config = _config(shape, consumers, block_n, "all")
     config = replace(config, kv_stages=kv_stages, pack_gqa=True, q_in_regs=q_in_regs)
-    return _with_stages(_with_promotion(config, shape))
+    return _with_stages(_with_promotion(_with_early_columns(config, shape), shape))
 
 
 def tiles_config(shape: Shape, sms: int) -> Config:
@@ -201,7 +201,7 @@ def tiles_config(shape: Shape, sms: int) -> Config:
         block_n = min(block_n, 96)
     q_in_regs = shape.is_lean and shape.widest <= (40 if consumers == 3 else 128)
     config = replace(_config(shape, consumers, block_n, tables), q_in_regs=q_in_regs)
-    return _with_stages(_with_promotion(config, shape))
+    return _with_stages(_with_promotion(_with_early_columns(config, shape), shape))
 
 
 def _most_keys(shape: Shape, is_tight: bool) -> int:
@@ -223,6 +223,14 @@ def _consumers(shape: Shape, most: int, workers: int) -> int:
         return (waves if is_shared else math.ceil(waves)) * _TILE_TIMES[consumers]
 
     return min(range(2 if shape.k_length > FEW_KEYS else 1, most + 1), key=time)
+
+
+def _with_early_columns(config: Config, shape: Shape) -> Config:
+    """As many as take the time of P V. They pay where two consumers would else leave the tensor cores idle."""
+    changes_every_block = not shape.is_lean or shape.functions.score_mods
+    if config.consumers != 2 or shape.widest > 128 or config.converts_kv or changes_every_block:
+        return config
+    return replace(config, early_columns=min(config.head_dim_v, config.block_n) // 32 * 16)
 
 
 def _with_promotion(config: Config, shape: Shape) -> Config:
