@@ -78,6 +78,11 @@ def test_flags_run_on_our_kernels_and_pass(fmha, flags):
     assert "Checks........: SUCCESS" in ended.out
 
 
+@pytest.mark.parametrize("scale", [0.25, slow(-0.3)])
+def test_int8_on_scores_whose_maximum_differs_much_among_blocks(fmha, scale):
+    assert fmha(f"-int8 -b 1 -h 1 -s 400 -s-q 128 -pad-s -range-q 40 -range-k 40 -scale-bmm1 {scale}").status == 0
+
+
 @pytest.mark.parametrize("flags", ["-fp16", "-int8 -pad-s"])
 def test_cross_attention(fmha, flags):
     assert fmha(f"-b 2 -h 1 -s-q 100 {flags}", "fmhca").status == 0

@@ -28,7 +28,7 @@ ARITIES = {
         ["fast_exp2", "fast_log2", "fast_rcp", "fast_tanh", "float_bits", *(f"to_{name}" for name in NARROW)], 1
     )
     | dict.fromkeys(["rounded_mul", "rounded_add", *(f"pack_{name}" for name in NARROW)], 2)
-    | {"truncate_to_float16": 1},
+    | {"truncate_to_float16": 1, "saturate_int8": 1, "saturate_int8x4": 4},
     "float64": FLOATS | {"rounded_mul64": 2, "rounded_add64": 2},
     "int32": INTEGERS | {"uniform": 1, "within": 3},
     "int64": INTEGERS | {"opaque": 1},
@@ -41,16 +41,18 @@ ARITIES = {
 def arguments(name, dtype, rng):
     kind = T.dtype(dtype).numpy
     if dtype in (*NARROW, "uint32"):
-        return rng.integers(0, 256, (3, COUNT * kind.itemsize), np.uint8).view(kind)
+        return rng.integers(0, 256, (4, COUNT * kind.itemsize), np.uint8).view(kind)
     if dtype == "bool":
-        return rng.integers(0, 2, (3, COUNT)).astype(kind)
+        return rng.integers(0, 2, (4, COUNT)).astype(kind)
     if "int" in dtype:
-        values = rng.integers(1, 40, (3, COUNT)) * rng.choice([-1, 1], (3, COUNT))
+        values = rng.integers(1, 40, (4, COUNT)) * rng.choice([-1, 1], (4, COUNT))
         values[1] = values[1] % 20 if name in ("shl", "shr") else values[1]
         return (values[:, :1].repeat(COUNT, 1) if name == "uniform" else values).astype(kind)
     if name.startswith(("to_", "pack_", "truncate_")):
-        return (rng.standard_normal((3, COUNT)) * 10.0 ** rng.integers(-9, 7, (3, COUNT))).astype(kind)
-    values = rng.uniform(-2, 2, (3, COUNT)).astype(kind)
+        return (rng.standard_normal((4, COUNT)) * 10.0 ** rng.integers(-9, 7, (4, COUNT))).astype(kind)
+    if name.startswith("saturate_"):
+        return rng.choice([*np.arange(-140, 140, 0.25), np.nan, np.inf, -1e30], (4, COUNT)).astype(kind)
+    values = rng.uniform(-2, 2, (4, COUNT)).astype(kind)
     values[1, :8], values[0, 8:12] = values[0, :8], [0.5, 1.5, -0.5, np.nan]
     return values
 
@@ -65,7 +67,7 @@ def test_operators(device, dtype):
     arities, rng = ARITIES[dtype], np.random.default_rng(0)
 
     @T.prim_func
-    def kernel(x: T.Tensor((len(arities), 3, COUNT), dtype), out: T.Tensor((len(arities), COUNT), "float64")):
+    def kernel(x: T.Tensor((len(arities), 4, COUNT), dtype), out: T.Tensor((len(arities), COUNT), "float64")):
         with T.Kernel(COUNT // 128) as block:
             i = block * 128 + T.get_thread_binding()
             for row, (name, arity) in enumerate(arities.items()):

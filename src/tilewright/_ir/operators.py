@@ -85,6 +85,14 @@ def _packed(dtype: DType, low: Any, high: Any) -> Any:
     return low | high << dtype.bits
 
 
+def _saturated(x: Any) -> Any:
+    return np.rint(np.clip(np.nan_to_num(x), -128, 127)).astype(np.int8)
+
+
+def _saturated_word(*values: Any) -> Any:
+    return np.uint32(sum(np.uint32(_saturated(x).view(np.uint8)) << 8 * place for place, x in enumerate(values)))
+
+
 def _picked_bytes(low: Any, high: Any, selector: Any) -> Any:
     both = np.uint64(high) << np.uint64(32) | low
     return np.uint32(sum((both >> 8 * (selector >> 4 * place & 7) & 255) << 8 * place for place in range(4)))
@@ -221,6 +229,19 @@ OPERATORS: dict[str, Operator] = {
     "rounded_add": Operator(np.add, ptx="add.rn.f32 $2, $0, $1;"),
     "rounded_add64": Operator(np.add, "__dadd_rn({0}, {1})"),
     "truncate_to_float16": Operator(_truncated_to_float16, ptx="cvt.rz.f16.f32 $1, $0;", result=dtypes.float16),
+    # ptxas fuses each `cvt.pack` with the conversions before it, which then stay off the special function unit.
+    "saturate_int8": Operator(
+        _saturated,
+        ptx="{.reg .s32 a, b; cvt.rni.s32.f32 a, $0; cvt.rni.s32.f32 b, $0; "
+        "cvt.pack.sat.s8.s32.b32 a, b, a, 0; cvt.u16.u32 $1, a;}",
+        result=dtypes.int8,
+    ),
+    "saturate_int8x4": Operator(
+        _saturated_word,
+        ptx="{.reg .s32 a, b, c, d; cvt.rni.s32.f32 a, $0; cvt.rni.s32.f32 b, $1; cvt.rni.s32.f32 c, $2; "
+        "cvt.rni.s32.f32 d, $3; cvt.pack.sat.s8.s32.b32 c, d, c, 0; cvt.pack.sat.s8.s32.b32 $4, b, a, c;}",
+        result=dtypes.uint32,
+    ),
     # The same value, which ptxas now knows to be uniform over the warp and may keep in a uniform register.
     "uniform": Operator(lambda x: x, "__shfl_sync(~0u, {0}, 0)"),
     "float_bits": Operator(lambda x: np.asarray(x).view(np.int32)[()], ptx="mov.b32 $1, $0;", result=dtypes.int32),

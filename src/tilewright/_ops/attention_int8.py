@@ -76,6 +76,7 @@ class Int8Attention:
             interleaved=interleaved,
             softcap=softcap is not None,
             alibi=alibi_slopes is not None,
+            keeps_order=alibi_slopes is None and scale > 0,
             folds_scale=is_plain and scale in _EXACT_SCALES,
         )
         m_blocks = batch * cdiv(tokens, config.block_m) if q_starts is None else tokens // config.block_m + batch

@@ -107,6 +107,7 @@ from tilewright.language._math import (
     rint,
     rounded_mul,
     rsqrt,
+    saturate_int8,
     shift_left,
     shift_right,
     sigmoid,

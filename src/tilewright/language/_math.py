@@ -40,6 +40,11 @@ def rounded_mul(*values: Any) -> Expr:
     return float_function("rounded_mul64" if is_double else "rounded_mul")(*values)
 
 
+def saturate_int8(x: Any) -> Expr:
+    """The nearest int8, with ties to even. A NaN gives 0."""
+    return float_function("saturate_int8")(arith.cast(x, float32))
+
+
 def exp2(x: Any) -> Expr:
     """One instruction in float32, which flushes results below 2**-126 to zero."""
     return float_function("exp2" if arith.lift(x).dtype is float64 else "fast_exp2")(x)

@@ -10,7 +10,7 @@ from tilewright._compiler.layout.vectorize import CopyAtom, choose_atom, vector_
 from tilewright._compiler.lowering.scalars import Scalars
 from tilewright._ir import arith, builder, linear
 from tilewright._ir.buffers import Load, Scope
-from tilewright._ir.dtypes import float32, int32, int64, uint32
+from tilewright._ir.dtypes import float32, int8, int32, int64, uint32
 from tilewright._ir.expr import Expr, Op, Var, constant, expand, substitute
 from tilewright._ir.expr import walk as walk_expr
 from tilewright._ir.instructions.memory import AcquireLoad, AsyncCopy, AsyncStoreWords, Atomic
@@ -243,7 +243,7 @@ class LoopBody(Scalars):
         if isinstance(store.value, Load) and element_key(store.value) in self.staged:
             values, words = None, self.staged[element_key(store.value)]
         elif words.packing > 1:
-            narrows = isinstance(store.value, Op) and store.value.op == f"to_{dtype}"
+            narrows = isinstance(store.value, Op) and store.value.op in (f"to_{dtype}", f"saturate_{dtype}")
             values = Registers(f"{store.buffer.name}_wide", float32 if narrows else uint32, self.count)
         self.deferred[store] = Deferred(store, atom, values, words)
 
@@ -311,6 +311,8 @@ def _base_and_offset(address: Expr, step: Expr) -> Expr:
 
 def _packed(values: Registers, words: Registers, word: Expr) -> Expr:
     parts: list[Expr] = [Read(values, word * words.packing + part, values.dtype) for part in range(words.packing)]
+    if values.dtype is float32 and words.dtype is int8:
+        return arith.call("saturate_int8x4", *parts)
     if values.dtype is float32:
         parts = [arith.call(f"pack_{words.dtype}", *parts[low : low + 2]) for low in range(0, len(parts), 2)]
     result = arith.cast(parts[0], uint32)

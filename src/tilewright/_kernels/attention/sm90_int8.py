@@ -1,8 +1,9 @@
 """The int8 attention kernel. It shares the float kernel's scheduler and masks.
 
 Weights are rounded to int8 after they are normalized, so a tile walks its keys twice: first for each row's maximum
-and sum, then for the weights and their product with the values. Both walks are bound by the exponentials. So a block
-has up to four consumers, and some compute those while others wait for a GEMM.
+and sum, then for the weights and their product with the values. The second walk goes backwards, and starts from the
+exponentials that the first has left in registers. Both are bound by the exponentials. So a block has up to four
+consumers, and some compute those while others wait for a GEMM.
 """
 
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.int8_softmax import ROUNDER, ExactSoftmax
+from tilewright._kernels.attention.int8_softmax import ExactSoftmax, weigh
 from tilewright._kernels.attention.mask import WindowMask
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Rows, Sequences, TileShape
 from tilewright._kernels.attention.tile_scheduler import Division, TileScheduler
@@ -39,6 +40,7 @@ class Config:
     interleaved: bool = False
     softcap: bool = False
     alibi: bool = False
+    keeps_order: bool = False  # of two products in a row, the larger never has the smaller score
     folds_scale: bool = False  # a product times the scale needs no rounding, so the scale can wait for the exponent
 
     @property
@@ -129,6 +131,11 @@ class Operands:
     def walk(self, work: Work) -> Iterable[T.Expr]:
         return T.serial(T.uniform(work.lowest_key), T.uniform(work.highest_key) + 1, self.config.block_n, unroll=False)
 
+    def walk_back(self, work: Work) -> Iterable[T.Expr]:
+        """All but the highest block."""
+        step = self.config.block_n
+        return T.serial(T.uniform(work.highest_key) - step, T.uniform(work.lowest_key) - 1, -step, unroll=False)
+
     @T.macro
     def load(self, queue: WorkQueue) -> None:
         q_state, k_state, v_state = self.queries.state(), self.keys.state(), self.values.state()
@@ -136,9 +143,11 @@ class Operands:
             self._load_tile(self.q, self.queries, q_state, work.q_batch, work.q_start + work.first_row, work.head)
             for key in self.walk(work):
                 self._load_tile(self.k, self.keys, k_state, work.k_batch, work.k_start + key, work.kv_head)
-            for key in self.walk(work):
-                self._load_tile(self.v, self.values, v_state, work.k_batch, work.k_start + key, work.kv_head)
+            last = work.k_start + work.highest_key
+            self._load_tile(self.v, self.values, v_state, work.k_batch, last, work.kv_head)
+            for key in self.walk_back(work):
                 self._load_tile(self.k, self.keys, k_state, work.k_batch, work.k_start + key, work.kv_head)
+                self._load_tile(self.v, self.values, v_state, work.k_batch, work.k_start + key, work.kv_head)
 
     @T.macro
     def _load_tile(
@@ -168,21 +177,21 @@ class Scoring(NamedTuple):
     slope: T.Expr | None
 
     @T.macro
-    def scores(self, acc_s: T.RegisterTile, first_key: T.Expr, mask: WindowMask) -> T.RegisterTile:
-        scores = T.alloc_fragment(acc_s.shape, T.float32)
+    def score(self, product: T.Expr, distance: T.Int) -> T.Expr:
+        score = T.float32(product)
+        if self.scale is not None:
+            score = T.rounded_mul(score, self.scale)
+        if self.softcap is not None:
+            score = T.rounded_mul(self.softcap, T.tanh(score / self.softcap))
+        if self.slope is not None:
+            score = score - T.rounded_mul(self.slope, T.float32(T.abs(distance)))
+        return score
+
+    @T.macro
+    def apply(self, acc_s: T.RegisterTile, first_key: T.Expr, scores: T.RegisterTile) -> None:
         first_position = self.rows.position(0) - first_key
         for i, j in T.Parallel(*acc_s.shape):
-            score = T.float32(acc_s[i, j])
-            if self.scale is not None:
-                score = T.rounded_mul(score, self.scale)
-            if self.softcap is not None:
-                score = T.rounded_mul(self.softcap, T.tanh(score / self.softcap))
-            if self.slope is not None:
-                score = score - T.rounded_mul(self.slope, T.float32(T.abs(first_position + i - j)))
-            scores[i, j] = score
-        if mask.is_needed(first_key):
-            mask.apply(scores, first_key)
-        return scores
+            scores[i, j] = self.score(acc_s[i, j], first_position + i - j)
 
 
 class Consumer:
@@ -199,53 +208,79 @@ class Consumer:
         """The sums of weighted values."""
         stage, top = self.q_state.consumer_wait(), self.index * WARPGROUP_M
         q = self.operands.queries.tiles[stage, top : top + WARPGROUP_M, :]
-        self._observe(work, q, scoring, softmax)
-        softmax.finalize()
-        acc_o = self._weigh(work, q, scoring, softmax)
-        self.operands.queries.pipeline.consumer_release(stage)
+        powers = self._observe(work, q, scoring, softmax)
+        acc_o = self._weigh(work, q, scoring, softmax, powers)
+        self.operands.queries.release(stage)
         return acc_o
 
     @T.macro
-    def _observe(self, work: Work, q: T.Region, scoring: Scoring, softmax: ExactSoftmax) -> None:
+    def _observe(self, work: Work, q: T.Region, scoring: Scoring, softmax: ExactSoftmax) -> T.RegisterTile:
+        """Returns the last block's powers."""
         keys, acc_s = self.operands.keys, T.alloc_fragment((WARPGROUP_M, self.config.block_n), T.int32)
+        scores, block_max = T.alloc_fragment(acc_s.shape, T.float32), T.alloc_fragment(WARPGROUP_M, T.float32)
+        largest = T.alloc_fragment(WARPGROUP_M, T.int32)
         mask = WindowMask(self.window, scoring.rows, self.config.block_n)
         T.clear(acc_s)
         for key in self.operands.walk(work):
             stage = self.k_state.consumer_wait()
             T.wgmma_gemm(q, keys.tiles[stage], acc_s, transpose_B=True, clear_accum=True)
             T.wait_wgmma(0)
-            keys.pipeline.consumer_release(stage)
-            softmax.observe(scoring.scores(acc_s, key, mask))
+            keys.release(stage)
+            if self.config.keeps_order and not mask.is_needed(key):
+                T.reduce_max(acc_s, largest, partial=True)  # an integer maximum takes three operands at once
+                for i in T.Parallel(WARPGROUP_M):
+                    block_max[i] = scoring.score(largest[i], 0)
+                scoring.apply(acc_s, key, scores)
+                softmax.observe(scores, block_max)
+            else:
+                scoring.apply(acc_s, key, scores)
+                mask.apply(scores, key)
+                T.reduce_max(scores, block_max, partial=True)
+                softmax.observe(scores, block_max)
+        return scores
 
     @T.macro
-    def _weigh(self, work: Work, q: T.Region, scoring: Scoring, softmax: ExactSoftmax) -> T.RegisterTile:
+    def _weigh(
+        self, work: Work, q: T.Region, scoring: Scoring, softmax: ExactSoftmax, powers: T.RegisterTile
+    ) -> T.RegisterTile:
         """Beside the output there are registers for only half of a block's scores."""
         half, keys, values = self.config.block_n // 2, self.operands.keys, self.operands.transposed
         acc_s, p = T.alloc_fragment((WARPGROUP_M, half), T.int32), T.alloc_fragment((WARPGROUP_M, half), T.int8)
+        scores, last_p = T.alloc_fragment(acc_s.shape, T.float32), T.alloc_fragment(powers.shape, T.int8)
         acc_o = T.alloc_fragment((WARPGROUP_M, self.config.head_dim_v), T.int32)
-        mask = WindowMask(self.window, scoring.rows, half)
-        T.clear(acc_s)
+        weigh(powers, softmax.finalize(), last_p)
         T.clear(acc_o)
-        for key in self.operands.walk(work):
-            k_stage, v_stage = self.k_state.consumer_wait(), self.v_state.consumer_wait()
+        v_stage = T.alloc_var(T.int32, self.v_state.consumer_wait())
+        T.wgmma_gemm(last_p, values.tiles[v_stage], acc_o, transpose_B=True, clear_accum=True)
+        mask = WindowMask(self.window, scoring.rows, half)
+        T.wait_wgmma(0)
+        values.release(v_stage)
+        T.clear(acc_s)
+        for key in self.operands.walk_back(work):
+            k_stage = self.k_state.consumer_wait()
             for first in 0, half:
                 part = slice(first, first + half)
                 T.wgmma_gemm(q, keys.tiles[k_stage, part, :], acc_s, transpose_B=True, clear_accum=True)
                 T.wait_wgmma(0)
                 if first:
-                    keys.pipeline.consumer_release(k_stage)
-                softmax.weigh(scoring.scores(acc_s, key + first, mask), p)
+                    keys.release(k_stage)
+                scoring.apply(acc_s, key + first, scores)
+                if mask.is_needed(key + first):
+                    mask.apply(scores, key + first)
+                softmax.exponentiate(scores)
+                weigh(scores, softmax.factor, p)
+                if not first:
+                    v_stage = self.v_state.consumer_wait()
                 T.wgmma_gemm(p, values.tiles[v_stage, :, part], acc_o, transpose_B=True)
             T.wait_wgmma(0)
-            values.pipeline.consumer_release(v_stage)
+            values.release(v_stage)
         return acc_o
 
     @T.macro
     def store(self, work: Work, acc_o: T.RegisterTile, scale: T.Expr, epilogue: Epilogue, out: T.GlobalTensor) -> None:
-        rounded = T.alloc_fragment(acc_o.shape, T.int32)  # the copy to int8 keeps their low bytes
+        rounded = T.alloc_fragment(acc_o.shape, T.int32)  # int8 would be packed, only to be unpacked
         for i, j in T.Parallel(*acc_o.shape):
-            scaled = T.clamp(T.rounded_mul(T.float32(acc_o[i, j]), scale), -128.0, 127.0)
-            rounded[i, j] = T.reinterpret(scaled + ROUNDER, T.int32)
+            rounded[i, j] = T.saturate_int8(T.float32(acc_o[i, j]) * scale)
         own = T.bounded(out, 1, work.q_start + work.q_span)
         token = work.q_start + work.first_row + self.index * WARPGROUP_M
         for group, columns in enumerate(self.config.groups(self.config.head_dim_v)):
