@@ -1,11 +1,14 @@
 """Inputs at the edges: huge and moving scores, long and many sequences, and tables that hold anything."""
 
+from unittest import mock
+
 import pytest
 import torch
 from attention_oracle import E4M3, assert_accurate, check_attention, ints, randn
 from sampling import slow
 
 import tilewright as tw
+from tilewright._ops.attention import division
 from tilewright._runtime.kernel import collecting
 from tilewright.compat.flash_attn import flash_attn_varlen_func
 
@@ -50,6 +53,19 @@ def test_a_masked_key_has_no_weight_however_large_its_value(device):
 def test_few_tiles_share_their_keys_and_repeat_their_bits(device, queries, heads, size):
     q, (k, v) = randn(1, queries, heads, size, device=device), randn(2, 1, 1500, 1, size, device=device)
     assert torch.equal(check_attention(q, k, v), tw.attention(q, k, v))
+
+
+def test_a_few_long_causal_tiles_are_cut_into_more_shares_than_there_are_blocks():
+    q, (k, v) = randn(1, 384, 1, 32), randn(2, 1, 600, 1, 32)
+    with tw.simulate(sms=4), mock.patch.object(division, "_shares", return_value=9):
+        assert torch.equal(check_attention(q, k, v, causal=True), tw.attention(q, k, v, causal=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "heads"), [(16384, 1), (8100, 2), (8192, 1), (4096, 4)])
+def test_few_long_causal_heads(length, heads):
+    q, k, v = randn(3, 1, length, heads, 128, device=CUDA)
+    assert torch.equal(check_attention(q, k, v, causal=True), tw.attention(q, k, v, causal=True))
 
 
 @pytest.mark.parametrize(("queries", "size", "sms"), [(2, 32, 1), (70, 32, 1), slow(2, 144, 2)])

@@ -87,6 +87,15 @@ def _shares(shape: Shape, config: Config, tiles: int, workers: int) -> int:
         overhead = 160 * (1 if is_aligned else 3) + 64 * splits
         return int(cdiv(steps * tail, shares) * config.block_n + overhead)
 
-    best = min((workers, *range(2 * tail, workers + 1, tail)), key=cost)
+    def cost_in_turns(splits: int) -> float:
+        """With more shares than workers, those that have short ones go on to others. All are busy, and so slower."""
+        waves = tail / workers
+        return max(shape.seen_keys / splits, 1.15 * waves * shape.mean_seen_keys) + splits * (512 * waves + 128)
+
+    costs: dict[int, float] = {shares: cost(shares) for shares in (workers, *range(2 * tail, workers + 1, tail))}
+    if shape.mean_seen_keys < shape.seen_keys and config.cluster == 1:
+        splits = range(workers // tail + 1, _PARTIALS_PER_WORKER * workers // tail)
+        costs |= {tail * each: cost_in_turns(each) for each in splits}
+    best = min(costs, key=costs.__getitem__)
     # A kernel that can split is a little slower in every wave.
-    return best if cost(best) < (0.9 - 0.012 * (tiles // workers)) * steps * config.block_n else 0
+    return best if costs[best] < (0.9 - 0.012 * (tiles // workers)) * steps * config.block_n else 0

@@ -20,7 +20,9 @@ LONGEST_SUM = 16384  # of FP8 keys, unless the caller asks for promotion
 _HALF_DIMS = (64, 128, 192, 256)
 _FEW_QUERIES = 16
 _GRID_EXTENT = 65535  # along y
-_TILE_TIMES = {1: 0.72, 2: 1.0, 3: 1.25}  # by consumers
+_STEP_TIMES = {1: 0.72, 2: 1.0, 3: 1.25}  # by consumers
+_EARLY_GAIN = 0.93  # of two consumers' time on small heads, with early columns
+_TILE_KEYS, _SHARING_KEYS = 192, 670  # a tile's start and end, and sharing a last wave, take as long as so many keys
 
 Schedule = Literal["decode", "batch", "tiles"]
 
@@ -45,6 +47,7 @@ class Shape(NamedTuple):
     k_is_packed: bool
     k_is_cache: bool
     seen_keys: int  # how many of its keys a query sees at most
+    mean_seen_keys: int  # and how many on average, if its mask is like a causal one
     is_uneven: bool  # tiles differ in their keys, under a mask or by their sequences
     loader: Loader
     page_size: int
@@ -217,18 +220,29 @@ def _consumers(shape: Shape, most: int, workers: int) -> int:
     """More consumers work faster, but their taller tiles may be half empty or leave multiprocessors idle."""
 
     def time(consumers: int) -> float:
+        block_m = WARPGROUP_M * consumers
         spare = shape.batch / 2 if shape.q_is_packed else 0  # on average half of these are empty
-        waves = (shape.m_blocks(WARPGROUP_M * consumers) - spare) * shape.heads / max(workers, 1)
-        is_shared = shape.seen_keys > 4 * FEW_KEYS  # the last wave of long tiles
-        return (waves if is_shared else math.ceil(waves)) * _TILE_TIMES[consumers]
+        waves = (shape.m_blocks(block_m) - spare) * shape.heads / max(workers, 1)
+        longest = shape.seen_keys + _TILE_KEYS
+        if shape.mean_seen_keys < shape.seen_keys:  # the short tiles fill the gaps, but the longest may outlast all
+            keys = max(waves * (shape.mean_seen_keys + block_m / 2 + _TILE_KEYS), longest)
+        else:
+            keys = min(math.ceil(waves) * longest, waves * longest + _SHARING_KEYS)
+        is_early = consumers == 2 and shape.k_length > FEW_KEYS and _takes_early_columns(shape)
+        return keys * _STEP_TIMES[consumers] * (_EARLY_GAIN if is_early else 1)
 
     return min(range(2 if shape.k_length > FEW_KEYS else 1, most + 1), key=time)
 
 
+def _takes_early_columns(shape: Shape) -> bool:
+    """They pay where two consumers would else leave the tensor cores idle, and most blocks' scores stay as they are."""
+    is_16_bit = T.dtype(shape.kv_dtype).bits == 16
+    return is_16_bit and shape.widest <= 128 and shape.is_lean and not shape.functions.score_mods
+
+
 def _with_early_columns(config: Config, shape: Shape) -> Config:
-    """As many as take the time of P V. They pay where two consumers would else leave the tensor cores idle."""
-    changes_every_block = not shape.is_lean or shape.functions.score_mods
-    if config.consumers != 2 or shape.widest > 128 or config.converts_kv or changes_every_block:
+    """As many as take the time of P V."""
+    if config.consumers != 2 or not _takes_early_columns(shape):
         return config
     return replace(config, early_columns=min(config.head_dim_v, config.block_n) // 32 * 16)
 
