@@ -77,6 +77,9 @@ class Scheduler:
     @T.macro
     def read_rows(self, tile: WorkTile, step: T.Int, rows: T.Tile) -> None:
         """The indices in a step's slots, and -1 past the query's length."""
+        first = tile.start + step * BLOCK_N
+        count, start = tile.end - first, T.int64(tile.query) * self.indices.strides[0] + first
         for key in T.Parallel(BLOCK_N):
-            slot = T.assume_within(tile.start + step * BLOCK_N + key, 0)
-            rows[key] = self.indices[T.assume_within(tile.query, 0), slot] if slot < tile.end else -1
+            # A thread's keys are 16 apart. With one address and one bound, their loads need no branches.
+            slots = T.make_tensor(T.opaque(self.indices.address + 4 * (start + key % 16)), BLOCK_N, T.int32)
+            rows[key] = slots[key // 16 * 16] if key % 16 < count - key // 16 * 16 else -1

@@ -19,6 +19,8 @@ from tilewright._kernels.mla.softmax import Softmax
 BLOCK_HEADS, THREADS, STAGES = 64, 384, 3
 HALF = HEAD_DIM_V // 2
 Q_IN_REGS = 496  # the columns of q that fit in the QK warpgroup's registers; the rest stays in shared memory
+EARLY = 16  # the keys of a step that are weighed while its maxima are still being found
+PANEL = 64  # the columns of the output that leave together
 ROTARY = slice(HEAD_DIM_V, HEAD_DIM_V + BLOCK_N)  # holds the keys' last columns, if they have 576, and then P
 
 
@@ -75,7 +77,7 @@ class QKWarpgroup:
             self.softmax.reset()
             for step in T.serial(tile.steps, unroll=False):
                 self.softmax_step(self.qk(tile, step))
-            self.publish(self.p_stage)
+            self.publish_p()
             sinks = self.epilogue.read_sinks(tile.head, BLOCK_HEADS)
             self.epilogue.finish(tile, self.softmax, sinks, self.factors, self.shared.stats())
         self.turn_over(takes_q=False)
@@ -86,6 +88,10 @@ class QKWarpgroup:
         T.sync_warp()
         if lane < 2:
             T.mbarrier_arrive(self.shared.halves.empty[2 * stage + lane])
+
+    def publish_p(self) -> None:
+        T.fence_proxy_async()  # not after P's stores, where the next GEMM would wait for it
+        self.publish(self.p_stage)
 
     @T.macro
     def turn_over(self, takes_q: bool) -> None:
@@ -108,7 +114,7 @@ class QKWarpgroup:
         self.state.consumer_wait()
         T.wgmma_gemm(q[:, HALF:], keys[:, HALF:Q_IN_REGS], acc_s, transpose_B=True)
         if step > 0:  # only now, so that the last step's PV starts as these GEMMs end, and runs under the softmax
-            self.publish(self.p_stage)
+            self.publish_p()
         T.wgmma_gemm(self.shared.q_rest, keys[:, Q_IN_REGS : scheduler.head_dim], acc_s, transpose_B=True)
         live = (scheduler.is_live(tile, step, key, self.shared.rows[stage, key]) for key in (lane, lane + 32))
         low, high = [T.ballot(~test).astype(T.uint64) for test in live]
@@ -122,16 +128,24 @@ class QKWarpgroup:
 
     @T.macro
     def softmax_step(self, stage: T.Int) -> None:
-        self.softmax.observe(self.acc_s)
-        T.fill(self.softmax.alpha, 1)
-        if T.warp_any(self.softmax.needs_rescale()):
-            self.softmax.rescale(self.acc_s)
-        self.softmax.exponentiate(self.acc_s)
+        softmax, acc_s, p = self.softmax, self.acc_s, self.shared.tiles[stage, :, ROTARY]
+        early, sums = T.alloc_fragment((BLOCK_HEADS, EARLY), T.bfloat16), T.alloc_fragment(BLOCK_HEADS, T.float32)
+        late = T.alloc_fragment((BLOCK_HEADS, BLOCK_N - EARLY), T.float32)
+        softmax.observe(acc_s)
+        softmax.weigh(acc_s[:, :EARLY], early, sums)
+        T.fill(softmax.alpha, 1)
+        if T.warp_any(softmax.needs_rescale()):
+            softmax.rescale(acc_s)
+            softmax.weigh(acc_s[:, :EARLY], early, sums)
+        for head in T.Parallel(BLOCK_HEADS):
+            softmax.row_sum[head] += sums[head]
         if self.scheduler.head_dim > HEAD_DIM_V:
             T.sync_threads()  # every warp has read what P and the factors replace
-        T.copy(self.softmax.alpha, self.shared.factors[stage])
-        T.copy(self.acc_s, self.shared.tiles[stage, :, ROTARY])
-        T.fence_proxy_async()
+        T.copy(early, p[:, :EARLY])
+        T.copy(softmax.alpha, self.shared.factors[stage])
+        T.copy(acc_s[:, EARLY:], late)
+        softmax.exponentiate(late)
+        T.copy(late, p[:, EARLY:])
         self.p_stage = stage
 
 
@@ -144,7 +158,7 @@ class Loader:
         self.index = T.alloc_var(T.int32, scheduler.first_tile)
         self.step = T.alloc_var(T.int32, -1)  # -1 stands for q
         self.tile = [T.alloc_var(T.int32) for _ in WorkTile._fields]
-        self.rows = T.alloc_fragment(BLOCK_N, T.int32)
+        self.rows = T.alloc_fragment(BLOCK_N, T.uint32)  # unsigned, for shorter address arithmetic
 
     @T.macro
     def refill(self, half: Slot) -> None:
@@ -233,18 +247,23 @@ def pv_warpgroup(scheduler: Scheduler, epilogue: Epilogue, shared: Shared, side:
         stage = stage_of(half.stage)
         T.copy(shared.factors[stage], factors)
         staged = shared.tiles[stage, :, own]
-        for head, column in T.Parallel(BLOCK_HEADS, HALF):
-            staged[head, column] = acc_o[head, column] * factors[head]
         if scheduler.config.kv_splits > 1:
+            for head, column in T.Parallel(BLOCK_HEADS, HALF):
+                staged[head, column] = acc_o[head, column] * factors[head]
             ranks = T.static_range(scheduler.config.kv_splits)
             partials = [T.remote(shared.tiles, rank)[stage, :, own] for rank in ranks]
             epilogue.combine(tile, shared.stats(), partials, own.start, HALF)
         else:
-            T.fence_proxy_async()
-            T.sync_threads()
+            for first in T.static_range(0, HALF, PANEL):
+                for head, column in T.Parallel(BLOCK_HEADS, PANEL):
+                    staged[head, first + column] = acc_o[head, first + column] * factors[head]
+                T.fence_proxy_async()
+                T.sync_threads()
+                if T.elect():
+                    columns = slice(own.start + first, own.start + first + PANEL)
+                    target = epilogue.out[tile.query, tile.head : tile.head + BLOCK_HEADS, columns]
+                    T.tma_store(staged[:, first : first + PANEL], target, eviction_policy="evict_first")
             if T.elect():
-                target = epilogue.out[tile.query, tile.head : tile.head + BLOCK_HEADS, own]
-                T.tma_store(staged, target)
                 T.tma_store_wait()
             T.sync_threads()
             loader.refill(half)

@@ -39,12 +39,17 @@ class Softmax:
         return T.abs(self.offset[head] * self.scale_log2) >= FUSABLE
 
     @T.macro
+    def bias(self, head: T.Int) -> T.Float:
+        return 0.0 if self.is_huge(head) else -self.offset[head] * self.scale_log2
+
+    @T.macro
     def needs_rescale(self) -> T.Expr:
-        """For one of this thread's heads."""
-        must = T.alloc_var(T.bool)
+        """For one of this thread's heads. A test for each would become a chain of branches."""
+        lag, size = T.alloc_var(T.float32), T.alloc_var(T.float32)
         for head in T.Parallel(self.heads):
-            must |= self.lags(head) | self.is_huge(head)
-        return must
+            lag = T.max(lag, self.row_max[head] - self.offset[head])
+            size = T.max(size, T.abs(self.offset[head]))
+        return (lag * self.scale_log2 > SLACK) | (size * self.scale_log2 >= FUSABLE)
 
     @T.macro
     def rescale(self, acc_s: T.RegisterTile) -> None:
@@ -64,10 +69,19 @@ class Softmax:
         """Turns S into P, in place."""
         bias = T.alloc_fragment(self.heads, T.float32)
         for head in T.Parallel(self.heads):
-            bias[head] = 0.0 if self.is_huge(head) else -self.offset[head] * self.scale_log2
+            bias[head] = self.bias(head)
         for i, j in T.Parallel(*acc_s.shape):
             acc_s[i, j] = T.exp2(T.fma(acc_s[i, j], self.scale_log2, bias[i if self.key_axis else j]))
         T.reduce_sum(acc_s, self.row_sum, self.key_axis, clear=False, partial=True)
+
+    @T.macro
+    def weigh(self, acc_s: T.RegisterTile, p: T.RegisterTile, sums: T.RegisterTile) -> None:
+        """Sets P and its `sums`, and changes nothing else. So it can run before `rescale`, and again after one."""
+        powers = T.alloc_fragment(acc_s.shape, T.float32)
+        for i, j in T.Parallel(*acc_s.shape):
+            powers[i, j] = T.exp2(T.fma(acc_s[i, j], self.scale_log2, self.bias(i if self.key_axis else j)))
+        T.reduce_sum(powers, sums, self.key_axis, partial=True)
+        T.copy(powers, p)
 
     def finalize(self) -> None:
         T.merge_partials(self.row_max, "max")
