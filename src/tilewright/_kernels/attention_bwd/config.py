@@ -45,7 +45,6 @@ class Config:
     splits_heads: bool = False  # several blocks add to one tile of dK and dV, in float32
     tables: Tables = "none"
     functions: Functions = field(default_factory=Functions)
-    dq_place: DqPlace = "before_dk"
     turn: Turn = "none"
 
     @property
@@ -56,6 +55,12 @@ class Config:
     def is_partial(self) -> bool:
         """Whether other launches find other columns of the same gradient."""
         return 0 < self.dk_columns < self.head_dim or 0 < self.dv_columns < self.head_dim_v
+
+    @property
+    def dq_place(self) -> DqPlace:
+        if self.turn != "none":
+            return "next_step"
+        return "after_dk" if max(self.head_dim, self.head_dim_v) <= SLAB else "before_dk"
 
     @property
     def registers(self) -> Registers:
@@ -70,13 +75,19 @@ class Config:
 
     @property
     def starts_dv_early(self) -> bool:
-        """Under dS's arithmetic, where the registers allow it."""
-        return self.dv_columns > 0 and (self.dk_columns + self.dv_columns < MOST_COLUMNS or self.block_m < 48)
+        """Under dS's arithmetic. Where registers are short, `reads_lse_early` gains more with them."""
+        return self.dv_columns > 0 and (self._tile_registers <= 208 or not self.reads_lse_early)
+
+    @property
+    def rounds_p_late(self) -> bool:
+        """Together with dS, if that takes the same weights. Until then the log-sum-exps have its registers."""
+        has_own_weights = self.functions.dropout or bool(self.functions.score_mods)
+        return self.dk_columns > 0 and not (self.starts_dv_early or has_own_weights)
 
     @property
     def reads_lse_early(self) -> bool:
         """Under the GEMM of S, where the registers allow it."""
-        return self.block_m <= 64
+        return self.block_m <= 80
 
     @property
     def dkv_dtype(self) -> str:
@@ -97,6 +108,11 @@ class Config:
     def dq_lines(self) -> int:
         """That one step adds to."""
         return whole_slabs(self.dk_columns) * self.block_m // LINE
+
+    @property
+    def dq_pieces(self) -> int:
+        """Where each consumer's share of those lines is one run, it goes out alone, and they need not keep in step."""
+        return self.consumers if self.ds_shape[0] == 1 or self.dk_columns <= SLAB else 1
 
     @property
     def shared_bytes(self) -> int:

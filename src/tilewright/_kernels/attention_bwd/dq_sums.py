@@ -1,6 +1,7 @@
 """dQ is a sum over tiles of keys, which different blocks hold. TMA adds their terms in global memory, in float32.
 
-A step's term is transposed, and lies as the registers hold it: slab after slab, in strips of some queries.
+A step's term is transposed, and lies as the registers hold it: slab after slab, in strips of some queries,
+with a thread's four values side by side.
 """
 
 import tilewright.language as T
@@ -21,9 +22,9 @@ def sums_parameter() -> Parameter:
 
 def place_in_sums(block_m: int, slab: T.Int, column: T.Expr, query: T.Expr) -> tuple[T.Expr, T.Expr]:
     """An element's line, and its place there. `column` is within the slab."""
-    rows = LINE // STRIP
-    strip = slab * (block_m // STRIP) + query // STRIP
-    return strip * (SLAB // rows) + column // rows, column % rows * STRIP + query % STRIP
+    rows, strip = LINE // STRIP, slab * (block_m // STRIP) + query // STRIP
+    thread = column % rows // 16 * 32 + column % 8 * 4 + query % STRIP // 2
+    return strip * (SLAB // rows) + column // rows, 4 * thread + column // 8 % 2 * 2 + query % 2
 
 
 @T.macro
@@ -48,11 +49,12 @@ class DqSums:
         self.config, self.sums, self.turns = config, sums, turns
         self.first_line = first_column * config.block_m // LINE
         self.staging = T.alloc_shared((config.dq_lines, LINE), T.float32, swizzle=0)
-        self.full, self.empty = T.alloc_named_barrier(128 * config.consumers + 32, WRITERS), T.alloc_barrier(1)
+        self.full = T.alloc_named_barrier(128 * config.consumers // config.dq_pieces + 32, config.dq_pieces * WRITERS)
+        self.empty = T.alloc_barrier([1] * config.dq_pieces)
 
     @T.macro
-    def acquire(self, count: T.Int) -> None:
-        T.mbarrier_wait_parity(self.empty[0], natural(count) % 2 ^ 1)
+    def acquire(self, count: T.Int, piece: T.Int) -> None:
+        T.mbarrier_wait_parity(self.empty[piece], natural(count) % 2 ^ 1)
 
     @T.macro
     def stage(self, acc_dq: T.RegisterTile, slab: T.Int, first_query: T.Int) -> None:
@@ -61,9 +63,9 @@ class DqSums:
             self.staging[line, place] = acc_dq[i, j]
 
     @T.macro
-    def publish(self, count: T.Int) -> None:
-        T.fence_proxy_async()
-        T.named_barrier_arrive(self.full[natural(count) % WRITERS])
+    def publish(self, count: T.Int, piece: T.Int) -> None:
+        """The writer fences, since a consumer would have to wait for its stores."""
+        T.named_barrier_arrive(self.full[piece * WRITERS + natural(count) % WRITERS])
 
     @T.macro
     def write(self, own: int, queue: WorkQueue, schedule: Schedule, lists: BlockLists | None, waits: T.Bool) -> None:
@@ -76,21 +78,25 @@ class DqSums:
                     prior = prior_turn(tile, step, lists, self.config.block_n) if schedule.is_ordered else 1
                     if waits and prior > 0:
                         wait_for_turn(self.turns, place, prior)
-                    T.sync_threads(self.full[own])
-                    if T.shuffle_elect(32):
-                        self._add(place, is_first=prior == 0)
-                        if schedule.is_ordered:
-                            T.tma_store_wait(read=False)
-                            pass_turn(self.turns, place, turn)
+                    for piece in T.static_range(self.config.dq_pieces):
+                        T.sync_threads(self.full[piece * WRITERS + own])
+                        self._add(place, piece, is_first=prior == 0)
+                    if schedule.is_ordered and T.shuffle_elect(32):
+                        T.tma_store_wait(read=False)
+                        pass_turn(self.turns, place, turn)
                     T.sync_warp()
                 writer = 0 if writer == WRITERS - 1 else writer + 1
 
     @T.macro
-    def _add(self, place: tuple[T.Int, T.Int], is_first: T.Bool) -> None:
-        target = self.sums[(*place, slice(self.first_line, self.first_line + self.config.dq_lines), slice(None))]
-        if is_first:
-            T.tma_store(self.staging, target)
-        else:
-            T.tma_store(self.staging, target, add=True)
-        T.tma_store_wait()
-        T.mbarrier_arrive(self.empty[0])
+    def _add(self, place: tuple[T.Int, T.Int], piece: int, is_first: T.Bool) -> None:
+        (head, block), lines = place, self.config.dq_lines // self.config.dq_pieces
+        source, first = self.staging[piece * lines : (piece + 1) * lines, :], self.first_line + piece * lines
+        T.fence_proxy_async()
+        if T.shuffle_elect(32):
+            if is_first:
+                T.tma_store(source, self.sums[head, block, first : first + lines, :])
+            else:
+                T.tma_store(source, self.sums[head, block, first : first + lines, :], add=True)
+            T.tma_store_wait()
+            T.mbarrier_arrive(self.empty[piece])
+        T.sync_warp()

@@ -40,7 +40,6 @@ class DqTerms:
         for part in T.static_range(self.shares):
             target = shared[self._tile(count, part), first_key : first_key + WARPGROUP_M, :width]
             T.copy(ds[:, part * width : (part + 1) * width], target)
-        T.fence_proxy_async()
         if not self.waits_at_once:
             T.sync_warp()
             if T.shuffle_elect(32):
@@ -53,6 +52,7 @@ class DqTerms:
             T.sync_threads(self.block.ds_barrier[0])
         else:
             PipelineState(self.block.ds_pipeline, count).consumer_wait()
+        T.fence_proxy_async()  # for all consumers' dS: behind the stores themselves, it would wait for them
         ds = self.block.ds[self._tile(count, 0 if self.shares == 1 else self.consumer)]
         for acc_dq, slab, _ in self.parts:
             column = self.block.first_column + slab * SLAB
@@ -64,7 +64,8 @@ class DqTerms:
     def stage(self, count: T.Int) -> None:
         """The GEMMs must be done."""
         self.block.ds_pipeline.release_by_warp(natural(count) % self.config.ds_stages)
-        self.block.dq.acquire(count)
+        piece = self.consumer if self.config.dq_pieces > 1 else 0
+        self.block.dq.acquire(count, piece)
         for part in self.parts:
             self.block.dq.stage(*part)
-        self.block.dq.publish(count)
+        self.block.dq.publish(count, piece)

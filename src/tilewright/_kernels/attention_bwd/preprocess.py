@@ -52,7 +52,8 @@ def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, block_n: int, t
         sequences: Sequences.parameters(tables),
     ) -> None:
         with T.Kernel(stats.shape[0] * stats.shape[1], threads=THREADS if block_m % 32 else 2 * THREADS):
-            head, block, queries, first_row = own_block(sequences, block_m)
+            own = own_block(sequences, block_m)
+            head, block, queries, first_row = own
             end, first = queries.start + queries.length, queries.start + first_row
             row = T.thread_in_role()
             log_sum = T.alloc_var(T.float32, lse[queries.batch, head, first + row] if row < block_m else 0.0)
@@ -66,10 +67,7 @@ def preprocess_kernel(dtype: str, head_dim_v: int, block_m: int, block_n: int, t
             T.reduce_sum(products, sums, dim=1)
             T.copy(sums, by_row)
             if row < block_m:
-                counts = _counts(log_sum, first + row < end)
-                row_delta = by_row[row] - of_lse if counts else 0.0
-                stats[head, block, row] = log_sum * lse_unit if counts else T.infinity(T.float32)
-                stats[head, block, block_m + row] = row_delta
+                row_delta = _write_stats(stats, own, log_sum, lse_unit, by_row[row] - of_lse)
                 if is_given(delta) and first_row + row < queries.span:
                     delta[queries.batch, head, first + row] = row_delta
             if T.elect():
@@ -95,14 +93,19 @@ def lse_kernel(block_m: int, tables: Tables) -> T.Program:
         sequences: Sequences.parameters(tables),
     ) -> None:
         with T.Kernel(stats.shape[0] * stats.shape[1], threads=block_m):
-            (head, block, queries, first_row), row = own_block(sequences, block_m), T.thread_in_role()
-            log_sum = lse[queries.batch, head, queries.start + first_row + row]
-            counts = _counts(log_sum, first_row + row < queries.length)
-            stats[head, block, row] = log_sum * lse_unit if counts else T.infinity(T.float32)
-            stats[head, block, block_m + row] = 0.0
+            own = own_block(sequences, block_m)
+            token = own.queries.start + own.first_row + T.thread_in_role()
+            _write_stats(stats, own, lse[own.queries.batch, own.head, token], lse_unit, 0.0)
 
     return attention_bwd_lse
 
 
-def _counts(log_sum: T.Expr, is_query: T.Expr) -> T.Expr:
-    return is_query & (T.abs(log_sum) != T.infinity(T.float32))
+@T.macro
+def _write_stats(stats: T.GlobalTensor, own: QueryBlock, lse: T.Expr, lse_unit: T.Expr, delta: T.Float) -> T.Float:
+    """Of this thread's row, and returns its D. A row that is no query, or has no finite `lse`, gets weights of zero."""
+    row, block_m = T.thread_in_role(), stats.shape[2] // 2
+    counts = (own.first_row + row < own.queries.length) & (T.abs(lse) != T.infinity(T.float32))
+    kept = delta if counts else 0.0
+    stats[own.head, own.block, row] = lse * lse_unit if counts else T.infinity(T.float32)
+    stats[own.head, own.block, block_m + row] = kept
+    return kept

@@ -61,9 +61,20 @@ class KeyScores:
         return values
 
     @T.macro
-    def weigh(self, step: Step, stage: T.Expr, acc_s: T.RegisterTile, acc_dp: T.RegisterTile | None) -> Weights:
+    def early_lse(self, stage: T.Expr) -> T.RegisterTile | None:
+        """A warp's loads queue behind its GEMMs, so this comes before dP's."""
+        return self.stat(stage, 0) if self.config.reads_lse_early else None
+
+    @T.macro
+    def weigh(
+        self,
+        step: Step,
+        stage: T.Expr,
+        lse: T.RegisterTile | None,
+        acc_s: T.RegisterTile,
+        acc_dp: T.RegisterTile | None,
+    ) -> Weights:
         """Waits for `acc_s`. Dropout also waits for `acc_dp`, and clears elements of it."""
-        lse = self.stat(stage, 0) if self.config.reads_lse_early else None
         stream = self.scoring.dropout and self.scoring.dropout.stream(self.tile.sequence, step.head())
         T.wait_wgmma(0 if acc_dp is None or self.config.functions.dropout else 1)
         weights = Weights(*[T.alloc_fragment(acc_s.shape, dtype) for dtype in (self.config.dtype, T.float32)])
@@ -129,7 +140,8 @@ class KeyScores:
             else:
                 weight = sloped = T.exp2(T.fma(acc_s[i, j], self.scale_log2, -lse[j]))
             is_kept = True if stream is None else stream.keeps(corner.query + j, corner.key + i)
-            weights.p[i, j] = weight if counts & is_kept else 0.0
+            if not self.config.rounds_p_late:
+                weights.p[i, j] = weight if counts & is_kept else 0.0
             weights.sloped[i, j] = sloped if counts else 0.0
             if stream is not None and acc_dp is not None:
                 acc_dp[i, j] = acc_dp[i, j] if is_kept else 0.0
@@ -150,13 +162,15 @@ class KeyScores:
 
     @T.macro
     def differentiate(
-        self, step: Step, stage: T.Expr, acc_s: T.RegisterTile, weights: T.RegisterTile, acc_dp: T.RegisterTile
+        self, step: Step, stage: T.Expr, acc_s: T.RegisterTile, weights: Weights, acc_dp: T.RegisterTile
     ) -> T.RegisterTile:
-        """dS, without the scores' scale."""
+        """dS, without the scores' scale. With `rounds_p_late`, it also fills `weights.p`."""
         ds, delta = T.alloc_fragment(acc_dp.shape, self.config.dtype), self.stat(stage, 1)
         of_scores = T.alloc_fragment(acc_dp.shape, T.float32) if self.learns else ds
         for i, j in T.Parallel(*acc_dp.shape):
-            of_scores[i, j] = weights[i, j] * T.fma(acc_dp[i, j], self.scoring.out_scale, -delta[j])
+            of_scores[i, j] = weights.sloped[i, j] * T.fma(acc_dp[i, j], self.scoring.out_scale, -delta[j])
+        if self.config.rounds_p_late:
+            T.copy(weights.sloped, weights.p)
         if self.learns:
             self._learn(step, acc_s, of_scores, ds)
         return ds

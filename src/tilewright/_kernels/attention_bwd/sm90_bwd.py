@@ -2,14 +2,14 @@
 
 A consumer owns 64 keys. It keeps their dK and dV in registers, and walks the queries. Scores are found transposed, so
 that P and dS are already the register operands of dV and dK. Only dS goes to shared memory, where dQ needs all the
-block's keys. Each piece of arithmetic runs under one of the consumer's own GEMMs.
+block's keys. Arithmetic runs under the consumer's own GEMMs as far as its registers allow, and else under the other's.
 """
 
 import tilewright.language as T
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
 from tilewright._kernels.attention_bwd.arguments import Arguments
 from tilewright._kernels.attention_bwd.block import Block, Producer
-from tilewright._kernels.attention_bwd.config import Config, whole_slabs
+from tilewright._kernels.attention_bwd.config import MOST_COLUMNS, Config, whole_slabs
 from tilewright._kernels.attention_bwd.dq_sums import pass_turn, wait_for_turn
 from tilewright._kernels.attention_bwd.dq_terms import DqTerms
 from tilewright._kernels.attention_bwd.scheduler import KeyTile, keeps_order, steps
@@ -92,20 +92,19 @@ class Consumer:
             q_stage = self._wait(block.queries)
             with block.ping_pong.turn(self.index, config.turn == "scores"):
                 acc_s = self._start_scores(keys, block.queries.tiles[q_stage], config.head_dim)  # S' = K Q'
-                do_stage = self._wait(block.douts)
+                lse, do_stage = scores.early_lse(q_stage), self._wait(block.douts)
                 acc_dp = self._start_scores(values, block.douts.tiles[do_stage], config.head_dim_v)  # dP' = V dO'
             with block.ping_pong.turn(self.index, config.turn == "softmax"):
-                p, weights = scores.weigh(step, q_stage, acc_s, acc_dp)  # P = exp(S - lse)
+                weights = scores.weigh(step, q_stage, lse, acc_s, acc_dp)  # P = exp(S - lse)
                 if acc_dv is not None and config.starts_dv_early:
-                    self._start_sum(p, block.douts.tiles[do_stage], acc_dv)  # dV += P' dO
+                    self._start_sum(weights.p, block.douts.tiles[do_stage], acc_dv)  # dV += P' dO
             T.wait_wgmma(int(config.starts_dv_early))
             if acc_dv is None:
                 block.douts.pipeline.release_by_warp(do_stage)
             ds = scores.differentiate(step, q_stage, acc_s, weights, acc_dp)  # dS = P (dP - D)
             if acc_dv is not None and not config.starts_dv_early:
-                self._start_sum(p, block.douts.tiles[do_stage], acc_dv)
-            if config.dq_place != "next_step":
-                self.dq.share(ds, self.count)
+                self._start_sum(weights.p, block.douts.tiles[do_stage], acc_dv)
+            self.dq.share(ds, self.count)
             if config.out_stages and step.left == 0:
                 block.values.pipeline.release_by_warp(kv_stage)
             if config.dq_place == "after_dk":
@@ -117,21 +116,19 @@ class Consumer:
             is_first = 0
             self.count += 1
         if config.dq_place == "next_step":
-            self.dq.start(keys, self.count - 1)
+            self.dq.start(keys, self._dq_count())
             T.wait_wgmma(0)
-            self.dq.stage(self.count - 1)
+            self.dq.stage(self._dq_count())
 
     @T.macro
     def _dq_then_dk(
         self, ds: T.RegisterTile, keys: T.Region, q_stage: T.Expr, do_stage: T.Expr, acc_dk: T.RegisterTile
     ) -> None:
-        if self.config.dv_columns and not self.config.starts_dv_early:
+        if self.config.dk_columns + self.config.dv_columns == MOST_COLUMNS and not self.config.starts_dv_early:
             T.wait_wgmma(0)  # dQ takes the registers of P
         self.dq.start(keys, self._dq_count())
         self._start_dk(ds, q_stage, do_stage, acc_dk)
         self.dq.stage(self._dq_count())
-        if self.config.dq_place == "next_step":
-            self.dq.share(ds, self.count)
         T.wait_wgmma(0)
         self.block.queries.pipeline.release_by_warp(q_stage)
 
@@ -149,7 +146,7 @@ class Consumer:
     @T.macro
     def _dk_alone(self, ds: T.RegisterTile, q_stage: T.Expr, do_stage: T.Expr, acc_dk: T.RegisterTile) -> None:
         self._start_dk(ds, q_stage, do_stage, acc_dk)
-        self.dq.share(ds, self.count)
+        T.fence_proxy_async()  # TMA refills the statistics
         T.wait_wgmma(0)
         self.block.queries.pipeline.release_by_warp(q_stage)
 
@@ -169,7 +166,7 @@ class Consumer:
         for step in steps(tile, self.arguments.schedule, self.arguments.scoring.lists):
             q_stage = self._wait(block.queries)
             acc_s = self._start_scores(block.keys.tiles[kv_stage], block.queries.tiles[q_stage], self.config.head_dim)
-            p, _ = scores.weigh(step, q_stage, acc_s, None)
+            p, _ = scores.weigh(step, q_stage, scores.early_lse(q_stage), acc_s, None)
             T.fence_proxy_async()  # TMA refills the statistics
             block.queries.pipeline.release_by_warp(q_stage)
             do_stage = self._wait(block.douts)

@@ -22,6 +22,9 @@ _TILE_STEPS, _SPLIT_STEPS = 1, 3  # what it costs to end a tile: by storing dK a
 _SCRATCH_STEPS = 7  # and to clear and convert their sums, which a group's tiles share
 _SPLIT_SLOWDOWN = 1.05  # as those sums take room in L2
 _LEAST_HEADS = 8  # at once, so that few tiles queue for each ordered sum, and that lists of any length end together
+# Of L2, for heads whose equal tiles add in order. H200, 32 x 16 heads of 64 on 1,024 tokens: 653 us with all of it,
+# 635 with this share, and 738 with a quarter, where tiles queue.
+_ORDERED_SHARE = 2 / 3
 
 
 class Launch(NamedTuple):
@@ -67,9 +70,11 @@ def _seen_queries(shape: Shape) -> int:
 
 def _turn(shape: Shape, block_m: int, is_deterministic: bool) -> Turn:
     """Turns pay on long tiles only, since a tile's last dQ then runs alone. Ordered sums would wait for it, too."""
+    widest, queries = max(_compiled_dims(shape)), _seen_queries(shape) // (2 if shape.is_uneven else 1)
+    if widest > SLAB and block_m > 64:  # `_block_m` has found the tiles long
+        return "softmax"
     if not _is_lean(shape) or is_deterministic:
         return "none"
-    widest, queries = max(_compiled_dims(shape)), _seen_queries(shape) // (2 if shape.is_uneven else 1)
     if widest <= SLAB:
         return "scores" if queries >= 1200 else "none"
     return "softmax" if widest <= 128 and block_m == 64 and queries >= 900 else "none"
@@ -77,7 +82,7 @@ def _turn(shape: Shape, block_m: int, is_deterministic: bool) -> Turn:
 
 def base_config(shape: Shape, is_deterministic: bool) -> Config:
     (head_dim, head_dim_v), block_m = _compiled_dims(shape), _block_m(shape, is_deterministic)
-    turn, is_narrow = _turn(shape, block_m, is_deterministic), max(head_dim, head_dim_v) <= SLAB
+    turn = _turn(shape, block_m, is_deterministic)
     return Config(
         dtype=shape.dtype,
         head_dim=head_dim,
@@ -86,7 +91,6 @@ def base_config(shape: Shape, is_deterministic: bool) -> Config:
         dv_columns=head_dim_v,
         consumers=1 if max(head_dim, head_dim_v) > _MOST_OF_ONE else 2,
         block_m=block_m,
-        dq_place="next_step" if block_m == 80 or turn != "none" else "after_dk" if is_narrow else "before_dk",
         turn=turn,
         do_stages=1 if turn == "none" else 2,
         tables="none" if shape.tables == "none" else "all",
@@ -153,6 +157,8 @@ def _walk(shape: Shape, config: Config, sms: int, heads_per_tile: int, is_ordere
     if shape.is_uneven and not _is_triangular(shape):  # a window, whose tiles all start on queries of their own
         rotates = not (is_ordered or shape.is_listed)
         return 1, False, cdiv(_seen_queries(shape), config.block_m) + 1 if rotates else 0
+    if is_ordered and not (shape.is_uneven or shape.is_listed):
+        return max(int(_ORDERED_SHARE * fit_l2), _LEAST_HEADS), False, 0
     if is_ordered or shape.is_listed:
         return max(fit_l2, _LEAST_HEADS), False, 0
     if not shape.is_uneven:

@@ -1,7 +1,6 @@
 """The plan of attention's backward pass: a pass over the queries, the main kernel, and another over the queries."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,11 +83,11 @@ def plan_backward(
         targets[name] = _target(plan, gradient, dtype, is_cleared=config.splits_heads or has_unseen_keys)
     views = {name: batched(target, 4) for name, target in targets.items()}
     if dk.numel():
-        arguments: dict[str, Any] = {name: batched(addressable(plan, getattr(call, name)), 4) for name in "qkv"}
+        arguments: dict[str, object] = {name: batched(addressable(plan, getattr(call, name)), 4) for name in "qkv"}
         arguments |= {"dout": dout, "counter": plan.counters(), "scale_log2": score_scale(forward) * LOG2_E}
         arguments |= where | order | scoring(forward) | mods.arguments | schedule._asdict()
         for part, first_slab in heuristics.launches(config):
-            own: dict[str, Any] = {"dk": views["dk"], **sums} if part.dk_columns else {}
+            own: dict[str, Tensor | None] = {"dk": views["dk"], **sums} if part.dk_columns else {}
             own |= {"dv": views["dv"]} if part.dv_columns else {}
             own |= {"dkv_turns": _dkv_turns(plan, shape, config, is_ordered)} if config.splits_heads else {}
             if part.block_m != config.block_m and not first_slab:
