@@ -2,7 +2,7 @@
 
 One warpgroup does nothing but add to the rows of dKV. The other two hold dQ between them: one finds P, the other dS,
 and each gathers the columns of the keys that it multiplies last. The multiprocessor's one path to shared memory and to
-L2 sets the pace. So a step is as wide as fits, with one stage of everything: its additions hide the next one's gather.
+L2 sets the pace. So a step is as wide as fits, with one stage of keys: its additions hide the next one's gather.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import tilewright.language as T
 from tilewright._kernels.common.parameters import FLOAT, INT, Parameter, is_given, table
-from tilewright._kernels.common.pipeline import Pipeline
+from tilewright._kernels.common.pipeline import Pipeline, PipelineState
 from tilewright._kernels.common.softmax import LOG2_E
 from tilewright._kernels.mla.config import HEAD_DIM_V
 
@@ -19,7 +19,8 @@ BLOCK_HEADS, BLOCK_N, SLAB, HALF = 64, 64, 64, HEAD_DIM_V // 2
 # the order [warp, lane's row, slab, upper or lower row].
 SLABS_SHAPE, SUMS_ORDER = (2, 4, 2, 8), (1, 3, 0, 2)
 SPARE_ROWS, _MOST_ROWS = 256, 2**31 - 1  # of those sums
-_ROW_LISTS = 3  # the next step's, this one's, and the last one's, whose additions may still run
+_STRIP = 32  # slots whose P is in registers at once, beside dQ and dP
+_ROW_LISTS = 4  # the next step's, this one's, and those of the last two, whose additions may still run
 
 
 class Arguments(NamedTuple):
@@ -38,6 +39,7 @@ class Arguments(NamedTuple):
     scale: T.Expr
     log_unit: T.Expr  # of `lse`, in natural logarithms
     head_blocks: T.Expr
+    blocks_at_once: T.Expr
 
     @staticmethod
     def parameters(head_dim: int) -> "Arguments":
@@ -58,7 +60,7 @@ class Arguments(NamedTuple):
                     table(name, 1 if name == "sink" else 2, T.float32)
                     for name in ("lse", "dlse", "sink", "dsink_terms")
                 ),
-                *(FLOAT, FLOAT, INT),
+                *(FLOAT, FLOAT, INT, INT),
             )
         )
 
@@ -92,17 +94,17 @@ class Block:
     @T.macro
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.head_dim, topk = arguments, arguments.q.shape[2], arguments.indices.shape[1]
-        blocks = T.assume_within(arguments.head_blocks, 1)
-        self.query, self.head = T.get_block_binding() // blocks, T.get_block_binding() % blocks * BLOCK_HEADS
+        self.query, self.head = self._place(T.get_block_binding())
         self.end = T.clamp(arguments.lengths[self.query], 0, topk) if is_given(arguments.lengths) else topk
         self.q, self.dout = [T.alloc_shared((BLOCK_HEADS, x), T.bfloat16) for x in (self.head_dim, HEAD_DIM_V)]
         self.keys = T.alloc_shared((BLOCK_N, self.head_dim), T.bfloat16)
-        self.p, self.ds = [T.alloc_shared((BLOCK_HEADS, BLOCK_N), T.bfloat16) for _ in T.static_range(2)]
+        self.stages = 2 if self.head_dim == HEAD_DIM_V else 1  # of P and dS, as many as fit
+        self.p, self.ds = [T.alloc_shared((self.stages, BLOCK_HEADS, BLOCK_N), T.bfloat16) for _ in T.static_range(2)]
         self.rows = T.alloc_shared((_ROW_LISTS, BLOCK_N), T.int32, swizzle=0)
         self.statistics = Statistics(*[T.alloc_shared(BLOCK_HEADS, T.float32) for _ in Statistics._fields])
         self.loaded, self.keys_full, self.p_full = T.alloc_barrier(1), T.alloc_barrier(256), T.alloc_barrier(128)
         self.both = T.alloc_named_barrier(256)
-        self.scores = Pipeline(1, consumers=4, producers=128)  # of P and dS: full with dS, and emptied by the scatter
+        self.scores = Pipeline(self.stages, consumers=4, producers=128)  # full with dS, and emptied by the scatter
 
     @T.macro
     def find_p(self) -> None:
@@ -117,17 +119,18 @@ class Block:
         for i in T.Parallel(BLOCK_HEADS):
             lse[i] = self._lse(self.head + i)
         width = BLOCK_N if self.head_dim == HEAD_DIM_V else BLOCK_N // 2  # the rotary columns' dQ takes the registers
-        for step, phase in self._steps():
+        for step, stage in self._steps():
             index = self._read_index(step + 1)
-            T.mbarrier_wait_parity(self.keys_full[0], phase)
+            T.mbarrier_wait_parity(self.keys_full[0], step % 2)
             for first in T.serial(0, BLOCK_N, width, unroll=False):
                 acc_s = self._products(self.q, self.keys[first : first + width, :])
-                T.mbarrier_wait_parity(self.scores.empty[0], phase ^ 1)
+                PipelineState(self.scores, step).producer_acquire()
                 for i, j in T.Parallel(*acc_s.shape):  # a dead slot's keys are zeros, so any finite weight will do
-                    self.p[i, first + j] = T.exp2(T.min(T.fma(acc_s[i, j], arguments.scale * LOG2_E, -lse[i]), 0.0))
+                    power = T.fma(acc_s[i, j], arguments.scale * LOG2_E, -lse[i])
+                    self.p[stage, i, first + j] = T.exp2(T.min(power, 0.0))
             self._list_row(step + 1, index)
             T.mbarrier_arrive(self.p_full[0])
-            self._add_to_dq(step, phase, acc_dq, columns)
+            self._add_to_dq(step, stage, acc_dq, columns)
         self._store_dq(acc_dq, columns)
 
     @T.macro
@@ -137,48 +140,71 @@ class Block:
         acc_dq = self._begin(columns)
         T.copy(self.statistics.share, share)
         T.copy(self.statistics.delta, delta)
-        for step, phase in self._steps():
-            T.mbarrier_wait_parity(self.keys_full[0], phase)
+        for step, stage in self._steps():
+            T.mbarrier_wait_parity(self.keys_full[0], step % 2)
             acc_dp = self._products(self.dout, self.keys[:, :HEAD_DIM_V])
-            T.mbarrier_wait_parity(self.p_full[0], phase)
-            for i, j in T.Parallel(*acc_dp.shape):
-                weight = T.float32(self.p[i, j])
-                self.p[i, j] = weight * share[i]
-                self.ds[i, j] = weight * T.fma(share[i], acc_dp[i, j], -delta[i]) * self.arguments.scale
+            T.mbarrier_wait_parity(self.p_full[0], step % 2)
+            for first in T.static_range(0, BLOCK_N, _STRIP):
+                p, strip = T.alloc_fragment((BLOCK_HEADS, _STRIP), T.bfloat16), slice(first, first + _STRIP)
+                ds = T.alloc_fragment(p.shape, T.bfloat16)
+                T.copy(self.p[stage, :, strip], p)
+                for i, j in T.Parallel(*p.shape):
+                    weight = T.float32(p[i, j])
+                    p[i, j] = weight * share[i]
+                    ds[i, j] = weight * T.fma(share[i], acc_dp[i, first + j], -delta[i]) * self.arguments.scale
+                T.copy(p, self.p[stage, :, strip])
+                T.copy(ds, self.ds[stage, :, strip])
             T.fence_proxy_async()
-            T.mbarrier_arrive(self.scores.full[0])
-            self._add_to_dq(step, phase, acc_dq, columns)
+            T.mbarrier_arrive(self.scores.full[stage])
+            self._add_to_dq(step, stage, acc_dq, columns)
         self._store_dq(acc_dq, columns)
 
     @T.macro
     def scatter(self) -> None:
         """dKV' = Q' dS + dO' P, two slabs at a time."""
         sums = T.make_tensor(self.arguments.dkv_sums.address, (_MOST_ROWS, self.head_dim), T.float32)
-        for step, phase in self._steps():
-            T.mbarrier_wait_parity(self.scores.full[0], phase)
+        for step, stage in self._steps():
+            if step == T.max(T.ceildiv(self.end, BLOCK_N) - 2, 0):
+                self._prefetch_for_successor()
+            PipelineState(self.scores, step).consumer_wait()
             if self.head_dim > HEAD_DIM_V:
-                rotary = self._start_dkv(HEAD_DIM_V, has_values=False)
+                rotary = self._start_dkv(stage, HEAD_DIM_V, has_values=False)
                 T.wait_wgmma(0)
                 for i, j in T.Parallel(SLAB, BLOCK_N):
                     T.atomic_add(sums[self._row(step, j), HEAD_DIM_V + i], rotary[i, j])
             for left in T.serial(0, HEAD_DIM_V, 2 * SLAB, unroll=False):
                 T.anew()
-                slabs = [self._start_dkv(left + offset, has_values=True) for offset in (0, SLAB)]
+                slabs = [self._start_dkv(stage, left + offset, has_values=True) for offset in (0, SLAB)]
                 T.wait_wgmma(0)
                 if left == HEAD_DIM_V - 2 * SLAB:
-                    self.scores.release_by_warp(0)
+                    self.scores.release_by_warp(stage)
                 for i, j in T.Parallel(SLAB, BLOCK_N):
                     if i // 8 % 2 == 0:
                         values = [acc[row, j] for acc in slabs for row in (i, i // 16 * 16 + 8 + i % 8)]
                         T.atomic_add_vector(sums[self._row(step, j), left + 4 * (i // 16 * 8 + i % 8)], *values)
 
     @T.macro
+    def _prefetch_for_successor(self) -> None:
+        """Brings into L2 what a block of the next wave must wait for at its start."""
+        arguments, thread = self.arguments, T.thread_in_role()
+        query, head = self._place(T.get_block_binding() + T.assume_within(arguments.blocks_at_once, 0))
+        for tensor in arguments.q, arguments.o, arguments.dout:
+            for column in T.serial(thread % 2 * SLAB, tensor.shape[2], 2 * SLAB, unroll=False):
+                T.prefetch(tensor[query, head + thread // 2, column])
+        T.prefetch(arguments.indices[query, thread])
+
+    def _place(self, block: T.Expr) -> tuple[T.Expr, T.Expr]:
+        """A block's query and its first head."""
+        blocks = T.assume_within(self.arguments.head_blocks, 1)
+        return block // blocks, block % blocks * BLOCK_HEADS
+
+    @T.macro
     def _steps(self) -> Iterator[tuple[T.Expr, T.Expr]]:
-        """Each step and its phase."""
+        """Each step, and its stage of P and dS."""
         T.mbarrier_wait_parity(self.loaded[0], 0)
         for step in T.serial(T.uniform(T.ceildiv(self.end, BLOCK_N)), unroll=False):
             T.anew()
-            yield step, step % 2
+            yield step, step % self.stages
 
     @T.macro
     def _read_index(self, step: T.Int) -> T.Expr:
@@ -225,22 +251,22 @@ class Block:
         return acc
 
     @T.macro
-    def _add_to_dq(self, step: T.Expr, phase: T.Expr, acc_dq: T.RegisterTile, columns: slice) -> None:
+    def _add_to_dq(self, step: T.Expr, stage: T.Expr, acc_dq: T.RegisterTile, columns: slice) -> None:
         """Once dS is there, both products that read all columns of the keys are done."""
-        T.mbarrier_wait_parity(self.scores.full[0], phase)
+        PipelineState(self.scores, step).consumer_wait()
         for first in T.static_range(0, acc_dq.shape[1], HALF):
             width, column = min(HALF, acc_dq.shape[1] - first), columns.start + first
-            T.wgmma_gemm(self.ds, self.keys[:, column : column + width], acc_dq[:, first : first + width])
+            T.wgmma_gemm(self.ds[stage], self.keys[:, column : column + width], acc_dq[:, first : first + width])
         T.wait_wgmma(0)
         T.sync_threads()
         self._gather(step + 1, columns)
 
     @T.macro
-    def _start_dkv(self, left: T.Int, has_values: bool) -> T.RegisterTile:
+    def _start_dkv(self, stage: T.Expr, left: T.Int, has_values: bool) -> T.RegisterTile:
         acc = T.alloc_fragment((SLAB, BLOCK_N), T.float32)
-        T.wgmma_gemm(self.q[:, left : left + SLAB], self.ds, acc, transpose_A=True, clear_accum=True)
+        T.wgmma_gemm(self.q[:, left : left + SLAB], self.ds[stage], acc, transpose_A=True, clear_accum=True)
         if has_values:
-            T.wgmma_gemm(self.dout[:, left : left + SLAB], self.p, acc, transpose_A=True)
+            T.wgmma_gemm(self.dout[:, left : left + SLAB], self.p[stage], acc, transpose_A=True)
         return acc
 
     @T.macro

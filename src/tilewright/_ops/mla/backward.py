@@ -98,6 +98,7 @@ def _plan(plan: Plan, call: Backward, dq: Tensor, dkv: Tensor, dsink: Tensor | N
         indices=call.indices[:, 0],
         dsink_terms=terms,
         head_blocks=cdiv(heads, BLOCK_HEADS),
+        blocks_at_once=plan.sms,
     )
     values = dkv[:, 0, :HEAD_DIM_V].unflatten(1, (-1, *SLABS_SHAPE)).permute(0, 1, *(2 + axis for axis in SUMS_ORDER))
     plan.copy(sums[:rows, :HEAD_DIM_V].view(values.shape), values)
