@@ -1,6 +1,7 @@
 """Sparse attention's gradients, against autograd through its definition."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from attention_gradients import assert_accurate_gradients, gradients
 from sparse_problems import by_definition, problem
 
 import tilewright as tw
+from tilewright._ops import op
+from tilewright._ops.mla import backward
 
 
 def check(made, with_lse):
@@ -57,6 +60,19 @@ def test_random_problems_on_the_gpu(seed):
 def test_repeated_dead_and_cut_slots(device, size):
     made = problem(device, queries=2, heads=24, size=size, rows=40, topk=270, dead=0.2, sink=True)
     check(made.but(lengths=torch.tensor([265, 0], dtype=torch.int32, device=device)), with_lse=True)
+
+
+@pytest.mark.parametrize("lengths", [[290, 0, 1, 999, 3], pytest.param(None, marks=pytest.mark.slow)], ids=str)
+def test_slots_sorted_by_row(device, lengths):
+    """The schedule of a cache that exceeds L2, on a small one."""
+    made = problem(device, queries=5, heads=16, size=512, rows=70, topk=300, dead=0.5)
+    with mock.patch.object(backward, "L2_BYTES", 0), mock.patch.object(op, "_plans", {}):
+        check(made.but(lengths=lengths and torch.tensor(lengths, dtype=torch.int32, device=device)), with_lse=False)
+
+
+@pytest.mark.gpu
+def test_a_cache_that_exceeds_l2():
+    check(problem("cuda", queries=301, heads=64, size=576, rows=20000, topk=600, dead=0.1), with_lse=False)
 
 
 def test_a_sink_that_takes_all_weight_leaves_the_gradient_of_lse(device):

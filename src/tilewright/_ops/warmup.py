@@ -254,7 +254,7 @@ def top_indices(rows: int = 4096, width: int = 163840, dtype: torch.dtype = torc
 
 
 def sparse_attention(s_q: int = 4096, h: int = 128, d: int = 576, topk: int = 2048, train: bool = False) -> None:
-    q, kv = _empty(s_q, h, d, dtype=BF16), _empty(topk, 1, d, dtype=BF16)
+    q, kv = _empty(s_q, h, d, dtype=BF16), _empty(_STEP_CAPACITIES[-1], 1, d, dtype=BF16)
     attend = partial(mla_api.sparse_attention, kv=kv, indices=_ints(s_q, 1, topk), scale=1.0)
     attend(q)
     if train:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.mla.config import HEAD_DIM_V
+from tilewright._kernels.mla.slot_order import slot_order_kernel
 from tilewright._kernels.mla.sm90_sparse_bwd import (
     BLOCK_HEADS,
     SLABS_SHAPE,
@@ -15,6 +16,7 @@ from tilewright._kernels.mla.sm90_sparse_bwd import (
     SUMS_ORDER,
     sparse_backward_kernel,
 )
+from tilewright._ops.attention.division import L2_BYTES
 from tilewright._ops.checks import check_addresses, check_optional, require_no_determinism
 from tilewright._ops.mla import checks
 from tilewright._ops.mla.call import Call
@@ -88,14 +90,19 @@ def _plan(plan: Plan, call: Backward, dq: Tensor, dkv: Tensor, dsink: Tensor | N
     if dsink is not None:
         terms = plan.scratch((queries, heads), torch.float32)
     plan.apply(Tensor.zero_, sums)
+    slots = {"indices": call.indices[:, 0], "lengths": call.lengths}
+    if call.kv.nbytes + sums.nbytes > L2_BYTES:
+        ordered, live = plan.scratch(call.indices[:, 0].shape, torch.int32), plan.scratch((queries,), torch.int32)
+        plan.launch(kernel_for(slot_order_kernel), **slots, ordered=ordered, live=live, rows=rows)
+        slots = {"indices": ordered, "lengths": live}
     plan.launch(
         kernel_for(sparse_backward_kernel, head_dim),
-        **{name: getattr(call, name) for name in ("q", "o", "lengths", "lse", "dlse", "sink", "scale", "log_unit")},
+        **slots,
+        **{name: getattr(call, name) for name in ("q", "o", "lse", "dlse", "sink", "scale", "log_unit")},
         dout=call.dout if has_whole_rows(call.dout) else plan.aligned_copy(call.dout),
         dq=dq,
         kv=call.kv[:, 0],
         dkv_sums=sums,
-        indices=call.indices[:, 0],
         dsink_terms=terms,
         head_blocks=cdiv(heads, BLOCK_HEADS),
         blocks_at_once=plan.sms,
