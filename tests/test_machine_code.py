@@ -214,12 +214,11 @@ def kernels_in_ci():
 def faults(kernel):
     """Attention may spill a few words on heads beyond 128, and with three consumers and tables of sequences.
 
-    Without that, it would need smaller blocks of keys. The backward kernel's producer spills where it has 24 registers,
-    and sparse attention's backward kernel spills one word.
+    Without that, it would need smaller blocks of keys. The backward kernel's producer spills where it has 24 registers.
     """
     resources, spilled = kernel.get_resources(), kernel.get_resources()["spilled_bytes"]
     is_wide = re.search(r"head_dim_v=(160|192|256), consumers", repr(kernel))
-    is_tight = re.search(r"consumers=3.*pack_gqa=False.*tables='all'|^sparse_backward_kernel", repr(kernel))
+    is_tight = re.search(r"consumers=3.*pack_gqa=False.*tables='all'", repr(kernel))
     is_backward = repr(kernel).startswith("backward_kernel(") and recipe(kernel)[1][0].registers.consumer == 240
     is_excused = spilled <= (256 if is_backward else 40 if is_wide else 8 if is_tight else 0)
     return resources["slowdowns"] + [f"spills {spilled} bytes"] * (spilled > 0 and not is_excused)
