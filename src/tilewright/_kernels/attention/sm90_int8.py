@@ -221,7 +221,8 @@ class Consumer:
         largest = T.alloc_fragment(WARPGROUP_M, T.int32)
         mask = WindowMask(self.window, scoring.rows, self.config.block_n)
         T.clear(acc_s)
-        for key in self.operands.walk(work):
+        key, last = T.alloc_var(T.int32, T.uniform(work.lowest_key)), T.uniform(work.highest_key)
+        while True:  # a loop that might not run would hold the powers in registers of their own
             stage = self.k_state.consumer_wait()
             T.wgmma_gemm(q, keys.tiles[stage], acc_s, transpose_B=True, clear_accum=True)
             T.wait_wgmma(0)
@@ -237,6 +238,9 @@ class Consumer:
                 mask.apply(scores, key)
                 T.reduce_max(scores, block_max, partial=True)
                 softmax.observe(scores, block_max)
+            if key == last:
+                break
+            key += self.config.block_n
         return scores
 
     @T.macro
