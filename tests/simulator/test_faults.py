@@ -485,6 +485,16 @@ def shuffle_in_half_a_warp(x, out, broken):
                 out[i, j] = T.shfl_xor(x[i ^ 1, j], 1)  # here
 
 
+@fault("divergence", "T.uniform")
+def a_uniform_value_in_half_a_warp(x, out, broken):
+    with T.Kernel(1, threads=64):
+        i, limit = T.get_thread_binding(), T.alloc_var("int32", 48 if broken else 64)
+        if i < limit:
+            columns = T.uniform(limit)  # here
+            for j in range(columns):
+                out[i, j] = x[i, j]
+
+
 @fault("divergence", "differs")
 def a_uniform_value_that_is_not(x, out, broken):
     with T.Kernel(1, threads=256):

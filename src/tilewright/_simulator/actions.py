@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright._ir.expr import Const, Expr, Op, Sum, Var, expand
+from tilewright._ir.instructions.warp import require_whole_warps
 from tilewright._ir.operators import meaning
 from tilewright._ir.program import Lowered
 from tilewright._ir.source import SimulationError, Site
@@ -62,13 +63,21 @@ def compile_value(node: Expr) -> Value:
     assert isinstance(node, Op)
     args, function = [compile_value(arg) for arg in node.args], meaning(node.op, node.dtype)
     if node.op == "uniform":
-        return lambda path: node.dtype.numpy.type(path.uniform(args[0](path)))
+        return _uniform(node, args[0])
     if node.op in ("select", "and", "or") and not all(arg.pure for arg in node.args[1:]):
         return _lazy(node, args, function)
     if len(args) == 2:
         left, right = args
         return lambda path: function(left(path), right(path))
     return lambda path: function(*[arg(path) for arg in args])
+
+
+def _uniform(node: Op, argument: Value) -> Value:
+    def value(path: DivergentPath) -> Any:
+        require_whole_warps(path, "T.uniform")  # it is a shuffle
+        return node.dtype.numpy.type(path.uniform(argument(path)))
+
+    return value
 
 
 def _sum(node: Sum) -> Value:
