@@ -5,7 +5,7 @@ clearing it.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 import torch
@@ -35,6 +35,19 @@ def counters(device: torch.device) -> torch.Tensor:
     if found is None:
         found = _sets.setdefault((device, owner), _lasting_zeros(device))
     return found
+
+
+def guarded(launch: Callable[..., None], device: torch.device) -> Callable[..., None]:
+    """For the simulator, whose launches can stop halfway and leave the process usable."""
+
+    def run(*addresses: int) -> None:
+        try:
+            launch(*addresses)
+        except BaseException:
+            _sets.pop((device, threading.get_ident()), None)
+            raise
+
+    return run
 
 
 def _captured(device: torch.device, stream: int) -> torch.Tensor:

@@ -180,4 +180,6 @@ class Plan:
 
     def _bind(self, launch: _Launch) -> Step:
         run, pointers = prepare(launch.kernel, self.device, launch.arguments, pdl=self.options.pdl)
+        if self.device.type != "cuda":
+            run = counters.guarded(run, self.device)
         return Step(run, [launch.places.get(name, _NOWHERE) for name in pointers], is_kernel=True)
