@@ -495,6 +495,27 @@ def a_uniform_value_in_half_a_warp(x, out, broken):
                 out[i, j] = x[i, j]
 
 
+def test_a_uniform_value_waits_for_a_lane_that_lags():
+    @T.prim_func
+    def kernel(x: T.Tensor(1, "int32"), out: T.Tensor(32, "int32")):
+        with T.Kernel(1, threads=256):
+            ready = T.alloc_barrier(128)
+            with T.ws(0, auto_sync=False):
+                if T.thread_in_role() < 32:
+                    if T.elect():
+                        T.mbarrier_wait_parity(ready[0], 0)
+                    out[T.thread_in_role()] = T.uniform(x[0])
+            with T.ws(1, auto_sync=False):
+                T.mbarrier_arrive(ready[0])
+
+    compiled = tw.compile(kernel)
+    for seed in range(8):
+        out = torch.zeros(32, dtype=torch.int32)
+        with tw.simulate(seed=seed):
+            compiled(torch.full((1,), 7, dtype=torch.int32), out)
+        assert (out == 7).all()
+
+
 @fault("divergence", "differs")
 def a_uniform_value_that_is_not(x, out, broken):
     with T.Kernel(1, threads=256):

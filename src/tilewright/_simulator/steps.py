@@ -6,6 +6,7 @@ Only control flow that holds a wait or a jump is laid out; the rest stays inside
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright._ir.expr import Op
 from tilewright._ir.instructions.memory import AcquireLoad
 from tilewright._ir.program import Lowered
 from tilewright._ir.statements import Break, Call, Continue, Each, For, If, Let, Loop, Stmt, walk
@@ -40,6 +41,12 @@ def _interrupts(stmt: Stmt) -> bool:
     )
 
 
+def _together(stmt: Stmt) -> int:
+    """The threads that must reach it before any goes on. `T.uniform` is a shuffle."""
+    has_shuffle = any(isinstance(node, Op) and node.op == "uniform" for node in stmt.nodes())
+    return max(stmt.instruction.together if isinstance(stmt, Call) else 1, 32 if has_shuffle else 1)
+
+
 class Steps:
     def __init__(self, kernel: Lowered) -> None:
         self._actions = Actions(kernel)
@@ -58,9 +65,7 @@ class Steps:
     def _lay_out(self, block: list[Stmt], exits: _Exits) -> None:
         for stmt in block:
             if not _interrupts(stmt):
-                together = max(
-                    (inner.instruction.together for inner in walk([stmt]) if isinstance(inner, Call)), default=1
-                )
+                together = max(map(_together, walk([stmt])))
                 if isinstance(stmt, If) and together > 1:  # only the threads that enter need to be together
                     self._branch(stmt, exits)
                 else:
