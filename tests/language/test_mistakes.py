@@ -205,10 +205,10 @@ def test_a_mistake_names_its_line(name):
 
 
 BAD_SETTINGS = {
-    "a grid or a block must be an integer from 0 to 2, not -1": [
-        lambda x: T.get_block_binding(-1),  # here
-        lambda x: T.get_thread_binding(-1),  # here
-        lambda x: T.get_grid_extent(-1),  # here
+    "a grid or a block must be an integer from -3 to 2, not": [
+        lambda x: T.get_block_binding(3),  # here
+        lambda x: T.get_thread_binding(-4),  # here
+        lambda x: T.get_grid_extent(3),  # here
     ],
     r"a tensor of shape \(128,\) has no axis": [
         lambda x: T.bounded(x, 1, 5),  # here
@@ -233,7 +233,6 @@ BAD_SETTINGS = {
     ],
     "an integer, not float32": [
         lambda x: T.dynamic("n", "float32"),  # here
-        lambda x: T.uniform(x[0] * 1.5),  # here
     ],
     "a reducer holds numbers of at least 8 bits": [
         lambda x: T.alloc_reducer(2, "int4"),  # here
@@ -251,6 +250,17 @@ def test_a_bad_setting_is_named_where_it_is_given(words, body):
     with pytest.raises(tw.KernelError, match=words) as caught:
         kernel_of(body)
     assert marks(caught.value.site) == {"here"}
+
+
+def test_a_negative_axis_counts_from_z():
+    @T.prim_func
+    def kernel(out: T.Tensor((3, 4, 2), "int32")):
+        with T.Kernel(1, 1, 3, threads=(2, 4, 1, 1)):
+            out[T.get_block_binding(-1), T.get_thread_binding(-2), T.get_thread_binding(-3)] = T.get_grid_extent(-1)
+
+    out = torch.zeros(3, 4, 2, dtype=torch.int32)
+    tw.compile(kernel)(out)
+    assert (out == 3).all()
 
 
 @pytest.mark.parametrize("threads", [(2, 2, 2, 16), (-2, -64), ()])

@@ -15,7 +15,8 @@ def integer(value: SupportsIndex, what: str, low: int, high: int | None = None) 
 
 
 def launch_axis(dim: int) -> int:
-    return integer(dim, "an axis of a grid or a block", 0, 2)
+    """A negative one counts from z."""
+    return integer(dim, "an axis of a grid or a block", -3, 2) % 3
 
 
 def axis_of(shape: tuple[object, ...], dim: int, kind: str = "tile") -> int:

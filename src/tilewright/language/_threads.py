@@ -45,7 +45,7 @@ def ClusterKernel(*grid: Any, cluster_dims: Any = 1, threads: Any = 128) -> Iter
     program.cluster = int(sizes[0])
     if len(grid) > 3 or not all(extent.pure and extent.dtype.is_integer for extent in program.grid):
         raise KernelError("a grid has up to 3 integer extents, which follow from the parameters' sizes and values")
-    if not 1 <= len(program.block_shape) <= 3 or min(program.block_shape) < 0:
+    if min(program.block_shape, default=-1) < 0 or math.prod(program.block_shape[3:]) != 1:
         raise KernelError(f"a block has 1 to 3 positive extents, not {threads}")
     if not 1 <= program.threads <= 1024:
         raise KernelError(f"a block has 1 to 1024 threads, not {program.threads}")
@@ -131,9 +131,7 @@ def elect_lane() -> Expr:
 
 
 def uniform(value: Any) -> Expr:
-    """An int32 that is the same throughout each warpgroup. ptxas can then use uniform registers and branches."""
-    if (dtype := arith.lift(value).dtype).is_float:
-        raise KernelError(f"T.uniform takes an integer, not {dtype}")
+    """The value as an int32, which is the same in a whole warpgroup. So ptxas can use uniform registers for it."""
     return builder.let(arith.rebuild("uniform", (arith.cast(value, int32),), int32), "uniform")
 
 
