@@ -237,7 +237,12 @@ def _consumers(shape: Shape, most: int, workers: int) -> int:
 def _takes_early_columns(shape: Shape) -> bool:
     """They pay where two consumers would else leave the tensor cores idle, and most blocks' scores stay as they are."""
     is_16_bit = T.dtype(shape.kv_dtype).bits == 16
-    return is_16_bit and shape.widest <= 128 and shape.is_lean and not shape.functions.score_mods
+    return (
+        is_16_bit
+        and 32 <= shape.compiled_dims[1] <= shape.widest <= 128
+        and shape.is_lean
+        and not shape.functions.score_mods
+    )
 
 
 def _with_early_columns(config: Config, shape: Shape) -> Config:

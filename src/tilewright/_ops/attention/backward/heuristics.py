@@ -69,7 +69,10 @@ def _seen_queries(shape: Shape) -> int:
 
 
 def _turn(shape: Shape, block_m: int, is_deterministic: bool) -> Turn:
-    """Turns pay on long tiles only, since a tile's last dQ then runs alone. Ordered sums would wait for it, too."""
+    """Turns pay on long tiles only, since a tile's last dQ then runs alone. Ordered sums wait for it, too.
+
+    Steps of 80 queries have no registers to overlap their own GEMMs, so they always take turns.
+    """
     widest, queries = max(_compiled_dims(shape)), _seen_queries(shape) // (2 if shape.is_uneven else 1)
     if widest > SLAB and block_m > 64:  # `_block_m` has found the tiles long
         return "softmax"
