@@ -44,6 +44,7 @@ KINDS = {
     "block_mask": Kind(partial(training.masked, has_blocks=True)),
     "dropout": Kind(training.dropping),
     "sparse_backward": Kind(training.sparse_backward),
+    "sparse_backward_sorted": Kind(partial(training.sparse_backward, least_rows=11000)),  # more than L2 holds
     "attention": Kind(partial(attention, layout="dense"), rounds=2),
     "attention_packed": Kind(partial(attention, layout="packed"), rounds=2),
     "attention_paged": Kind(partial(attention, layout="paged"), rounds=2),

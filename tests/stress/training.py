@@ -146,13 +146,14 @@ def dropping(dice):
     return draw
 
 
-def sparse_backward(dice):
+def sparse_backward(dice, least_rows=0):
     size, heads = dice.choice([512, 576]), dice.choice([16, 64, 72, 128])
     queries, topk = dice.between(20, 160, small=2), dice.between(64, 300, small=70)
 
     def draw():
         sizes = {"queries": dice.near(queries), "heads": heads, "size": size, "topk": dice.near(topk)}
-        options = {"rows": dice.between(30, 3000), "dead": dice.choice([0, 0.3]), "lengths": dice.chance(0.5)}
+        options = {"rows": least_rows + dice.between(30, 3000), "dead": dice.choice([0, 0.3])}
+        options["lengths"] = dice.chance(0.5)
         with dice.device:
             made = problem(dice.device, **sizes, **options)
 
