@@ -13,13 +13,12 @@ class BatchScheduler(Scheduler):
     @T.macro
     def run(self, plan: BatchPlan, queries: GatheredQueries, nearly_loaded: T.Mbarrier, partials: Partials) -> None:
         """The loader arrives on a work's `nearly_loaded`. Tiles differ too much to draw the next one before that."""
-        totals, heads, q_state = plan.totals, self.sequences.kv_heads, queries.staged.state()
+        totals, q_state = plan.totals, queries.staged.state()
         index = T.alloc_var(T.int32, T.get_block_binding() // self.tile.cluster)
         last_stage, last_phase = T.alloc_var(T.int32), T.alloc_var(T.int32, 1)
         self.first, self.passed = T.alloc_var(T.int32), T.alloc_var(T.int32)  # a sequence, and its place on the line
         while True:
-            count = T.uniform(totals.shares * heads + totals.long_tiles + totals.short_tiles)
-            if index >= count:
+            if index >= self._count(plan):
                 break
             line, head, start, end = self._span(plan, natural(index))
             position, self.first = T.alloc_var(T.int32, start), -1
@@ -41,6 +40,7 @@ class BatchScheduler(Scheduler):
                     own = 2 * work.partial - work.first_partial + is_first if line == DECODE else work.partial
                     partials.record(own, self.queue.works[last_stage])
             T.anew()
+            count = self._count(plan)
             if self.tile.cluster > 1 or count <= self.workers:
                 index = self.back_and_forth(index)
             else:
@@ -57,6 +57,11 @@ class BatchScheduler(Scheduler):
             first = totals.decode_partials + totals.long_tiles + T.get_block_binding() // self.tile.cluster
             for unused in T.serial(T.uniform(first), partials.records.shape[0], self.workers, unroll=False):
                 partials.record(unused, None)
+
+    def _count(self, plan: BatchPlan) -> T.Expr:
+        """Of all indices. It is read anew each time, for want of a register."""
+        totals = plan.totals
+        return T.uniform(totals.shares * self.sequences.kv_heads + totals.long_tiles + totals.short_tiles)
 
     def _keeps_records(self) -> T.Bool:
         return self.tile.cluster == 1 or T.block_rank_in_cluster() == 0
