@@ -94,6 +94,10 @@ def test_scores_that_spread_widely(device, dtype):
     check_attention((q * torch.logspace(0, 1.5, 70, device=device)[:, None, None]).to(dtype), k, v)
 
 
+def test_a_float8_output_whose_rows_end_within_a_vector(device):
+    check_attention(*randn(3, 1, 70, 1, 40, dtype=E4M3, device=device), out_dtype=E4M3)
+
+
 def test_split_float8_tiles_of_wide_heads_and_many_rows(device):
     check_attention(
         randn(1, 5, 8, 192, dtype=E4M3, device=device), *randn(2, 1, 900, 1, 192, dtype=E4M3, device=device)

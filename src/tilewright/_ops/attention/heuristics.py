@@ -71,7 +71,8 @@ class Shape(NamedTuple):
     @property
     def compiled_dims(self) -> tuple[int, int]:
         """The columns of keys and of values that one block takes."""
-        dims = _HALF_DIMS if self.cluster > 1 else HEAD_DIMS
+        vector = 16 // T.dtype(self.out_dtype).bytes  # TMA stores whole ones, so a kernel must fill them
+        dims = _HALF_DIMS if self.cluster > 1 else [n for n in HEAD_DIMS if n % vector == 0]
         head_dim, head_dim_v = (
             next(n for n in dims if n * self.cluster >= x) for x in (self.head_dim, self.head_dim_v)
         )
