@@ -12,6 +12,7 @@ from tilewright._kernels.attention.config import Config, Loader
 from tilewright._kernels.attention.promotion import INTERVAL
 from tilewright._kernels.attention.score_mod import Functions, Softcap
 from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
+from tilewright._runtime.tensors import VECTOR_BYTES
 
 HEAD_DIMS = (16, 32, 40, 64, 80, 96, 128, 160, 192, 256)  # those that are compiled; others take the next
 FEW_KEYS = 256
@@ -71,7 +72,7 @@ class Shape(NamedTuple):
     @property
     def compiled_dims(self) -> tuple[int, int]:
         """The columns of keys and of values that one block takes."""
-        vector = 16 // T.dtype(self.out_dtype).bytes  # TMA stores whole ones, so a kernel must fill them
+        vector = VECTOR_BYTES // T.dtype(self.out_dtype).bytes  # TMA stores whole ones, so a kernel must fill them
         dims = _HALF_DIMS if self.cluster > 1 else [n for n in HEAD_DIMS if n % vector == 0]
         head_dim, head_dim_v = (
             next(n for n in dims if n * self.cluster >= x) for x in (self.head_dim, self.head_dim_v)
@@ -183,7 +184,7 @@ def batch_config(shape: Shape) -> Config:
     q_in_regs = consumers == 2 and shape.widest <= 128 and shape.is_lean
     config = _config(shape, consumers, block_n, "all")
     config = replace(config, kv_stages=kv_stages, pack_gqa=True, q_in_regs=q_in_regs)
-    return _with_stages(_with_promotion(_with_early_columns(config, shape), shape))
+    return _completed(config, shape)
 
 
 def tiles_config(shape: Shape, sms: int) -> Config:
@@ -205,7 +206,7 @@ def tiles_config(shape: Shape, sms: int) -> Config:
         block_n = min(block_n, 96)
     q_in_regs = shape.is_lean and shape.widest <= (40 if consumers == 3 else 128)
     config = replace(_config(shape, consumers, block_n, tables), q_in_regs=q_in_regs)
-    return _with_stages(_with_promotion(_with_early_columns(config, shape), shape))
+    return _completed(config, shape)
 
 
 def _most_keys(shape: Shape, is_tight: bool) -> int:
@@ -233,6 +234,11 @@ def _consumers(shape: Shape, most: int, workers: int) -> int:
         return keys * _STEP_TIMES[consumers] * (_EARLY_GAIN if is_early else 1)
 
     return min(range(2 if shape.k_length > FEW_KEYS else 1, most + 1), key=time)
+
+
+def _completed(config: Config, shape: Shape) -> Config:
+    """What both persistent schedules derive from their tiles. Stages come last, since they take what memory is left."""
+    return _with_stages(_with_promotion(_with_early_columns(config, shape), shape))
 
 
 def _takes_early_columns(shape: Shape) -> bool:

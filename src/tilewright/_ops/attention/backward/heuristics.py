@@ -160,10 +160,9 @@ def _walk(shape: Shape, config: Config, sms: int, heads_per_tile: int, is_ordere
     if shape.is_uneven and not _is_triangular(shape):  # a window, whose tiles all start on queries of their own
         rotates = not (is_ordered or shape.is_listed)
         return 1, False, cdiv(_seen_queries(shape), config.block_m) + 1 if rotates else 0
-    if is_ordered and not (shape.is_uneven or shape.is_listed):
-        return max(int(_ORDERED_SHARE * fit_l2), _LEAST_HEADS), False, 0
     if is_ordered or shape.is_listed:
-        return max(fit_l2, _LEAST_HEADS), False, 0
+        share = 1 if shape.is_uneven or shape.is_listed else _ORDERED_SHARE
+        return max(int(share * fit_l2), _LEAST_HEADS), False, 0
     if not shape.is_uneven:
         return 1, False, 0
     if shape.k_is_packed:
