@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+THREADS = 384  # three warpgroups
 BLOCK_N = 64  # slots that are gathered and multiplied in one step
 HEAD_DIM_V = 512  # the leading columns of a row, which are its value
 

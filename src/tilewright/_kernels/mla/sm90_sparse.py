@@ -10,18 +10,16 @@ import math
 from collections.abc import Callable
 
 import tilewright.language as T
-from tilewright._kernels.common.pipeline import Pipeline, PipelineState, Slot
+from tilewright._kernels.common.pipeline import PipelineState, Slot
 from tilewright._kernels.mla.config import BLOCK_N, HEAD_DIM_V
 from tilewright._kernels.mla.epilogue import Epilogue
+from tilewright._kernels.mla.halves import HALF, Q_IN_REGS, ROTARY, STAGES, Halves, stage_of, take_half
 from tilewright._kernels.mla.scheduler import Scheduler, WorkTile
 from tilewright._kernels.mla.softmax import Softmax
 
-BLOCK_HEADS, THREADS, STAGES = 64, 384, 3
-HALF = HEAD_DIM_V // 2
-Q_IN_REGS = 496  # the columns of q that fit in the QK warpgroup's registers; the rest stays in shared memory
+BLOCK_HEADS = 64
 EARLY = 16  # the keys of a step that are weighed while its maxima are still being found
 PANEL = 64  # the columns of the output that leave together
-ROTARY = slice(HEAD_DIM_V, HEAD_DIM_V + BLOCK_N)  # holds the keys' last columns, if they have 576, and then P
 
 
 class Shared:
@@ -34,16 +32,11 @@ class Shared:
             self.rows = T.overlay(self.factors, (STAGES, BLOCK_N), T.int32)
         else:
             self.rows = T.alloc_shared((STAGES, BLOCK_N), T.int32)
-        # The QK warpgroup's warps read a half, and a PV warpgroup fills it.
-        self.halves = Pipeline(2 * STAGES, consumers=4, producers=128 + 1)
+        self.halves = Halves()
         self.p_read = T.alloc_named_barrier(256, STAGES)
 
     def stats(self) -> T.SharedTile:
         return T.overlay(self.q_rest, (3, BLOCK_HEADS), T.float32)
-
-
-def stage_of(half: T.Int) -> T.Expr:
-    return T.assume_within(half, 0, 2 * STAGES - 1) // 2
 
 
 @T.macro
@@ -82,16 +75,9 @@ class QKWarpgroup:
             self.epilogue.finish(tile, self.softmax, sinks, self.factors, self.shared.stats())
         self.turn_over(takes_q=False)
 
-    @T.macro
-    def publish(self, stage: T.Int) -> None:
-        lane = T.thread_in_role() % 32
-        T.sync_warp()
-        if lane < 2:
-            T.mbarrier_arrive(self.shared.halves.empty[2 * stage + lane])
-
     def publish_p(self) -> None:
         T.fence_proxy_async()  # not after P's stores, where the next GEMM would wait for it
-        self.publish(self.p_stage)
+        self.shared.halves.publish(self.p_stage)
 
     @T.macro
     def turn_over(self, takes_q: bool) -> None:
@@ -103,7 +89,7 @@ class QKWarpgroup:
             T.copy(shared.tiles[stage, :, :Q_IN_REGS], self.q)
             T.fence_proxy_async()
             T.sync_threads()
-        self.publish(stage)
+        shared.halves.publish(stage)
 
     @T.macro
     def qk(self, tile: WorkTile, step: T.Int) -> T.Expr:
@@ -214,20 +200,15 @@ def pv_warpgroup(scheduler: Scheduler, epilogue: Epilogue, shared: Shared, side:
     acc_o = T.alloc_fragment((BLOCK_HEADS, HALF), T.float32)
     factors = T.alloc_fragment(BLOCK_HEADS, T.float32)
 
-    def take_half() -> Slot:
-        half = state.producer_acquire()
-        state.advance()  # past the other PV warpgroup's
-        return half
-
     state.stage = side
     for _ in T.serial(STAGES + 1, unroll=False):  # the empty stages, and the turnover that brings the first q
-        loader.refill(take_half())
+        loader.refill(take_half(state))
     for index in scheduler.tile_indices():
         tile = scheduler.tile(index)
         for step in T.serial(tile.steps, unroll=False):
             if scheduler.config.kv_splits > 1:
                 T.anew()
-            half = take_half()
+            half = take_half(state)
             stage = stage_of(half.stage)
             T.copy(shared.factors[stage], factors)
             rescales = T.alloc_var(T.bool)
@@ -243,7 +224,7 @@ def pv_warpgroup(scheduler: Scheduler, epilogue: Epilogue, shared: Shared, side:
             T.sync_threads()
             loader.refill(half)
 
-        half = take_half()
+        half = take_half(state)
         stage = stage_of(half.stage)
         T.copy(shared.factors[stage], factors)
         staged = shared.tiles[stage, :, own]

@@ -15,7 +15,7 @@ from tilewright._kernels.mla.epilogue import Epilogue
 from tilewright._kernels.mla.scheduler import Scheduler, WorkTile
 from tilewright._kernels.mla.softmax import Softmax
 
-THREADS, P_STAGES = 384, 2
+P_STAGES = 2
 FREE_BYTES = 222 * 1024  # shared memory, less barriers and the scratch of reductions
 
 

@@ -2,7 +2,7 @@
 
 import tilewright.language as T
 from tilewright._kernels.mla import sm90_sparse, sm90_sparse_swap_ab
-from tilewright._kernels.mla.config import HEAD_DIM_V, Config
+from tilewright._kernels.mla.config import HEAD_DIM_V, THREADS, Config
 from tilewright._kernels.mla.epilogue import Epilogue
 from tilewright._kernels.mla.scheduler import Scheduler
 
@@ -31,7 +31,7 @@ def sparse_kernel(head_dim: int, config: Config) -> T.Program:
         tiles: T.int32,
         clusters: T.int32,
     ) -> None:
-        with T.ClusterKernel(clusters * config.kv_splits, cluster_dims=config.kv_splits, threads=body.THREADS):
+        with T.ClusterKernel(clusters * config.kv_splits, cluster_dims=config.kv_splits, threads=THREADS):
             counts = [T.assume_within(count, 1) for count in (head_blocks, tiles, clusters)]
             scheduler = Scheduler(config, q, kv, indices, lengths, *counts)
             body.attend(scheduler, Epilogue(config, out, max_logits, lse, sink, scale_log2, log_unit))

@@ -2,7 +2,7 @@
 
 import tilewright.language as T
 from tilewright._kernels.common.combine import THREADS, Statistics, as_rows, block_share, combine
-from tilewright._kernels.mla.sm90_sparse import HALF
+from tilewright._kernels.mla.halves import HALF
 from tilewright._kernels.mla_decode.arguments import Grid, Results
 from tilewright._kernels.mla_decode.epilogue import finalize_row, scale_log2
 from tilewright._kernels.mla_decode.work import (

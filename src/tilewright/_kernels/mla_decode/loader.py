@@ -7,7 +7,7 @@ from tilewright._kernels.common.parameters import is_given
 from tilewright._kernels.common.pipeline import Slot
 from tilewright._kernels.common.tma import load_box
 from tilewright._kernels.mla.config import BLOCK_N, HEAD_DIM_V
-from tilewright._kernels.mla.sm90_sparse import HALF, stage_of
+from tilewright._kernels.mla.halves import HALF, stage_of
 from tilewright._kernels.mla_decode.arguments import Cache
 from tilewright._kernels.mla_decode.config import PANEL, Format
 from tilewright._kernels.mla_decode.dequantize import dequantize

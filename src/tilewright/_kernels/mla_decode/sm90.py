@@ -9,9 +9,9 @@ Few heads have no schedule of their own: at the card's peak rates, a step's GEMM
 """
 
 import tilewright.language as T
-from tilewright._kernels.common.pipeline import PipelineState, Slot
-from tilewright._kernels.mla.config import BLOCK_N, HEAD_DIM_V
-from tilewright._kernels.mla.sm90_sparse import HALF, Q_IN_REGS, ROTARY, STAGES, THREADS, stage_of
+from tilewright._kernels.common.pipeline import PipelineState
+from tilewright._kernels.mla.config import BLOCK_N, HEAD_DIM_V, THREADS
+from tilewright._kernels.mla.halves import HALF, Q_IN_REGS, ROTARY, STAGES, stage_of, take_half
 from tilewright._kernels.mla.softmax import Softmax
 from tilewright._kernels.mla_decode.arguments import Cache, ExtraCache, Grid, Options, Queries, Results
 from tilewright._kernels.mla_decode.config import BLOCK_M, Config
@@ -131,17 +131,10 @@ class QKWarpgroup:
         return stage
 
     @T.macro
-    def publish(self, stage: T.Int) -> None:
-        lane = T.thread_in_role() % 32
-        T.sync_warp()
-        if lane < 2:
-            T.mbarrier_arrive(self.stages.halves.empty[2 * stage + lane])
-
-    @T.macro
     def publish_p(self, stage: T.Int) -> None:
         """The stage after it must be full."""
         T.copy(self.softmax.alpha, self.stages.alpha(self.state))
-        self.publish(stage)
+        self.stages.halves.publish(stage)
 
     @T.macro
     def take_q(self, stage: T.Int) -> None:
@@ -155,13 +148,13 @@ class QKWarpgroup:
         T.copy(self.softmax.alpha, self.stages.last_factors(stage))
         if self.scheduler.config.tma:
             T.fence_proxy_async()
-        self.publish(stage)
+        self.stages.halves.publish(stage)
 
     @T.macro
     def drain(self) -> None:
         """Hands back the stages that the loaders passed on empty at the end of a list."""
         for _ in T.serial(STAGES, unroll=False):
-            self.publish(self.wait_for_stage())
+            self.stages.halves.publish(self.wait_for_stage())
 
     @T.macro
     def qk(self, p_stage: T.Int) -> T.Expr:
@@ -231,19 +224,13 @@ class PVWarpgroup:
         self.factors = T.alloc_fragment(BLOCK_M, T.float32)
 
     @T.macro
-    def take_half(self) -> Slot:
-        half = self.state.producer_acquire()
-        self.state.advance()  # past the other PV warpgroup's
-        return half
-
-    @T.macro
     def run(self, loader: Loader) -> None:
         """One loop serves steps and turnovers, so the loader's long code is there once."""
         # Before the first work come the empty stages, and the turnover that brings its q.
         scheduler, work, steps_left = self.scheduler, T.alloc_var(T.int32, -STAGES - 1), T.alloc_var(T.int32)
         T.clear(self.acc_o)
         while work < scheduler.count():
-            half = self.take_half()
+            half = take_half(self.state)
             if steps_left > 0:
                 self.start_pv(stage_of(half.stage))
             loader.convert()

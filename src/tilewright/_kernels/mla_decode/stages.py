@@ -4,9 +4,9 @@ With rows of 576, these tiles and the end of q leave 1,024 bytes for all else.
 """
 
 import tilewright.language as T
-from tilewright._kernels.common.pipeline import Pipeline, PipelineState
+from tilewright._kernels.common.pipeline import PipelineState
 from tilewright._kernels.mla.config import BLOCK_N
-from tilewright._kernels.mla.sm90_sparse import ROTARY, STAGES, stage_of
+from tilewright._kernels.mla.halves import ROTARY, STAGES, Halves, stage_of
 from tilewright._kernels.mla_decode.config import BLOCK_M, PANEL, Config
 
 
@@ -17,8 +17,7 @@ class Stages:
         self.alphas = T.alloc_shared((2, BLOCK_M), T.float32, swizzle=0)
         if config.is_sparse:
             self.dead = T.alloc_shared((STAGES, BLOCK_N // 16), T.uint16, swizzle=0)  # a bit for each key
-        # The QK warpgroup's warps read a half, and a PV warpgroup fills it.
-        self.halves = Pipeline(2 * STAGES, consumers=4, producers=128 + 1)
+        self.halves = Halves()
         self.p_read = T.alloc_named_barrier(256, STAGES)
 
     def alpha(self, state: PipelineState) -> T.Region:
