@@ -9,7 +9,7 @@ from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.epilogue import Output
 from tilewright._kernels.attention.kv_tiles import kv_shapes
 from tilewright._kernels.attention.producer import Producer
-from tilewright._kernels.attention.promotion import Promotion, promoted_shape
+from tilewright._kernels.attention.promotion import Promotion
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
 from tilewright._kernels.attention.tile_scheduler import Division
 from tilewright._kernels.common.epilogue import PANEL_BYTES
@@ -37,7 +37,7 @@ def shared_bytes(config: Config) -> int:
     for name, shape in kv_shapes(config).items():
         total += math.prod(shape) * (T.dtype(config.kv_dtype).bytes if name.endswith("loaded") else item)
     if config.promotion == "shared":
-        total += 4 * math.prod(promoted_shape(config))
+        total += 4 * math.prod(config.strips_shape)
     if config.pack_gqa:
         total += 3 * RUNS * 4 + WARPGROUP_M * 8
     if config.gathers_kv:

@@ -12,6 +12,8 @@ from tilewright._kernels.common.pipeline import Registers
 # `cp.async` or, where nothing is aligned, with single loads.
 Loader = Literal["tma", "tma_pages", "cp_async", "elements"]
 
+STRIP = 8  # columns of an accumulator that lie side by side in memory, so that a warp's rows lie end to end
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -46,6 +48,11 @@ class Config:
     def out_columns(self) -> int:
         """Of a whole cluster."""
         return self.cluster * self.head_dim_v
+
+    @property
+    def strips_shape(self) -> tuple[int, int, int]:
+        """Of a tile's sums in strips. One more strip holds each row's statistics."""
+        return T.ceildiv(self.head_dim_v, STRIP) + 1, self.block_m, STRIP
 
     @property
     def tile(self) -> TileShape:

@@ -6,16 +6,11 @@ Registers are full, so the total lies in shared memory, or for wide heads in glo
 """
 
 import tilewright.language as T
-from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.config import STRIP, Config
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
 from tilewright._kernels.common.softmax import OnlineSoftmax
 
 INTERVAL = 2048  # keys, rounded up to whole blocks
-_STRIP = 8  # columns, in which a warp's rows lie end to end
-
-
-def promoted_shape(config: Config) -> tuple[int, int, int]:
-    return T.ceildiv(config.head_dim_v, _STRIP) + 1, config.block_m, _STRIP
 
 
 class Promotion:
@@ -24,7 +19,7 @@ class Promotion:
     def __init__(self, config: Config, scratch: T.GlobalTensor) -> None:
         self.config, self.interval = config, T.ceildiv(INTERVAL, config.block_n) * config.block_n
         if config.promotion == "shared":
-            self.total = T.alloc_shared(promoted_shape(config), T.float32, swizzle=0).region
+            self.total = T.alloc_shared(config.strips_shape, T.float32, swizzle=0).region
         else:
             self.total = scratch[T.get_block_binding(), :, :, :]
 
@@ -45,7 +40,7 @@ class Promotion:
             width = 32 if self.config.promotion == "global" else 16
             for first in T.static_range(0, columns, width):
                 for i, j in T.Parallel(WARPGROUP_M, min(width, columns - first)):
-                    stored = self.total[(first + j) // _STRIP, top + i, j % _STRIP]
+                    stored = self.total[(first + j) // STRIP, top + i, j % STRIP]
                     acc_o[i, first + j] = T.fma(stored, alpha[i], acc_o[i, first + j])
                 T.sync_warp()  # or ptxas issues all the loads at once, and spills
 
@@ -58,7 +53,7 @@ class Promotion:
         T.anew()
         top = consumer * WARPGROUP_M
         for i, j in T.Parallel(*acc_o.shape):
-            self.total[j // _STRIP, top + i, j % _STRIP] = acc_o[i, j]
+            self.total[j // STRIP, top + i, j % STRIP] = acc_o[i, j]
         for i in T.Parallel(WARPGROUP_M):
             self.total[-1, top + i, 0] = softmax.row_max[i]
         T.sync_warp()

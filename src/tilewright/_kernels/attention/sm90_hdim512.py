@@ -7,12 +7,10 @@ they swap these halves through distributed shared memory. Nothing is loaded or m
 import tilewright.language as T
 from tilewright._kernels.attention.arguments import Arguments
 from tilewright._kernels.attention.block import Block
-from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.config import STRIP, Config
 from tilewright._kernels.attention.consumer import Consumer, Tile
 from tilewright._kernels.attention.producer import schedule_parameters
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
-
-_STRIP = 8  # columns of scores, in which a warp's rows then lie end to end
 
 
 def wide_head_kernel(config: Config) -> T.Program:
@@ -38,8 +36,8 @@ class Exchange:
     @T.macro
     def __init__(self, config: Config, staging: T.SharedTile) -> None:
         """The buffers lie over the output's `staging`, which is its owner's until the owner invites."""
-        self.config, self.strips = config, config.block_n // _STRIP
-        self.buffers = T.overlay(staging, (config.consumers * self.strips, WARPGROUP_M, _STRIP), T.float32, swizzle=0)
+        self.config, self.strips = config, config.block_n // STRIP
+        self.buffers = T.overlay(staging, (config.consumers * self.strips, WARPGROUP_M, STRIP), T.float32, swizzle=0)
         self.invited = T.alloc_barrier([4] * config.consumers)
         self.filled = T.alloc_barrier([1] * config.consumers)
         self.phase = T.alloc_var(T.int32)
@@ -59,7 +57,7 @@ class Exchange:
         twins = T.remote(self.buffers, 1 - T.block_rank_in_cluster(), barrier=self.filled[consumer])
         T.mbarrier_wait_parity(self.invited[consumer], self.phase)
         for strip in T.static_range(self.strips):
-            T.copy(acc_s[:, strip * _STRIP : (strip + 1) * _STRIP], twins[consumer * self.strips + strip])
+            T.copy(acc_s[:, strip * STRIP : (strip + 1) * STRIP], twins[consumer * self.strips + strip])
 
     @T.macro
     def receive(self, consumer: T.Int, acc_s: T.RegisterTile) -> None:
@@ -67,8 +65,8 @@ class Exchange:
         T.mbarrier_wait_parity(self.filled[consumer], self.phase)
         self.phase ^= 1
         for strip in T.static_range(self.strips):
-            for i, j in T.Parallel(WARPGROUP_M, _STRIP):
-                acc_s[i, strip * _STRIP + j] += self.buffers[consumer * self.strips + strip, i, j]
+            for i, j in T.Parallel(WARPGROUP_M, STRIP):
+                acc_s[i, strip * STRIP + j] += self.buffers[consumer * self.strips + strip, i, j]
 
 
 class HalfHeadConsumer(Consumer):

@@ -7,19 +7,12 @@ maximum and sum. Nobody waits: the last block to finish a tile combines them all
 from typing import NamedTuple
 
 import tilewright.language as T
-from tilewright._kernels.attention.config import Config
+from tilewright._kernels.attention.config import STRIP, Config
 from tilewright._kernels.attention.partials import Partials
-from tilewright._kernels.attention.promotion import promoted_shape
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
 from tilewright._kernels.attention.work import Work
 from tilewright._kernels.common.parameters import table
 from tilewright._kernels.common.softmax import OnlineSoftmax, Partial
-
-_STRIP = 8  # so that a warp reads whole lines
-
-
-def partial_shape(config: Config) -> tuple[int, int, int]:
-    return T.ceildiv(config.head_dim_v, _STRIP) + 1, config.block_m, _STRIP
 
 
 class Scratch(NamedTuple):
@@ -30,9 +23,9 @@ class Scratch(NamedTuple):
 
     @staticmethod
     def parameters(config: Config) -> "Scratch":
-        strips = T.Tensor((T.dynamic("strips_count"), *partial_shape(config)), T.float32) if config.split_kv else None
+        strips = T.Tensor((T.dynamic("strips_count"), *config.strips_shape), T.float32) if config.split_kv else None
         partials = Partials.parameters(config.out_columns) if config.pack_gqa else None
-        promoted = T.Tensor((T.dynamic("promoted_count"), *promoted_shape(config)), T.float32)
+        promoted = T.Tensor((T.dynamic("promoted_count"), *config.strips_shape), T.float32)
         counters = table("counters", 1, T.int32, True)
         return Scratch._make((counters, strips, partials, promoted if config.promotion == "global" else None))
 
@@ -81,7 +74,7 @@ class SplitKV:
         strips, place, start = self.strips, self._place(work.partial), consumer * WARPGROUP_M
         last = strips.shape[1] - 1
         for i, j in T.Parallel(*acc_o.shape):
-            strips[place, j // _STRIP, start + i, j % _STRIP] = acc_o[i, j]
+            strips[place, j // STRIP, start + i, j % STRIP] = acc_o[i, j]
         for i in T.Parallel(WARPGROUP_M):
             strips[place, last, start + i, 0] = softmax.row_max[i]
             strips[place, last, start + i, 1] = softmax.row_sum[i]
@@ -99,7 +92,7 @@ class SplitKV:
         width = 64 if spare >= 96 else 16 if config.consumers == 3 or config.is_fp8 else 32
         for first in T.static_range(0, columns, width):
             for i, j in T.Parallel(WARPGROUP_M, min(width, columns - first)):
-                stored = self.strips[place, (first + j) // _STRIP, start + i, (first + j) % _STRIP]
+                stored = self.strips[place, (first + j) // STRIP, start + i, (first + j) % STRIP]
                 acc_o[i, first + j] = acc_o[i, first + j] * ours[i] + stored * theirs[i]
             if columns > 128:  # or ptxas issues the next columns' loads here too, and spills
                 T.anew()

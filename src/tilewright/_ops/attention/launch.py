@@ -12,12 +12,10 @@ from tilewright._kernels.attention.config import Config
 from tilewright._kernels.attention.epilogue import Results
 from tilewright._kernels.attention.merge import merge_kernel
 from tilewright._kernels.attention.partials import Partials
-from tilewright._kernels.attention.promotion import promoted_shape
 from tilewright._kernels.attention.seqlen import WARPGROUP_M
 from tilewright._kernels.attention.sm90_decode import decode_kernel
 from tilewright._kernels.attention.sm90_fwd import forward_kernel
 from tilewright._kernels.attention.sm90_hdim512 import wide_head_kernel
-from tilewright._kernels.attention.split_kv import partial_shape
 from tilewright._kernels.common.combine import combining_blocks
 from tilewright._kernels.common.divisor import Divisor
 from tilewright._ops.attention import division, heuristics
@@ -87,10 +85,10 @@ def _scratch(plan: Plan, shape: Shape, config: Config, schedule: dict[str, Any],
         tensors = plan.scratches(shapes, (torch.float32, torch.float32, torch.int32)) if partials else [None] * 3
         arguments |= zip(Partials._fields, tensors, strict=True)
     if config.split_kv:
-        size = partials * config.cluster, *partial_shape(config)
+        size = partials * config.cluster, *config.strips_shape
         arguments["strips"] = plan.scratch(size, torch.float32) if partials else None
     if config.promotion == "global":
-        size = schedule["workers"] * config.cluster, *promoted_shape(config)
+        size = schedule["workers"] * config.cluster, *config.strips_shape
         arguments["promoted"] = plan.scratch(size, torch.float32)
     return arguments
 
