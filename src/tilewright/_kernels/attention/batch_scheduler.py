@@ -80,6 +80,7 @@ class BatchScheduler(Scheduler):
 
     @T.macro
     def _publish(self) -> None:
+        """As the queue's `publish`, for a work that any of the lanes may have described."""
         T.sync_warp()
         if T.shuffle_elect(32):
             T.mbarrier_arrive(self.queue.pipeline.full[self.state.stage])

@@ -123,7 +123,7 @@ class TileScheduler(Scheduler):
                 index = self.back_and_forth(index)
         self.queue.wait_for_room(self.state)
         self.describe(splits=0)
-        self._publish()
+        self.queue.publish(self.state)
 
     @T.macro
     def _wait_until_wanted(self, look_ahead: T.Int, nearly_loaded: T.Mbarrier | None) -> None:
@@ -136,10 +136,6 @@ class TileScheduler(Scheduler):
         else:
             earlier.skip(WorkQueue.STAGES - 1 - look_ahead)
             self.queue.wait_for_room(earlier)
-
-    def _publish(self) -> None:
-        T.mbarrier_arrive(self.queue.pipeline.full[self.state.stage])
-        self.state.advance()
 
     @T.macro
     def _post_share(self, division: Division, index: T.Expr) -> None:
@@ -169,7 +165,7 @@ class TileScheduler(Scheduler):
             first_seen, end_seen = sequences.seen_keys(queries, keys, first_row, first_row + block_m - 1)
             listed = None if self.lists is None else self.lists.length(self.lists.line(sequence, head, m_block))
             self.describe_keys(keys, first_seen, end_seen, part, listed)
-            self._publish()
+            self.queue.publish(self.state)
 
     @T.macro
     def _locate(self, tile: T.Expr, heads_at_once: T.Int) -> tuple[T.Expr, T.Expr, T.Expr]:

@@ -70,6 +70,11 @@ class WorkQueue:
         """Sets some fields of the next work. A scheduler has too few registers to hold them all."""
         write_fields(self.record, self.works[state.stage], **fields)
 
+    def publish(self, state: PipelineState) -> None:
+        """One thread hands on the work that it has described."""
+        T.mbarrier_arrive(self.pipeline.full[state.stage])
+        state.advance()
+
     def release(self, stage: T.Int) -> None:
         self.pipeline.release_by_warp(stage)
 

@@ -1,6 +1,5 @@
 """Numbers the blocks of tokens of all sequences, so that scratch and work tiles can be laid out without a scan."""
 
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -75,7 +74,7 @@ def place_in_order(order: T.GlobalTensor, blocks: Blocks, sequence: T.Expr) -> N
         count = blocks.owned_by(other)
         if count > own or (count == own and other < sequence):
             ahead, blocks_ahead = ahead + 1, blocks_ahead + T.max(count, 0)
-    rank, first = (warp_reduce(x, operator.add) for x in (ahead, blocks_ahead))
+    rank, first = (warp_reduce(x) for x in (ahead, blocks_ahead))
     if T.shuffle_elect(32):
         order[start + rank, 0], order[start + rank, 1] = sequence, blocks.first(start) + first
 

@@ -78,10 +78,10 @@ def sink_kernel(block_m: int) -> T.Program:
                 )
                 total -= T.exp2((power - lse) * (LOG2_E / lse_unit)) * delta if lse != T.infinity(T.float32) else 0.0
             totals = T.alloc_shared(_SINK_THREADS // 32, T.float32)
-            of_warp = warp_reduce(total, lambda a, b: a + b)
+            of_warp = warp_reduce(total)
             if T.shuffle_elect(32):
                 totals[T.thread_in_role() // 32] = of_warp
-            whole = warp_reduce(totals[T.thread_in_role() % 32], lambda a, b: a + b)
+            whole = warp_reduce(totals[T.thread_in_role() % 32])
             if T.elect():
                 dsink[head] = whole
 

@@ -180,8 +180,7 @@ class Scheduler:
             has_tile = self._describe_tile(natural(index))
             if has_tile:
                 break
-        T.mbarrier_arrive(self.queue.pipeline.full[self.state.stage])
-        self.state.advance()
+        self.queue.publish(self.state)
         return has_tile
 
     def _describe(self, **fields: T.Int) -> None:

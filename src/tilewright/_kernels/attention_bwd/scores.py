@@ -1,6 +1,5 @@
 """From a step's products to P and dS, all transposed: a row is a key, and a column is a query."""
 
-import operator
 from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import NamedTuple
@@ -194,6 +193,6 @@ class KeyScores:
                     T.atomic_add(gradient[index], of_score * derivative)
         for total, (gradient, index, _, is_shared) in zip(totals, reads, strict=True):
             if is_shared:
-                of_warp = warp_reduce(total, operator.add)
+                of_warp = warp_reduce(total)
                 if T.shuffle_elect(32) and is_first_launch:
                     T.atomic_add(gradient[index], of_warp)

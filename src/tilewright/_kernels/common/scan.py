@@ -20,7 +20,7 @@ def warp_scan(value: T.Expr) -> T.Expr:
 
 
 @T.macro
-def warp_reduce(value: T.Expr, combine: Combine) -> T.Expr:
+def warp_reduce(value: T.Expr, combine: Combine = operator.add) -> T.Expr:
     result = T.alloc_var(value.dtype, value)
     for distance in 16, 8, 4, 2, 1:
         result = combine(result, T.shfl_xor(result, distance))
