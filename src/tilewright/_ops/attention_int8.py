@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright._ir.integers import cdiv
-from tilewright._kernels.attention.seqlen import WARPGROUP_M
+from tilewright._kernels.attention.seqlen import VECTORS, WARPGROUP_M, count_blocks
 from tilewright._kernels.attention.sm90_int8 import Config, int8_attention_kernel
 from tilewright._kernels.attention.tile_scheduler import Division
 from tilewright._kernels.attention.window import OPEN
@@ -79,12 +79,12 @@ class Int8Attention:
             keeps_order=alibi_slopes is None and scale > 0,
             folds_scale=is_plain and scale in _EXACT_SCALES,
         )
-        m_blocks = batch * cdiv(tokens, config.block_m) if q_starts is None else tokens // config.block_m + batch
+        m_blocks = count_blocks(q_starts is not None, batch, tokens, config.block_m)
         tiles, group = heads * m_blocks, heads // k.shape[2]
         division = Division(min(route.sm_count(q.device), tiles), tiles, tiles, 0, heads_at_once=group, look_ahead=2)
         arguments: dict[str, Any] = division._asdict() | {"q": q, "k": k, "counters": counters(q.device)}
         tables = {"q_starts": q_starts, "k_starts": k_starts, "q_lengths": q_lengths, "k_lengths": k_lengths}
-        for name in *tables, "k_padding", "cache_rows":
+        for name in VECTORS:
             arguments[name] = q.new_empty(0, dtype=torch.int32) if tables.get(name) is None else tables[name]
         arguments |= {"batch": batch, "kv_heads": k.shape[2]} | group_arguments(group)
         arguments |= {"max_seqlen_q": tokens, "max_seqlen_k": k.shape[1], "chunk": min(chunk, OPEN)}

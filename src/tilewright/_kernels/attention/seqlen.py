@@ -13,6 +13,7 @@ WARPGROUP_M = 64  # the rows of one consumer warpgroup, which is the height of a
 
 # Which tables a kernel takes. "all" also brings chunks and sinks.
 Tables = Literal["none", "k_lengths", "all"]
+VECTORS = "q_starts", "k_starts", "q_lengths", "k_lengths", "k_padding", "cache_rows"
 
 
 class TileShape(NamedTuple):
@@ -54,8 +55,7 @@ class Sequences(NamedTuple):
 
     @staticmethod
     def parameters(tables: Tables) -> "Sequences":
-        names = "q_starts", "k_starts", "q_lengths", "k_lengths", "k_padding", "cache_rows"
-        vectors = [table(name, 1, T.int32, tables in ("all", name)) for name in names]
+        vectors = [table(name, 1, T.int32, tables in ("all", name)) for name in VECTORS]
         window = LocalWindow(INT, INT, INT if tables == "all" else None)
         return Sequences._make((*vectors, INT, INT, INT, UINT, INT, INT, INT, window))
 
@@ -92,6 +92,11 @@ class Sequences(NamedTuple):
         first, last = [T.min(token - queries.length, -1) + keys.length for token in (first_token, last_token)]
         end = self.window.end_key(last, keys.length) if first_token < queries.length else 0
         return T.assume_within(self.window.first_key(first), 0), T.assume_within(T.max(end, 0), 0)
+
+
+def count_blocks(is_packed: bool, batch: int, tokens: int, size: int) -> int:
+    """Of a batch. `tokens` are those of a sequence, or of all if they are packed: each then has a spare block."""
+    return tokens // size + batch if is_packed else batch * int(T.ceildiv(tokens, size))
 
 
 def block_range(first_key: T.Expr, end_key: T.Expr, block_n: int) -> tuple[T.Expr, T.Expr]:

@@ -20,10 +20,6 @@ class Blocks(NamedTuple):
     tokens: T.Expr  # of a sequence, or of all of them if they are packed
     size: int
 
-    @staticmethod
-    def total(is_packed: bool, batch: int, tokens: int, size: int) -> int:
-        return tokens // size + batch if is_packed else batch * int(T.ceildiv(tokens, size))
-
     @T.macro
     def first(self, sequence: T.Int) -> T.Expr:
         if self.starts is None:

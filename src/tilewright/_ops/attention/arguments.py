@@ -9,17 +9,16 @@ from tilewright._ir.integers import cdiv
 from tilewright._kernels.attention.config import Loader
 from tilewright._kernels.attention.mask import BooleanMask
 from tilewright._kernels.attention.score_mod import FOLDABLE_SCALES, Alibi, Functions, Softcap
-from tilewright._kernels.attention.seqlen import Tables
+from tilewright._kernels.attention.seqlen import VECTORS, Tables
 from tilewright._kernels.attention.window import OPEN
 from tilewright._kernels.common.divisor import Divisor
-from tilewright._ops.attention.call import Call, batch_size, key_capacity, result_dtype, score_scale
+from tilewright._ops.attention.call import Call, batch_size, key_capacity, result_dtype, score_scale, window_sides
 from tilewright._ops.attention.dropout import kept_scale, threshold
 from tilewright._ops.attention.heuristics import Shape
 from tilewright._ops.attention.mods.launch import Bindings
 from tilewright._ops.plan import Plan
 from tilewright._runtime.tensors import dtype_name, has_whole_rows, padded_shape
 
-_VECTORS = "q_starts", "k_starts", "q_lengths", "k_lengths", "k_padding", "cache_rows"
 SCALES = "q_scale", "k_scale", "v_scale"
 
 
@@ -42,7 +41,7 @@ def shape_of(call: Call, mods: Bindings) -> Shape:
     is_masked = q_length > 64 and (call.left >= 0 or call.right >= 0 or call.chunk > 0)
     is_triangular = mods.is_listed or (is_masked and (call.left >= 0 or call.right < q_length // 2))
     triangle = min(q_length, seen_keys) ** 2 if is_triangular else 0  # twice what a causal mask hides
-    has_lengths = any(getattr(call, name) is not None for name in _VECTORS[:4])
+    has_lengths = any(getattr(call, name) is not None for name in VECTORS[:4])
     is_foldable = FOLDABLE_SCALES[0] < score_scale(call) < FOLDABLE_SCALES[1]
     built_in = (Softcap, call.softcap > 0), (Alibi, call.alibi_slopes is not None)
     score_mods = *(mod for mod, is_used in built_in if is_used), *mods.score_mods
@@ -93,7 +92,7 @@ def _loader(call: Call) -> Loader:
 
 
 def _tables(call: Call) -> Tables:
-    given = {name for name in (*_VECTORS, "sink") if getattr(call, name) is not None}
+    given = {name for name in (*VECTORS, "sink") if getattr(call, name) is not None}
     if call.chunk or given - {"k_lengths"}:
         return "all"
     has_no_pages = call.page_table is not None and not key_capacity(call)  # its pages must not be read as sequences
@@ -112,10 +111,10 @@ def addressable(plan: Plan, tensor: Tensor) -> Tensor:
 
 
 def sequences(call: Call, shape: Shape, tables: Tables) -> dict[str, Any]:
-    arguments: dict[str, Any] = {name: getattr(call, name) for name in _VECTORS if tables in ("all", name)}
+    arguments: dict[str, Any] = {name: getattr(call, name) for name in VECTORS if tables in ("all", name)}
     if tables == "all":
         arguments["chunk"] = min(call.chunk, OPEN)
-    left, right = (side if 0 <= side < OPEN else OPEN for side in (call.left, call.right))
+    left, right = window_sides(call)
     sizes = {name: getattr(shape, name) for name in ("batch", "kv_heads", "max_seqlen_q", "max_seqlen_k")}
     return arguments | sizes | group_arguments(shape.group) | {"left": left, "right": right}
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright._kernels.attention.window import OPEN
+
 UNBOUNDED = -1
 LONG_QUERIES = 128  # all hints from here on choose alike, so they need not be different calls
 
@@ -74,6 +76,12 @@ def batch_size(call: Call) -> int:
 def key_capacity(call: Call) -> int:
     """The most keys that one sequence can have."""
     return call.k.shape[-3] * (1 if call.page_table is None else call.page_table.shape[1])
+
+
+def window_sides(call: Call) -> tuple[int, int]:
+    """Left and right, as the kernels take them."""
+    left, right = (side if 0 <= side < OPEN else OPEN for side in (call.left, call.right))
+    return left, right
 
 
 def score_scale(call: Call) -> float:

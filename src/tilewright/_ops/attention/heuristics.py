@@ -11,7 +11,7 @@ from tilewright._kernels.attention.block import shared_bytes
 from tilewright._kernels.attention.config import Config, Loader
 from tilewright._kernels.attention.promotion import INTERVAL
 from tilewright._kernels.attention.score_mod import Functions, Softcap
-from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables
+from tilewright._kernels.attention.seqlen import WARPGROUP_M, Tables, count_blocks
 from tilewright._runtime.tensors import VECTOR_BYTES
 
 HEAD_DIMS = (16, 32, 40, 64, 80, 96, 128, 160, 192, 256)  # those that are compiled; others take the next
@@ -99,10 +99,8 @@ class Shape(NamedTuple):
         return int((self.head_dim + self.head_dim_v) * T.dtype(self.kv_dtype).bytes)
 
     def m_blocks(self, block_m: int) -> int:
-        """For one head. Each packed sequence has a spare block."""
-        if self.q_is_packed:
-            return self.max_seqlen_q // block_m + self.batch
-        return self.batch * cdiv(self.q_length, block_m)
+        """For one head."""
+        return count_blocks(self.q_is_packed, self.batch, self.max_seqlen_q, block_m)
 
 
 def choose_schedule(shape: Shape, sms: int, is_persistent: bool) -> Schedule:

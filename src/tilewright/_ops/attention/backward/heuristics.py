@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilewright._ir.integers import cdiv
 from tilewright._ir.target import HOPPER
 from tilewright._kernels.attention.score_mod import Functions
-from tilewright._kernels.attention_bwd.blocks import Blocks
+from tilewright._kernels.attention.seqlen import count_blocks
 from tilewright._kernels.attention_bwd.config import MOST_COLUMNS, SLAB, Config, Turn
 from tilewright._kernels.attention_bwd.scheduler import Schedule
 from tilewright._kernels.common.divisor import Divisor
@@ -126,7 +126,7 @@ def _with_stages(config: Config) -> Config:
 
 def divide(shape: Shape, config: Config, sms: int, is_deterministic: bool, needs_one_head: bool) -> Schedule:
     """A tile that takes a group's heads together writes dK and dV once, and needs no scratch for them."""
-    n_blocks = Blocks.total(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
+    n_blocks = count_blocks(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
     steps, is_triangular = cdiv(_seen_queries(shape), config.block_m), _is_triangular(shape)
 
     def time(heads: int) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tilewright._kernels.attention_bwd.blocks import Blocks
+from tilewright._kernels.attention.seqlen import count_blocks
 from tilewright._kernels.attention_bwd.config import LINE, SLAB, Config, whole_slabs
 from tilewright._kernels.attention_bwd.postprocess import postprocess_kernel, sink_kernel
 from tilewright._kernels.attention_bwd.preprocess import lse_kernel, preprocess_kernel
@@ -124,7 +124,7 @@ def plan_backward(
 
 
 def _blocks(shape: Shape, config: Config) -> tuple[int, int]:
-    return shape.heads, Blocks.total(shape.q_is_packed, shape.batch, shape.max_seqlen_q, config.block_m)
+    return shape.heads, count_blocks(shape.q_is_packed, shape.batch, shape.max_seqlen_q, config.block_m)
 
 
 def _scratch(plan: Plan, shape: Shape, config: Config) -> tuple[Tensor, dict[str, Tensor]]:
@@ -147,7 +147,7 @@ def _target(plan: Plan, gradient: Tensor, dtype: torch.dtype, is_cleared: bool) 
 def _dkv_turns(plan: Plan, shape: Shape, config: Config, is_ordered: bool) -> Tensor | None:
     if not is_ordered:
         return None
-    n_blocks = Blocks.total(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
+    n_blocks = count_blocks(shape.k_is_packed, shape.batch, shape.max_seqlen_k, config.block_n)
     turns = plan.scratch((shape.kv_heads, n_blocks, 4 * config.consumers), torch.int32)
     plan.apply(Tensor.zero_, turns)
     return turns
