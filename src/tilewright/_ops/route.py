@@ -12,6 +12,7 @@ from tilewright._runtime.served import served
 from tilewright._runtime.simulation import active_simulation
 
 H100_SMS = 132  # what meta tensors stand on, while kernels are collected to fill the cache
+L2_BYTES = 32 << 20  # of an H100's 50 MB, for the operands in use
 STREAM_BYTES = 144_000_000  # up to here, an H100 reads a tensor faster if it is told not to keep it in L2
 
 meta_sms: ContextVar[int] = ContextVar("meta_sms", default=H100_SMS)  # of the GPU that meta tensors stand on
@@ -56,6 +57,11 @@ def sm_count(device: torch.device) -> int:
     if device.type == "cpu" and simulation is not None:
         return simulation.sms
     return meta_sms.get() if device.type == "meta" else _gpu_sms(device.index)
+
+
+def sms_in_clusters(sms: int) -> int:
+    """Those that clusters can count on. A cluster lies within one GPC, and an H100's leave a few over."""
+    return sms - sms // 11
 
 
 @cache

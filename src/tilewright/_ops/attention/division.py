@@ -9,8 +9,7 @@ from tilewright._kernels.attention.tile_scheduler import Division
 from tilewright._kernels.common.combine import combining_turns
 from tilewright._ops import counters
 from tilewright._ops.attention.heuristics import FEW_KEYS, Shape, decode_block_n
-
-L2_BYTES = 32 << 20  # of 50, for the keys and values in use
+from tilewright._ops.route import L2_BYTES
 
 _MOST_DECODE_BLOCKS = 8  # for each multiprocessor, since they take scratch
 _PARTIALS_PER_WORKER = 3

@@ -34,7 +34,7 @@ from tilewright._ops.attention.heuristics import Shape
 from tilewright._ops.attention.mods.launch import Bindings
 from tilewright._ops.attention.qv import plan_qv
 from tilewright._ops.plan import Plan
-from tilewright._ops.route import STREAM_BYTES
+from tilewright._ops.route import L2_BYTES, STREAM_BYTES
 from tilewright._runtime.kernel import kernel_for
 from tilewright._runtime.tensors import dtype_name, has_whole_rows, padded_shape
 
@@ -103,7 +103,7 @@ def _choose(shape: Shape, sms: int, spare_sms: int) -> tuple[Config, dict[str, A
     if schedule == "batch":
         config = heuristics.batch_config(shape)
         workers = max(sms // config.cluster, 1)
-        partials, l2_keys = division.most_partials(shape, config, workers), division.L2_BYTES // shape.token_bytes
+        partials, l2_keys = division.most_partials(shape, config, workers), L2_BYTES // shape.token_bytes
         return config, {"workers": workers, "max_partials": partials, "l2_keys": l2_keys}, partials
     config = heuristics.tiles_config(shape, sms)
     divided: Any = division.divide_tiles(shape, config, sms)

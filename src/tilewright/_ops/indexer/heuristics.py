@@ -2,6 +2,7 @@
 
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.indexer.config import ScoresConfig, TopKConfig
+from tilewright._ops.route import sms_in_clusters
 
 NARROW_COLUMNS = 128  # an accumulator this wide and its weights leave registers for four consumers, and a wider for two
 SHORTEST_PART = 16384  # of a row: one step of the largest block
@@ -22,6 +23,5 @@ def choose_topk(rows: int, width: int, dtype: str, sms: int) -> TopKConfig:
     """With many rows, small blocks share a multiprocessor, so that one reads while another selects."""
     if rows > sms:
         return TopKConfig(dtype, threads=512, cluster=1, blocks_per_sm=2, prefetch_steps=1)
-    # Clusters leave some multiprocessors of an H100 over, so they are given room to spare.
-    fitting = [size for size in (8, 4, 2) if rows * size <= sms - sms // 11 and size <= cdiv(width, SHORTEST_PART)]
+    fitting = [size for size in (8, 4, 2) if rows * size <= sms_in_clusters(sms) and size <= cdiv(width, SHORTEST_PART)]
     return TopKConfig(dtype, threads=1024, cluster=max(fitting, default=1))

@@ -16,7 +16,6 @@ from tilewright._kernels.mla.sm90_sparse_bwd import (
     SUMS_ORDER,
     sparse_backward_kernel,
 )
-from tilewright._ops.attention.division import L2_BYTES
 from tilewright._ops.checks import check_addresses, check_optional, require_no_determinism
 from tilewright._ops.mla import checks
 from tilewright._ops.mla.call import Call
@@ -24,6 +23,7 @@ from tilewright._ops.mla.reference import gathered
 from tilewright._ops.op import Op
 from tilewright._ops.operators import Gradient, schema_parameters
 from tilewright._ops.plan import Plan
+from tilewright._ops.route import L2_BYTES
 from tilewright._runtime.kernel import kernel_for
 from tilewright._runtime.tensors import has_whole_rows
 

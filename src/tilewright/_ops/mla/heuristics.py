@@ -2,6 +2,7 @@
 
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.mla.config import BLOCK_N, Config
+from tilewright._ops.route import sms_in_clusters
 
 # Microseconds on an H100, by the heads of a block: one step of a block that runs alone, and the end of a tile.
 STEP_TIME = {8: 1.05, 16: 1.17, 32: 1.37, 64: 1.5}
@@ -14,8 +15,7 @@ CONFIGS = [Config(heads, splits) for splits in (1, 2, 4, 8) for heads in STEP_TI
 
 
 def resident_clusters(splits: int, sms: int) -> int:
-    """A cluster lies within one group of multiprocessors, and an H100's groups leave a few of them over."""
-    return (sms if splits <= 2 else sms - sms // 11) // splits
+    return (sms if splits <= 2 else sms_in_clusters(sms)) // splits
 
 
 def estimated_time(config: Config, queries: int, heads: int, topk: int, sms: int) -> float:

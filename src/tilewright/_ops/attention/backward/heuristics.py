@@ -12,8 +12,8 @@ from tilewright._kernels.attention.seqlen import count_blocks
 from tilewright._kernels.attention_bwd.config import MOST_COLUMNS, SLAB, Config, Turn
 from tilewright._kernels.attention_bwd.scheduler import Schedule
 from tilewright._kernels.common.divisor import Divisor
-from tilewright._ops.attention.division import L2_BYTES
 from tilewright._ops.attention.heuristics import Shape
+from tilewright._ops.route import L2_BYTES
 
 HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512)  # those that are compiled; others take the next
 
