@@ -70,7 +70,7 @@ class Config:
 
     @property
     def _tile_registers(self) -> int:
-        """dK, dV, S, dP and P"""
+        """Of dK, dV, S, dP and P."""
         return (self.dk_columns + self.dv_columns) // 2 + self.block_m * 5 // 4
 
     @property

@@ -18,7 +18,7 @@ from tilewright._kernels.mla.scheduler import Scheduler, WorkTile
 from tilewright._kernels.mla.softmax import Softmax
 
 BLOCK_HEADS = 64
-EARLY = 16  # the keys of a step that are weighed while its maxima are still being found
+EARLY = 16  # the keys of a step that are exponentiated while its maxima are still being found
 PANEL = 64  # the columns of the output that leave together
 
 
@@ -118,11 +118,11 @@ class QKWarpgroup:
         early, sums = T.alloc_fragment((BLOCK_HEADS, EARLY), T.bfloat16), T.alloc_fragment(BLOCK_HEADS, T.float32)
         late = T.alloc_fragment((BLOCK_HEADS, BLOCK_N - EARLY), T.float32)
         softmax.observe(acc_s)
-        softmax.weigh(acc_s[:, :EARLY], early, sums)
+        softmax.exponentiate_early(acc_s[:, :EARLY], early, sums)
         T.fill(softmax.alpha, 1)
         if T.warp_any(softmax.needs_rescale()):
             softmax.rescale(acc_s)
-            softmax.weigh(acc_s[:, :EARLY], early, sums)
+            softmax.exponentiate_early(acc_s[:, :EARLY], early, sums)
         for head in T.Parallel(BLOCK_HEADS):
             softmax.row_sum[head] += sums[head]
         if self.scheduler.head_dim > HEAD_DIM_V:

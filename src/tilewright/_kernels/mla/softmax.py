@@ -75,7 +75,7 @@ class Softmax:
         T.reduce_sum(acc_s, self.row_sum, self.key_axis, clear=False, partial=True)
 
     @T.macro
-    def weigh(self, acc_s: T.RegisterTile, p: T.RegisterTile, sums: T.RegisterTile) -> None:
+    def exponentiate_early(self, acc_s: T.RegisterTile, p: T.RegisterTile, sums: T.RegisterTile) -> None:
         """Sets P and its `sums`, and changes nothing else. So it can run before `rescale`, and again after one."""
         powers = T.alloc_fragment(acc_s.shape, T.float32)
         for i, j in T.Parallel(*acc_s.shape):

@@ -33,7 +33,7 @@ class Tables(NamedTuple):
     tiles: Any  # two tables as `NGrouped` reads them: one for each product
 
     @staticmethod
-    def annotations() -> "Tables":
+    def parameters() -> "Tables":
         pairs = T.Tensor(T.dynamic("pairs"), "int32")
         tiles = T.Tensor((2, T.dynamic("tile_count"), TILE_FIELDS), "int32")
         return Tables(pairs, pairs, T.Tensor(T.dynamic("experts"), "int32"), tiles)
@@ -45,7 +45,7 @@ def sort_by_expert(config: Config) -> T.Program:
     @T.prim_func
     def program(
         ids: T.Tensor(T.dynamic("pairs"), config.id_dtype, aligned=False),
-        tables: Tables.annotations(),
+        tables: Tables.parameters(),
         topk: T.int32,
         span: T.int32,
         first_rows: T.int32,

@@ -1,1 +1,1 @@
-"""Dense attention. `api` is the public function; `operations` has the flat forms that it and the drop-ins call."""
+"""Dense attention. `api` is the public function; `torch_ops` has the operations that it and the drop-ins call."""

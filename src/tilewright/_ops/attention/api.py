@@ -63,9 +63,9 @@ def attention(
 
     `q` is [batch, q_length, heads, size], `k` is [batch, k_length, kv_heads, size] and `v` is
     [batch, k_length, kv_heads, value_size]: float16, bfloat16 or float8_e4m3fn, with any strides, and sizes up to
-    512. Keys and values have the queries' type, or float8. Query
-    head n reads key head n // (heads // kv_heads). A sequence's queries are its last tokens: query i sits
-    at position p = i + k_length - q_length. A query that sees no key gives zeros.
+    512. Keys and values have the queries' type, or float8. Query head n reads key head n // (heads // kv_heads).
+    A sequence's queries are its last tokens: query i sits at position p = i + k_length - q_length. A query that sees
+    no key gives zeros.
 
     Masks, which combine:
         causal: keep the keys j <= p.

@@ -39,8 +39,8 @@ def shape_of(call: Call, mods: Bindings) -> Shape:
     if call.left >= 0:
         seen_keys = min(seen_keys, call.left + (call.right if call.right >= 0 else q_length) + min(q_length, 128))
     is_masked = q_length > 64 and (call.left >= 0 or call.right >= 0 or call.chunk > 0)
-    is_triangular = mods.is_listed or (is_masked and (call.left >= 0 or call.right < q_length // 2))
-    triangle = min(q_length, seen_keys) ** 2 if is_triangular else 0  # twice what a causal mask hides
+    hides_triangle = mods.is_listed or (is_masked and (call.left >= 0 or call.right < q_length // 2))
+    triangle = min(q_length, seen_keys) ** 2 if hides_triangle else 0  # twice what a causal mask hides
     has_lengths = any(getattr(call, name) is not None for name in VECTORS[:4])
     is_foldable = FOLDABLE_SCALES[0] < score_scale(call) < FOLDABLE_SCALES[1]
     built_in = (Softcap, call.softcap > 0), (Alibi, call.alibi_slopes is not None)

@@ -75,10 +75,10 @@ def plan_attention(plan: Plan, call: Call, out: Tensor, lse: Tensor | None) -> N
 
 def _scratch(plan: Plan, shape: Shape, config: Config, schedule: dict[str, Any], partials: int) -> dict[str, Any]:
     if config.decodes:
-        counts = partials > 0 and division.last_split_combines(shape, config, schedule["places"])
+        needs_counters = partials > 0 and division.last_split_combines(shape, config, schedule["places"])
     else:
-        counts = partials > 0 or config.pack_gqa or schedule["look_ahead"] > 0
-    arguments: dict[str, Any] = {"counters": plan.counters() if counts else None}
+        needs_counters = partials > 0 or config.pack_gqa or schedule["look_ahead"] > 0
+    arguments: dict[str, Any] = {"counters": plan.counters() if needs_counters else None}
     if config.pack_gqa:
         rows = min(shape.max_seqlen_q * shape.group, config.block_m)
         shapes = Partials.shapes(partials, rows, config.out_columns)

@@ -17,7 +17,7 @@ from tilewright._ops.route import L2_BYTES
 
 HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512)  # those that are compiled; others take the next
 
-_MOST_OF_ONE, _DV_STEPS = 256, 2
+_MOST_OF_ONE = 256  # columns of dK or of dV in one launch
 _TILE_STEPS, _SPLIT_STEPS = 1, 3  # what it costs to end a tile: by storing dK and dV, and by adding to them
 _SCRATCH_STEPS = 7  # and to clear and convert their sums, which a group's tiles share
 _SPLIT_SLOWDOWN = 1.05  # as those sums take room in L2
@@ -37,30 +37,31 @@ def _compiled_dims(shape: Shape) -> tuple[int, int]:
     return head_dim, head_dim_v
 
 
-def _is_lean(shape: Shape) -> bool:
+def _is_plain(shape: Shape) -> bool:
+    """Whether no function, no dropout and no list takes registers."""
     return shape.functions == Functions() and not shape.is_listed
 
 
 def _block_m(shape: Shape, is_deterministic: bool) -> int:
     """As many queries as the registers hold scores for."""
-    head_dim, head_dim_v = _compiled_dims(shape)
-    is_lean = _is_lean(shape)
-    if max(head_dim, head_dim_v) > _MOST_OF_ONE:
+    dims, is_plain = _compiled_dims(shape), _is_plain(shape)
+    widest = max(dims)
+    if widest > _MOST_OF_ONE:
         return 16
-    if head_dim + head_dim_v > MOST_COLUMNS or max(head_dim, head_dim_v) > 192:
+    if sum(dims) > MOST_COLUMNS or widest > 192:
         return 32
-    if max(head_dim, head_dim_v) > 128:
-        return 48 if is_lean else 32
-    if max(head_dim, head_dim_v) > 64 and shape.functions.learns:
+    if widest > 128:
+        return 48 if is_plain else 32
+    if widest > 64 and shape.functions.learns:
         return 32
-    if max(head_dim, head_dim_v) > 64:
+    if widest > 64:
         if shape.is_uneven:  # 80 wastes more along a mask's edge, and ordered sums wait for the late dQ
             is_long = min(shape.q_length, shape.seen_keys) >= 6144 and not (shape.k_is_packed or is_deterministic)
         else:
             is_long = shape.q_length >= 1024
-        return 80 if is_lean and is_long else 64
+        return 80 if is_plain and is_long else 64
     only_drops = shape.functions == Functions(dropout=True) and not shape.is_listed
-    return 128 if (is_lean or only_drops) and shape.q_length > 64 else 64
+    return 128 if (is_plain or only_drops) and shape.q_length > 64 else 64
 
 
 def _seen_queries(shape: Shape) -> int:
@@ -76,7 +77,7 @@ def _turn(shape: Shape, block_m: int, is_deterministic: bool) -> Turn:
     widest, queries = max(_compiled_dims(shape)), _seen_queries(shape) // (2 if shape.is_uneven else 1)
     if widest > SLAB and block_m > 64:  # `_block_m` has found the tiles long
         return "softmax"
-    if not _is_lean(shape) or is_deterministic:
+    if not _is_plain(shape) or is_deterministic:
         return "none"
     if widest <= SLAB:
         return "scores" if queries >= 1200 else "none"
@@ -109,7 +110,7 @@ def launches(config: Config) -> Iterator[Launch]:
     for field, columns in ("dv_columns", config.head_dim_v), ("dk_columns", config.head_dim):
         part = replace(replace(config, dk_columns=0, dv_columns=0), **{field: min(columns, _MOST_OF_ONE)})  # type: ignore[arg-type]
         if not part.dk_columns and config.functions == Functions():  # without dP, twice as many scores fit
-            part = replace(part, block_m=_DV_STEPS * config.block_m)
+            part = replace(part, block_m=2 * config.block_m)
         for first in range(0, columns, _MOST_OF_ONE):
             yield Launch(_with_stages(part), first // SLAB)
 
@@ -150,6 +151,7 @@ def divide(shape: Shape, config: Config, sms: int, is_deterministic: bool, needs
 
 
 def _is_triangular(shape: Shape) -> bool:
+    """Whether tiles of keys differ in length, and some meet all queries. A sliding window's make a band instead."""
     return shape.is_uneven and _seen_queries(shape) == shape.q_length
 
 
