@@ -30,12 +30,20 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int | str]) -> None:
         raise ArgumentError(name, f"must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
 
 
+def check_required(
+    name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device | None, *shape: int | str
+) -> Tensor:
+    """A tensor of this shape, with any strides."""
+    tensor = check_tensor(name, value, dtypes, device)
+    check_shape(name, tensor, shape)
+    return tensor
+
+
 def check_optional(
     name: str, value: object, dtypes: Sequence[torch.dtype], device: torch.device, *shape: int | str
 ) -> None:
-    """A tensor with any strides, or None."""
     if value is not None:
-        check_shape(name, check_tensor(name, value, dtypes, device), shape)
+        check_required(name, value, dtypes, device, *shape)
 
 
 def check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:

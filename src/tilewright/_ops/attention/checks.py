@@ -9,7 +9,14 @@ from torch import Tensor
 from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, out_shape, result_dtype
 from tilewright._ops.attention.mods.checks import check_mods
 from tilewright._ops.attention.qv import check_qv
-from tilewright._ops.checks import check_broadcast, check_optional, check_shape, check_tensor, check_writable
+from tilewright._ops.checks import (
+    check_broadcast,
+    check_optional,
+    check_required,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
 from tilewright._ops.errors import ArgumentError
 
 MAX_HEAD_SIZE = 512
@@ -96,8 +103,7 @@ def _check_scores(call: Call) -> None:
         if call.q_starts is not None or call.k_starts is not None:
             raise ArgumentError("mask", "cannot be used with packed sequences")
         check_broadcast("mask", mask, (batch, heads, call.q.shape[1], key_capacity(call)))
-    if call.sink is not None:
-        check_shape("sink", check_tensor("sink", call.sink, FLOATS, device), (heads,))
+    check_optional("sink", call.sink, FLOATS, device, heads)
     for name in "alibi_slopes", "q_scale", "k_scale", "v_scale":
         if (factors := getattr(call, name)) is not None:
             shape = batch, heads if name == "alibi_slopes" else kv_heads
@@ -109,11 +115,11 @@ def _check_dropout(call: Call) -> None:
         raise ArgumentError("dropout", f"must be a probability, not {call.dropout}")
     if call.k.dtype == torch.float8_e4m3fn or call.qv is not None or call.new_k is not None or call.batch_invariant:
         raise ArgumentError("dropout", "cannot be used with float8 tensors, qv, appended keys or batch_invariant")
-    check_shape("rng_state", check_tensor("rng_state", call.rng_state, (torch.int64,), call.q.device), (2,))
+    check_required("rng_state", call.rng_state, (torch.int64,), call.q.device, 2)
 
 
 def _check_out(call: Call, out: Tensor) -> None:
-    check_shape("out", check_tensor("out", out, (result_dtype(call),), call.q.device), out_shape(call))
+    check_required("out", out, (result_dtype(call),), call.q.device, *out_shape(call))
     check_writable("out", out)
 
 
@@ -133,7 +139,7 @@ def _check_append(call: Call) -> None:
         raise ArgumentError("k_lengths", "is needed to append: it says where the new keys go")
     check_optional("new_starts", call.new_starts, _INDICES, device, batch + 1)
     tokens = (batch, "length") if call.new_starts is None else ("total",)
-    check_shape("new_k", check_tensor("new_k", call.new_k, (call.k.dtype,), device), (*tokens, *call.k.shape[2:]))
+    check_required("new_k", call.new_k, (call.k.dtype,), device, *tokens, *call.k.shape[2:])
     new_v = check_tensor("new_v", call.new_v, (call.k.dtype,), device)
     check_shape("new_v", new_v, (*call.new_k.shape[:-1], call.v.shape[-1]))
     if call.new_starts is None and call.new_k.shape[1] > key_capacity(call):
@@ -148,7 +154,7 @@ def _check_append(call: Call) -> None:
         raise ArgumentError("rotary_cos", "needs queries of the cache's type; turn them and the keys beforehand")
     cos = check_tensor("rotary_cos", call.rotary_cos, tuple(dict.fromkeys((*FLOATS, call.q.dtype))), device)
     check_shape("rotary_cos", cos, ("positions", "pairs"))
-    check_shape("rotary_sin", check_tensor("rotary_sin", call.rotary_sin, (cos.dtype,), device), cos.shape)
+    check_required("rotary_sin", call.rotary_sin, (cos.dtype,), device, *cos.shape)
     if not math.prod(cos.shape) or 2 * cos.shape[1] > call.q.shape[-1]:
         raise ArgumentError(
             "rotary_cos", f"must have rows of 1 to {call.q.shape[-1] // 2} pairs, but has shape {list(cos.shape)}"
@@ -158,7 +164,7 @@ def _check_append(call: Call) -> None:
 
 def check_merge(call: Merge) -> None:
     parts, part_lse, out = call
-    check_shape("parts", check_tensor("parts", parts, (torch.float32,)), ("parts", "batch", "length", "heads", "size"))
-    check_shape("part_lse", check_tensor("part_lse", part_lse, (torch.float32,), parts.device), parts.shape[:-1])
-    check_shape("out", check_tensor("out", out, FLOATS, parts.device), parts.shape[1:])
+    check_required("parts", parts, (torch.float32,), None, "parts", "batch", "length", "heads", "size")
+    check_required("part_lse", part_lse, (torch.float32,), parts.device, *parts.shape[:-1])
+    check_required("out", out, FLOATS, parts.device, *parts.shape[1:])
     check_writable("out", out)

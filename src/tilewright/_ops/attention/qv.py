@@ -9,7 +9,7 @@ from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._kernels.mla_decode.arguments import Options
 from tilewright._kernels.mla_decode.config import PANEL
 from tilewright._ops.attention.call import Call, out_shape, score_scale, window_sides
-from tilewright._ops.checks import check_addresses, check_shape, check_tensor
+from tilewright._ops.checks import check_addresses, check_required
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla_decode.call import Dense
 from tilewright._ops.mla_decode.checks import check_cache_strides, check_row_count, check_rows, check_scale
@@ -19,7 +19,7 @@ from tilewright._ops.plan import Plan
 
 def check_qv(call: Call, qv: Tensor) -> None:
     """For a call that is right in all else."""
-    check_shape("qv", check_tensor("qv", qv, (call.q.dtype,), call.q.device), out_shape(call))
+    check_required("qv", qv, (call.q.dtype,), call.q.device, *out_shape(call))
     if call.k.dtype == torch.float8_e4m3fn:
         raise ArgumentError("qv", "needs keys and values of 16 bits")
     for name in "mask", "alibi_slopes", "sink", "q_scale", "k_scale", "v_scale":

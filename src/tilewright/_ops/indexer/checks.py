@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.indexer.config import BLOCK_N
-from tilewright._ops.checks import check_optional, check_shape, check_tensor, check_writable
+from tilewright._ops.checks import check_optional, check_required, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.indexer.call import SCALE_BYTES, ScoresCall, TopKCall
 from tilewright._runtime.tensors import VECTOR_BYTES
@@ -30,7 +30,7 @@ def _check_out(out: Tensor | None) -> None:
 
 
 def _check_cache(call: ScoresCall, token_bytes: int) -> None:
-    check_optional("k", call.k, (torch.uint8,), call.q.device, "pages", "page_size", 1, token_bytes)
+    check_required("k", call.k, (torch.uint8,), call.q.device, "pages", "page_size", 1, token_bytes)
     check_optional("page_table", call.page_table, INDEX, call.q.device, call.q.shape[0], "pages")
     pages, page_size = call.k.shape[:2]
     if page_size != BLOCK_N // 2 and (page_size % BLOCK_N or not page_size):
@@ -49,16 +49,13 @@ def check_scores(call: ScoresCall) -> None:
     *queries, heads, head_dim = q.shape
     if head_dim not in HEAD_DIMS or not 0 < heads <= MOST_HEADS:
         raise ArgumentError("q", f"must have 1 to {MOST_HEADS} heads of size 32, 64 or 128, not {heads} of {head_dim}")
-    for name in "k", "weights", "ends":
-        if getattr(call, name) is None:
-            raise ArgumentError(name, "must be a tensor, not None")
     if call.page_table is None:
-        check_optional("k", call.k, (q.dtype,), q.device, "keys", head_dim)
+        check_required("k", call.k, (q.dtype,), q.device, "keys", head_dim)
         check_optional("k_scale", call.k_scale, (torch.float32,), q.device, call.keys)
     else:
         _check_cache(call, head_dim + SCALE_BYTES)
-    check_optional("weights", call.weights, (torch.float32,), q.device, call.rows, heads)
-    check_optional("ends", call.ends, INDEX, q.device, *queries)
+    check_required("weights", call.weights, (torch.float32,), q.device, call.rows, heads)
+    check_required("ends", call.ends, INDEX, q.device, *queries)
     check_optional("starts", call.starts, INDEX, q.device, *queries)
     if call.keys > MOST_KEYS or call.rows * call.keys > MOST_PAIRS:
         problem = f"must give at most 2**30 keys, and 2**36 for all queries, not {call.keys} for each of {call.rows}"

@@ -16,7 +16,7 @@ from tilewright._kernels.mla.sm90_sparse_bwd import (
     SUMS_ORDER,
     sparse_backward_kernel,
 )
-from tilewright._ops.checks import check_addresses, check_optional, require_no_determinism
+from tilewright._ops.checks import check_addresses, check_optional, check_required, require_no_determinism
 from tilewright._ops.mla import checks
 from tilewright._ops.mla.call import Call
 from tilewright._ops.mla.reference import gathered
@@ -52,9 +52,9 @@ class Backward(NamedTuple):
 
 def _check(call: Backward) -> None:
     checks.check(call.forward)
-    check_optional("dout", call.dout, (call.o.dtype,), call.q.device, *call.o.shape)
-    for name in "lse", "dlse":
-        check_optional(name, getattr(call, name), (torch.float32,), call.q.device, *call.q.shape[:2])
+    check_required("dout", call.dout, (call.o.dtype,), call.q.device, *call.o.shape)
+    check_required("lse", call.lse, (torch.float32,), call.q.device, *call.q.shape[:2])
+    check_optional("dlse", call.dlse, (torch.float32,), call.q.device, *call.q.shape[:2])
 
 
 def _shapes(call: Backward) -> tuple[Tensor, Tensor, Tensor | None]:

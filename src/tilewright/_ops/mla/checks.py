@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.mla.config import HEAD_DIM_V
-from tilewright._ops.checks import check_shape, check_tensor, check_writable
+from tilewright._ops.checks import check_required, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla.call import Call
 from tilewright._ops.mla_decode.checks import HEAD_DIMS, check_scale
@@ -15,7 +15,7 @@ def check(call: Call) -> None:
     device = check_tensor("q", call.q, (torch.bfloat16,)).device
 
     def expect(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | str) -> None:
-        check_shape(name, check_tensor(name, tensor, (dtype,), device), shape)
+        check_required(name, tensor, (dtype,), device, *shape)
         if tensor.stride(-1) != 1 and tensor.shape[-1] > 1 and tensor.numel():
             raise ArgumentError(name, f"must have a last stride of 1, not {tensor.stride(-1)}")
         if dtype == torch.bfloat16 and tensor.numel() and not has_aligned_strides(tensor):

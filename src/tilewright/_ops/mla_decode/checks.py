@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._kernels.mla_decode.config import PACKED, PANEL
-from tilewright._ops.checks import check_optional, check_shape, check_tensor, check_writable
+from tilewright._ops.checks import check_optional, check_required, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla_decode.call import E4M3, Dense, Sparse, Store, out_dtype
 from tilewright._ops.mla_decode.packed import BYTE_DTYPES, format_of, scales_follow_page
@@ -46,18 +46,16 @@ class _Checker:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def rows(self, name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype], *shape: int | str) -> None:
-        tensor = check_tensor(name, tensor, dtypes, self.device)
-        check_shape(name, tensor, shape)
+    def rows(self, name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype], *shape: int | str) -> Tensor:
+        tensor = check_required(name, tensor, dtypes, self.device, *shape)
         check_rows(name, tensor)
+        return tensor
 
     def cache(self, name: str, tensor: Tensor | None, dtypes: Sequence[torch.dtype], *shape: int | str) -> None:
-        self.rows(name, tensor, dtypes, *shape)
-        check_cache_strides(name, check_tensor(name, tensor, dtypes))
+        check_cache_strides(name, self.rows(name, tensor, dtypes, *shape))
 
     def packed(self, name: str, cache: Tensor | None, head_dim: int) -> None:
-        cache = check_tensor(name, cache, BYTE_DTYPES, self.device)
-        check_shape(name, cache, ("pages", "page_size", 1, "bytes"))
+        cache = check_required(name, cache, BYTE_DTYPES, self.device, "pages", "page_size", 1, "bytes")
         pages, page_size, _, size = cache.shape
         sizes = [known for known, form in PACKED.items() if form.head_dim == head_dim]
         if size not in sizes:
@@ -132,8 +130,7 @@ def check_sparse(call: Sparse) -> None:
     for prefix, cache, indices, lengths in parts:
         expect.packed(f"{prefix}kv", cache, q.shape[-1])
         check_shape(f"{prefix}kv", cache, ("pages", "page_size", 1, call.kv.shape[-1]))
-        check_tensor(f"{prefix}indices", indices, _INT32)
-        check_optional(
+        check_required(
             f"{prefix}indices", indices, _INT32, expect.device, q.shape[0], q.shape[1] if call.batched else 1, "topk"
         )
         if indices.shape[-1] >= MOST_ROWS:
@@ -146,5 +143,4 @@ def check_store(call: Store) -> None:
     expect = _first("rows", call.rows, _BF16, "tokens")
     expect.packed("cache", call.cache, call.rows.shape[-1])
     check_writable("cache", call.cache)
-    check_tensor("slots", call.slots, (torch.int32, torch.int64))
-    check_optional("slots", call.slots, (call.slots.dtype,), expect.device, call.rows.shape[0])
+    check_required("slots", call.slots, (torch.int32, torch.int64), expect.device, call.rows.shape[0])

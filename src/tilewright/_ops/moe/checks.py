@@ -10,7 +10,7 @@ from tilewright._ir.integers import cdiv
 from tilewright._kernels.common.activation import SHARES
 from tilewright._kernels.gemm.config import SCALE_BLOCK
 from tilewright._kernels.gemm.gather import LARGEST
-from tilewright._ops.checks import check_optional, check_shape, check_tensor, check_writable
+from tilewright._ops.checks import check_optional, check_required, check_shape, check_tensor, check_writable
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.gemm.checks import FP8, LONGEST, is_scaled
 from tilewright._ops.moe.call import Gated, GatedBackward, Layer, LayerBackward
@@ -70,12 +70,12 @@ def check_layer(call: Layer) -> None:
     experts, floats = call.gate_up.shape[0], (x.dtype, torch.float32)
     if not 0 < experts <= MOST_EXPERTS:
         raise ArgumentError("gate_up", f"must hold 1 to {MOST_EXPERTS} experts, not {experts}")
-    check_shape("down", check_tensor("down", call.down, (call.gate_up.dtype,), x.device), (experts, d, f))
+    check_required("down", call.down, (call.gate_up.dtype,), x.device, experts, d, f)
     _check_scale("down_scale", call.down_scale, call.down)
-    check_shape("ids", check_tensor("ids", call.ids, (torch.int32, torch.int64), x.device), (x.shape[0], "topk"))
+    check_required("ids", call.ids, (torch.int32, torch.int64), x.device, x.shape[0], "topk")
     if call.ids.numel() > LONGEST // 2:
         raise ArgumentError("ids", f"must have at most {LONGEST // 2} elements, not {call.ids.numel()}")
-    check_shape("weights", check_tensor("weights", call.weights, (*HALVES, torch.float32), x.device), call.ids.shape)
+    check_required("weights", call.weights, (*HALVES, torch.float32), x.device, *call.ids.shape)
     check_optional("gate_up_bias", call.gate_up_bias, floats, x.device, experts, 2 * f)
     check_optional("down_bias", call.down_bias, floats, x.device, experts, d)
     _check_out(call.out, x, d)
@@ -84,8 +84,8 @@ def check_layer(call: Layer) -> None:
 def check_layer_backward(call: LayerBackward) -> None:
     check_layer(Layer(*call[2:7], activation=call.activation, limit=call.limit))
     x = call.x
-    check_optional("gradient", call.gradient, (x.dtype,), x.device, *x.shape)
-    check_optional("preactivation", call.preactivation, (x.dtype,), x.device, call.ids.numel(), 2, call.down.shape[2])
+    check_required("gradient", call.gradient, (x.dtype,), x.device, *x.shape)
+    check_required("preactivation", call.preactivation, (x.dtype,), x.device, call.ids.numel(), 2, call.down.shape[2])
 
 
 def check_gated(call: Gated) -> None:
@@ -98,5 +98,5 @@ def check_gated_backward(call: GatedBackward) -> None:
     gradient = check_tensor("gradient", call.gradient, HALVES)
     check_shape("gradient", gradient, ("tokens", "f"))
     tokens, f = gradient.shape
-    check_optional("preactivation", call.preactivation, (gradient.dtype,), gradient.device, tokens, 2, f)
+    check_required("preactivation", call.preactivation, (gradient.dtype,), gradient.device, tokens, 2, f)
     _check_options(call)
