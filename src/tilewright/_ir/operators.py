@@ -39,9 +39,13 @@ def _ceiled_quotient(a: Any, b: Any) -> Any:
     return a // b + (a % b != 0)
 
 
-def _flushed_exp2(x: Any) -> Any:
-    result = np.exp2(x)
-    return result * (result >= np.float32(2.0**-126))
+def _flushing(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """As with `.ftz`, a subnormal argument or result counts as zero."""
+
+    def flush(x: Any) -> Any:
+        return x * (np.abs(x) >= np.float32(2.0**-126))
+
+    return lambda x: flush(function(flush(x)))
 
 
 def _fused_in_float64(a: float, b: float, c: float) -> float:
@@ -219,9 +223,9 @@ OPERATORS: dict[str, Operator] = {
     "erf": Operator(_erf, "erf{f}({0})", error=_ROUNDING),
     "pow": Operator(np.power, "pow{f}({0}, {1})", error=2 * _ROUNDING),
     # One instruction each on the special function unit, for float32.
-    "fast_exp2": Operator(_flushed_exp2, ptx="ex2.approx.ftz.f32 $1, $0;", error=_ROUNDING),
-    "fast_log2": Operator(np.log2, ptx="lg2.approx.ftz.f32 $1, $0;", error=_ROUNDING),
-    "fast_rcp": Operator(np.reciprocal, ptx="rcp.approx.ftz.f32 $1, $0;", error=_ROUNDING),
+    "fast_exp2": Operator(_flushing(np.exp2), ptx="ex2.approx.ftz.f32 $1, $0;", error=_ROUNDING),
+    "fast_log2": Operator(_flushing(np.log2), ptx="lg2.approx.ftz.f32 $1, $0;", error=_ROUNDING),
+    "fast_rcp": Operator(_flushing(np.reciprocal), ptx="rcp.approx.ftz.f32 $1, $0;", error=_ROUNDING),
     "fast_tanh": Operator(np.tanh, ptx="tanh.approx.f32 $1, $0;", error=2.0**-10),
     # The compiler never fuses this product with a following sum.
     "rounded_mul": Operator(np.multiply, ptx="mul.rn.f32 $2, $0, $1;"),

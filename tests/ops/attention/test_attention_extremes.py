@@ -187,7 +187,23 @@ def test_an_infinite_sink_takes_all_the_weight(device, queries):
         assert_accurate(out[:, :, 1:], q[:, :, 1:], k, v)
 
 
-def attention_in_pytorch(*operands, sink, **options):
+@pytest.mark.parametrize(
+    "bound", [{"softcap": torch.finfo(torch.float32).max}, {"window": (2**70, 2**70)}, {"chunk": 2**70}], ids=str
+)
+def test_a_huge_bound_changes_nothing(device, bound):
+    q, (k, v) = randn(1, 5, 1, 64, device=device), randn(2, 1, 40, 1, 64, device=device)
+    for out, _ in (attend(q, k, v, return_lse=True, **bound) for attend in (tw.attention, attention_in_pytorch)):
+        assert_accurate(out, q, k, v)
+
+
+def test_a_tiny_soft_cap_averages_the_values(device):
+    q, (k, v) = randn(1, 5, 1, 64, device=device), randn(2, 1, 40, 1, 64, device=device)
+    q[:, 0] = 0
+    assert_accurate(tw.attention(q, k, v, softcap=1e-40), 0 * q, k, v)
+
+
+def attention_in_pytorch(q, k, v, **options):
+    options = {name: x.cpu() if torch.is_tensor(x) else x for name, x in options.items()}
     with tw.simulate(target="sm_80"):  # which has no kernels
-        results = tw.attention(*[x.cpu() for x in operands], sink=sink.cpu(), **options)
-    return [x.to(sink.device) for x in results]
+        results = tw.attention(q.cpu(), k.cpu(), v.cpu(), **options)
+    return [x.to(q.device) for x in results]

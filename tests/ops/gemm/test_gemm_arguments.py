@@ -23,6 +23,7 @@ WRONG = [
     (tw.matmul, "a", zeros(4, 8, dtype=FP32)),
     (tw.matmul, "a", zeros(8)),
     (tw.matmul, "a", zeros(4, 8).to_sparse()),
+    (tw.matmul, "a", torch.nested.nested_tensor([zeros(4, 8), zeros(3, 8)])),
     (tw.matmul, "a", zeros(1, 8).expand(2**31, 8)),
     (tw.matmul, "b", zeros(8, 16, dtype=FP16)),
     (tw.matmul, "b", zeros(9, 16)),

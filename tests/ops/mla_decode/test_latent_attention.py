@@ -115,6 +115,15 @@ def test_tables_may_hold_anything(device, page):
         assert not out.any()  # a page that does not exist reads as zeros
 
 
+def test_starts_past_the_queries_count_as_their_end(device):
+    problem = dense(device, [9, 20], [1, 2], heads=4)
+    problem.check(*run(problem, q_starts=ints([0, 1, 9], device)))
+
+
+def test_starts_past_the_queries_on_plain_pytorch():
+    test_starts_past_the_queries_count_as_their_end("cpu")
+
+
 def test_no_pages_and_no_queries(device):
     q, cache = torch.randn(2, 1, 4, 576, device=device).bfloat16(), torch.empty(0, 64, 1, 576, device=device).bfloat16()
     tables = {"k_lengths": ints([5, 0], device), "page_table": ints([[], []], device)}

@@ -150,6 +150,11 @@ def test_the_plain_form(seed):
         assert_gradients(tw.moe, problems.moe, tensors, **options)
 
 
+def test_a_limit_beyond_float32_cuts_nothing():
+    x, gate_up = torch.randn(2, 16, 16, dtype=torch.bfloat16)
+    assert torch.equal(tw.gated_linear(x, gate_up, limit=1e39), tw.gated_linear(x, gate_up))
+
+
 @pytest.mark.parametrize("activation", ["gpt_oss", pytest.param("silu", marks=pytest.mark.slow)])
 def test_nothing_flows_back_through_a_limit(device, activation):
     """Whole numbers keep the preactivation exact, so rounding moves none across the limit."""

@@ -12,7 +12,15 @@ from tilewright._kernels.attention.score_mod import FOLDABLE_SCALES, Alibi, Func
 from tilewright._kernels.attention.seqlen import VECTORS, Tables
 from tilewright._kernels.attention.window import OPEN
 from tilewright._kernels.common.divisor import Divisor
-from tilewright._ops.attention.call import Call, batch_size, key_capacity, result_dtype, score_scale, window_sides
+from tilewright._ops.attention.call import (
+    Call,
+    batch_size,
+    kernel_softcap,
+    key_capacity,
+    result_dtype,
+    score_scale,
+    window_sides,
+)
 from tilewright._ops.attention.dropout import kept_scale, threshold
 from tilewright._ops.attention.heuristics import Shape
 from tilewright._ops.attention.mods.launch import Bindings
@@ -123,7 +131,7 @@ def scoring(call: Call) -> dict[str, Any]:
     batch, heads = batch_size(call), call.q.shape[-2]
     arguments: dict[str, Any] = {"scale": score_scale(call), "out_scale": call.out_scale * kept_scale(call.dropout)}
     if call.softcap:
-        arguments["softcap"] = call.softcap
+        arguments["softcap"] = kernel_softcap(call.softcap)
     if call.alibi_slopes is not None:
         arguments["alibi_slopes"] = call.alibi_slopes.expand(batch, heads)
     if call.mask is not None:

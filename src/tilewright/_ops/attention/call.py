@@ -84,6 +84,11 @@ def window_sides(call: Call) -> tuple[int, int]:
     return left, right
 
 
+def kernel_softcap(softcap: float) -> float:
+    """The kernels take its reciprocal, which must be a normal float32. Caps beyond these bounds act as they do."""
+    return min(max(softcap, 2.0**-100), 2.0**100) if softcap else 0.0
+
+
 def score_scale(call: Call) -> float:
     size = call.q.shape[-1] + (0 if call.qv is None else call.qv.shape[-1])
     return size**-0.5 if call.scale is None else call.scale

@@ -8,7 +8,7 @@ from tilewright._kernels.common.divisor import Divisor
 from tilewright._kernels.mla.config import HEAD_DIM_V
 from tilewright._kernels.mla_decode.arguments import Options
 from tilewright._kernels.mla_decode.config import PANEL
-from tilewright._ops.attention.call import Call, out_shape, score_scale, window_sides
+from tilewright._ops.attention.call import Call, kernel_softcap, out_shape, score_scale, window_sides
 from tilewright._ops.checks import check_addresses, check_required
 from tilewright._ops.errors import ArgumentError
 from tilewright._ops.mla_decode.call import Dense
@@ -48,5 +48,5 @@ def plan_qv(plan: Plan, call: Call, qv: Tensor, out: Tensor, lse: Tensor | None)
     options = None
     if not is_plain or (k.shape[-1], v.shape[-1]) != (PANEL, HEAD_DIM_V) or any(x is not None for x in tables):
         chunk = Divisor.of(min(call.chunk or OPEN, OPEN))
-        options = Options._make((*tables, *window_sides(call), *chunk, call.softcap / scale))._asdict()
+        options = Options._make((*tables, *window_sides(call), *chunk, kernel_softcap(call.softcap / scale)))._asdict()
     plan_dense(plan, dense, out, lse, options, call.spare_sms)

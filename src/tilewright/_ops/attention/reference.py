@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright._kernels.attention.window import OPEN
 from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, score_scale
 from tilewright._ops.attention.dropout import keeps, kept_scale
 from tilewright._ops.attention.mods.description import parse
@@ -99,12 +100,12 @@ def scores(call: Call, part: Sequences, rows: slice, q: Tensor, k: Tensor) -> Te
             found = evaluate(mods.score, tensors, arguments | {"score": found}).to(found).expand_as(found).clone()
         if mods.mask:
             found.masked_fill_(hidden(mods, tensors, arguments), -torch.inf)
-    if call.left >= 0:
+    if 0 <= call.left < OPEN:
         found.masked_fill_(position - key > call.left, -torch.inf)
-    if call.right >= 0:
+    if 0 <= call.right < OPEN:
         found.masked_fill_(key - position > call.right, -torch.inf)
-    if call.chunk:
-        found.masked_fill_(key // call.chunk != position // call.chunk, -torch.inf)
+    if chunk := min(call.chunk, OPEN):
+        found.masked_fill_(key // chunk != position // chunk, -torch.inf)
     if call.mask is not None:
         mask = call.mask.expand(batch_size(call), heads, call.q.shape[1], key_capacity(call))
         found.masked_fill_(~mask[part.batch, :, rows, part.k_padding : part.k_padding + part.k_length], -torch.inf)

@@ -20,6 +20,8 @@ def check_dense(name: str, value: Any, like: Any, rank: int | None = None) -> No
     if not isinstance(value, Tensor) or value.layout is not torch.strided:
         kind = f"one with layout {value.layout}" if isinstance(value, Tensor) else type(value).__name__
         raise ArgumentError(name, f"must be a dense tensor, not {kind}")
+    if value.is_nested:
+        raise ArgumentError(name, "must be a dense tensor, not a nested one")
     if value.device != like.device:
         raise ArgumentError(name, f"is on {value.device}, but a is on {like.device}")
     if rank is not None and value.dim() != rank:

@@ -68,7 +68,8 @@ def dense(call: Dense, out: Tensor, lse: Tensor | None) -> None:
         sequence, token = flat // q.shape[1], flat % q.shape[1]
         places, behind = (sequence, token), q.shape[1] - 1 - token
     else:
-        sequence = torch.searchsorted(starts[1:].contiguous(), flat, right=True).clamp_(max=batch - 1)
+        starts = starts.clamp(0, len(flat))
+        sequence = torch.searchsorted(starts[1:], flat, right=True).clamp_(max=batch - 1)
         places, behind = (flat,), (starts[sequence + 1] - 1 - flat).clamp_(min=0)
     seen = lengths.clamp(0, capacity)[sequence] - (behind if call.causal else 0)
     q_scale, cache_scale = (1.0 if x is None else x.view(()) for x in (call.q_scale, call.cache_scale))

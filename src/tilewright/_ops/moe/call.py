@@ -72,7 +72,7 @@ class GatedBackward(NamedTuple):
 def activation_of(call: Layer | LayerBackward | Gated | GatedBackward) -> Activation:
     if call.limit is None:
         return Activation(call.activation, GPT_OSS_LIMIT if call.activation == "gpt_oss" else None)
-    return Activation(call.activation, float(call.limit))
+    return Activation(call.activation, float(call.limit) if call.limit <= torch.finfo(torch.float32).max else None)
 
 
 def halves(tensor: Tensor, axis: int, interleaved: bool) -> Tensor:
