@@ -119,6 +119,24 @@ def tma_swizzles_and_clips(swizzle, eviction):
     return kernel, [x], [torch.nn.functional.pad(x, (0, 8, 0, 11)), 2 * x]
 
 
+@case((128, 48), (128, 32), (128, 16), (64, 16))
+def tma_fills_the_first_columns_of_a_panel(swizzle, columns):
+    @T.prim_func
+    def kernel(x: T.Tensor((16, 128), "float16"), seen: T.Tensor((16, 64), "float16")):
+        with T.Kernel(1):
+            tile, full = T.alloc_shared((16, 64), "float16", swizzle=swizzle), T.alloc_barrier(128)
+            T.fill(tile, 7)
+            T.fence_proxy_async()
+            T.sync_threads()
+            T.tma_copy(x[:, 40 : 40 + columns], tile[:, :columns], full)
+            T.mbarrier_arrive(full)
+            T.mbarrier_wait_parity(full, 0)
+            T.copy(tile, seen)
+
+    x = whole(16, 128, dtype="float16", low=-500, high=500)
+    return kernel, [x], [torch.nn.functional.pad(x[:, 40 : 40 + columns], (0, 64 - columns), value=7)]
+
+
 @case((0,), (13,), (40,))
 def tma_clips_at_a_run_time_bound(end):
     @T.prim_func

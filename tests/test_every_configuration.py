@@ -4,6 +4,7 @@ Options that leave the schedule alone, such as dtypes and memory orders, are dra
 """
 
 import random
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -109,7 +110,7 @@ def gemm_steps(config):
 
 
 def gemm_configs():
-    """Each tiling once, for one of the kinds of product that may use it."""
+    """Each tiling, with a tail and without, for one of the kinds of product that may use it."""
     rng = random.Random(0)
     for family, splits in (
         ("dense", 1),
@@ -119,17 +120,16 @@ def gemm_configs():
     ):
         orders = {"dense": product((True, False), repeat=2), "ends": [(True, True), (True, False)]}
         kinds = list(product(FORMS[family], ("bfloat16", "float32"), orders.get(family, [(False, False)])))
-        for tiling in heuristics.tilings(GROUPINGS[family], splits > 1):
-            configs = [
-                Config(GROUPINGS[form], "bfloat16", out, *order, "", False, splits, tiling)
-                for form, out, order in kinds
-            ]
-            if legal := [config for config in configs if heuristics.is_legal(config, 1)]:
-                yield rng.choice(legal)
+        by_schedule = defaultdict(list)
+        for (form, out, order), has_long_k in product(kinds, (True, False)):
+            kind = Config(GROUPINGS[form], "bfloat16", out, *order, "", False, splits, heuristics.UNTILED)
+            for config in heuristics.candidates(kind, 1, 132, has_long_k).configs:
+                by_schedule[config.tiling, config.body_n].append(config)
+        yield from map(rng.choice, by_schedule.values())
 
 
 @pytest.mark.parametrize(
-    "config", list(gemm_configs()), ids=lambda c: "-".join(map(str, (c.grouping, c.k_splits, *c.tiling)))
+    "config", list(gemm_configs()), ids=lambda c: "-".join(map(str, (c.grouping, c.k_splits, c.body_n, *c.tiling)))
 )
 def test_gemm(config):
     """Ragged edges, more tiles than blocks, and a ring that wraps."""

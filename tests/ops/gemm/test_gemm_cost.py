@@ -65,6 +65,7 @@ def test_each_file_is_fitted_on_the_multiprocessors_of_its_own_gpu(script, tmp_p
         ("h100", HOPPER),
         ("h200", HOPPER),
         ("h200_large", HOPPER),
+        ("h200_training", HOPPER),
         ("h200_fp8", HOPPER_FP8),
         ("h200_fp8_large", HOPPER_FP8),
     ],

@@ -33,6 +33,27 @@ def test_each_kind_of_tiling_handles_ragged_edges(device, tiling, turned, out_dt
     out.check(expected("dense", a, b, None, None, out.view))
 
 
+@pytest.mark.parametrize(
+    ("tiling", "n", "k"),
+    [
+        (Tiling(2, 64, 160), 488, 72),
+        (Tiling(2, 64, 160, multicast="a"), 152, 72),
+        (Tiling(1, 64, 80), 488, 72),
+        (Tiling(2, 128, 112, 64, "b", ping_pong=True), 600, 72),
+        (Tiling(1, 64, 96, 128, cluster_split_k=True), 184, 2056),
+    ],
+    ids=str,
+)
+def test_tiles_that_share_lines_take_each_column_once(device, tiling, n, k):
+    """Their last group is short, or lies past the edge."""
+    a, b, bias = integers(9, k, device=device), integers(k, n, device=device), integers(1, n, device=device)
+    out = Guarded((9, n), FP32, device)
+    with tiled(tiling):
+        tw.matmul(a, b, add=bias, out=out.view)
+        tw.matmul(a, b, add=out.view, out=out.view)
+    out.check(2 * a.float() @ b.float() + bias)
+
+
 @settings(max_examples=25)
 @given(st.data())
 def test_any_sizes_strides_and_types(device, data):

@@ -71,8 +71,11 @@ def _tensor_map(resources: Resources, tensor: Buffer, box: tuple[int, ...], swiz
     return resources.tensor_maps.setdefault(key, made)
 
 
-def _boxes(tensor: Region, tile: Region) -> Iterator[tuple[tuple[int, ...], list[Expr], Expr]]:
-    """Each box's extents, its corner in the tensor, and its address. Several axes of the tensor may fill the rows."""
+def _boxes(tensor: Region, tile: Region, loads: bool = False) -> Iterator[tuple[tuple[int, ...], list[Expr], Expr]]:
+    """Each box's extents, its corner in the tensor, and its address. Several axes of the tensor may fill the rows.
+
+    A copy that `loads` may fill only the first columns of a swizzled panel.
+    """
     layout, name = tile.buffer.shared_layout, tile.buffer.name
     assert layout
     if not all(isinstance(extent, int) for extent in tensor.extents + tile.extents):
@@ -82,6 +85,8 @@ def _boxes(tensor: Region, tile: Region) -> Iterator[tuple[tuple[int, ...], list
         sides = (f"{side.dtype}{list(side.shape)} of `{side.buffer.name}`" for side in (tensor, tile))
         raise KernelError(f"a TMA copy needs one type and shape on both sides, not {' and '.join(sides)}")
     width = layout.panel_columns if layout.swizzle or rows > 1 else min(columns, _LONGEST_BOX)
+    if loads and layout.swizzle and columns < width:
+        width = columns
     if columns % width or width > _LONGEST_BOX or width * layout.itemsize % 16 or math.prod(tile.extents[:-2]) > 1:
         raise KernelError(f"TMA fills one matrix of `{name}`, in panels of {width} columns (16n bytes, 256 at most)")
     long = [axis for axis in tensor.long_axes if axis < len(tensor.extents) - 1]
@@ -96,7 +101,7 @@ def _boxes(tensor: Region, tile: Region) -> Iterator[tuple[tuple[int, ...], list
             if row:
                 corner[long[0]], place[-2] = corner[long[0]] + row, place[-2] + row
             address = tile.buffer.address + layout.offset(place, swizzle=False)
-            if address.multiple % 128 or (layout.swizzle and place[-1].multiple % width):
+            if address.multiple % 128 or (layout.swizzle and place[-1].multiple % layout.panel_columns):
                 raise KernelError(f"a TMA box in `{name}` must be known to start a panel, on a 128-byte boundary")
             yield box, corner, address
 
@@ -150,7 +155,7 @@ def lower_tma(copy: TmaCopy, scalars: Scalars) -> None:
     with builder.into([]) as issued:
         if loads and copy.elect:
             builder.call(MbarrierExpect(arrive=False), copy.barrier, math.prod(tile.extents) * tile.dtype.bytes)
-        for box, corner, address in _boxes(tensor, tile):
+        for box, corner, address in _boxes(tensor, tile, loads):
             swizzle = tile.buffer.shared_layout.swizzle
             tensor_map = _tensor_map(scalars.resources, tensor.buffer, box, swizzle, stores=not loads)
             at = _coordinates(tensor.buffer, box, corner)

@@ -37,7 +37,9 @@ def _box(tensor: SimulatedMap, shared: int, corner: list[int]) -> _Box:
     for start, extent, size, stride in zip(corner[1:], tensor.box[1:], tensor.sizes[1:], tensor.strides, strict=True):
         at = start + np.arange(extent)[:, None]
         addresses, inside = (at * stride + addresses).ravel(), ((at >= 0) & (at < size) & inside).ravel()
-    return _Box(width, swizzled(shared + width * np.arange(inside.size), tensor.swizzle), inside, addresses[inside])
+    row, place = np.divmod(np.arange(inside.size), len(columns))
+    pitch = max(tensor.box[0] * item, tensor.swizzle)  # a row of a narrow box still takes a whole row of its panel
+    return _Box(width, swizzled(shared + pitch * row + width * place, tensor.swizzle), inside, addresses[inside])
 
 
 def _coordinates(first: int, rank: int) -> str:

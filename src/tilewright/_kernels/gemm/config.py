@@ -14,12 +14,28 @@ MAX_STAGES = 16
 TINY_M = 8
 SPLIT_K_BYTES = 256  # the splits of k are multiples of this, so that every `block_k` cuts them alike
 SCALE_BLOCK = 128  # the run of k that one scale of FP8 covers, and the columns of b that may share it
+LINE_COLUMNS = 64  # of 16-bit values in a line of the cache
 WIDTH_STEP = 16  # with swapped operands, a tile's width is a multiple of this
 
 # Where b's scales differ along n: from block to block of 128 columns, or from column to column. Those of "epilogue"
 # differ by column but not along k, so they are applied once, to the sums.
 BScales = Literal["", "block", "column", "epilogue"]
 Multicast = Literal["", "a", "b"]
+
+
+def body_width(extent: int, k_major: bool) -> int:
+    """The columns of an operand's tile that lie together in memory. Any others are its tail.
+
+    A part of a line costs L2 a request, as a whole one does. So where k is not contiguous, neighbouring tiles take
+    whole lines for their bodies, and share the lines behind those for their tails.
+    """
+    return extent if k_major or extent < LINE_COLUMNS else extent // LINE_COLUMNS * LINE_COLUMNS
+
+
+def stage_width(extent: int, k_major: bool) -> int:
+    """In shared memory, where a tail takes a whole panel."""
+    body = body_width(extent, k_major)
+    return extent if body == extent else body + LINE_COLUMNS
 
 
 class Tiling(NamedTuple):
@@ -107,9 +123,8 @@ class Config(NamedTuple):
         return 1 if self.tiling.cluster_split_k else self.k_splits
 
     @property
-    def loaded_n(self) -> int:
-        """A b with n contiguous comes in whole panels, which TMA moves slowly if they are under 64 bytes wide."""
-        return self.tiling.block_n if self.b_k_major else int(T.ceildiv(self.tiling.block_n, 32) * 32)
+    def body_n(self) -> int:
+        return body_width(self.tiling.block_n, self.b_k_major)
 
     @property
     def partials_shape(self) -> tuple[int, int, int]:
@@ -161,7 +176,8 @@ class Config(NamedTuple):
             epilogue_bytes = 4 * math.prod(self.partials_shape)
         else:
             epilogue_bytes = tiling.consumers * tiling.out_panels * tiling.panel_rows * PANEL_BYTES
-        stage_bytes = (self.a_matrices * tiling.loaded_m + self.loaded_n) * tiling.block_k * self.operand_bytes
+        b_rows = stage_width(tiling.block_n, self.b_k_major)
+        stage_bytes = (self.a_matrices * tiling.loaded_m + b_rows) * tiling.block_k * self.operand_bytes
         a_scales = 4 if self.swap_ab else tiling.loaded_m
         stage_bytes += 4 * self.scale_blocks * (a_scales + self.b_scales_per_tile)
         return min((SHARED_BYTES - epilogue_bytes - BARRIER_BYTES) // stage_bytes, MAX_STAGES)

@@ -26,6 +26,12 @@ def _out_matrix(config: Config, tile: WorkTile) -> T.Int:
     return tile.group if config.grouping.out_per_group else 0
 
 
+@T.macro
+def _column(config: Config, tile: WorkTile, within: T.Int) -> T.Int:
+    """Where a column of the tile lies in the output."""
+    return tile.column + within + (tile.gap if config.body_n < config.tiling.block_n and within >= config.body_n else 0)
+
+
 class TmaEpilogue:
     """Each consumer's whole sums leave through shared memory and TMA."""
 
@@ -38,10 +44,10 @@ class TmaEpilogue:
         grouping, (rows, columns), row = self.config.grouping, acc.shape, tile.row + first_row
         matrix = _out_matrix(self.config, tile)
         out = T.bounded(self.out, 1, tile.row_end) if grouping.axis == "m" else self.out
-        chunk = columns if self.fused is None else 64  # what a function loads for a whole tile would not fit
+        chunk = self.config.body_n if self.fused is None else 64  # what a function loads for a whole tile would not fit
         for top in T.static_range(0, rows, 64):
             for left in T.static_range(0, columns, chunk):
-                width, y, x = min(chunk, columns - left), row + top, tile.column + left
+                width, y, x = min(chunk, columns - left), row + top, _column(self.config, tile, left)
                 if self.fused is not None:
                     for i, j in T.Parallel(64, width):
                         acc[top + i, left + j] = self.fused(acc[top + i, left + j], tile, y + i, x + j)
@@ -62,7 +68,8 @@ class SplitKEpilogue:
 
     @T.macro
     def __init__(self, config: Config, out: T.GlobalTensor, fused: Fused | None) -> None:
-        self.out, self.fused = out, chained(fused, adding(config, out) if config.add == "in place" else None)
+        self.config, self.out = config, out
+        self.fused = chained(fused, adding(config, out) if config.add == "in place" else None)
         self.owners = config.tiling.block_n // config.partials_shape[2]
         self.partials = T.alloc_shared(config.partials_shape, "float32")
 
@@ -91,7 +98,7 @@ class SplitKEpilogue:
                 total = self.partials[0, i, j]
                 for split in T.static_range(1, splits):
                     total += self.partials[split, i, j]
-                row, column = tile.row + i, tile.column + rank * width + j
+                row, column = tile.row + i, _column(self.config, tile, rank * width + j)
                 self.out[0, row, column] = total if self.fused is None else self.fused(total, tile, row, column)
 
 

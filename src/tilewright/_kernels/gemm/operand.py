@@ -3,6 +3,7 @@
 import tilewright.language as T
 from tilewright._kernels.common.pipeline import Slot
 from tilewright._kernels.common.tma import load_box
+from tilewright._kernels.gemm.config import body_width, stage_width
 
 BOTH_BLOCKS = 0b11
 
@@ -24,8 +25,10 @@ class Operand:
         self, dtype: str, k_major: bool, stages: int, extent: int, block_k: int, multicast: bool, evict_first: T.Bool
     ) -> None:
         self.k_major, self.multicast, self.evict_first = k_major, multicast, evict_first
-        self.tiles = T.alloc_shared((stages, extent, block_k) if k_major else (stages, block_k, extent), dtype)
-        self.stage_bytes = T.size_in_bytes(self.tiles[0])
+        width, body = stage_width(extent, k_major), body_width(extent, k_major)
+        self.tiles = T.alloc_shared((stages, width, block_k) if k_major else (stages, block_k, width), dtype)
+        self.stage_bytes = extent * block_k * T.dtype(dtype).bytes
+        self.spans = [(0, self.tiles.shape[2])] if body == extent else [(0, body), (body, extent)]  # of a row
         self.box = box_extent(extent, k_major)
         self.boxes = extent // self.box
 
@@ -39,15 +42,26 @@ class Operand:
 
     @T.macro
     def load(
-        self, tensor: T.GlobalTensor, matrix: T.Int, first: T.Int, k: T.Int, slot: Slot, agree: T.Bool = True
+        self,
+        tensor: T.GlobalTensor,
+        matrix: T.Int,
+        first: T.Int,
+        k: T.Int,
+        slot: Slot,
+        agree: T.Bool = True,
+        gap: T.Int = 0,
     ) -> None:
-        """Under multicast each block loads half the tile for both, if they `agree` on the matrix."""
+        """Under multicast each block loads half the tile for both, if they `agree` on the matrix.
+
+        A tail lies `gap` columns behind the body.
+        """
         height = self.tiles.shape[1] // (2 if self.multicast else 1)
 
         def load_from(top: T.Int, blocks: int | None) -> None:
-            target = self.tiles[slot.stage, top : top + height, :]
-            corner = (first + top, k) if self.k_major else (first, k + top)
-            self._load(tensor, matrix, corner, target, slot, blocks)
+            for left, right in self.spans:
+                target = self.tiles[slot.stage, top : top + height, left:right]
+                corner = (first + top, k) if self.k_major else (first + (left + gap if left else 0), k + top)
+                self._load(tensor, matrix, corner, target, slot, blocks)
 
         if not self.multicast:
             load_from(0, None)

@@ -1,5 +1,6 @@
 """Which tiles a block computes. Group sizes come from device memory and may be anything, so they are clamped."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import tilewright.language as T
 from tilewright._kernels.common.integers import natural, positive
 from tilewright._kernels.gemm import grouping
-from tilewright._kernels.gemm.config import WIDTH_STEP, Config
+from tilewright._kernels.gemm.config import LINE_COLUMNS, WIDTH_STEP, Config
 from tilewright._kernels.gemm.stream_k import Piece, RoundRobin, StreamArguments, StreamK
 
 TILE_FIELDS = 4  # of an entry in the table of `NGrouped`
@@ -26,6 +27,7 @@ class WorkTile(NamedTuple):
     column_end: T.Int = 0  # where operands are swapped, and tiles differ in width
     resumes: T.Bool = False  # see `Piece`
     suspends: T.Bool = False
+    gap: T.Int = 0  # the columns between its body and its tail; see `body_width`
 
 
 @dataclass
@@ -59,7 +61,7 @@ class Scheduler:
             while deal.index < first + tiles_m * tiles_n:
                 piece = deal.take()
                 row, column = self._corner(*_rasterize(natural(piece.tile - first), tiles_m, tiles_n, raster))
-                yield from self.resolve(self._cut(group._replace(row=group.row + row, column=column), piece))
+                yield from self.resolve(self._cut(self._at_column(group._replace(row=group.row + row), column), piece))
             first += tiles_m * tiles_n
 
     def _deal(self) -> RoundRobin:
@@ -82,6 +84,17 @@ class Scheduler:
             return tile
         k_end = T.min(piece.k_end, tile.k_end)
         return tile._replace(k_begin=piece.k_begin, k_end=k_end, resumes=piece.resumes, suspends=piece.suspends)
+
+    @T.macro
+    def _at_column(self, tile: WorkTile, column: T.Int) -> WorkTile:
+        """The fewest tiles whose tails fill whole lines share their columns: all bodies first, and then all tails."""
+        block_n, body, n = self.config.tiling.block_n, self.config.body_n, self.problem.n
+        if body == block_n:
+            return tile._replace(column=column)
+        tail, sharers = block_n - body, LINE_COLUMNS // math.gcd(block_n, LINE_COLUMNS)
+        before = natural(column) // block_n % sharers if column < n else 0
+        after = T.min(natural(T.max(n - 1 - column, 0)) // block_n, sharers - 1 - before)
+        return tile._replace(column=column - before * tail, gap=after * body + before * tail)
 
     def _corner(self, tile_m: T.Int, tile_n: T.Int) -> tuple[T.Int, T.Int]:
         """Of this block's part of a cluster's tile."""
@@ -111,8 +124,8 @@ class Batched(Scheduler):
         while deal.index < self._count_tiles():
             piece = deal.take()
             row, column = self._corner(*_rasterize(piece.tile % per_matrix, tiles_m, tiles_n, raster))
-            tile = WorkTile(piece.tile // per_matrix, row, problem.m, column, 0, problem.k)
-            yield from self.resolve(self._cut(tile, piece))
+            tile = WorkTile(piece.tile // per_matrix, row, problem.m, 0, 0, problem.k)
+            yield from self.resolve(self._cut(self._at_column(tile, column), piece))
 
     def _count_tiles(self) -> T.Int:
         problem = self.problem

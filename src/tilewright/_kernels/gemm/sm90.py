@@ -45,7 +45,7 @@ class MainLoop:
         block_k, multicast = tiling.block_k, tiling.multicast
         self.a = Operand(dtype, config.a_k_major, stages, tiling.loaded_m, block_k, multicast == "a", evict_a_first)
         self.b = self.operand_b(
-            dtype, config.b_k_major, stages, config.loaded_n, block_k, multicast == "b", evict_b_first
+            dtype, config.b_k_major, stages, tiling.block_n, block_k, multicast == "b", evict_b_first
         )
         self.pipeline = Pipeline(stages, *self._arrivals(), cluster=2 if multicast else 1)
         self.ping_pong = PingPong(tiling.consumers if tiling.ping_pong else 1)
@@ -85,7 +85,7 @@ class MainLoop:
             k = k_begin + iteration * self.tiling.block_k
             a_index, b_index, k = self._in_stacks(k) if grouping.sums_batches else (a_matrix, b_matrix, k)
             slot = state.producer_acquire(self.a.stage_bytes // whole * boxes + self.b.stage_bytes)
-            self.b.load(b, b_index, tile.column, k, slot, tile.shares_b)
+            self.b.load(b, b_index, tile.column, k, slot, tile.shares_b, tile.gap)
             if boxes == whole:
                 self.a.load(a, a_index, tile.row, k, slot)
             elif whole > 1:

@@ -40,7 +40,14 @@ def gated_fp8_gemm(config: Config) -> T.Program:
 class GateAndUp(Operand):
     @T.macro
     def load(
-        self, tensor: T.GlobalTensor, matrix: T.Int, first: T.Int, k: T.Int, slot: Slot, agree: T.Bool = True
+        self,
+        tensor: T.GlobalTensor,
+        matrix: T.Int,
+        first: T.Int,
+        k: T.Int,
+        slot: Slot,
+        agree: T.Bool = True,
+        gap: T.Int = 0,
     ) -> None:
         """Under multicast one block loads the gate's half, and the other that of `up`."""
         for half in [T.block_rank_in_cluster()] if self.multicast else T.static_range(2):

@@ -48,7 +48,7 @@ class Piece(NamedTuple):
 
 
 class RoundRobin:
-    """A worker takes every so-manieth tile, whole. `index` is that of its next."""
+    """The workers take whole tiles in turn. `index` is that of this one's next."""
 
     @T.macro
     def __init__(self, config: Config) -> None:

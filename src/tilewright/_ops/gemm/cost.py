@@ -4,14 +4,14 @@ A *step* is 128 bytes of k, and a *row* is one row of an operand's tile over a s
 kernels and fits the constants.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright._kernels.gemm.config import TINY_M, Config
+from tilewright._ir.integers import cdiv
+from tilewright._kernels.gemm.config import LINE_COLUMNS, TINY_M, Config
 from tilewright._kernels.gemm.operand import box_extent, most_boxes
 from tilewright._kernels.gemm.stream_k import LEAST_SAVED_BYTES
 from tilewright._ops.gemm.cost_constants import HOPPER, HOPPER_FP8, Constants
@@ -23,14 +23,15 @@ Size = float | Values
 STEP_BYTES = 128
 RASTER_M = 2048
 # These two fit an H100's times. An H200's would have reading again cost next to nothing, but lose little by them.
-_KEPT_BYTES = 24e6  # of operands, that stay in L2 from wave to wave
+_HALF_EVICTED_BYTES = 24e6  # of a wave's operands, at which half have left L2 by the next
 _REREAD_FACTOR = 3  # for those that do not, against their first reading
 # For reading only one step of each row of b at a time. It counts where 512 divides k, which no fitted problem has.
 _SHORT_READ_FACTOR = 1.04
 _LEAST_GAP = 500  # an estimate, between two main loops. It counts on a k shorter than any that was fitted.
-# A batch of products with a short k is bound by its stores. These two are from an H200, at k=128.
-_RUN_BYTES = 64  # that each row of a tile wastes
+# A batch of products with a short k is bound by its stores. These three are from an H200, at k=128.
+_RUN_BYTES = 128  # that each row of a tile wastes
 _CLUSTER_WRITES = 0.1  # more, since a cluster's blocks wait for each other's stores
+_CACHED_WRITES = 64e6  # bytes. Beyond them, two blocks side by side write as one wide tile does.
 _GROUP_TIME = 100  # an estimate, to count a group's tiles before stream-K can start
 _RAGGED_SPREAD = np.linspace(0.7, 1.3, 13)  # of ragged groups' rows, around their mean
 
@@ -67,7 +68,7 @@ def _blurred_ceil(mean: Values, deviation: Values) -> Values:
 
 def _evicted(size: Size) -> Values:
     """The part of so many bytes that has left L2 before it is read again."""
-    return np.square(size, dtype=float) / (np.square(size, dtype=float) + _KEPT_BYTES**2)
+    return np.square(size, dtype=float) / (np.square(size, dtype=float) + _HALF_EVICTED_BYTES**2)
 
 
 def _most_boxed_rows(config: Config) -> int:
@@ -77,7 +78,7 @@ def _most_boxed_rows(config: Config) -> int:
 
 
 def _boxes_per_step(config: Config) -> int:
-    b_boxes = 1 if config.b_k_major else config.loaded_n // math.gcd(config.loaded_n, 64)
+    b_boxes = 1 if config.b_k_major else cdiv(config.tiling.block_n, LINE_COLUMNS)
     return 1 + b_boxes
 
 
@@ -98,7 +99,6 @@ class Candidates:
         self.box_m = each(lambda c: box_extent(c.tiling.loaded_m, c.a_k_major))
         self.most_boxed_rows = each(_most_boxed_rows)
         self.boxes = each(_boxes_per_step)
-        self.is_padded = each(lambda c: c.loaded_n) > self.block_n
         self.strips = each(lambda c: c.b_scales_per_tile if c.b_scales == "block" else 0)
         self.is_tall = each(lambda c: c.tiling.warpgroup_m) > 64
         self.consumers = each(lambda c: c.tiling.consumers)
@@ -126,7 +126,7 @@ class Candidates:
         steps = np.ceil(k_bytes / STEP_BYTES * self.serial_k_splits / self.kind.k_splits)
         main_loop = steps * step + constants.split_drain_time * (self.serial_k_splits - 1)
         epilogue = self._epilogue_time(waves, main_loop, constants)
-        moved = groups * self._memory_bytes(m, n, k_bytes)
+        moved = self._memory_bytes(m, n, k_bytes, groups)
 
         exposure = np.where(self.ping_pong, constants.ping_pong_exposure, 1)
         loops = self._main_loops(waves, waves.most, constants) * main_loop
@@ -205,7 +205,6 @@ class Candidates:
         multicast_factor = np.where(self.cluster_m > 1, constants.multicast_b_factor, multicast_factor)
         rows_from_l2 = (waves.live_m / self.cluster_n + waves.live_n / self.cluster_m) * waves.busy
         undragged = self.block_m / 64 * per_64_rows * schedule_factor * multicast_factor
-        undragged *= np.where(self.is_padded, constants.padded_factor, 1)
         if self.kind.is_scaled:
             undragged = _norm(constants.step_norm, undragged, per_64_rows + self._promotion_time(constants))
         drag = constants.l2_row_drag + constants.sustained_drag * np.clip((waves.mean - 1) / 3, 0, 1)
@@ -226,9 +225,9 @@ class Candidates:
         shared_factor = np.where(waves.tiles_m > 1, constants.shared_latency_factor, 1)
         wait = constants.latency / self.steps_in_flight * multicast_factor * shared_factor
         of_a, of_b = (1 if x else constants.turned_row_factor for x in (self.kind.a_k_major, self.kind.b_k_major))
-        is_narrow = self.boxes - 1 > np.ceil(self.block_n / 64)
-        narrow_factor = constants.narrow_box_factor ** (is_narrow * np.minimum(waves.tiles_m / 8, 1))
-        rows = of_a * waves.live_m / self.cluster_n + of_b * narrow_factor * waves.live_n / self.cluster_m
+        if not self.kind.b_k_major:  # a tail counts as a whole line
+            of_b = of_b * (self.boxes - 1) * LINE_COLUMNS / self.block_n
+        rows = of_a * waves.live_m / self.cluster_n + of_b * waves.live_n / self.cluster_m
         from_l2 = constants.l2_row_time * rows * waves.busy
         all_zeros = constants.zero_row_limit * waves.zero_rows * waves.busy * np.minimum(waves.most / waves.tiles_m, 1)
         return per_stage / self.stage_steps + zeros, all_zeros, wait, constants.box_time * self.boxes, from_l2
@@ -242,16 +241,16 @@ class Candidates:
         crowding = constants.crowding * np.maximum(waves.busy - 0.6, 0) * main_loop
         return np.where(self.cluster_split_k, reduction + crowding, store)
 
-    def _memory_bytes(self, m: Size, n: Size, k_bytes: Size) -> Values:
-        """Of a group: its operands and its result, and the operands again where L2 has lost them."""
+    def _memory_bytes(self, m: Size, n: Size, k_bytes: Size, groups: Size) -> Values:
+        """The operands and the results, and the operands again where L2 has lost them."""
         b_factor = np.where(self.kind.b_k_major & (self.stage_steps == 1), _SHORT_READ_FACTOR, 1)
         high = np.minimum(m, RASTER_M)  # these two are the sides of a wave
         wide = np.minimum(self.sms * self.block_m * self.block_n / high, n)
         a_again = m * (n / wide - 1) * _evicted((high + wide) * k_bytes)
         b_again = n * (m / high - 1) * _evicted((high + n) * k_bytes)
-        written = m * n * self.out_bytes
+        written: Size = m * n * self.out_bytes
         if self.kind.grouping.is_batched:
-            written = written * (
-                1 + _RUN_BYTES / (self.block_n * self.out_bytes) + _CLUSTER_WRITES * (self.cluster - 1)
-            )
-        return (m + n * b_factor + _REREAD_FACTOR * (a_again + b_again)) * k_bytes + written
+            joined = np.where(groups * written > _CACHED_WRITES, self.cluster_n, 1)
+            run = joined * self.block_n * self.out_bytes
+            written = written * (1 + _RUN_BYTES / run + _CLUSTER_WRITES * (self.cluster / joined - 1))
+        return groups * ((m + n * b_factor + _REREAD_FACTOR * (a_again + b_again)) * k_bytes + written)

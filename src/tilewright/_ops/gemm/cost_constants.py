@@ -12,7 +12,6 @@ class Constants(NamedTuple):
     tall_accumulator_factor: float
     ping_pong_factor: float
     lone_tile_factor: float  # for ping-pong with no second tile
-    padded_factor: float  # for a tile whose b is loaded wider than it is
     multicast_a_factor: float
     multicast_b_factor: float
     l2_row_drag: float  # power is limited, so each row that the GPU reads from L2 slows the tensor cores
@@ -31,7 +30,6 @@ class Constants(NamedTuple):
     shared_latency_factor: float  # where other blocks read the same b
     l2_row_time: float  # for L2 to deliver a row to each multiprocessor
     turned_row_factor: float  # for one of an operand whose k is not contiguous
-    narrow_box_factor: float  # and again, if its boxes are half a line wide and 8 tiles or more read them
     # Memory
     memory_rate: float
     # The epilogue
@@ -73,7 +71,6 @@ HOPPER = Constants(
     tall_accumulator_factor=1.01,
     ping_pong_factor=0.987,
     lone_tile_factor=1.03,
-    padded_factor=1.07,
     multicast_a_factor=1.04,
     multicast_b_factor=1.02,
     l2_row_drag=0.197,
@@ -91,7 +88,6 @@ HOPPER = Constants(
     shared_latency_factor=0.885,
     l2_row_time=1.86,
     turned_row_factor=0.762,
-    narrow_box_factor=2.66,
     memory_rate=2350,
     store_rate=51.7,
     ragged_store_factor=1.16,
@@ -117,7 +113,6 @@ HOPPER_FP8 = Constants(
     tall_accumulator_factor=1.3,
     ping_pong_factor=0.988,
     lone_tile_factor=1,
-    padded_factor=1.03,
     multicast_a_factor=0.984,
     multicast_b_factor=0.984,
     l2_row_drag=0.0109,
@@ -135,7 +130,6 @@ HOPPER_FP8 = Constants(
     shared_latency_factor=1.14,
     l2_row_time=0.127,
     turned_row_factor=0.8,
-    narrow_box_factor=2.3,
     memory_rate=2420,
     store_rate=76.9,
     ragged_store_factor=1.36,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright._ir.integers import cdiv, round_up
-from tilewright._kernels.gemm.config import TINY_M, Config, Multicast, Tiling
+from tilewright._kernels.gemm.config import LINE_COLUMNS, TINY_M, Config, Multicast, Tiling
 from tilewright._kernels.gemm.grouping import DENSE, Grouping
 from tilewright._ops.gemm.cost import RASTER_M, Candidates
 from tilewright._ops.route import H100_SMS, STREAM_BYTES
@@ -16,6 +16,7 @@ from tilewright._ops.route import H100_SMS, STREAM_BYTES
 UNTILED = Tiling(1, 64, 8)  # stands in a `Config` whose tiling is still to be chosen, which is called a kind
 _LONE_RASTER = 6  # tiles, in a few waves without multicast. On an H200, taller groups took up to 44% longer.
 KEPT_BYTES = 18_000_000  # of a matrix that can stay in L2
+_LONG_K = 512  # below it, a tile's stores take longer than its loads
 SHORTLIST = 8  # configurations for all the row counts of one (n, k)
 _ROW_COUNTS = np.r_[1, 16, 32, 64:1024:64, 64 * np.geomspace(16, 256, 49).round()].astype(int)
 # The shortlist serves one token, decoding's other batches and powers of two first: they are what models use.
@@ -142,24 +143,33 @@ def is_legal(config: Config, alignment: int) -> bool:
     tiling = config.tiling
     return (
         config.accumulator_registers <= _most_accumulator_registers(config)
-        and config.stages >= 3
-        and (config.b_k_major or tiling.block_n % 32 == 0 or tiling.block_n in (144, 176))
+        and config.stages >= (5 if tiling.ping_pong and config.add == "in place" else 3)  # its stores hold loads up
+        and (config.b_k_major or tiling.block_n == 32 or tiling.block_n >= LINE_COLUMNS)
         and (config.a_k_major or not tiling.tiny_m)
         and (not config.grouping.labels_rows or alignment % tiling.block_m == 0)
     )
 
 
+def _with_more_stages(config: Config) -> Config:
+    """Trades staging for a stage, up to five of them, or six where a sum is added. That saves up to a tenth."""
+    wanted = 6 if config.add == "in place" else 5
+    leaner = config._replace(tiling=config.tiling._replace(out_panels=max(config.tiling.out_panels // 2, 1)))
+    return leaner if config.stages < min(leaner.stages, wanted) else config
+
+
 @cache
-def candidates(kind: Config, alignment: int, sms: int) -> Candidates:
+def candidates(kind: Config, alignment: int, sms: int, has_long_k: bool = True) -> Candidates:
     listed = (fp8_tilings if kind.is_scaled else tilings)(kind.grouping, kind.k_splits > 1)
-    configs = (kind._replace(tiling=tiling) for tiling in listed)
+    configs = [kind._replace(tiling=tiling) for tiling in listed]
+    if has_long_k and not kind.is_scaled:
+        configs = [_with_more_stages(config) for config in configs]
     return Candidates([config for config in configs if is_legal(config, alignment) and config.cluster <= sms], sms)
 
 
 @lru_cache(maxsize=1024)
 def shortlist(kind: Config, n: int, k: int, sms: int) -> Candidates:
     """The few configurations that together lose least, over all row counts, against the best for each."""
-    legal = candidates(kind, 1, sms)
+    legal = candidates(kind, 1, sms, k >= _LONG_K)
     times = legal.times(_ROW_COUNTS[:, None], n, k)
     losses = np.log(times / times.min(axis=1, keepdims=True)).clip(max=10)
     chosen: list[int] = []
@@ -202,7 +212,7 @@ def _fastest(kind: Config, size: tuple[float, int, int, int], alignment: int, sm
     _, n, k, _ = size
     is_weight_gradient = not kind.a_k_major or (kind.b_scales == "column" and kind.add == "in place")
     varies_in_m = kind.grouping is DENSE and not is_weight_gradient  # whose tokens are k
-    allowed = shortlist(kind, n, k, sms) if varies_in_m else candidates(kind, alignment, sms)
+    allowed = shortlist(kind, n, k, sms) if varies_in_m else candidates(kind, alignment, sms, k >= _LONG_K)
     times, streams = allowed.estimate(*size)
     best = int(times.argmin())
     return Choice(allowed.configs[best].tiling, kind.grouping.is_ragged or bool(streams[best]))  # the GPU counts those
