@@ -78,7 +78,7 @@ def tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
         yield Tiling(1, 64, 128, 128)
     for block_n in range(32, 257, 16) if grouping.is_dense else (128, 160, 192, 208, 224, 256):
         yield from (Tiling(2, 64, block_n, multicast=multicast) for multicast in along_m)
-    widths = (128, 160, 192) if grouping.labels_rows else (128, 160, 192, 208)
+    widths = (128, 160, 192) if grouping.labels_rows or grouping.axis == "k" else (128, 160, 192, 208)
     for block_n, multicast in product(widths, either):
         if block_n <= 192 or grouping.is_dense:  # beyond that, the walk through the groups spills
             yield Tiling(2, 128, block_n, multicast=multicast)
