@@ -42,6 +42,13 @@ def test_stream_k_is_asked_for_only_where_the_last_wave_is_empty_enough(tiles, i
     assert Candidates([kind], 132).estimate(256, 128 * tiles, 16384).streams.item() == is_wanted
 
 
+def test_an_fp8_weight_gradient_streams_a_nearly_empty_last_wave():
+    """1,200 tiles are 9.09 waves."""
+    kind = Config(DENSE, "float8_e4m3fn", "float32", True, True, "in place", False, 1, UNTILED, "column")
+    choice = choose(kind, Shape(3072, 6400, 4864), 132)
+    assert choice.tiling.stream_k and choice.may_stream
+
+
 @pytest.mark.parametrize("sms", [2, 4, 16, 100])
 @pytest.mark.parametrize(("m", "n", "k"), [(16, 576, 7168), (1, 1024, 4096), (128, 256, 7168), (4096, 4096, 512)])
 def test_no_launch_has_more_blocks_than_the_cap(monkeypatch, sms, m, n, k):

@@ -31,7 +31,7 @@ _LEAST_GAP = 500  # an estimate, between two main loops. It counts on a k shorte
 # A batch of products with a short k is bound by its stores. These three are from an H200, at k=128.
 _RUN_BYTES = 128  # that each row of a tile wastes
 _CLUSTER_WRITES = 0.1  # more, since a cluster's blocks wait for each other's stores
-_CACHED_WRITES = 64e6  # bytes. Beyond them, two blocks side by side write as one wide tile does.
+_CACHED_WRITES = 85e6  # bytes. Beyond them, two blocks side by side write as one wide tile does.
 _GROUP_TIME = 100  # an estimate, to count a group's tiles before stream-K can start
 _RAGGED_SPREAD = np.linspace(0.7, 1.3, 13)  # of ragged groups' rows, around their mean
 
@@ -123,6 +123,8 @@ class Candidates:
         waves, k_bytes = self._waves(m, n, groups, constants), k * self.kind.operand_bytes
         mma = self._mma_time(waves, constants)
         step = _norm(constants.step_norm, mma, *self._load_times(m, waves, constants))
+        if self.kind.b_scales == "column":
+            step = step * constants.column_step_factor
         steps = np.ceil(k_bytes / STEP_BYTES * self.serial_k_splits / self.kind.k_splits)
         main_loop = steps * step + constants.split_drain_time * (self.serial_k_splits - 1)
         epilogue = self._epilogue_time(waves, main_loop, constants)
@@ -176,7 +178,8 @@ class Candidates:
         """How many whole main loops the launch lasts, if the cluster that ends last has the `most` tiles."""
         idle_gain = np.where(waves.mean > 1, constants.idle_tail_gain, constants.idle_sm_gain)
         lone_factor = np.where(self.ping_pong & (waves.mean <= 1), constants.lone_tile_factor, 1)
-        kernel_factor = lone_factor * np.where(self.stream_k, constants.stream_factor, 1)
+        stream_factor = constants.column_stream_factor if self.kind.b_scales == "column" else constants.stream_factor
+        kernel_factor = lone_factor * np.where(self.stream_k, stream_factor, 1)
         return (most - idle_gain * (most - waves.mean)) * kernel_factor
 
     def _starved_time(

@@ -60,6 +60,9 @@ class Constants(NamedTuple):
     # FP8 alone
     promotion_time: float = 0  # for each column of a partial accumulator
     column_promotion_time: float = 0  # the same, where each column has its own scale
+    column_stream_factor: float = 1  # in place of `stream_factor` there
+    # A step takes so much longer there. That changes no order but stream-K's, so it is read off the times themselves.
+    column_step_factor: float = 1.4
     strip_time: float = 0  # to read and multiply the scale of a strip of columns
     promotion_latency: float = 0  # to wait for a partial accumulator, and to start the next
 
@@ -150,6 +153,7 @@ HOPPER_FP8 = Constants(
     memory_norm=6.95,
     promotion_time=0.996,
     column_promotion_time=0.00386,
+    column_stream_factor=0.98,
     strip_time=12,
     promotion_latency=1.24,
 )
