@@ -98,8 +98,13 @@ class PipelineState:
     def producer_tail(self) -> None:
         """A producer calls this last: other blocks still arrive on this one's barriers, so it must not exit first."""
         if self.pipeline.cluster > 1:
-            for _ in T.serial(self.pipeline.stages, unroll=False):
-                self.producer_acquire()
+            self.drain()
+
+    @T.macro
+    def drain(self) -> None:
+        """A producer waits until all that it has filled is consumed. No thread may exit before its copies land."""
+        for _ in T.serial(self.pipeline.stages, unroll=False):
+            self.producer_acquire()
 
 
 class PingPong:

@@ -43,7 +43,7 @@ class Arguments(NamedTuple):
     evict_b_first: T.Expr = BOOL
 
     @staticmethod
-    def of(config: Config) -> "Arguments":
+    def parameters(config: Config) -> "Arguments":
         m, n, k = T.dynamic("m, n, k")
         return Arguments(
             a=matrices("a", *((m, k) if config.a_k_major else (k, m)), config.dtype),
@@ -51,7 +51,7 @@ class Arguments(NamedTuple):
             out=matrices("out", m, T.dynamic("padded_n"), config.out_dtype),
             add=_addend(config, m) if config.loads_addend else None,
             groups=None if config.grouping.is_dense else T.Tensor(T.dynamic("groups"), "int32", aligned=False),
-            stream=StreamArguments.of(config) if config.tiling.stream_k else None,
+            stream=StreamArguments.parameters(config) if config.tiling.stream_k else None,
         )
 
     def scheduler(self, config: Config) -> Scheduler:

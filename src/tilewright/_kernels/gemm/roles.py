@@ -72,10 +72,10 @@ def run(config: Config, scheduler: Scheduler, loop: MainLoop, epilogue: Epilogue
             state = PipelineState(loop.pipeline)
             for tile in scheduler.tiles():
                 loop.load(state, tile)
-            state.producer_tail()
-            if config.has_many_loaders:  # no thread may exit before its copies land
-                for _ in T.serial(loop.pipeline.stages if config.cluster == 1 else 0, unroll=False):
-                    state.producer_acquire()
+            if config.has_many_loaders:
+                state.drain()
+            else:
+                state.producer_tail()
         loop.load_beside(scheduler)
 
     with T.replicated(*range(1, tiling.consumers + 1), auto_sync=False) as consumer:

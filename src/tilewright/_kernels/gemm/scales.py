@@ -28,7 +28,7 @@ class ScaleArguments(NamedTuple):
     b_scale: T.GlobalTensor
 
     @staticmethod
-    def annotations() -> "ScaleArguments":
+    def parameters() -> "ScaleArguments":
         return ScaleArguments(_strided("a_scale"), _strided("b_scale"))
 
     def in_epilogue(self, config: Config) -> Fused | None:

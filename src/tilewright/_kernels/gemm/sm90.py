@@ -19,7 +19,7 @@ from tilewright._kernels.gemm.stream_k import Handover
 
 def gemm(config: Config) -> T.Program:
     @T.prim_func
-    def program(arguments: Arguments.of(config)) -> None:
+    def program(arguments: Arguments.parameters(config)) -> None:
         with T.ClusterKernel(arguments.blocks, cluster_dims=config.cluster, threads=roles.threads(config)):
             scheduler = arguments.scheduler(config)
             loop = MainLoop(config, arguments)

@@ -19,7 +19,7 @@ from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
 
 def fp8_gemm(config: Config) -> T.Program:
     @T.prim_func
-    def program(arguments: Arguments.of(config), scales: ScaleArguments.annotations()) -> None:
+    def program(arguments: Arguments.parameters(config), scales: ScaleArguments.parameters()) -> None:
         with T.ClusterKernel(arguments.blocks, cluster_dims=config.cluster, threads=roles.threads(config)):
             scheduler = arguments.scheduler(config)
             loop = (ReadAheadLoop if config.reads_scales_ahead else MainLoop)(config, arguments, scales)
@@ -71,8 +71,7 @@ class MainLoop(sm90.MainLoop):
                 (k_begin, k_end), blocks = self._own_k(tile), self._blocks_of_strips(tile)
                 for iteration in T.serial(self.iterations(k_begin, k_end), unroll=False):
                     self.scales.load(tile, blocks, k_begin + iteration * self.tiling.block_k, state.producer_acquire())
-            for _ in T.serial(self.pipeline.stages, unroll=False):  # no thread may exit before its copies land
-                state.producer_acquire()
+            state.drain()
 
     @T.macro
     def _accumulate(

@@ -25,8 +25,8 @@ def gated_fp8_gemm(config: Config) -> T.Program:
 
     @T.prim_func
     def program(
-        arguments: Arguments.of(config),
-        scales: ScaleArguments.annotations(),
+        arguments: Arguments.parameters(config),
+        scales: ScaleArguments.parameters(),
         out_scale: table("out_scale", 2, "float32", config.out_dtype == FP8),
     ) -> None:
         with T.ClusterKernel(arguments.blocks, cluster_dims=config.cluster, threads=roles.threads(config)):

@@ -17,7 +17,7 @@ def gathering_gemm(config: Config) -> T.Program:
     gathered = {config.gathers: matrices(config.gathers, T.dynamic("tokens"), width, config.dtype)}
 
     @T.prim_func
-    def program(arguments: Arguments.of(config)._replace(**gathered), listed: gather.row_list()) -> None:
+    def program(arguments: Arguments.parameters(config)._replace(**gathered), listed: gather.row_list()) -> None:
         with T.ClusterKernel(arguments.blocks, cluster_dims=config.cluster, threads=roles.threads(config)):
             m, n, k = arguments.a.shape[2], arguments.b.shape[2], listed.shape[0]
             scheduler = KGrouped(config, Problem(m, n, k, arguments.groups, 1, 1, 1, arguments.raster_m))

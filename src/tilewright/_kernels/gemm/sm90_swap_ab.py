@@ -34,7 +34,7 @@ class Arguments(NamedTuple):
     evict_a_first: T.Expr = BOOL
 
     @staticmethod
-    def of(config: Config) -> "Arguments":
+    def parameters(config: Config) -> "Arguments":
         m, k = T.dynamic("m"), T.dynamic("k", multiple=16 // config.operand_bytes)
         shape = (m, k) if config.a_k_major else (k, m)
         return Arguments(
@@ -53,7 +53,7 @@ class Arguments(NamedTuple):
 
 def swapped_gemm(config: Config) -> T.Program:
     @T.prim_func
-    def program(arguments: Arguments.of(config), outputs: Outputs.of(config)) -> None:
+    def program(arguments: Arguments.parameters(config), outputs: Outputs.parameters(config)) -> None:
         with T.ClusterKernel(arguments.blocks, cluster_dims=config.cluster, threads=roles.threads(config)):
             scheduler = arguments.scheduler(config)
             roles.run(config, scheduler, MainLoop(config, arguments), make_epilogue(config, outputs))
@@ -129,7 +129,7 @@ class MainLoop(sm90.MainLoop):
     def _rows_of_scales(self, tile: WorkTile) -> Any:
         """16-bit operands have none."""
 
-    def _load_scales(self, tile: WorkTile, rows: T.RegisterTile, block: T.Int, slot: Slot) -> None:
+    def _load_scales(self, tile: WorkTile, rows: Any, block: T.Int, slot: Slot) -> None:
         """16-bit operands have none."""
 
     @T.macro

@@ -21,7 +21,9 @@ def swapped_fp8_gemm(config: Config) -> T.Program:
 
     @T.prim_func
     def program(
-        arguments: Arguments.of(config), outputs: Outputs.of(config), scales: ScaleArguments.annotations()
+        arguments: Arguments.parameters(config),
+        outputs: Outputs.parameters(config),
+        scales: ScaleArguments.parameters(),
     ) -> None:
         with T.ClusterKernel(arguments.blocks, cluster_dims=config.cluster, threads=roles.threads(config)):
             scheduler = arguments.scheduler(config)
@@ -61,7 +63,7 @@ class MainLoop(sm90_swap_ab.MainLoop):
         return of_a, of_b
 
     @T.macro
-    def _load_scales(self, tile: WorkTile, rows: T.RegisterTile, block: T.Int, slot: Slot) -> None:
+    def _load_scales(self, tile: WorkTile, rows: tuple[T.RegisterTile, ...], block: T.Int, slot: Slot) -> None:
         for tensor, matrix, listed, staged in zip(
             self.scales, (tile.group, 0), rows, (self.a_scales, self.b_scales), strict=True
         ):

@@ -27,7 +27,7 @@ class StreamArguments(NamedTuple):
     flags: T.GlobalTensor  # zeros, and left so
 
     @staticmethod
-    def of(config: Config) -> "StreamArguments":
+    def parameters(config: Config) -> "StreamArguments":
         sums = T.Tensor((T.dynamic("handovers"), *handover_shape(config)), "float32")
         return StreamArguments._make((sums, T.Tensor(T.dynamic("flag_count"), "int32")))
 

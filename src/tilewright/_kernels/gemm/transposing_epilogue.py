@@ -22,7 +22,7 @@ class Outputs(NamedTuple):
     bias: T.GlobalTensor
 
     @staticmethod
-    def of(config: Config) -> "Outputs":
+    def parameters(config: Config) -> "Outputs":
         shape = T.dynamic("n"), T.dynamic("features", multiple=16 // T.dtype(config.out_dtype).bytes)
         return Outputs(
             out=matrices("out", *shape, config.out_dtype),

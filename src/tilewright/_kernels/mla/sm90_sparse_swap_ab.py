@@ -85,8 +85,7 @@ def gather(scheduler: Scheduler, shared: Shared) -> None:
         if scheduler.config.kv_splits == 1:
             for _ in T.static_range(shared.out_stages):
                 T.mbarrier_arrive(state.producer_acquire().full)
-    for _ in T.serial(shared.kv.stages, unroll=False):  # these threads must outlive their copies
-        state.producer_acquire()
+    state.drain()
 
 
 class QKWarpgroup:
