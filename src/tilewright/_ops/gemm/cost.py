@@ -228,9 +228,8 @@ class Candidates:
         shared_factor = np.where(waves.tiles_m > 1, constants.shared_latency_factor, 1)
         wait = constants.latency / self.steps_in_flight * multicast_factor * shared_factor
         of_a, of_b = (1 if x else constants.turned_row_factor for x in (self.kind.a_k_major, self.kind.b_k_major))
-        if not self.kind.b_k_major:  # a tail counts as a whole line
-            of_b = of_b * (self.boxes - 1) * LINE_COLUMNS / self.block_n
-        rows = of_a * waves.live_m / self.cluster_n + of_b * waves.live_n / self.cluster_m
+        padding = 1 if self.kind.b_k_major else (self.boxes - 1) * LINE_COLUMNS / self.block_n  # a tail takes a line
+        rows = of_a * waves.live_m / self.cluster_n + of_b * padding * waves.live_n / self.cluster_m
         from_l2 = constants.l2_row_time * rows * waves.busy
         all_zeros = constants.zero_row_limit * waves.zero_rows * waves.busy * np.minimum(waves.most / waves.tiles_m, 1)
         return per_stage / self.stage_steps + zeros, all_zeros, wait, constants.box_time * self.boxes, from_l2
@@ -251,7 +250,7 @@ class Candidates:
         wide = np.minimum(self.sms * self.block_m * self.block_n / high, n)
         a_again = m * (n / wide - 1) * _evicted((high + wide) * k_bytes)
         b_again = n * (m / high - 1) * _evicted((high + n) * k_bytes)
-        written: Size = m * n * self.out_bytes
+        written = m * n * self.out_bytes
         if self.kind.grouping.is_batched:
             joined = np.where(groups * written > _CACHED_WRITES, self.cluster_n, 1)
             run = joined * self.block_n * self.out_bytes
