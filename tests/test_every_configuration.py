@@ -121,9 +121,9 @@ def gemm_configs():
         orders = {"dense": product((True, False), repeat=2), "ends": [(True, True), (True, False)]}
         kinds = list(product(FORMS[family], ("bfloat16", "float32"), orders.get(family, [(False, False)])))
         by_schedule = defaultdict(list)
-        for (form, out, order), has_long_k in product(kinds, (True, False)):
+        for (form, out, order), k in product(kinds, (SPLIT_K, 64)):
             kind = Config(GROUPINGS[form], "bfloat16", out, *order, "", False, splits, heuristics.UNTILED)
-            for config in heuristics.candidates(kind, 1, 132, has_long_k).configs:
+            for config in heuristics.candidates(kind, k, 1, 132).configs:
                 by_schedule[config.tiling, config.body_n].append(config)
         yield from map(rng.choice, by_schedule.values())
 

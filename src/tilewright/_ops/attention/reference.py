@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright._kernels.attention.window import OPEN
-from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, score_scale
+from tilewright._ops.attention.call import Call, Merge, batch_size, key_capacity, score_scale, window_sides
 from tilewright._ops.attention.dropout import keeps, kept_scale
 from tilewright._ops.attention.mods.description import parse
 from tilewright._ops.attention.mods.reference import evaluate, hidden
@@ -100,10 +100,11 @@ def scores(call: Call, part: Sequences, rows: slice, q: Tensor, k: Tensor) -> Te
             found = evaluate(mods.score, tensors, arguments | {"score": found}).to(found).expand_as(found).clone()
         if mods.mask:
             found.masked_fill_(hidden(mods, tensors, arguments), -torch.inf)
-    if 0 <= call.left < OPEN:
-        found.masked_fill_(position - key > call.left, -torch.inf)
-    if 0 <= call.right < OPEN:
-        found.masked_fill_(key - position > call.right, -torch.inf)
+    left, right = window_sides(call)
+    if left < OPEN:
+        found.masked_fill_(position - key > left, -torch.inf)
+    if right < OPEN:
+        found.masked_fill_(key - position > right, -torch.inf)
     if chunk := min(call.chunk, OPEN):
         found.masked_fill_(key // chunk != position // chunk, -torch.inf)
     if call.mask is not None:

@@ -157,8 +157,12 @@ def _with_more_stages(config: Config) -> Config:
     return leaner if config.stages < min(leaner.stages, wanted) else config
 
 
+def candidates(kind: Config, k: int, alignment: int, sms: int) -> Candidates:
+    return _candidates(kind, k >= _LONG_K, alignment, sms)
+
+
 @cache
-def candidates(kind: Config, alignment: int, sms: int, has_long_k: bool = True) -> Candidates:
+def _candidates(kind: Config, has_long_k: bool, alignment: int, sms: int) -> Candidates:
     listed = (fp8_tilings if kind.is_scaled else tilings)(kind.grouping, kind.k_splits > 1)
     configs = [kind._replace(tiling=tiling) for tiling in listed]
     if has_long_k and not kind.is_scaled:
@@ -169,7 +173,7 @@ def candidates(kind: Config, alignment: int, sms: int, has_long_k: bool = True) 
 @lru_cache(maxsize=1024)
 def shortlist(kind: Config, n: int, k: int, sms: int) -> Candidates:
     """The few configurations that together lose least, over all row counts, against the best for each."""
-    legal = candidates(kind, 1, sms, k >= _LONG_K)
+    legal = candidates(kind, k, 1, sms)
     times = legal.times(_ROW_COUNTS[:, None], n, k)
     losses = np.log(times / times.min(axis=1, keepdims=True)).clip(max=10)
     chosen: list[int] = []
@@ -202,7 +206,7 @@ def choose(kind: Config, shape: Shape, sms: int, is_capped: bool = False) -> Cho
     choice = _fastest(kind, size, shape.alignment, sms)
     config = kind._replace(tiling=choice.tiling)
     if is_capped and config.tiling.cluster_split_k and clusters_needed(config, shape) * config.cluster > sms:
-        legal = candidates(kind, 1, sms)
+        legal = candidates(kind, shape.k, 1, sms)
         return Choice(legal.configs[int(np.where(legal.cluster_split_k, np.inf, legal.times(*size)).argmin())].tiling)
     return choice
 
@@ -212,7 +216,7 @@ def _fastest(kind: Config, size: tuple[float, int, int, int], alignment: int, sm
     _, n, k, _ = size
     is_weight_gradient = not kind.a_k_major or (kind.b_scales == "column" and kind.add == "in place")
     varies_in_m = kind.grouping is DENSE and not is_weight_gradient  # whose tokens are k
-    allowed = shortlist(kind, n, k, sms) if varies_in_m else candidates(kind, alignment, sms, k >= _LONG_K)
+    allowed = shortlist(kind, n, k, sms) if varies_in_m else candidates(kind, k, alignment, sms)
     times, streams = allowed.estimate(*size)
     best = int(times.argmin())
     return Choice(allowed.configs[best].tiling, kind.grouping.is_ragged or bool(streams[best]))  # the GPU counts those
