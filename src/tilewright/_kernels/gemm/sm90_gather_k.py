@@ -13,6 +13,7 @@ _LOOKAHEAD = 2
 
 
 def gathering_gemm(config: Config) -> T.Program:
+    assert config.body_n == config.tiling.block_n, "a gathered tile has no tail: its width must be whole lines"
     width = T.dynamic("m" if config.gathers == "a" else "n", multiple=8)
     gathered = {config.gathers: matrices(config.gathers, T.dynamic("tokens"), width, config.dtype)}
 
