@@ -92,6 +92,11 @@ class Buffer(_Indexable):
         return self.scope not in (Scope.FRAGMENT, Scope.LOCAL)
 
     @property
+    def placing(self) -> list[Expr]:
+        """What an access needs besides its indices. A view takes it from the place where the view is made."""
+        return [part for part in (self.address, *self.shape, *self.strides) if isinstance(part, Expr)]
+
+    @property
     def region(self) -> Region:
         rank = len(self.shape)
         return Region(self, (arith.lift(0),) * rank, self.shape, tuple(range(rank)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tilewright._ir import statements as ir
-from tilewright._ir.buffers import Buffer, Load, Region, Scope
+from tilewright._ir.buffers import Load, Region
 from tilewright._ir.dtypes import boolean
 from tilewright._ir.expr import Const, Expr, Op, Sum, Var
 from tilewright._ir.program import Lowered, Program, Size
@@ -43,13 +43,6 @@ def _bound_by(stmt: ir.Stmt) -> tuple[Var, ...]:
     if isinstance(stmt, ir.For | ir.Each):
         return (stmt.var,)
     return stmt.vars if isinstance(stmt, ir.Parallel) else ()
-
-
-def _placing(buffer: Buffer) -> Iterator[Expr]:
-    """What an access to it will need, once lowered."""
-    if buffer.in_memory:
-        parts = (buffer.address, *buffer.shape, *buffer.strides) if buffer.scope is Scope.GLOBAL else (buffer.address,)
-        yield from (part for part in parts if isinstance(part, Expr))
 
 
 def _type_problems(stmt: ir.Stmt) -> Iterator[str]:
@@ -112,7 +105,7 @@ class _Verifier:
         buffers = [node.buffer for node in nodes if isinstance(node, Load)]
         buffers += [part.buffer for part in vars(stmt).values() if isinstance(part, Region)]
         buffers += [stmt.buffer] if isinstance(stmt, ir.Store) else []
-        used = {var for value in (*values, *(x for buffer in buffers for x in _placing(buffer))) for var in value.free}
+        used = {var for value in (*values, *(x for buffer in buffers for x in buffer.placing)) for var in value.free}
         if isinstance(stmt, ir.Assign) and not stmt.declares:
             used.add(stmt.var)
         for var in used - known - set(stmt.vars if isinstance(stmt, ir.Fold) else ()):

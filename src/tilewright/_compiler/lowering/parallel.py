@@ -180,7 +180,9 @@ class LoopBody(Scalars):
         return atom and self._usable(atom, element)
 
     def _usable(self, atom: CopyAtom, element: Load) -> CopyAtom | None:
-        is_stable = all(map(self._is_stable, element.args))
+        placing = element.buffer.placing  # one instruction reaches one view, and runs outside the body
+        is_one_view = all(part.free.isdisjoint(self.loop.vars) for part in placing)
+        is_stable = is_one_view and all(map(self._is_stable, (*element.args, *placing)))
         if not is_stable or element.buffer.safe_value is not None or self.count % atom.elements:
             return None
         self.resources.rely_on_alignment(element.buffer, 4 * atom.words)

@@ -85,7 +85,7 @@ def _boxes(tensor: Region, tile: Region, loads: bool = False) -> Iterator[tuple[
         sides = (f"{side.dtype}{list(side.shape)} of `{side.buffer.name}`" for side in (tensor, tile))
         raise KernelError(f"a TMA copy needs one type and shape on both sides, not {' and '.join(sides)}")
     width = layout.panel_columns if layout.swizzle or rows > 1 else min(columns, _LONGEST_BOX)
-    if loads and layout.swizzle and columns < width:
+    if loads and layout.swizzle and columns < width and columns * layout.itemsize % 16 == 0:
         width = columns
     if columns % width or width > _LONGEST_BOX or width * layout.itemsize % 16 or math.prod(tile.extents[:-2]) > 1:
         raise KernelError(f"TMA fills one matrix of `{name}`, in panels of {width} columns (16n bytes, 256 at most)")

@@ -83,9 +83,8 @@ def _start_together(refills: list[Refill]) -> None:
 
 def _leading_names(refill: Refill) -> list[Let]:
     """The names, given earlier in the iteration, that a copy's source needs."""
-    tensor = refill.source.buffer
-    placing = (arith.lift(x) for x in (tensor.address, *tensor.shape, *tensor.strides))
-    needed, names = frozenset().union(*(value.free for value in (*refill.copy.expressions(), *placing))), []
+    values = *refill.copy.expressions(), *refill.source.buffer.placing
+    needed, names = frozenset().union(*(value.free for value in values)), []
     for stmt in reversed(refill.block[: refill.block.index(refill.copy)]):
         if isinstance(stmt, Let) and stmt.var in needed:
             needed |= stmt.value.free
