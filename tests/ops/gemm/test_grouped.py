@@ -37,6 +37,15 @@ def test_groups_of_rows_whatever_the_ends(device, tiling, ends, adds):
     out.check(expected("ends", a, b, ends, add, out.view))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_a_tile_that_accumulates_reads_no_row_of_the_next_group(device, dtype):
+    a, b = integers(140, 72, device=device), integers(3, 72, 88, device=device)
+    out, ends = Guarded((140, 88), dtype, device), ints([8, 75, 140], device)
+    right = expected("ends", a, b, ends, out.view.copy_(integers(140, 88, device=device)), out.view)
+    tw.grouped_matmul(a, b, ends, add=out.view, out=out.view)
+    out.check(right)
+
+
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)
 @settings(max_examples=4)
 @given(st.lists(ANY_INT32, min_size=1, max_size=3), st.booleans())

@@ -13,7 +13,12 @@ Fused = Callable[[T.Expr, WorkTile, T.Int, T.Int], T.Expr]
 
 
 def adding(config: Config, addend: T.GlobalTensor) -> Fused:
-    return lambda value, tile, row, column: value + addend[_out_matrix(config, tile), row, column]
+    def add(value: T.Expr, tile: WorkTile, row: T.Int, column: T.Int) -> T.Expr:
+        if config.add == "out" and config.grouping.axis == "m":  # another tile may be storing the next group's rows
+            row = T.if_then_else(row < tile.row_end, row, addend.shape[1])
+        return value + addend[_out_matrix(config, tile), row, column]
+
+    return add
 
 
 def chained(first: Fused | None, second: Fused | None) -> Fused | None:
