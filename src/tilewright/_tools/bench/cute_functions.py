@@ -16,12 +16,13 @@ def in_prefix(sequence, head, query, key, lengths, tensors):
 
 
 @cute.jit
-def with_bias(score, sequence, head, query, key, lengths, tensors):
-    return score + scalar_to_ssa(tensors[0][head[0], key[0] - query[0] + lengths.seqlen_q - 1], cutlass.Float32)
+def with_bias(score, sequence, head, q_idx, kv_idx, seqlen_info, aux_tensors):  # it passes the last four by name
+    distance = kv_idx[0] - q_idx[0] + seqlen_info.seqlen_q - 1
+    return score + scalar_to_ssa(aux_tensors[0][head[0], distance], cutlass.Float32)
 
 
 @cute.jit
-def through_bias(gradient, score, sequence, head, query, key, lengths, tensors):
+def through_bias(gradient, score, sequence, head, q_idx, kv_idx, seqlen_info, aux_tensors):
     return gradient
 
 
