@@ -68,6 +68,20 @@ def test_importing_loads_nothing_slow():
     assert "tilewright" in added and not [name for name in added if name.startswith(slow)]
 
 
+PLANNING = """
+import sys, torch, tilewright as tw
+square = torch.ones(64, 64, dtype=torch.bfloat16)
+with tw.simulate():
+    assert (tw.matmul(square, square) == 64).all()
+print(*sys.modules)
+"""
+
+
+def test_a_first_call_loads_no_symbolic_shapes():
+    """Many functions of PyTorch import them if they get a meta tensor, which can take seconds."""
+    assert "sympy" not in python("-c", PLANNING).stdout.split()
+
+
 @pytest.mark.parametrize(
     ("compiler", "message"), [(13, "supports CUDA 12, and cannot load what NVRTC 13"), (12, "reports")]
 )

@@ -151,8 +151,8 @@ class Plan:
             return self._slots[stand_in.untyped_storage()]
         shape, strides, dtype = kind = stand_in.shape, stand_in.stride(), stand_in.dtype
         kinds = [None if x is None else (x.shape, x.stride(), x.dtype) for x in self.stand_ins]
-        is_dense = kind in kinds and torch.empty_like(stand_in).stride() == strides  # or that would close its gaps
-        like = kinds.index(kind) if is_dense else ABSENT
+        is_dense = reach(stand_in) == stand_in.nbytes  # or `empty_like` would close its gaps
+        like = kinds.index(kind) if is_dense and kind in kinds else ABSENT
         make = partial(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=self.device)
         return self._add_slot(stand_in, Allocation(like, make))
 
