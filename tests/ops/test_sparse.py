@@ -210,6 +210,13 @@ def test_a_call_is_one_launch_whose_bits_do_not_depend_on_timing(schedule):
     assert_same_bits(*runs)
 
 
+@pytest.mark.parametrize(("queries", "heads", "topk"), [(20, 128, 512), (20, 128, 2048), (40, 64, 2048)])
+def test_forty_tiles_take_one_wave(queries, heads, topk):
+    """An H100's driver reports room for 39 clusters of three blocks, and for 66 of two."""
+    config = heuristics.choose(queries, heads, topk, sms=132)
+    assert (config.block_heads, config.kv_splits) == (64, 2)
+
+
 def test_ignores_the_default_dtype_and_device(device):
     inputs = problem(device)
     torch.set_default_dtype(torch.bfloat16)

@@ -15,7 +15,8 @@ CONFIGS = [Config(heads, splits) for splits in (1, 2, 4, 8) for heads in STEP_TI
 
 
 def resident_clusters(splits: int, sms: int) -> int:
-    return (sms if splits <= 2 else sms_in_clusters(sms)) // splits
+    """An H100 runs 66 clusters of two, 39 of three, 30 of four and 15 of eight. One too many takes a second wave."""
+    return sms // splits if splits <= 2 else sms_in_clusters(sms) // splits - splits % 2
 
 
 def estimated_time(config: Config, queries: int, heads: int, topk: int, sms: int) -> float:
