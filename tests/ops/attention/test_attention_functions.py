@@ -1,6 +1,7 @@
 """Masks and score functions that users write, block masks, and biases."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from torch.nn.attention.flex_attention import flex_attention as pytorch_flex_att
 from torch.utils.checkpoint import checkpoint
 
 import tilewright as tw
+from tilewright._ops import op
+from tilewright._ops.attention.backward import heuristics
 from tilewright._ops.attention.mods import launch
 from tilewright._ops.warmup import kernels_for
 from tilewright.compat.flex_attention import flex_attention
@@ -58,6 +61,31 @@ def test_random_functions_in_plain_pytorch(seed):
 def test_random_functions_in_the_simulator(seed):
     with tw.simulate(seed=seed):
         check_random_functions(seed, "cpu", [64, 128], 300)
+
+
+def check_listed(name, device, queries, keys, size, kv_heads):
+    q, k, v = operands(device, 1, queries, keys, 2, kv_heads, size)
+    mask_mod = masks(1, 2, queries, keys, device)[name]
+    blocks = create_block_mask(mask_mod, 1, 2, queries, keys, device)
+    check_functions(q, k, v, dense(mask_mod, q, k), block_mask=blocks)
+
+
+@pytest.mark.parametrize("seed", seeds(1, len(MASKS)))
+def test_consumers_that_take_turns_along_lists(seed):
+    """The backward pass's schedule of long sequences."""
+    with (
+        mock.patch.object(heuristics, "_turn", return_value="softmax"),
+        mock.patch.object(op, "_plans", {}),
+        tw.simulate(sms=1 + seed % 3, seed=seed),
+    ):
+        check_listed(MASKS[seed], "cpu", 200, 390, 128, 1 + seed % 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize(("size", "kv_heads"), [(96, 2), (128, 1)])
+def test_long_lists(name, size, kv_heads):
+    check_listed(name, "cuda", 2100, 4321, size, kv_heads)
 
 
 @pytest.mark.gpu

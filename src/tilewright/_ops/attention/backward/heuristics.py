@@ -22,6 +22,9 @@ _TILE_STEPS, _SPLIT_STEPS = 1, 3  # what it costs to end a tile: by storing dK a
 _SCRATCH_STEPS = 7  # and to clear and convert their sums, which a group's tiles share
 _SPLIT_SLOWDOWN = 1.05  # as those sums take room in L2
 _LEAST_HEADS = 8  # at once, so that few tiles queue for each ordered sum, and that lists of any length end together
+# Lists need fewer heads than that if those fill so many waves for each head of a tile, and then miss L2 less. H100,
+# a video of 115,200 tokens: 6.8 GB from memory with one head at a time, and 17.5 with three.
+_LISTED_WAVES = 8
 # Of L2, for heads whose equal tiles add in order. H200, 32 x 16 heads of 64 on 1,024 tokens: 653 us with all of it,
 # 635 with this share, and 738 with a quarter, where tiles queue.
 _ORDERED_SHARE = 2 / 3
@@ -77,10 +80,10 @@ def _turn(shape: Shape, block_m: int, is_deterministic: bool) -> Turn:
     widest, queries = max(_compiled_dims(shape)), _seen_queries(shape) // (2 if shape.is_uneven else 1)
     if widest > SLAB and block_m > 64:  # `_block_m` has found the tiles long
         return "softmax"
-    if not _is_plain(shape) or is_deterministic:
+    if shape.functions != Functions() or is_deterministic:
         return "none"
     if widest <= SLAB:
-        return "scores" if queries >= 1200 else "none"
+        return "scores" if queries >= 1200 and not shape.is_listed else "none"
     return "softmax" if widest <= 128 and block_m == 64 and queries >= 900 else "none"
 
 
@@ -162,14 +165,18 @@ def _walk(shape: Shape, config: Config, sms: int, heads_per_tile: int, is_ordere
     if shape.is_uneven and not _is_triangular(shape):  # a window, whose tiles all start on queries of their own
         rotates = not (is_ordered or shape.is_listed)
         return 1, False, cdiv(_seen_queries(shape), config.block_m) + 1 if rotates else 0
-    if is_ordered or shape.is_listed:
-        share = 1 if shape.is_uneven or shape.is_listed else _ORDERED_SHARE
+    n_blocks = cdiv(shape.max_seqlen_k, config.block_n)
+    if is_ordered:
+        share = 1 if shape.is_uneven else _ORDERED_SHARE
         return max(int(share * fit_l2), _LEAST_HEADS), False, 0
+    if shape.is_listed:
+        enough = _LISTED_WAVES * heads_per_tile * sms // max(n_blocks, 1)
+        return max(fit_l2, min(enough, _LEAST_HEADS), 1), False, 0
     if not shape.is_uneven:
         return 1, False, 0
     if shape.k_is_packed:
         return max(fit_l2, 2), False, 0
-    heads, n_blocks = shape.batch * shape.heads // heads_per_tile, cdiv(shape.max_seqlen_k, config.block_n)
+    heads = shape.batch * shape.heads // heads_per_tile
     paired = _heads_in_wave_pairs(heads, n_blocks, sms)
     return max(fit_l2, paired), fit_l2 < paired, 0
 
