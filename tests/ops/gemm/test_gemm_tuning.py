@@ -8,7 +8,7 @@ from tilewright._kernels.gemm.config import Config, Tiling
 from tilewright._kernels.gemm.grouping import DENSE
 from tilewright._ops.gemm.call import Call
 from tilewright._ops.gemm.cost import Candidates
-from tilewright._ops.gemm.heuristics import UNTILED, Shape, choose, k_splits, tilings
+from tilewright._ops.gemm.heuristics import UNTILED, Shape, cache_hints, choose, k_splits, tilings
 from tilewright._ops.gemm.torch_ops import gemm_op
 from tilewright._ops.plan import LaunchOptions, Plan
 
@@ -40,6 +40,21 @@ def test_stream_k_takes_no_more_scratch_than_the_manual_says():
 def test_stream_k_is_asked_for_only_where_the_last_wave_is_empty_enough(tiles, is_wanted):
     kind = Config(DENSE, "bfloat16", "bfloat16", True, True, "", False, 1, Tiling(2, 64, 256, stream_k=True))
     assert Candidates([kind], 132).estimate(256, 128 * tiles, 16384).streams.item() == is_wanted
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "streams"),
+    [
+        pytest.param(128, 131072, 512, True, id="one reader, in 8 waves"),
+        pytest.param(256, 8192, 8192, True, id="two readers of 134 MB, in one wave"),
+        pytest.param(256, 16384, 2048, True, id="two readers of 67 MB, in two waves"),
+        pytest.param(256, 16384, 4096, False, id="two readers of 134 MB, in two waves"),
+        pytest.param(256, 65536, 512, False, id="two readers of 67 MB, in 8 waves"),
+    ],
+)
+def test_weights_stream_past_l2_only_while_their_readers_stay_in_step(m, n, k, streams):
+    config = Config(DENSE, "bfloat16", "bfloat16", True, True, "", False, 1, Tiling(2, 64, 128))
+    assert cache_hints(config, Shape(m, n, k), 132).evict_b_first == streams
 
 
 def test_an_fp8_weight_gradient_streams_a_nearly_empty_last_wave():

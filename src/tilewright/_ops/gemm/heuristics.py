@@ -16,6 +16,8 @@ from tilewright._ops.route import H100_SMS, STREAM_BYTES
 UNTILED = Tiling(1, 64, 8)  # stands in a `Config` whose tiling is still to be chosen, which is called a kind
 _LONE_RASTER = 6  # tiles, in a few waves without multicast. On an H200, taller groups took up to 44% longer.
 KEPT_BYTES = 18_000_000  # of a matrix that can stay in L2
+# Beyond either, the tiles that share an operand drift apart. On an H100, streaming it then took up to 30% longer.
+_WAVES_IN_STEP, _BYTES_IN_STEP = 5, 110_000_000
 _LONG_K = 512  # below it, a tile's stores take longer than its loads
 SHORTLIST = 8  # configurations for all the row counts of one (n, k)
 _ROW_COUNTS = np.r_[1, 16, 32, 64:1024:64, 64 * np.geomspace(16, 256, 49).round()].astype(int)
@@ -232,17 +234,23 @@ def clusters_needed(config: Config, shape: Shape) -> int:
     return (tiles_m + shape.groups if grouping.restarts_tiles else tiles_m) * tiles_n
 
 
+def _can_stream(size: int, readers: int, waves: float) -> bool:
+    """Whether all the tiles that read an operand of so many bytes get it before it has left L2."""
+    stay_in_step = waves <= 1 or (waves <= _WAVES_IN_STEP and size <= _BYTES_IN_STEP)
+    return size < STREAM_BYTES and (readers <= 1 or (readers <= 4 and stay_in_step))
+
+
 def cache_hints(config: Config, shape: Shape, sms: int) -> CacheHints:
     """An operand that few tiles read, and that is not the one worth keeping, streams through L2."""
     m, k = _typical_group(config.grouping, shape)
     a_bytes, b_bytes = (config.operand_bytes * shape.groups * extent * k for extent in (m, shape.n))
     tiles_m, tiles_n = cdiv(m, config.tiling.block_m), cdiv(shape.n, config.tiling.block_n)
-    is_one_wave = shape.groups * tiles_m * tiles_n * config.k_splits // config.serial_k_splits <= sms
+    waves = shape.groups * tiles_m * tiles_n * config.k_splits // config.serial_k_splits / sms
     # A float32 output pushes much through L2, and a low raster group lets a small b stay there.
     keeps_b = config.out_dtype == "float32" and b_bytes <= shape.groups * KEPT_BYTES
     tiling, is_lone = config.tiling, not config.tiling.multicast and tiles_m * tiles_n <= 4 * sms
     return CacheHints(
         raster_m=min(RASTER_M // 4 if keeps_b else RASTER_M, _LONE_RASTER * tiling.block_m if is_lone else RASTER_M),
-        evict_a_first=tiles_n <= 4 and a_bytes < STREAM_BYTES and (is_one_wave or a_bytes > b_bytes),
-        evict_b_first=tiles_m <= 4 and b_bytes < STREAM_BYTES and (is_one_wave or b_bytes >= a_bytes),
+        evict_a_first=_can_stream(a_bytes, tiles_n, waves) and (waves <= 1 or a_bytes > b_bytes),
+        evict_b_first=_can_stream(b_bytes, tiles_m, waves) and (waves <= 1 or b_bytes >= a_bytes),
     )
