@@ -217,6 +217,11 @@ def test_forty_tiles_take_one_wave(queries, heads, topk):
     assert (config.block_heads, config.kv_splits) == (64, 2)
 
 
+@pytest.mark.parametrize("sms", range(1, 9))
+def test_a_cluster_fits_the_multiprocessors(sms):
+    assert all(heuristics.choose(queries, 128, 2048, sms).kv_splits <= sms for queries in (1, 20, 4096))
+
+
 def test_ignores_the_default_dtype_and_device(device):
     inputs = problem(device)
     torch.set_default_dtype(torch.bfloat16)

@@ -28,5 +28,5 @@ def estimated_time(config: Config, queries: int, heads: int, topk: int, sms: int
 
 
 def choose(queries: int, heads: int, topk: int, sms: int) -> Config:
-    fitting = [config for config in CONFIGS if resident_clusters(config.kv_splits, sms)]
+    fitting = [config for config in CONFIGS if resident_clusters(config.kv_splits, sms) > 0]
     return min(fitting, key=lambda config: estimated_time(config, queries, heads, topk, sms))
