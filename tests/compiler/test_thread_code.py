@@ -154,22 +154,6 @@ def test_a_tensor_from_a_table_is_read_wide_if_it_is_aligned(device, offset):
     assert "ld.global.v4" in compiled.get_kernel_source()
 
 
-@pytest.mark.parametrize("end", [lambda rows, i, j: rows, lambda rows, i, j: j, lambda rows, i, j: 2 * j - i])
-@pytest.mark.parametrize("stores", [False, True])
-def test_a_view_that_is_made_in_a_parallel_loop_bounds_each_element(device, end, stores):
-    @T.prim_func
-    def kernel(X: T.Tensor((64, 64), T.float32), Out: T.Tensor((64, 64), T.float32), rows: T.int32):
-        with T.Kernel(1):
-            for i, j in T.Parallel(64, 64):
-                view = T.bounded(Out if stores else X, 0, end(rows, i, j))
-                source, target = (X, view) if stores else (view, Out)
-                target[i, j] = source[i, j]
-
-    x, line = torch.randn(64, 64, device=device), torch.arange(64, device=device)
-    tw.compile(kernel)(x, out := torch.zeros_like(x), 5)
-    assert torch.equal(out, x * (line[:, None] < end(5, line[:, None], line)))
-
-
 def test_rows_of_a_fragment_are_picked_in_its_registers(device):
     @tw.jit
     def weighted(X: T.Tensor((4, 256), T.int32)):

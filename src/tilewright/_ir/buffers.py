@@ -93,8 +93,11 @@ class Buffer(_Indexable):
 
     @property
     def placing(self) -> list[Expr]:
-        """What an access needs besides its indices. A view takes it from the place where the view is made."""
-        return [part for part in (self.address, *self.shape, *self.strides) if isinstance(part, Expr)]
+        """What the kernel computed to make this view. Every access depends on it, as on its indices."""
+        if self.scope is not Scope.GLOBAL:
+            return [] if self.address is self.root.address else [self.address]
+        parts = (part for part in (self.address, *self.shape, *self.strides) if isinstance(part, Expr))
+        return [part for part in parts if not all(var.describes_argument for var in part.free)]
 
     @property
     def region(self) -> Region:
@@ -180,6 +183,8 @@ class Load(Expr):
         self.buffer, self.point = buffer, point
         self._describe(buffer.dtype, tuple(indices))
         self.pure = False
+        for part in buffer.placing:
+            self.free |= part.free
         self.size += 2 * sum(index.size for index in indices)  # bounds checks and swizzles repeat the indices
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:

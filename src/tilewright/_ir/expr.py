@@ -160,6 +160,7 @@ class Var(Expr):
     """A named value. `definition` is the pure expression that it stands for, with no names left to expand."""
 
     definition: Expr | None = None
+    describes_argument = False  # it is a tensor's address, size or stride, as the caller passed it
 
     def __init__(self, name: str, dtype: DType, bounds: tuple[int, int] | None = None, multiple: int = 1) -> None:
         self.name = name

@@ -19,6 +19,8 @@ from tilewright._ir.target import Target
 class Pointer(Var):
     """An address that the caller passes. If the kernel relies on its `multiple`, a launch checks that."""
 
+    describes_argument = True
+
 
 def pointers_in(address: Expr) -> set[Var]:
     """The parameters that an address follows from."""
@@ -27,6 +29,8 @@ def pointers_in(address: Expr) -> set[Var]:
 
 class Size(Var):
     """A run-time size or stride, read from the tensors of each call."""
+
+    describes_argument = True
 
 
 _unnamed = itertools.count()

@@ -96,8 +96,10 @@ def _add_expressions(value: Any, found: list[Expr]) -> None:
     elif isinstance(value, tuple):
         for item in value:
             _add_expressions(item, found)
+    elif isinstance(value, Buffer):
+        found += value.placing
     elif isinstance(value, Region):
-        _add_expressions(value.starts + value.extents, found)
+        _add_expressions((*value.starts, *value.extents, value.buffer), found)
     elif isinstance(value, Gather):
         _add_expressions((value.matrix, value.rows), found)
     elif isinstance(value, Run):

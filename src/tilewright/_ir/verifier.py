@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tilewright._ir import statements as ir
-from tilewright._ir.buffers import Load, Region
+from tilewright._ir.buffers import Load
 from tilewright._ir.dtypes import boolean
 from tilewright._ir.expr import Const, Expr, Op, Sum, Var
 from tilewright._ir.program import Lowered, Program, Size
@@ -95,17 +95,13 @@ class _Verifier:
         if isinstance(stmt, ir.Break | ir.Continue) and not in_loop:
             yield f"a {type(stmt).__name__} has no loop to leave"
         yield from _type_problems(stmt)
-        values = list(stmt.expressions())
         nodes = list(stmt.nodes())
         for node in nodes:
             if not isinstance(node, self.nodes):
                 yield f"a {type(node).__name__} does not belong at this stage"
             elif node.args and not _operands_agree(node):
                 yield f"the operands of {node!r} do not agree"
-        buffers = [node.buffer for node in nodes if isinstance(node, Load)]
-        buffers += [part.buffer for part in vars(stmt).values() if isinstance(part, Region)]
-        buffers += [stmt.buffer] if isinstance(stmt, ir.Store) else []
-        used = {var for value in (*values, *(x for buffer in buffers for x in buffer.placing)) for var in value.free}
+        used = {var for value in stmt.expressions() for var in value.free}
         if isinstance(stmt, ir.Assign) and not stmt.declares:
             used.add(stmt.var)
         for var in used - known - set(stmt.vars if isinstance(stmt, ir.Fold) else ()):

@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tilewright._compiler.analysis.accesses import own_operands
 from tilewright._ir import arith
 from tilewright._ir.buffers import Buffer, Scope, in_pairs
 from tilewright._ir.dtypes import DType, as_dtype, int64
 from tilewright._ir.expr import Expr, Var, constant
 from tilewright._ir.program import Pointer, Program, Size
 from tilewright._ir.source import KernelError, Site
+from tilewright._ir.statements import walk
 from tilewright.language._checks import integer
 from tilewright.language._rewrite import rewritten
 from tilewright.language._scopes import Trace, is_tracing, tracing
@@ -126,7 +128,18 @@ def declare(program: Program, name: str, kind: Any) -> Any:
     return program.params[-1]
 
 
+def _pass_safe_values_to_views(trace: Trace) -> None:
+    """Only now, since a declaration may stand after a view was made."""
+    for view in {x for launch in trace.launches for stmt in walk(launch.body) for x, _ in own_operands(stmt)}:
+        source = view
+        while source not in trace.safe_values and source.parent and source.parent.dtype is view.dtype:
+            source = source.parent
+        view.safe_value = source.safe_value
+
+
 def finished(trace: Trace) -> None:
+    if trace.safe_values:
+        _pass_safe_values_to_views(trace)
     if trace.launches:
         trace.launches[0].later = trace.launches[1:]
 

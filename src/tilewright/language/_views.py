@@ -47,7 +47,7 @@ def reshape(src: Buffer, shape: Any) -> Buffer:
 
 
 def annotate_safe_value(safe_value_map: Mapping[Buffer, Any]) -> None:
-    """Reads of these global tensors give this value, and not 0, where they are out of bounds."""
+    """Out of bounds, these global tensors and their views of the same type read as this value, and not as 0."""
     if current().containers.blocks and (site := current().site()):
         doubt = "T.annotate_safe_value holds for the whole kernel, whether or not this run-time block runs"
         warnings.warn_explicit(doubt, UserWarning, site.file, site.line)
@@ -55,3 +55,4 @@ def annotate_safe_value(safe_value_map: Mapping[Buffer, Any]) -> None:
         if not isinstance(tensor, Buffer) or not arith.lift(value).pure:
             raise KernelError("T.annotate_safe_value maps buffers to values that read no memory")
         tensor.safe_value = None if isinstance(value, int) and value == 0 else arith.cast(value, tensor.dtype)
+        current().safe_values[tensor] = tensor.safe_value

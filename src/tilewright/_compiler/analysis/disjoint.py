@@ -50,6 +50,8 @@ def _are_apart(accesses: list[Access], counters: set[Var], fixed: frozenset[Var]
     """Tries every thread and counter. An index's other terms may be anything, so it counts modulo their divisor."""
     if not any(x.writes for x in accesses) or any(x.buffer is not accesses[0].buffer for x in accesses):
         return False
+    if not all(part.free <= fixed for part in accesses[0].buffer.placing):  # one index may then name many elements
+        return False
 
     def is_tried(atom: Expr) -> bool:
         return atom.pure and atom.free <= counters | {THREAD}

@@ -10,6 +10,7 @@ from tilewright._compiler.analysis.accesses import own_footprint
 from tilewright._ir.buffers import Buffer, Load, Scope
 from tilewright._ir.expr import Expr, Op, Var, evaluate, expand
 from tilewright._ir.instructions.memory import Atomic
+from tilewright._ir.instructions.sync import MapToBlock
 from tilewright._ir.instructions.warp import MatchAny, Shuffle
 from tilewright._ir.statements import THREAD, Assign, Call, For, Let, Parallel, Stmt, ThreadSet
 
@@ -46,7 +47,7 @@ class ThreadDependence:
                         self.addends.append(addend)
                 case Call(instruction=Shuffle(mode="idx", width=32)):
                     pass
-                case Call(instruction=Shuffle() | MatchAny()):
+                case Call(instruction=Shuffle() | MatchAny() | MapToBlock()):
                     self.sources[stmt.results[0]] += operands
             arrays = [(buffer, changes) for buffer, changes in own_footprint(stmt) if buffer.scope is Scope.LOCAL]
             for changed in (buffer for buffer, changes in arrays if changes):
@@ -83,5 +84,5 @@ class ThreadDependence:
             elif isinstance(node, Var | Buffer):
                 waiting += self.sources[node]
             else:
-                waiting += (*node.args, node.buffer.root) if isinstance(node, Load) else node.args
+                waiting += (*node.args, *node.buffer.placing, node.buffer.root) if isinstance(node, Load) else node.args
         return False

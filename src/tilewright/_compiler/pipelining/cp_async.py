@@ -83,8 +83,7 @@ def _start_together(refills: list[Refill]) -> None:
 
 def _leading_names(refill: Refill) -> list[Let]:
     """The names, given earlier in the iteration, that a copy's source needs."""
-    values = *refill.copy.expressions(), *refill.source.buffer.placing
-    needed, names = frozenset().union(*(value.free for value in values)), []
+    needed, names = named_in([refill.copy]), []
     for stmt in reversed(refill.block[: refill.block.index(refill.copy)]):
         if isinstance(stmt, Let) and stmt.var in needed:
             needed |= stmt.value.free

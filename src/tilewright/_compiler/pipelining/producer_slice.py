@@ -49,7 +49,7 @@ class Slicer:
         buffers = [access.buffer for access in own_accesses(stmt)]
         if isinstance(stmt, Copy) and isinstance(stmt.source, Region):
             buffers.append(stmt.source.buffer)
-        for value in (*stmt.expressions(), *(part for buffer in buffers for part in buffer.placing)):
+        for value in stmt.expressions():
             yield from (setter for var in value.free for setter in self.setters[var])
         yield from (setter for buffer in buffers if not buffer.in_memory for setter in self.setters[buffer.root])
 
