@@ -119,6 +119,22 @@ def tma_swizzles_and_clips(swizzle, eviction):
     return kernel, [x], [torch.nn.functional.pad(x, (0, 8, 0, 11)), 2 * x]
 
 
+@case((0,), (1,))
+def tma_takes_its_policy_at_run_time(streams):
+    @T.prim_func
+    def kernel(x: T.Tensor((32, 64), "float16"), flag: T.Tensor((1,), "int32"), out: T.Tensor((32, 64), "float16")):
+        with T.Kernel(1):
+            tile, full = T.alloc_shared((32, 64), "float16"), T.alloc_barrier(1)
+            if T.elect():
+                T.mbarrier_arrive_expect_tx(full, T.size_in_bytes(tile))
+                T.tma_load(x, tile, full, evict_first=flag[0] > 0)
+            T.mbarrier_wait_parity(full, 0)
+            T.copy(tile, out)
+
+    x = whole(32, 64, dtype="float16", low=-500, high=500)
+    return kernel, [x, torch.tensor([streams], dtype=torch.int32)], [x]
+
+
 @case((128, 48), (128, 32), (128, 16), (64, 16))
 def tma_fills_the_first_columns_of_a_panel(swizzle, columns):
     @T.prim_func

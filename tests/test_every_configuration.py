@@ -114,7 +114,7 @@ def gemm_configs():
     rng = random.Random(0)
     for family, splits in (
         ("dense", 1),
-        ("dense", heuristics.k_splits(DENSE, 64, SPLIT_K)),
+        ("dense", heuristics.k_splits(DENSE, 64, 2 * SPLIT_K)),
         ("ends", 1),
         ("depth_ends", 1),
     ):
@@ -155,7 +155,12 @@ def test_gemm(config):
 def fp8_configs():
     """Each tiling of dense and of grouped products once, with either kind of b's scales that it may have."""
     rng = random.Random(0)
-    for form, splits in ("dense", 1), ("dense", heuristics.k_splits(DENSE, 64, SPLIT_K)), ("ends", 1), ("counts", 1):
+    for form, splits in (
+        ("dense", 1),
+        ("dense", heuristics.k_splits(DENSE, 64, 2 * SPLIT_K)),
+        ("ends", 1),
+        ("counts", 1),
+    ):
         for tiling in heuristics.fp8_tilings(GROUPINGS[form], splits > 1):
             kind = Config(GROUPINGS[form], "float8_e4m3fn", "float32", True, True, "", False, splits, tiling)
             configs = [kind._replace(b_scales=b_scales) for b_scales in ("block", "column")]
@@ -169,7 +174,7 @@ def fp8_configs():
 def test_fp8_gemm(config):
     form, tiling = config.grouping.name, config.tiling
     m, n, sms = gemm_sizes(config)
-    k = SPLIT_K if config.k_splits > 1 else min(tiling.block_k * gemm_steps(config), 1920) + 16
+    k = 2 * SPLIT_K if config.k_splits > 1 else min(tiling.block_k * gemm_steps(config), 1920) + 16
     of_a, of_b, columns = (
         [2] * (form == "counts"),
         [2] * (form != "dense"),

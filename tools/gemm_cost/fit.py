@@ -2,7 +2,7 @@
 
 import argparse
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,26 +68,28 @@ def read_all(paths: Iterable[Path]) -> Measured:
     return [Case(*pair, sms) for sms, measured in map(read, paths) for pair in measured.items()]
 
 
-def fit(measured: Measured, guess: Constants = HOPPER) -> Constants:
+def fit(measured: Measured, guess: Constants = HOPPER, free: Sequence[str] = Constants._fields) -> Constants:
     every = batches(measured)
 
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        constants = Constants(*guess * np.exp(logs))
-        return np.concatenate([*(batch.errors(constants) for batch in every), PULL * logs])
+    def scaled(logs: np.ndarray) -> Constants:
+        return guess._replace(**{name: getattr(guess, name) * x for name, x in zip(free, np.exp(logs), strict=True)})
 
-    solution = least_squares(residuals, np.zeros(len(guess)), loss="soft_l1", f_scale=NOISE, ftol=1e-4, max_nfev=25)
-    return Constants(*(float(f"{value:.3g}") for value in guess * np.exp(solution.x)))
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        return np.concatenate([*(batch.errors(scaled(logs)) for batch in every), PULL * logs])
+
+    solution = least_squares(residuals, np.zeros(len(free)), loss="soft_l1", f_scale=NOISE, ftol=1e-4, max_nfev=25)
+    return Constants(*(float(f"{value:.3g}") for value in scaled(solution.x)))
 
 
 def losses(measured: Measured, constants: Constants) -> np.ndarray:
     return np.concatenate([batch.losses(constants) for batch in batches(measured)])
 
 
-def held_out_losses(measured: Measured, guess: Constants) -> np.ndarray:
+def held_out_losses(measured: Measured, guess: Constants, free: Sequence[str]) -> np.ndarray:
     found = []
     for fold in range(FOLDS):
         others = [case for index, case in enumerate(measured) if index % FOLDS != fold]
-        found.append(losses(measured[fold::FOLDS], fit(others, guess)))
+        found.append(losses(measured[fold::FOLDS], fit(others, guess, free)))
     return np.concatenate(found)
 
 
@@ -98,12 +100,15 @@ def summary(found: np.ndarray) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurements", type=Path, nargs="+", help="all for BF16, or all for FP8")
-    measured = read_all(parser.parse_args().measurements)
+    names = Constants._fields
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help="the constants to fit")
+    options = parser.parse_args()
+    measured = read_all(options.measurements)
     present = HOPPER_FP8 if measured[0].problem.b_scales else HOPPER
     print(f"Time lost against the fastest tiling, on {len(measured)} problems")
     print(f"  present constants: {summary(losses(measured, present))}")
-    print(f"  refitted, on held-out problems: {summary(held_out_losses(measured, present))}")
-    print(f"Fitted to all of them:\n{fit(measured, present)}")
+    print(f"  refitted, on held-out problems: {summary(held_out_losses(measured, present, options.only))}")
+    print(f"Fitted to all of them:\n{fit(measured, present, options.only)}")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ class Problem(NamedTuple):
             b_k_major=self.layout[1] == "t",
             add="in place" if self.accumulates else "",
             add_in_pairs=False,
-            k_splits=k_splits(grouping, self.n, self.k),
+            k_splits=k_splits(grouping, self.n, self.k * (1 if self.b_scales else 2)),
             tiling=UNTILED,
             b_scales=self.b_scales,
         )

@@ -292,7 +292,7 @@ class TmaCopy(Stmt):
     multicast: Expr | None = None
     add: bool = False
     elect: bool = False
-    eviction: str | None = None
+    eviction: Expr | None = None  # the L2 cache policy
 
 
 @dataclass(eq=False)

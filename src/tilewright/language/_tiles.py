@@ -8,7 +8,7 @@ from tilewright._compiler.normalize.copies import paired_extents
 from tilewright._ir import arith, builder
 from tilewright._ir.buffers import Buffer, Gather, Load, Region, Scope
 from tilewright._ir.dtypes import boolean, int32, int64
-from tilewright._ir.expr import Expr, Var
+from tilewright._ir.expr import Const, Expr, Var
 from tilewright._ir.instructions.memory import AsyncCopyCommit, AsyncCopyWait, BulkPrefetch, LinePrefetch
 from tilewright._ir.instructions.sync import MbarrierExpect
 from tilewright._ir.instructions.tma import EVICTION, TmaStoreWait
@@ -119,19 +119,30 @@ def size_in_bytes(*tiles: Tile) -> int:
     return sum(math.prod(tile.shape) * tile.dtype.bytes for tile in tiles)
 
 
-def _eviction(policy: str | None) -> str | None:
-    if policy not in (None, "evict_normal", *EVICTION):
-        raise KernelError(f"an eviction policy is one of evict_normal, {', '.join(EVICTION)}, not {policy!r}")
-    return policy if policy in EVICTION else None
+def _eviction(policy: str | None, evict_first: Any = False) -> Expr | None:
+    if policy not in (None, *EVICTION):
+        raise KernelError(f"an eviction policy is one of {', '.join(EVICTION)}, not {policy!r}")
+    normal, first, named = (Const(EVICTION[name or "evict_normal"], int64) for name in (None, "evict_first", policy))
+    chosen = arith.select(evict_first, first, named)
+    return None if chosen is normal else chosen
 
 
-def tma_load(src: Any, dst: Any, barrier: Any, *, multicast: Any = None, eviction_policy: str | None = None) -> None:
+def tma_load(
+    src: Any,
+    dst: Any,
+    barrier: Any,
+    *,
+    multicast: Any = None,
+    eviction_policy: str | None = None,
+    evict_first: Any = False,
+) -> None:
     """Each thread that runs this starts a TMA load, whose bytes count on `barrier`; someone must expect them there.
 
-    `multicast` is a mask of the cluster's blocks, each of which gets the tile and the bytes.
+    `multicast` is a mask of the cluster's blocks, each of which gets the tile and the bytes. Where the condition
+    `evict_first` holds, that is the policy: data that is read once then pushes nothing else out of L2.
     """
-    mask = None if multicast is None else arith.lift(multicast)
-    builder.emit(TmaCopy(*regions(src, dst), mbarrier_address(barrier), mask, eviction=_eviction(eviction_policy)))
+    mask, eviction = None if multicast is None else arith.lift(multicast), _eviction(eviction_policy, evict_first)
+    builder.emit(TmaCopy(*regions(src, dst), mbarrier_address(barrier), mask, eviction=eviction))
 
 
 def tma_store(src: Any, dst: Any, *, add: bool = False, eviction_policy: str | None = None) -> None:

@@ -91,8 +91,8 @@ def test_any_sizes_scales_and_strides(device, data):
 @pytest.mark.parametrize(
     ("k", "tilings", "recipe"),
     in_ci(
-        (2320, SPLIT[:1], "blocks"),
-        slow=[(700, WHOLE, "blocks"), (700, WHOLE, "lines"), (2320, SPLIT, "blocks"), (2320, SPLIT, "lines")],
+        (4368, SPLIT[:1], "blocks"),
+        slow=[(700, WHOLE, "blocks"), (700, WHOLE, "lines"), (4368, SPLIT, "blocks"), (4368, SPLIT, "lines")],
     ),
 )
 def test_the_tiling_changes_no_bit(device, k, tilings, recipe):
@@ -109,7 +109,7 @@ def test_the_tiling_changes_no_bit(device, k, tilings, recipe):
 
 
 def test_column_scales_apply_before_an_addition_in_place_under_split_k(device):
-    problem, out = Problem(device, 4, 16, 2048, "lines"), torch.ones(4, 16, device=device)
+    problem, out = Problem(device, 4, 16, 4096, "lines"), torch.ones(4, 16, device=device)
     with tiled(SPLIT[0]):
         problem.run(add=out, out=out)
     assert_product(out, problem.left, problem.right, 1.0)

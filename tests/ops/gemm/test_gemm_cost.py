@@ -23,7 +23,9 @@ def test_a_measured_call_runs_the_configuration_that_it_is_filed_under(script, i
     measure, rng = script("measure"), random.Random(1)
     memory = measure.random_memory(is_fp8, "meta")
     for _ in range(40):
-        problem = rng.choice([measure.draw_problem, measure.draw_large_problem])(rng, is_fp8)
+        problem = rng.choice([measure.draw_problem, measure.draw_large_problem, measure.draw_decoding_problem])(
+            rng, is_fp8
+        )
         tiling = rng.choice(measure.plausible_tilings(problem))
         plan = measure.forcing(tiling).plan(measure.make_call(problem, memory, rng))
         name = "fp8_gemm" if is_fp8 else "gemm"
@@ -64,6 +66,7 @@ def test_each_file_is_fitted_on_the_multiprocessors_of_its_own_gpu(script, tmp_p
     [
         ("h100", HOPPER),
         ("h200", HOPPER),
+        ("h200_decoding", HOPPER),
         ("h200_large", HOPPER),
         ("h200_training", HOPPER),
         ("h200_fp8", HOPPER_FP8),

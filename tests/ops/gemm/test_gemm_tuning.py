@@ -15,7 +15,7 @@ from tilewright._ops.plan import LaunchOptions, Plan
 
 @pytest.mark.parametrize(("n", "k"), [(576, 7168), (7168, 2048), (129280, 7168)])
 def test_every_row_count_shares_eight_kernels(n, k):
-    kind = Config(DENSE, "bfloat16", "bfloat16", True, True, "", False, k_splits(DENSE, n, k), UNTILED)
+    kind = Config(DENSE, "bfloat16", "bfloat16", True, True, "", False, k_splits(DENSE, n, 2 * k), UNTILED)
     assert len({choose(kind, Shape(m, n, k), 132).tiling for m in range(1, 16385)}) <= 8
 
 

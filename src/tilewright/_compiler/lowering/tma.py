@@ -159,13 +159,13 @@ def lower_tma(copy: TmaCopy, scalars: Scalars) -> None:
             swizzle = tile.buffer.shared_layout.swizzle
             tensor_map = _tensor_map(scalars.resources, tensor.buffer, box, swizzle, stores=not loads)
             at = _coordinates(tensor.buffer, box, corner)
+            policy = [] if copy.eviction is None else [copy.eviction]
             if loads:
                 mask = [] if copy.multicast is None else [arith.cast(copy.multicast, dtypes.uint16)]
-                builder.call(
-                    TmaLoad(len(at), bool(mask), copy.eviction), tensor_map.var, address, copy.barrier, *at, *mask
-                )
+                load = TmaLoad(len(at), bool(mask), bool(policy))
+                builder.call(load, tensor_map.var, address, copy.barrier, *at, *mask, *policy)
             else:
-                builder.call(TmaStore(len(at), copy.add, copy.eviction), tensor_map.var, address, *at)
+                builder.call(TmaStore(len(at), copy.add, bool(policy)), tensor_map.var, address, *at, *policy)
         if not loads:
             scalars.resources.note_write(tensor.buffer)
             builder.call(TmaStoreCommit())

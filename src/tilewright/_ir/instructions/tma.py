@@ -13,7 +13,7 @@ from tilewright._ir.source import SimulationError
 from tilewright._ir.target import Feature
 
 # The cache policies that `createpolicy` makes for a whole range.
-EVICTION = {"evict_first": "0x12F0000000000000", "evict_last": "0x14F0000000000000"}
+EVICTION = {"evict_normal": 0x1000000000000000, "evict_first": 0x12F0000000000000, "evict_last": 0x14F0000000000000}
 
 
 class _Box(NamedTuple):
@@ -46,17 +46,17 @@ def _coordinates(first: int, rank: int) -> str:
     return "{" + ", ".join(f"${first + axis}" for axis in range(rank)) + "}"
 
 
-def _with_policy(opcode: str, operands: str, eviction: str | None) -> str:
-    return f"{opcode}.L2::cache_hint {operands}, {EVICTION[eviction]};" if eviction else f"{opcode} {operands};"
+def _with_policy(opcode: str, operands: str, has_policy: bool, place: int) -> str:
+    return f"{opcode}.L2::cache_hint {operands}, ${place};" if has_policy else f"{opcode} {operands};"
 
 
 @dataclass(frozen=True)
 class TmaLoad(Instruction):
-    """(map, shared address, barrier, corner..., [mask of blocks]). What lies outside the tensor reads as zero."""
+    """(map, shared address, barrier, corner..., [mask of blocks], [cache policy]). What lies outside reads as zero."""
 
     rank: int
     multicast: bool = False
-    eviction: str | None = None
+    has_policy: bool = False
     feature = Feature.TMA
 
     def ptx(self) -> str:
@@ -64,10 +64,10 @@ class TmaLoad(Instruction):
         operands = f"[$1], [$0, {_coordinates(3, self.rank)}], [$2]"
         if self.multicast:
             opcode, operands = f"{opcode}.multicast::cluster", f"{operands}, ${3 + self.rank}"
-        return _with_policy(opcode, operands, self.eviction)
+        return _with_policy(opcode, operands, self.has_policy, 3 + self.rank + self.multicast)
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
-        for thread, shared, barrier, *corner in hardware.threads(*args[1:]):
+        for thread, shared, barrier, *corner in hardware.threads(*args[1 : 3 + self.rank + self.multicast]):
             mask = corner.pop() if self.multicast else 1 << hardware.rank
             box = _box(args[0], shared, corner)
             data = np.zeros((box.inside.size, box.width), np.uint8)
@@ -81,20 +81,21 @@ class TmaLoad(Instruction):
 
 @dataclass(frozen=True)
 class TmaStore(Instruction):
-    """(map, shared address, corner...). Writes, or adds to, the part of the box that lies inside the tensor."""
+    """(map, shared address, corner..., [cache policy]). Writes, or adds to, the part of the box inside the tensor."""
 
     rank: int
     add: bool = False
-    eviction: str | None = None
+    has_policy: bool = False
     feature = Feature.TMA
 
     def ptx(self) -> str:
         copy = f"async.bulk.tensor.{self.rank}d.global.shared::cta"
         opcode = f"cp.reduce.{copy}.add" if self.add else f"cp.{copy}"
-        return _with_policy(f"{opcode}.bulk_group", f"[$0, {_coordinates(2, self.rank)}], [$1]", self.eviction)
+        operands = f"[$0, {_coordinates(2, self.rank)}], [$1]"
+        return _with_policy(f"{opcode}.bulk_group", operands, self.has_policy, 2 + self.rank)
 
     def simulate(self, hardware: Hardware, *args: Any) -> None:
-        for thread, shared, *corner in hardware.threads(*args[1:]):
+        for thread, shared, *corner in hardware.threads(*args[1 : 2 + self.rank]):
             if min(corner) < 0:
                 raise SimulationError("out of bounds", "a TMA store cannot start at a negative index")
             box, engine = _box(args[0], shared, corner), hardware.engine("store", thread)

@@ -12,7 +12,7 @@ from tilewright._kernels.attention.work import Work
 from tilewright._kernels.common.divisor import Divisor
 from tilewright._kernels.common.parameters import INT, UINT, is_given, table
 from tilewright._kernels.common.pipeline import Slot
-from tilewright._kernels.common.tma import StagedTiles, load_box, load_boxes
+from tilewright._kernels.common.tma import StagedTiles
 
 
 class Pages(NamedTuple):
@@ -75,7 +75,7 @@ class TmaLoader(Loader):
             box = self._box(source, view, (work.k_batch, work.k_start + first_key, work.kv_head), self.config.block_n)
             slot = source.staged.acquire_for_tma(state)
             if T.elect_lane():
-                load_box(box, source.staged.tiles[slot.stage], slot.full, self.evict_first)
+                T.tma_load(box, source.staged.tiles[slot.stage], slot.full, evict_first=self.evict_first)
 
 
 class TmaPageLoader(Loader):
@@ -122,7 +122,8 @@ class TmaPageLoader(Loader):
             if T.elect_lane():
                 boxes = {n: self._box(source, source.tensor, corner, rows) for n, corner in corners.items()}
                 loads = [(box, tile[n * rows : (n + 1) * rows, :]) for n, box in boxes.items()]
-                load_boxes(loads, slot.full, self.evict_first)
+                for box, part in loads:
+                    T.tma_load(box, part, slot.full, evict_first=self.evict_first)
 
 
 class RowLoader(Loader):

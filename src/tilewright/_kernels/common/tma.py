@@ -1,28 +1,11 @@
-"""Tiles on their way into shared memory: their pipelines, TMA loads, and conversions for wgmma."""
+"""Tiles on their way into shared memory: their pipelines, and conversions for wgmma."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import tilewright.language as T
 from tilewright._kernels.common.pipeline import Pipeline, PipelineState, Slot
 
 CONVERTER_WARPS = 2
-
-
-@T.macro
-def load_boxes(
-    copies: Sequence[tuple[T.Tile, T.Tile]], barrier: T.Mbarrier, evict_first: T.Bool, multicast: int | None = None
-) -> None:
-    """Each box into its tile. With `evict_first`, data that is read once pushes nothing else out of L2."""
-    if evict_first:
-        for box, tile in copies:
-            T.tma_load(box, tile, barrier, multicast=multicast, eviction_policy="evict_first")
-    else:
-        for box, tile in copies:
-            T.tma_load(box, tile, barrier, multicast=multicast)
-
-
-def load_box(box: T.Tile, tile: T.Tile, barrier: T.Mbarrier, evict_first: T.Bool, multicast: int | None = None) -> None:
-    load_boxes([(box, tile)], barrier, evict_first, multicast)
 
 
 def tile_width(columns: int, dtype: str) -> int:

@@ -2,20 +2,14 @@
 
 import tilewright.language as T
 from tilewright._kernels.common.pipeline import Slot
-from tilewright._kernels.common.tma import load_box
 from tilewright._kernels.gemm.config import body_width, stage_width
 
 BOTH_BLOCKS = 0b11
 
 
 def box_extent(extent: int, k_major: bool) -> int:
-    """TMA is slow to fill rows with zeros, so a mostly empty tile comes in small boxes, and only those that count."""
+    """TMA is slow to fill rows with zeros, so a tile that lacks some takes small boxes, and only those that count."""
     return min(max(extent // 4, 8) if k_major else 64, extent)
-
-
-def most_boxes(box: int, boxes: int) -> int:
-    """Beyond so many, a tile comes whole. Small boxes would take longer to issue than their zeros to fill."""
-    return boxes - 1 if box >= 32 else boxes // 2
 
 
 class Operand:
@@ -95,4 +89,4 @@ class Operand:
         row, column = corner if self.k_major else reversed(corner)
         height, width = target.shape
         source = tensor[matrix, row : row + height, column : column + width]
-        load_box(source, target, slot.full, self.evict_first, blocks)
+        T.tma_load(source, target, slot.full, multicast=blocks, evict_first=self.evict_first)

@@ -68,7 +68,7 @@ def run(config: Config, scheduler: Scheduler, loop: MainLoop, epilogue: Epilogue
     with T.ws(0, auto_sync=False):
         if registers:
             T.dec_max_nreg(registers.producer)
-        if config.has_many_loaders or ((T.thread_in_role() < 32 and T.elect_lane()) if config.is_scaled else T.elect()):
+        if config.has_many_loaders or (T.thread_in_role() < 32 and T.elect_lane()):
             state = PipelineState(loop.pipeline)
             for tile in scheduler.tiles():
                 loop.load(state, tile)

@@ -3,6 +3,7 @@
 Every element is the same chain of `wgmma` steps whatever the tiling, so a row's bits never depend on m.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import tilewright.language as T
@@ -12,7 +13,7 @@ from tilewright._kernels.gemm import roles
 from tilewright._kernels.gemm.arguments import Arguments
 from tilewright._kernels.gemm.config import Config
 from tilewright._kernels.gemm.epilogue import make_epilogue
-from tilewright._kernels.gemm.operand import Operand, most_boxes
+from tilewright._kernels.gemm.operand import Operand
 from tilewright._kernels.gemm.scheduler import Scheduler, WorkTile
 from tilewright._kernels.gemm.stream_k import Handover
 
@@ -30,6 +31,15 @@ def gemm(config: Config) -> T.Program:
     if config.grouping.sums_batches:  # DeepGEMM's users time it by this name
         program.name = "bmn_bnk_mn_gemm_impl"
     return program
+
+
+@T.macro
+def _either_way(condition: T.Bool) -> Iterator[bool]:
+    """A run-time branch, which gives the condition as a build-time value."""
+    if condition:
+        yield True
+    else:
+        yield False
 
 
 class MainLoop:
@@ -79,17 +89,18 @@ class MainLoop:
         b_matrix = tile.group if grouping.b_per_group else 0
         if grouping.is_batched:  # a stack of one matrix serves the whole batch
             a_matrix, b_matrix = T.min(a_matrix, a.shape[0] - 1), T.min(b_matrix, b.shape[0] - 1)
-        needed, whole = T.ceildiv(T.max(tile.row_end - tile.row, 0), self.a.box), self.a.boxes
-        boxes = needed if needed <= most_boxes(self.a.box, whole) else whole
-        for iteration in T.serial(self.iterations(k_begin, k_end), unroll=False):
-            k = k_begin + iteration * self.tiling.block_k
-            a_index, b_index, k = self._in_stacks(k) if grouping.sums_batches else (a_matrix, b_matrix, k)
-            slot = state.producer_acquire(self.a.stage_bytes // whole * boxes + self.b.stage_bytes)
-            self.b.load(b, b_index, tile.column, k, slot, tile.shares_b, tile.gap)
-            if boxes == whole:
-                self.a.load(a, a_index, tile.row, k, slot)
-            elif whole > 1:
-                self.a.load_boxes(a, a_index, tile.row, k, slot, boxes)
+        whole = self.a.boxes
+        boxes = T.min(T.ceildiv(T.max(tile.row_end - tile.row, 0), self.a.box), whole)
+        for is_whole in _either_way(boxes == whole):  # no branch in the loop: a narrow tile waits for this thread
+            for iteration in T.serial(self.iterations(k_begin, k_end), unroll=False):
+                k = k_begin + iteration * self.tiling.block_k
+                a_index, b_index, k = self._in_stacks(k) if grouping.sums_batches else (a_matrix, b_matrix, k)
+                slot = state.producer_acquire(self.a.stage_bytes // whole * boxes + self.b.stage_bytes)
+                self.b.load(b, b_index, tile.column, k, slot, tile.shares_b, tile.gap)
+                if is_whole:
+                    self.a.load(a, a_index, tile.row, k, slot)
+                elif whole > 1:
+                    self.a.load_boxes(a, a_index, tile.row, k, slot, boxes)
 
     def _in_stacks(self, k: T.Int) -> tuple[T.Int, T.Int, T.Int]:
         """For a k that runs through whole stacks: the matrix of a, that of b, and the k within them."""

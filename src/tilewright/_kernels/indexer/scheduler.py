@@ -59,7 +59,7 @@ class Scheduler:
         query = T.assume_within(index - sequence * self.tiles_per_sequence, 0) * self.block_q
         low, high = T.alloc_var(T.int32, self.ranges.keys), T.alloc_var(T.int32)
         lanes = self.block_q if by_warp else 1
-        for offset in T.serial(0, self.block_q, lanes, unroll=False):
+        for offset in T.static_range(0, self.block_q, lanes):  # all loads start together
             start, end, _ = self.ranges.of(sequence, query + offset + T.thread_in_role() % lanes)
             if start < end:
                 low, high = T.min(low, start), T.max(high, end)

@@ -13,7 +13,6 @@ import tilewright.language as T
 from tilewright._kernels.common.parameters import table
 from tilewright._kernels.common.pipeline import PingPong, Pipeline, PipelineState, Registers, Slot
 from tilewright._kernels.common.tables import prefetch_table
-from tilewright._kernels.common.tma import load_boxes
 from tilewright._kernels.indexer.config import BLOCK_N, ScoresConfig
 from tilewright._kernels.indexer.scheduler import NO_MORE_WORK, Ranges, Scheduler, WorkTile
 
@@ -133,7 +132,8 @@ def produce(config: ScoresConfig, stages: Stages, scheduler: Scheduler, operands
             if T.elect_lane():
                 T.fence_proxy_async()  # the consumers read the scales with ordinary loads
                 T.mbarrier_arrive_expect_tx(slot.full, T.size_in_bytes(stages.k[0], stages.k_scale[0]))
-                load_boxes(copies, slot.full, streams if page_size else False)
+                for source_box, tile_part in copies:
+                    T.tma_load(source_box, tile_part, slot.full, evict_first=streams if page_size else False)
     slot = q_state.producer_acquire()
     T.sync_warp()
     if T.elect_lane():

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 import tilewright.language as T
 from tilewright._kernels.common.parameters import is_given
 from tilewright._kernels.common.pipeline import Slot
-from tilewright._kernels.common.tma import load_box
 from tilewright._kernels.mla.config import BLOCK_N, HEAD_DIM_V
 from tilewright._kernels.mla.halves import HALF, stage_of
 from tilewright._kernels.mla_decode.arguments import Cache
@@ -154,7 +153,7 @@ class Loader:
             if T.thread_in_role() < 32 and T.elect_lane():
                 T.mbarrier_expect_tx(half.full, T.size_in_bytes(target))
                 box = source[page, token : token + BLOCK_N, head, first : first + target.shape[1]]
-                load_box(box, target, half.full, self.evict_first)
+                T.tma_load(box, target, half.full, evict_first=self.evict_first)
 
         self._fill(half, self.config.kv, cache.latent, cache.rotary, load)
         T.mbarrier_arrive(half.full)

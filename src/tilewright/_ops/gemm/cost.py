@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tilewright._ir.integers import cdiv
 from tilewright._kernels.gemm.config import LINE_COLUMNS, TINY_M, Config
-from tilewright._kernels.gemm.operand import box_extent, most_boxes
+from tilewright._kernels.gemm.operand import box_extent
 from tilewright._kernels.gemm.stream_k import LEAST_SAVED_BYTES
 from tilewright._ops.gemm.cost_constants import HOPPER, HOPPER_FP8, Constants
 
@@ -71,12 +71,6 @@ def _evicted(size: Size) -> Values:
     return np.square(size, dtype=float) / (np.square(size, dtype=float) + _HALF_EVICTED_BYTES**2)
 
 
-def _most_boxed_rows(config: Config) -> int:
-    """Of a tile whose a comes in small boxes."""
-    box = box_extent(config.tiling.loaded_m, config.a_k_major)
-    return box * most_boxes(box, config.tiling.loaded_m // box)
-
-
 def _boxes_per_step(config: Config) -> int:
     b_boxes = 1 if config.b_k_major else cdiv(config.tiling.block_n, LINE_COLUMNS)
     return 1 + b_boxes
@@ -97,7 +91,6 @@ class Candidates:
         self.stage_steps = each(lambda c: c.tiling.block_k * c.operand_bytes / STEP_BYTES)
         self.steps_in_flight = each(lambda c: c.stages - 1) * self.stage_steps
         self.box_m = each(lambda c: box_extent(c.tiling.loaded_m, c.a_k_major))
-        self.most_boxed_rows = each(_most_boxed_rows)
         self.boxes = each(_boxes_per_step)
         self.strips = each(lambda c: c.b_scales_per_tile if c.b_scales == "block" else 0)
         self.is_tall = each(lambda c: c.tiling.warpgroup_m) > 64
@@ -122,7 +115,7 @@ class Candidates:
         constants = fitted or (HOPPER_FP8 if self.kind.is_scaled else HOPPER)
         waves, k_bytes = self._waves(m, n, groups, constants), k * self.kind.operand_bytes
         mma = self._mma_time(waves, constants)
-        step = _norm(constants.step_norm, mma, *self._load_times(m, waves, constants))
+        step = _norm(constants.step_norm, mma, *self._load_times(waves, constants))
         if self.kind.b_scales == "column":
             step = step * constants.column_step_factor
         steps = np.ceil(k_bytes / STEP_BYTES * self.serial_k_splits / self.kind.k_splits)
@@ -161,8 +154,7 @@ class Candidates:
         if is_ragged:
             most = _blurred_ceil(mean, constants.ragged_blur * mean * each_tiles_m.std(0) / tiles_m / np.sqrt(groups))
         missing = -heights % self.block_m * (not self.kind.grouping.labels_rows)
-        is_whole = (self.block_m - missing > self.most_boxed_rows) & ~self.tiny_m
-        zero_rows = np.where(is_whole, missing, missing % self.box_m).mean(0)
+        zero_rows = (missing % self.box_m).mean(0)
         zero_columns = np.minimum(-n % (self.block_n * self.cluster_n), self.block_n)
         live = m / (tiles_m * self.cluster_m), n / (tiles_n * self.cluster_n)
         zeros = zero_rows / np.minimum(tiles_m, most), zero_columns / np.minimum(tiles_n, most)
@@ -219,10 +211,8 @@ class Candidates:
         latency = constants.promotion_latency * self.partials / self.stage_steps
         return per_column * self.block_n + constants.strip_time * self.strips + latency
 
-    def _load_times(self, m: Size, waves: Waves, constants: Constants) -> tuple[Values, ...]:
+    def _load_times(self, waves: Waves, constants: Constants) -> tuple[Values, ...]:
         """The producer's limits on a step: filling it, its zeros, memory's latency, issuing loads, and L2."""
-        has_small_boxes = m <= self.most_boxed_rows
-        per_stage = constants.stage_time + np.where(has_small_boxes, constants.small_boxes_time, 0)
         zeros = constants.zero_row_time * waves.zero_rows + constants.zero_column_time * waves.zero_columns
         multicast_factor = np.where(self.cluster_m * self.cluster_n > 1, constants.multicast_latency_factor, 1)
         shared_factor = np.where(waves.tiles_m > 1, constants.shared_latency_factor, 1)
@@ -232,7 +222,8 @@ class Candidates:
         rows = of_a * waves.live_m / self.cluster_n + of_b * padding * waves.live_n / self.cluster_m
         from_l2 = constants.l2_row_time * rows * waves.busy
         all_zeros = constants.zero_row_limit * waves.zero_rows * waves.busy * np.minimum(waves.most / waves.tiles_m, 1)
-        return per_stage / self.stage_steps + zeros, all_zeros, wait, constants.box_time * self.boxes, from_l2
+        filling = constants.stage_time / self.stage_steps + zeros
+        return filling, all_zeros, wait, constants.box_time * self.boxes, from_l2
 
     def _epilogue_time(self, waves: Waves, main_loop: Values, constants: Constants) -> Values:
         elements = waves.live_m * self.block_n

@@ -23,7 +23,6 @@ class Constants(NamedTuple):
     zero_row_time: float  # for TMA to fill a row of a with zeros
     zero_column_time: float  # and one of b
     zero_row_limit: float  # the least time for each row of zeros, where all multiprocessors fill them at once
-    small_boxes_time: float  # more for a stage whose a comes in small boxes
     box_time: float  # to issue a TMA load
     latency: float  # of memory, which the stages in flight must cover
     multicast_latency_factor: float
@@ -80,12 +79,11 @@ HOPPER = Constants(
     idle_sm_gain=0.208,
     idle_tail_gain=0.0608,
     ragged_blur=0.4,
-    stage_time=291,
-    zero_row_time=0.0621,
+    stage_time=258,
+    zero_row_time=0.0506,
     zero_column_time=1.04,
-    zero_row_limit=11.9,
-    small_boxes_time=77.4,
-    box_time=74.4,
+    zero_row_limit=12.7,
+    box_time=65.1,
     latency=2290,
     multicast_latency_factor=0.951,
     shared_latency_factor=0.885,
@@ -126,7 +124,6 @@ HOPPER_FP8 = Constants(
     zero_row_time=0.264,
     zero_column_time=0.5,
     zero_row_limit=12,
-    small_boxes_time=0.917,
     box_time=13,
     latency=1280,
     multicast_latency_factor=1.13,

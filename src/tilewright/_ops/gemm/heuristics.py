@@ -20,10 +20,11 @@ KEPT_BYTES = 18_000_000  # of a matrix that can stay in L2
 _WAVES_IN_STEP, _BYTES_IN_STEP = 5, 110_000_000
 _LONG_K = 512  # below it, a tile's stores take longer than its loads
 SHORTLIST = 8  # configurations for all the row counts of one (n, k)
-_ROW_COUNTS = np.r_[1, 16, 32, 64:1024:64, 64 * np.geomspace(16, 256, 49).round()].astype(int)
+_ROW_COUNTS = np.r_[1, 16, 32, 48, 64:256:32, 256:1024:64, 64 * np.geomspace(16, 256, 49).round()].astype(int)
 # The shortlist serves one token, decoding's other batches and powers of two first: they are what models use.
-_WEIGHTS = np.select([_ROW_COUNTS == 1, _ROW_COUNTS <= 256], [5, 2.5], 1)
+_WEIGHTS = np.select([_ROW_COUNTS == 1, _ROW_COUNTS < 512], [7, 2.5], 1)
 _WEIGHTS *= np.where(_ROW_COUNTS & _ROW_COUNTS - 1, 1, 4)
+_DOUBLED_LOSS = 0.1  # a loss of this size counts twice, so that no row count is given up for the others
 
 
 class Shape(NamedTuple):
@@ -50,12 +51,13 @@ class CacheHints(NamedTuple):
     evict_b_first: bool
 
 
-def k_splits(grouping: Grouping, n: int, k: int) -> int:
+def k_splits(grouping: Grouping, n: int, k_bytes: int) -> int:
     """In how many parts k is summed. A row's bits depend on this, so it must not follow from m.
 
-    A narrow GEMM has too few tiles to fill the GPU when m is small. With 16-bit operands no part is empty.
+    A narrow GEMM has too few tiles to fill the GPU when m is small. A shorter k gains too little from that, and
+    its large products lose up to a fifth. No part is empty.
     """
-    return 4 if grouping is DENSE and n <= 1024 and k >= 2048 else 1
+    return 4 if grouping is DENSE and n <= 1024 and k_bytes >= 4096 else 1
 
 
 def batch_parts(count: int, m: int, n: int) -> int:
@@ -77,7 +79,7 @@ def tilings(grouping: Grouping, splits_k: bool) -> Iterator[Tiling]:
             yield Tiling(1, 64, block_n, block_k, cluster_split_k=True)
             yield Tiling(2, 64, block_n, cluster_split_k=True)
     if not splits_k:
-        yield Tiling(1, 64, 128, 128)
+        yield from (Tiling(1, 64, block_n, 128) for block_n in ((40, 72, 80, 128) if grouping.is_dense else (128,)))
     for block_n in range(32, 257, 16) if grouping.is_dense else (128, 160, 192, 208, 224, 256):
         yield from (Tiling(2, 64, block_n, multicast=multicast) for multicast in along_m)
     widths = (128, 160, 192) if grouping.labels_rows or grouping.axis == "k" else (128, 160, 192, 208)
@@ -146,7 +148,7 @@ def is_legal(config: Config, alignment: int) -> bool:
     return (
         config.accumulator_registers <= _most_accumulator_registers(config)
         and config.stages >= (5 if tiling.ping_pong and config.add == "in place" else 3)  # its stores hold loads up
-        and (config.b_k_major or tiling.block_n == 32 or tiling.block_n >= LINE_COLUMNS)
+        and (config.b_k_major or tiling.block_n == 32 or (tiling.block_n >= LINE_COLUMNS and tiling.block_n % 16 == 0))
         and (config.a_k_major or not tiling.tiny_m)
         and (not config.grouping.labels_rows or alignment % tiling.block_m == 0)
     )
@@ -178,10 +180,11 @@ def shortlist(kind: Config, n: int, k: int, sms: int) -> Candidates:
     legal = candidates(kind, k, 1, sms)
     times = legal.times(_ROW_COUNTS[:, None], n, k)
     losses = np.log(times / times.min(axis=1, keepdims=True)).clip(max=10)
+    losses *= 1 + losses / _DOUBLED_LOSS
     chosen: list[int] = []
     for attempt in range(3 * SHORTLIST):  # fill the list, then reconsider each entry twice
         others = chosen[1:] if attempt >= SHORTLIST else chosen
-        without = losses[:, others].min(axis=1, initial=10)[:, None]
+        without = losses[:, others].min(axis=1, initial=np.inf)[:, None]
         chosen = [*others, int((_WEIGHTS @ np.minimum(losses, without)).argmin())]
     return Candidates([legal.configs[index] for index in sorted(set(chosen))], sms)
 

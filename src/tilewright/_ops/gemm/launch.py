@@ -56,7 +56,7 @@ def plan_gemm(plan: Plan, call: Call, out: Tensor, tiling: Tiling | None = None)
         b_k_major=b_k_major,
         add=add_kind,
         add_in_pairs=add is not None and add.stride(2) == 1 and math.gcd(2, n, add.stride(0), add.stride(1)) == 2,
-        k_splits=k_splits(grouping, n, k),
+        k_splits=k_splits(grouping, n, k * a.itemsize),
         tiling=UNTILED,
         b_scales=b_scales,
     )
