@@ -99,6 +99,18 @@ def test_iterations_update_rows_of_their_own_through_views(device):
     assert torch.equal(x, expected)
 
 
+def test_iterations_update_elements_of_their_own_through_strides(device):
+    @T.prim_func
+    def kernel(start: T.ptr):
+        with T.Kernel(1):
+            for i in T.Parallel(N):
+                pair = T.make_tensor(start, (2,), T.float32, (i,))
+                pair[1] += 1.0
+
+    tw.compile(kernel)(x := torch.ones(N, device=device))
+    assert (x == 2).all()
+
+
 def test_a_view_that_moves_hands_elements_from_thread_to_thread(device):
     @T.prim_func
     def kernel(Starts: T.Tensor((3,), T.ptr)):
@@ -116,6 +128,7 @@ VIEWS = {
     "bounded": lambda x, end: T.bounded(x, 0, end)[0:8],
     "reshaped": lambda x, end: T.view(x, (1, 4))[0, 0:8],
     "both": lambda x, end: T.bounded(T.view(x, (1, 4)), 1, end)[0, 0:8],
+    "retyped": lambda x, end: T.view(T.view(x, dtype=T.int32), dtype=T.float32)[0:8],
     "slice": lambda x, end: x[0:end],
 }
 
@@ -132,7 +145,31 @@ def test_views_read_their_tensors_safe_value(device, view, is_late):
             T.copy(VIEWS[view](X, end), tile)
             T.copy(tile, Out)
             if is_late:
-                T.annotate_safe_value({X: 7.0})
+                seven = end + 3
+                T.annotate_safe_value({X: seven})
 
     tw.compile(kernel)(torch.ones(4, device=device), out := torch.zeros(8, device=device), 4)
     assert out.tolist() == [1] * 4 + [7] * 4
+
+
+@pytest.mark.parametrize("by_tma", [False, True])
+def test_a_copy_that_fills_in_zeros_does_not_pass_them_for_a_safe_value(by_tma):
+    @T.prim_func
+    def kernel(X: SQUARE, Out: T.Tensor((8, N), T.float32), first: T.int32):
+        with T.Kernel(1):
+            T.annotate_safe_value({X: 7.0})
+            tile, full = T.alloc_shared((8, N), T.float32), T.alloc_barrier(128)
+            if by_tma:
+                T.tma_copy(X[first, 0], tile, full)
+                T.mbarrier_arrive(full)
+                T.mbarrier_wait_parity(full, 0)
+            else:
+                T.async_copy(X[first, 0], tile)
+                T.ptx_wait_group(0)
+            T.copy(tile, Out)
+
+    compiled, x = tw.compile(kernel, out_idx=1), torch.randn(N, N)
+    assert torch.equal(compiled(x, N - 8), x[-8:])
+    for first in -1, N - 7:
+        with pytest.raises(tw.SimulationError, match="not the safe value of `X`"):
+            compiled(x, first)

@@ -24,6 +24,7 @@ from tilewright._compiler.normalize.ownership import serialize_private_operation
 from tilewright._compiler.normalize.parallel_loops import fix_fragment_indices, normalize_parallel_loops
 from tilewright._compiler.normalize.rasterize import rasterize
 from tilewright._compiler.normalize.reducers import expand_reducers
+from tilewright._compiler.normalize.safe_values import guard_zero_filling
 from tilewright._compiler.normalize.table_alignment import branch_on_alignment
 from tilewright._compiler.normalize.thread_sets import assign_thread_sets
 from tilewright._compiler.pipelining.candidates import find_refills
@@ -149,6 +150,7 @@ def _lower_to_threads(c: Compilation) -> None:
 
 PASSES = (
     Pass("trace", lambda c: None),
+    Pass("guard_zero_filling", lambda c: guard_zero_filling(c.program)),
     Pass("unpack_nibbles", _unpack_nibbles),
     Pass("expand_reducers", lambda c: expand_reducers(c.program), removes=(Finalize,)),
     Pass("approximate_math", lambda c: approximate_math(c.program)),

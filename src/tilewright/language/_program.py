@@ -132,9 +132,9 @@ def _pass_safe_values_to_views(trace: Trace) -> None:
     """Only now, since a declaration may stand after a view was made."""
     for view in {x for launch in trace.launches for stmt in walk(launch.body) for x, _ in own_operands(stmt)}:
         source = view
-        while source not in trace.safe_values and source.parent and source.parent.dtype is view.dtype:
+        while source.parent and (source not in trace.safe_values or source.dtype is not view.dtype):
             source = source.parent
-        view.safe_value = source.safe_value
+        view.safe_value = source.safe_value if source.dtype is view.dtype else None
 
 
 def finished(trace: Trace) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright._ir import arith
 from tilewright._ir.buffers import Buffer, Scope
 from tilewright._ir.dtypes import as_dtype, int64
-from tilewright._ir.expr import constant
+from tilewright._ir.expr import constant, expand
 from tilewright._ir.source import KernelError
 from tilewright.language._program import TensorType, extents
 from tilewright.language._scopes import UNNAMED, current
@@ -54,5 +54,5 @@ def annotate_safe_value(safe_value_map: Mapping[Buffer, Any]) -> None:
     for tensor, value in safe_value_map.items():
         if not isinstance(tensor, Buffer) or not arith.lift(value).pure:
             raise KernelError("T.annotate_safe_value maps buffers to values that read no memory")
-        tensor.safe_value = None if isinstance(value, int) and value == 0 else arith.cast(value, tensor.dtype)
+        tensor.safe_value = None if isinstance(value, int) and value == 0 else expand(arith.cast(value, tensor.dtype))
         current().safe_values[tensor] = tensor.safe_value

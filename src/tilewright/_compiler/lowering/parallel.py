@@ -286,7 +286,7 @@ class LoopBody(Scalars):
         assert isinstance(store, Store) and isinstance(store.value, Load)
         source, target = store.value, Load(store.buffer, store.indices)
         atom = vector_atom(self.loop, source, target)
-        if atom is None or source.buffer.scope is not Scope.GLOBAL or source.buffer.safe_value is not None:
+        if atom is None or source.buffer.scope is not Scope.GLOBAL:
             raise KernelError(
                 f"an asynchronous copy needs global rows that are known to be 4-byte aligned, which those of "
                 f"`{source.buffer.name}` are not; declare its sizes and strides with T.dynamic(multiple=)"

@@ -20,11 +20,16 @@ def _same_element(access: Access, store: Store) -> bool:
     return access.buffer is store.buffer and all(a is b for a, b in zip(access.indices, store.indices, strict=True))
 
 
+def _locating(store: Store) -> list[Expr]:
+    """All that tells which element it writes."""
+    return [*store.indices, store.buffer.address, *(step for step in store.buffer.strides if isinstance(step, Expr))]
+
+
 def split_updates(block: list[Stmt], varies: Callable[[Expr], bool]) -> list[Stmt]:
     """Where threads read what others overwrite in the same statement, the read gets its own, and so a barrier."""
 
     def split(store: Store) -> None:
-        threads, own = store.threads, any(map(varies, (*store.indices, store.buffer.address)))
+        threads, own = store.threads, any(map(varies, _locating(store)))
         reads = [x for x in own_accesses(store) if not x.writes and x.buffer.root is store.buffer.root]
         can_meet = store.buffer.scope is not Scope.LOCAL and not threads.divergent and threads.count > 1
         if can_meet and any(not (own and _same_element(read, store)) for read in reads):
@@ -47,7 +52,7 @@ def split_updates(block: list[Stmt], varies: Callable[[Expr], bool]) -> list[Stm
 
 def _iterations_meet(loop: Parallel, store: Store) -> bool:
     """Whether two iterations are known to name the same element."""
-    indices = [expand(index) for index in (*store.indices, store.buffer.address)]
+    indices = [expand(index) for index in _locating(store)]
     named = frozenset().union(*(index.free for index in indices))
     if named & set_in(loop.body, Let, Assign, For):
         return False
