@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from measurements import Problem, Times, read
+from measurements import Gpu, Problem, Times, read
 from scipy.optimize import least_squares
 
 from tilewright._ops.gemm.cost import Candidates
@@ -22,26 +22,29 @@ PULL = 0.05  # towards the first guess, which settles the constants that the tim
 class Case(NamedTuple):
     problem: Problem
     times: Times
-    sms: int  # of the GPU that took them
+    gpu: Gpu
 
 
 Measured = list[Case]
 
 
 class Batch:
-    """Problems of one kind, on GPUs of one size. Their tilings lie end to end, for one call of the model."""
+    """Problems of one kind, on one GPU. Their tilings lie end to end, for one call of the model."""
 
     def __init__(self, measured: Measured) -> None:
         counts = [len(case.times) for case in measured]
         configs = [case.problem.kind._replace(tiling=tiling) for case in measured for tiling in case.times]
         sizes = [modelled_size(case.problem.kind.grouping, case.problem.shape) for case in measured]
-        self.candidates, self.sizes = Candidates(configs, measured[0].sms), np.repeat(sizes, counts, axis=0).T
+        self.gpu = measured[0].gpu
+        self.candidates, self.sizes = Candidates(configs, self.gpu.sms), np.repeat(sizes, counts, axis=0).T
         self.times = np.array([time for case in measured for time in case.times.values()])
         self.starts, self.owners = np.cumsum([0, *counts[:-1]]), np.repeat(range(len(counts)), counts)
         self.slowdowns = self.times / np.minimum.reduceat(self.times, self.starts)[self.owners]
 
     def predicted(self, constants: Constants) -> np.ndarray:
-        as_measured = constants._replace(sustained_drag=0, stream_bandwidth=1)
+        as_measured = constants._replace(sustained_drag=0)
+        if "H100" not in self.gpu.name:
+            as_measured = as_measured._replace(stream_bandwidth=1, h100_l2_factor=1)
         return self.candidates.estimate(*self.sizes.astype(float), fitted=as_measured).times
 
     def errors(self, constants: Constants) -> np.ndarray:
@@ -60,12 +63,12 @@ class Batch:
 def batches(measured: Measured) -> list[Batch]:
     by_kind = defaultdict(list)
     for case in measured:
-        by_kind[case.problem.kind, case.sms].append(case)
+        by_kind[case.problem.kind, case.gpu].append(case)
     return [Batch(alike) for alike in by_kind.values()]
 
 
 def read_all(paths: Iterable[Path]) -> Measured:
-    return [Case(*pair, sms) for sms, measured in map(read, paths) for pair in measured.items()]
+    return [Case(*pair, gpu) for gpu, measured in map(read, paths) for pair in measured.items()]
 
 
 def fit(measured: Measured, guess: Constants = HOPPER, free: Sequence[str] = Constants._fields) -> Constants:

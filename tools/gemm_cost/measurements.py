@@ -42,6 +42,11 @@ class Problem(NamedTuple):
         return Shape(self.m * self.groups, self.n, self.k, self.groups)
 
 
+class Gpu(NamedTuple):
+    name: str
+    sms: int
+
+
 Times = dict[Tiling, float]  # in microseconds
 
 
@@ -56,19 +61,18 @@ def _tiling(label: str) -> Tiling:
     return Tiling(*(kind(int(word)) if kind in (int, bool) else word.strip("-") for kind, word in words))
 
 
-def write(path: Path, gpu: str, sms: int, measured: dict[Problem, Times]) -> None:
-    records = [{"gpu": gpu, "sms": sms, "tiling": " ".join(Tiling._fields)}]
+def write(path: Path, gpu: Gpu, measured: dict[Problem, Times]) -> None:
+    records = [{"gpu": gpu.name, "sms": gpu.sms, "tiling": " ".join(Tiling._fields)}]
     for problem, times in measured.items():
         microseconds = {_label(tiling): round(time, 2) for tiling, time in times.items()}
         records.append(problem._asdict() | {"microseconds": microseconds})
     path.write_text("".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records))
 
 
-def read(path: Path) -> tuple[int, dict[Problem, Times]]:
-    """The GPU's multiprocessors, and the times."""
+def read(path: Path) -> tuple[Gpu, dict[Problem, Times]]:
     header, *records = map(json.loads, path.read_text().splitlines())
     measured = {}
     for record in records:
         times = {_tiling(label): time for label, time in record.pop("microseconds").items()}
         measured[Problem(**record)] = times
-    return header["sms"], measured
+    return Gpu(header["gpu"], header["sms"]), measured

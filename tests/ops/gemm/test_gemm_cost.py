@@ -38,8 +38,8 @@ def test_the_fit_finds_the_constants_behind_made_up_times(script, tmp_path):
     measure, measurements, fit, rng = script("measure"), script("measurements"), script("fit"), random.Random(0)
     problems = [measure.draw_problem(rng) for _ in range(20)]
     measured = {problem: dict.fromkeys(measure.plausible_tilings(problem), 1.5) for problem in problems}
-    measurements.write(tmp_path / "times", "a GPU", 132, measured)
-    assert measurements.read(tmp_path / "times") == (132, measured)
+    measurements.write(tmp_path / "times", measurements.Gpu("a GPU", 132), measured)
+    assert measurements.read(tmp_path / "times") == (("a GPU", 132), measured)
 
     truth = HOPPER._replace(ping_pong_factor=0.8, store_rate=8, stage_time=500, latency=4000)
     cases = [
@@ -52,11 +52,11 @@ def test_the_fit_finds_the_constants_behind_made_up_times(script, tmp_path):
 
 def test_each_file_is_fitted_on_the_multiprocessors_of_its_own_gpu(script, tmp_path):
     pytest.importorskip("scipy")
-    measure, fit = script("measure"), script("fit")
+    measure, measurements, fit = script("measure"), script("measurements"), script("fit")
     problem = measure.draw_problem(random.Random(0))
     measured = {problem: dict.fromkeys(measure.plausible_tilings(problem), 1.5)}
     for sms in 114, 132:
-        script("measurements").write(tmp_path / str(sms), "a GPU", sms, measured)
+        measurements.write(tmp_path / str(sms), measurements.Gpu("a GPU", sms), measured)
     batches = fit.batches(fit.read_all([tmp_path / "114", tmp_path / "132"]))
     assert [batch.candidates.sms for batch in batches] == [114, 132]
 
@@ -79,3 +79,10 @@ def test_the_constants_fit_the_measured_times(script, name, constants):
     measured = fit.read_all([TOOLS / f"{name}.jsonl"])
     assert all(problem.n % 512 and problem.k % 512 for problem, _, _ in measured)
     assert np.mean(fit.losses(measured, constants)) < 0.04
+
+
+def test_the_h100_s_own_times_give_its_l2_factor(script):
+    pytest.importorskip("scipy")
+    fit = script("fit")
+    fitted = fit.fit(fit.read_all([TOOLS / "h100.jsonl"]), HOPPER._replace(h100_l2_factor=1), ["h100_l2_factor"])
+    assert HOPPER.h100_l2_factor == pytest.approx(fitted.h100_l2_factor, rel=0.05)

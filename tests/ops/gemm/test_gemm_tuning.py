@@ -64,6 +64,19 @@ def test_an_fp8_weight_gradient_streams_a_nearly_empty_last_wave():
     assert choice.tiling.stream_k and choice.may_stream
 
 
+def test_a_product_of_many_waves_takes_tiles_that_an_h100_s_l2_can_feed():
+    """Ping-pong on tiles of 128 by 128 fills whole waves here too, but took 15% longer on an H100 than on an H200."""
+    kind = Config(DENSE, "bfloat16", "bfloat16", True, False, "", False, 1, UNTILED)
+    tiling = choose(kind, Shape(6656, 2560, 3072), 132).tiling
+    assert tiling.block_m * tiling.block_n > 128 * 128
+
+
+def test_the_widest_fp8_tiles_share_a():
+    kind = Config(DENSE, "float8_e4m3fn", "bfloat16", True, True, "", False, 1, UNTILED, "block")
+    tiling = choose(kind, Shape(8192, 8192, 8192), 132).tiling
+    assert (tiling.block_n, tiling.multicast) == (256, "a")
+
+
 @pytest.mark.parametrize("sms", [2, 4, 16, 100])
 @pytest.mark.parametrize(("m", "n", "k"), [(16, 576, 7168), (1, 1024, 4096), (128, 256, 7168), (4096, 4096, 512)])
 def test_no_launch_has_more_blocks_than_the_cap(monkeypatch, sms, m, n, k):

@@ -33,6 +33,7 @@ _RUN_BYTES = 128  # that each row of a tile wastes
 _CLUSTER_WRITES = 0.1  # more, since a cluster's blocks wait for each other's stores
 _CACHED_WRITES = 85e6  # bytes. Beyond them, two blocks side by side write as one wide tile does.
 _GROUP_TIME = 100  # an estimate, to count a group's tiles before stream-K can start
+_FEW_ROWS = 512  # up to here, memory holds a product up before L2 does
 _RAGGED_SPREAD = np.linspace(0.7, 1.3, 13)  # of ragged groups' rows, around their mean
 
 
@@ -48,6 +49,7 @@ class Waves(NamedTuple):
     live_n: Values
     zero_rows: Values  # that TMA fills in, for each step
     zero_columns: Values
+    strain: Values  # on L2, from 0 in a lone wave or on few rows to 1 from two waves on
 
 
 class Estimate(NamedTuple):
@@ -158,7 +160,8 @@ class Candidates:
         zero_columns = np.minimum(-n % (self.block_n * self.cluster_n), self.block_n)
         live = m / (tiles_m * self.cluster_m), n / (tiles_n * self.cluster_n)
         zeros = zero_rows / np.minimum(tiles_m, most), zero_columns / np.minimum(tiles_n, most)
-        return Waves(tiles_m, tiles_n, mean, most, np.minimum(mean, 1), *live, *zeros)
+        strain = np.clip(mean - 1, 0, 1) * (m > _FEW_ROWS)
+        return Waves(tiles_m, tiles_n, mean, most, np.minimum(mean, 1), *live, *zeros, strain)
 
     def _spans(self, waves: Waves, k_bytes: Size) -> tuple[Values, Flags]:
         """The tiles of each cluster under stream-K, and whether its kernel would share them out so."""
@@ -196,7 +199,8 @@ class Candidates:
             [constants.ping_pong_factor, constants.tall_accumulator_factor, constants.three_consumer_factor],
             1,
         )
-        multicast_factor = np.where(self.cluster_n > 1, constants.multicast_a_factor, 1)
+        multicast_a_factor = constants.multicast_a_factor * np.where(self.partials > 1, constants.wide_a_factor, 1)
+        multicast_factor = np.where(self.cluster_n > 1, multicast_a_factor, 1)
         multicast_factor = np.where(self.cluster_m > 1, constants.multicast_b_factor, multicast_factor)
         rows_from_l2 = (waves.live_m / self.cluster_n + waves.live_n / self.cluster_m) * waves.busy
         undragged = self.block_m / 64 * per_64_rows * schedule_factor * multicast_factor
@@ -220,7 +224,7 @@ class Candidates:
         of_a, of_b = (1 if x else constants.turned_row_factor for x in (self.kind.a_k_major, self.kind.b_k_major))
         padding = 1 if self.kind.b_k_major else (self.boxes - 1) * LINE_COLUMNS / self.block_n  # a tail takes a line
         rows = of_a * waves.live_m / self.cluster_n + of_b * padding * waves.live_n / self.cluster_m
-        from_l2 = constants.l2_row_time * rows * waves.busy
+        from_l2 = constants.l2_row_time * rows * waves.busy * constants.h100_l2_factor**waves.strain
         all_zeros = constants.zero_row_limit * waves.zero_rows * waves.busy * np.minimum(waves.most / waves.tiles_m, 1)
         filling = constants.stage_time / self.stage_steps + zeros
         return filling, all_zeros, wait, constants.box_time * self.boxes, from_l2

@@ -56,12 +56,15 @@ class Constants(NamedTuple):
     sustained_drag: float = 0.25
     # Stream-K was fitted on an H200. An H100 has this part of its bandwidth, and must not starve.
     stream_bandwidth: float = 0.7
+    # An H100's L2 takes so much longer for a row under strain. An H200 chooses by it too: `warm` sees no card.
+    h100_l2_factor: float = 1.3
     # FP8 alone
     promotion_time: float = 0  # for each column of a partial accumulator
     column_promotion_time: float = 0  # the same, where each column has its own scale
     column_stream_factor: float = 1  # in place of `stream_factor` there
     # A step takes so much longer there. That changes no order but stream-K's, so it is read off the times themselves.
     column_step_factor: float = 1.4
+    wide_a_factor: float = 1  # on top of `multicast_a_factor`, where a tile takes two partial accumulators
     strip_time: float = 0  # to read and multiply the scale of a strip of columns
     promotion_latency: float = 0  # to wait for a partial accumulator, and to start the next
 
@@ -153,4 +156,5 @@ HOPPER_FP8 = Constants(
     column_stream_factor=0.98,
     strip_time=12,
     promotion_latency=1.24,
+    wide_a_factor=0.97,  # by hand: on an H200, such tiles take 2 to 3% less time if they share a than if they share b
 )
